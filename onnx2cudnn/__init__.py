@@ -1,0 +1,43 @@
+"""Runs ONNX models on NVIDIA GPUs as fused cuDNN plans."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from onnx2cudnn._errors import DeviceError, Error, InputError, ModelError, UnsupportedError
+
+if TYPE_CHECKING:
+    from onnx2cudnn._device.array import DeviceArray
+    from onnx2cudnn._importer.model import TensorInfo
+    from onnx2cudnn._report.report import Report
+    from onnx2cudnn._session import Session
+
+__version__ = "0.1.0"
+__all__ = [
+    "DeviceArray",
+    "DeviceError",
+    "Error",
+    "InputError",
+    "ModelError",
+    "Report",
+    "Session",
+    "TensorInfo",
+    "UnsupportedError",
+]
+
+# Loaded on first use, so that `onnx2cudnn --help` imports neither onnx nor CUDA.
+_MODULES = {
+    "DeviceArray": "_device.array",
+    "Report": "_report.report",
+    "Session": "_session",
+    "TensorInfo": "_importer.model",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

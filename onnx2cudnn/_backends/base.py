@@ -1,0 +1,52 @@
+"""What every backend provides."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Protocol, TypeAlias
+
+from onnx2cudnn._device.gpu import Launch
+from onnx2cudnn._ir.layout import Layout
+from onnx2cudnn._options import Tune
+from onnx2cudnn._partition.partition import Partition
+
+BackendName: TypeAlias = Literal["cudnn", "cublas", "kernel"]
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How much may be spent on building one partition."""
+
+    candidates: int  # plans to offer for timing
+    compilations: int  # how many of them cuDNN may compile, at about a second each
+    specialise: bool = True  # whether code may be compiled for these very sizes
+
+
+HURRIED = Effort(1, 1, specialise=False)
+EFFORTS: dict[Tune, Effort] = {"off": Effort(1, 1), "quick": Effort(6, 2), "full": Effort(24, 8)}
+
+
+class Declined(Exception):
+    """A backend was asked for a plan, and has none. The message says why."""
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """A built way to run any partition of one signature.
+
+    `bind` takes the addresses of the partition's operands, then that of the workspace. `restaged`
+    gives, by position, the weights that the plan wants in another layout than they have.
+    """
+
+    engine: str
+    bind: Callable[[Sequence[int], int], Launch]
+    workspace_bytes: int = 0
+    restaged: Mapping[int, Layout] = field(default_factory=dict)
+
+
+class Backend(Protocol):
+    def build(self, partition: Partition, effort: Effort) -> list[Plan]:
+        """At least one plan, likeliest first. Several threads may call this at once."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,236 @@
+"""What cuDNN is known to refuse, or to run too slowly to use. These rules need no GPU."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable
+
+from onnx2cudnn._backends.epilogue import Epilogue, match_affine, match_epilogue
+from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.constants import (
+    Constant,
+    Weight,
+    scalar,
+)
+from onnx2cudnn._ir.graph import Node, Value
+from onnx2cudnn._ir.layout import channels_last
+from onnx2cudnn._ir.types import (
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    with_rank,
+)
+from onnx2cudnn._options import Options
+from onnx2cudnn._partition.partition import Partition
+from onnx2cudnn.cudnn._graph import ACTIVATIONS, ARITHMETIC
+
+FUNCTION_NAMES = {name: name for name in (*ARITHMETIC, *ACTIVATIONS)} | {
+    "silu": "swish",
+    "copy": "identity",
+}
+
+
+def precompiled_epilogue(partition: Partition) -> Epilogue:
+    """As much of a convolution's tail as engines that need no compiling can take."""
+    if not isinstance(partition.nodes[0].op, ops.Conv):
+        return Epilogue()
+    found = match_epilogue(partition, 1, ["relu"])
+    return found if found.bias and partition.outputs[0].dtype != FLOAT64 else Epilogue()
+
+
+def is_depthwise(node: Node) -> bool:
+    return (
+        isinstance(node.op, ops.Conv)
+        and 1 < node.op.groups == node.inputs[0].shape[1] == node.output.shape[1]
+    )
+
+
+def objection(partition: Partition, options: Options) -> str | None:
+    """Why cuDNN will not run `partition`, or None where it is expected to."""
+    anchor = partition.anchor
+    check = _ANCHORS.get(type(anchor.op)) if anchor else _chain_objection
+    if check is None:
+        return f"cuDNN has no engine for {(anchor or partition.nodes[0]).op.name}"
+    for node in partition.nodes:
+        if unusual := next(
+            (x.dtype for x in (*node.inputs, node.output) if x.dtype not in FLOATS), None
+        ):
+            return f"cuDNN does not fuse ops on {unusual}"
+        if isinstance(node.op, ops.Elementwise) and (problem := _function_objection(node)):
+            return problem
+    if any(min(x.layout.strides, default=0) < 0 for x in partition.inputs):
+        return "cuDNN takes no negative strides"
+    if any(x.layout.alignment < 16 for x in partition.inputs):
+        return "cuDNN needs operands that start on a multiple of 16 bytes"
+    bare_conv = len(partition.nodes) == 1 and partition.kind.startswith("conv")
+    if partition.outputs[0].dtype == FLOAT64 and not bare_conv:
+        return "cuDNN has no fusion in float64"
+    return check(partition, options)
+
+
+def _function_objection(node: Node) -> str | None:
+    name = node.op.name
+    if name.removesuffix("_gradient") not in FUNCTION_NAMES:
+        return f"cuDNN has no pointwise {name}"
+    if name.startswith(("leaky_relu", "elu")) and scalar(node.inputs[-1]) is None:
+        return f"cuDNN's {name} takes a single parameter, not a tensor"
+    if isinstance(node.inputs[0], Constant) and name not in (
+        "add",
+        "sub",
+        "mul",
+        "div",
+        "pow",
+        "min",
+        "max",
+    ):
+        return f"cuDNN's {name} takes no scalar operand"
+    return None
+
+
+def _operands_lie_alike(partition: Partition, y: Value) -> bool:
+    """Whether the tail's operands and its result are dense, and ordered as `y` is."""
+    used = {x for node in partition.tail for x in node.inputs}.union(partition.outputs)
+    return all(
+        x.layout.broadcast(y.rank).is_dense(with_rank(x.shape, y.rank), y.layout.order)
+        for x in partition.operands
+        if x in used
+    )
+
+
+def _chain_objection(partition: Partition, options: Options) -> str | None:
+    y = partition.outputs[0]
+    if not _operands_lie_alike(partition, y):
+        return "cuDNN's pointwise engine needs operands that are dense and in one order"
+    if any(node.output.shape != y.shape for node in partition.nodes) or not any(
+        x.shape == y.shape for x in partition.nodes[0].inputs
+    ):
+        return "cuDNN's pointwise engine broadcasts only against a full-size operand"
+    if len(broadcast_groups(partition)) > 3:
+        return "cuDNN's pointwise engine takes at most three axes"
+    return None
+
+
+def broadcast_groups(partition: Partition) -> list[list[int]]:
+    """A pointwise chain's axes, outermost first, in runs that every operand broadcasts alike."""
+    y = partition.outputs[0]
+    shapes = [with_rank(x.shape, y.rank) for x in partition.inputs]
+    axes = (axis for axis in y.layout.order if y.shape[axis] > 1)
+    runs = itertools.groupby(axes, lambda axis: [shape[axis] > 1 for shape in shapes])
+    return [list(run) for _, run in runs]
+
+
+def _tail_objection(partition: Partition) -> str | None:
+    if not _operands_lie_alike(partition, partition.nodes[0].output):
+        return "cuDNN fuses only operands that lie in the same order as the result"
+    return None
+
+
+def _conv_objection(partition: Partition, options: Options) -> str | None:
+    node = partition.nodes[0]
+    assert isinstance(node.op, ops.Conv | ops.ConvTranspose)
+    window, y = node.op.window, node.output
+    if window.rank > 3:
+        return "cuDNN convolves over at most three axes"
+    if isinstance(node.op, ops.ConvTranspose):
+        after = tuple(max(n, 0) for n in window.after)
+        if (
+            dataclasses.replace(window, after=after).positions(y.shape[2:])
+            != node.inputs[0].shape[2:]
+        ):
+            return "cuDNN cannot express this output padding"
+    if precompiled_epilogue(partition).length == len(partition.nodes):
+        return None
+    # What is left to these three is a generic engine, hundreds of times slower than splitting.
+    if y.layout.dtype == FLOAT32 and options.precision == "fp32":
+        return "cuDNN fuses more than bias, residual and ReLU only in TF32"
+    if node.op.groups > 1 and not is_depthwise(node):
+        return "cuDNN has no quick engine for this tail on a grouped convolution"
+    if y.shape[1] * y.layout.dtype.itemsize % 16:
+        return "cuDNN has no quick engine for this tail on unaligned channels"
+    return _tail_objection(partition)
+
+
+def _matmul_objection(partition: Partition, options: Options) -> str | None:
+    node = partition.nodes[0]
+    y = node.output
+    if y.layout.dtype == FLOAT32 and options.precision == "fp32":
+        return "cuDNN multiplies float32 matrices only in TF32"
+    if any(n * y.layout.dtype.itemsize % 16 for n in node.inputs[1].shape[-2:]):
+        return "cuDNN has no quick engine for rows that are not multiples of 16 bytes"
+    if any(
+        x.rank > 2 and 0 in (s for s, n in zip(x.layout.strides, x.shape, strict=True) if n > 1)
+        for x in node.inputs
+    ):
+        return "cuDNN takes no repeated operand of a batched product"
+    merged = slice(-1 if node.inputs[1].rank == 2 else -2)
+    for x in partition.inputs:
+        if x not in node.inputs and with_rank(x.shape, y.rank)[merged] not in (
+            y.shape[merged],
+            (1,) * len(y.shape[merged]),
+        ):
+            return "cuDNN cannot broadcast an operand over only some of the batch axes"
+    return _tail_objection(partition)
+
+
+def _pool_objection(partition: Partition, options: Options) -> str | None:
+    node = partition.nodes[0]
+    assert isinstance(node.op, ops.Pool)
+    window, (x,) = node.op.window, node.inputs
+    if window.extent != window.size:
+        return "cuDNN's pooling has no dilation"
+    if window.rank > 3 or any(
+        max(ends) >= n for n, *ends in zip(window.size, window.before, window.after, strict=True)
+    ):
+        return "cuDNN cannot express this pooling window"
+    if not all(v.layout.is_dense(v.shape, channels_last(v.rank)) for v in (x, node.output)):
+        return "cuDNN pools quickly only with channels last"
+    if partition.tail or x.layout.dtype != node.output.layout.dtype:
+        return "cuDNN's quick pooling engines fuse nothing"
+    return None
+
+
+def _norm_objection(partition: Partition, options: Options) -> str | None:
+    node = partition.anchor
+    assert node and isinstance(node.op, ops.Norm)
+    (x,), axes, affine = node.inputs, node.op.axes, match_affine(partition)
+    if axes != tuple(range(axes[0], x.rank)):
+        return "cuDNN normalises only over the last axes"
+    row = with_rank(x.shape[axes[0] :], x.rank)
+    if not affine or any(
+        with_rank(p.shape, x.rank) != row for p in (affine.scale, affine.bias) if p
+    ):
+        return "cuDNN's norm ends in a scale and a bias that span a row, and in nothing else"
+    if not all(v.layout.is_dense(v.shape) for v in partition.operands):
+        return "cuDNN's norm needs dense, row-major operands"
+    match partition.prologue:
+        case ():
+            return None
+        case (add,) if add.op.name == "add" and all(v.shape == x.shape for v in add.inputs):
+            weights = all(isinstance(p, Weight) for p in (affine.scale, affine.bias) if p)
+            alike = {v.layout.dtype for v in (*add.inputs, *partition.outputs)} == {x.layout.dtype}
+            if weights and alike and math.prod(row) % 8 == 0:
+                return None
+    return "cuDNN fuses before a norm only the sum of two aligned tensors of the result's type"
+
+
+def _attention_objection(partition: Partition, options: Options) -> str | None:
+    q, k, v, *mask = partition.nodes[0].inputs
+    if len({q, k, v}) < 3:
+        return "cuDNN's attention takes three distinct tensors"
+    if k.shape[2] == 1:
+        return "cuDNN's attention needs more than one key"
+    if mask and (isinstance(mask[0], Constant) or not mask[0].layout.is_dense(mask[0].shape)):
+        return "cuDNN's attention needs a dense mask"
+    return None
+
+
+_ANCHORS: dict[type[ops.Op], Callable[[Partition, Options], str | None]] = {
+    ops.Conv: _conv_objection,
+    ops.ConvTranspose: _conv_objection,
+    ops.MatMul: _matmul_objection,
+    ops.Pool: _pool_objection,
+    ops.Norm: _norm_objection,
+    ops.Attention: _attention_objection,
+}

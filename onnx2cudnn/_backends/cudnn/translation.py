@@ -1,0 +1,197 @@
+"""Restates a partition that the rules accept as a cuDNN graph."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from onnx2cudnn import cudnn
+from onnx2cudnn._backends.cudnn import rules
+from onnx2cudnn._backends.epilogue import match_affine
+from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.constants import (
+    Constant,
+)
+from onnx2cudnn._ir.graph import Node, Value
+from onnx2cudnn._ir.layout import Layout, channels_last
+from onnx2cudnn._ir.types import (
+    DType,
+    Shape,
+    with_rank,
+)
+from onnx2cudnn._partition.partition import Partition
+from onnx2cudnn._passes.layout import matrix_strides
+from onnx2cudnn.cudnn._enums import NormMode
+from onnx2cudnn.cudnn._graph import ARITHMETIC
+from onnx2cudnn.cudnn._tensor import packed_strides
+
+# The shape and strides that a stored value has in cuDNN's graph.
+Form: TypeAlias = Callable[[Value], tuple[Shape, Shape]]
+
+
+class Translation:
+    """`positions` gives each stored tensor's place among the partition's operands."""
+
+    def __init__(self, partition: Partition) -> None:
+        self.graph = cudnn.Graph()
+        self.positions: dict[cudnn.Tensor, int] = {}
+        self.restaged: dict[int, Layout] = {}
+        self._partition = partition
+        self._results: dict[Value, cudnn.Tensor] = {}
+        anchor = partition.anchor
+        self._form = _ANCHORS[type(anchor.op)](self, anchor) if anchor else self._chain()
+        for node in partition.tail if partition.outputs[-1] not in self._results else ():
+            self._results[node.output] = self._pointwise(node)
+        for y in partition.outputs:
+            tensor = self.graph.output(self._results[y], y.layout.dtype, layout=self._form(y)[1])
+            self.positions[tensor] = partition.operands.index(y)
+
+    def _input(self, x: Value, form: Form, dtype: DType | None = None) -> cudnn.Tensor:
+        shape, strides = form(x)
+        position = self._partition.operands.index(x)
+        if dtype is not None and dtype != x.layout.dtype:
+            self.restaged[position] = x.layout._replace(dtype=dtype)
+        tensor = self.graph.tensor(
+            shape, x.layout.dtype if dtype is None else dtype, layout=strides
+        )
+        self.positions[tensor] = position
+        return tensor
+
+    def _operand(self, x: Value) -> cudnn.Tensor | float:
+        if isinstance(x, Constant):
+            return float(x.item())
+        return self._results.get(x) or self._input(x, self._form)
+
+    def _pointwise(self, node: Node) -> cudnn.Tensor:
+        name = rules.FUNCTION_NAMES[node.op.name.removesuffix("_gradient")]
+        operands: list[Any] = [*map(self._operand, node.inputs)]
+        if name in ARITHMETIC:
+            if node.op.name in ops.pointwise.COMMUTATIVE and node.inputs[0] not in self._results:
+                if (
+                    node.inputs[1] in self._results
+                    or node.inputs[0].size < node.inputs[1].size
+                    or isinstance(operands[0], float)
+                ):
+                    operands.reverse()
+            return self.graph.pointwise(name, *operands)
+        if node.op.name.endswith("_gradient"):
+            return self.graph.activation_gradient(name, *operands)
+        return self.graph.activation(name, *operands)
+
+    def _chain(self) -> Form:
+        rank, groups = self._partition.outputs[0].rank, rules.broadcast_groups(self._partition)
+
+        def form(x: Value) -> tuple[Shape, Shape]:
+            sizes = with_rank(x.shape, rank)
+            return _row_major(
+                with_rank(tuple(math.prod(sizes[i] for i in run) for run in groups), 3)
+            )
+
+        return form
+
+    def _windowed(self, node: Node) -> Form:
+        """Convolution and pooling. One spatial axis becomes two, the first of size 1."""
+        op, y = node.op, node.output
+        assert isinstance(op, ops.Conv | ops.ConvTranspose | ops.Pool)
+        extra = max(0, 2 - op.window.rank)
+
+        def form(x: Value) -> tuple[Shape, Shape]:
+            shape = with_rank(x.shape, y.rank)
+            shape = shape[:2] + (1,) * extra + shape[2:]
+            return shape, packed_strides(shape, channels_last(len(shape)))
+
+        x, *w = (self._input(operand, form) for operand in node.inputs)
+        ones, zeros, window = (1,) * extra, (0,) * extra, op.window
+        geometry: dict[str, Any] = {
+            "padding": zeros + window.before,
+            "end_padding": zeros + tuple(max(n, 0) for n in window.after),
+            "stride": ones + window.strides,
+        }
+        if isinstance(op, ops.Pool):
+            result = self.graph.pool(x, op.function, ones + window.size, **geometry)
+        elif isinstance(op, ops.Conv):
+            result = self.graph.conv(x, w[0], dilation=ones + window.dilations, **geometry)
+        else:
+            geometry |= {"dilation": ones + window.dilations, "groups": op.groups}
+            result = self.graph.conv_transpose(x, w[0], ones + y.shape[2:], **geometry)
+        self._results[y] = result
+
+        epilogue = rules.precompiled_epilogue(self._partition)
+        if epilogue.length == len(self._partition.nodes):
+            # The precompiled engines match only this order: residual, bias, ReLU.
+            for addend in filter(None, (epilogue.residual, epilogue.bias)):
+                result = result + self._input(addend, form)
+            if epilogue.activation:
+                result = self.graph.activation("relu", result)
+            self._results[self._partition.outputs[0]] = result
+        return form
+
+    def _matmul(self, node: Node) -> Form:
+        y, shared = node.output, node.inputs[1].rank == 2
+
+        def stacked(x: Value) -> Shape:
+            *batch, rows, columns = with_rank(x.shape, y.rank)
+            count = math.prod(batch)
+            return (1, count * rows, columns) if shared else (count, rows, columns)
+
+        def factor(x: Value) -> tuple[Shape, Shape]:
+            shape, strides = stacked(x), matrix_strides(x, shared)
+            assert strides
+            return shape, (
+                strides[0] or max(shape[1] * strides[1], shape[2] * strides[2]),
+                *strides[1:],
+            )
+
+        self._results[y] = self.graph.matmul(*(self._input(x, factor) for x in node.inputs))
+        return lambda x: _row_major(stacked(x))
+
+    def _norm(self, node: Node) -> Form:
+        op, (x,), affine = node.op, node.inputs, match_affine(self._partition)
+        assert isinstance(op, ops.Norm) and affine
+        width = math.prod(x.shape[op.axes[0] :])
+
+        def form(value: Value) -> tuple[Shape, Shape]:
+            return _row_major((value.size // width, width, 1, 1))
+
+        dtype = None
+        if self._partition.prologue:
+            assert x.node
+            first, second = (self._input(term, form) for term in x.node.inputs)
+            data = self._results[x] = first + second
+            dtype = first.dtype  # the fused engine takes no scale wider than its input
+        else:
+            data = self._input(x, form)
+        scale = self._input(affine.scale, form, dtype)
+        bias = self._input(affine.bias, form, dtype) if affine.bias else None
+        mode = NormMode.LAYER if op.centred else NormMode.RMS
+        (self._results[self._partition.outputs[-1]],) = self.graph._norm(
+            mode, data, scale, bias, op.epsilon
+        )
+        return form
+
+    def _attention(self, node: Node) -> Form:
+        assert isinstance(node.op, ops.Attention)
+
+        def form(x: Value) -> tuple[Shape, Shape]:
+            return x.shape, packed_strides(x.shape, x.layout.order, x.layout.strides)
+
+        q, k, v, *mask = (self._input(x, form) for x in node.inputs)
+        self._results[node.output] = self.graph.attention(
+            q, k, v, scale=node.op.scale, bias=mask[0] if mask else None, causal=node.op.causal
+        )
+        return form
+
+
+def _row_major(shape: Shape) -> tuple[Shape, Shape]:
+    return shape, packed_strides(shape, range(len(shape)))
+
+
+_ANCHORS: dict[type[ops.Op], Callable[[Translation, Node], Form]] = {
+    ops.Conv: Translation._windowed,
+    ops.ConvTranspose: Translation._windowed,
+    ops.Pool: Translation._windowed,
+    ops.MatMul: Translation._matmul,
+    ops.Norm: Translation._norm,
+    ops.Attention: Translation._attention,
+}

@@ -1,0 +1,1 @@
+"""Kernels generated for a partition, and compiled with NVRTC."""

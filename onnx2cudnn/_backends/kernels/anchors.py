@@ -1,0 +1,200 @@
+"""How each anchor computes its result at one position, for `mapping`.
+
+The convolutions and the product here are plain loops: a last resort for what no library takes.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeAlias
+
+from onnx2cudnn._backends.kernels.lanes import Lanes
+from onnx2cudnn._backends.kernels.source import Source, register_type
+from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.graph import Value
+from onnx2cudnn._ir.types import (
+    extremes,
+)
+
+Body: TypeAlias = Callable[[Lanes, Any], str]
+# Whether lanes that are adjacent along an axis of the result read adjacent inputs.
+KeepsAdjacent: TypeAlias = Callable[[Any, int, int], bool]
+
+ANCHORS: dict[type[ops.Op], tuple[Body, KeepsAdjacent]] = {}
+
+
+def _anchor(
+    op: type[ops.Op], keeps_adjacent: KeepsAdjacent = lambda *_: False
+) -> Callable[[Body], Body]:
+    return lambda body: ANCHORS.setdefault(op, (body, keeps_adjacent))[0]
+
+
+def _replaced(coordinates: Sequence[str], axis: int, coordinate: str) -> list[str]:
+    return [*coordinates[:axis], coordinate, *coordinates[axis + 1 :]]
+
+
+def _inside(source: Source, coordinate: str, size: int) -> str:
+    return f"Count({coordinate}) < Count({source.size(size)})"
+
+
+@_anchor(
+    ops.Concat,
+    lambda node, axis, width: (
+        axis != node.op.axis or all(x.shape[axis] % width == 0 for x in node.inputs)
+    ),
+)
+def _concat(at: Lanes, node: Any) -> str:
+    source, axis = at.source, node.op.axis
+    result, start = at.declare(register_type(node.output)), 0
+    for piece in node.inputs:
+        local = source.let(f"{at.coordinates[axis]} - {source.size(start)}")
+        with source.block(f"if ({_inside(source, local, piece.shape[axis])})"):
+            at.assign(
+                result, f"{at.read(piece, _replaced(at.coordinates, axis, local), at.axis)}[l]"
+            )
+        start += piece.shape[axis]
+    return result
+
+
+@_anchor(ops.Pad, lambda node, axis, _: not node.op.before[axis] and not node.op.after[axis])
+def _pad(at: Lanes, node: Any) -> str:
+    source, (x, fill) = at.source, node.inputs
+    result, coordinates, tests = at.read(fill, [], None), at.coordinates.copy(), []
+    for axis, (before, after) in enumerate(zip(node.op.before, node.op.after, strict=True)):
+        if before or after:
+            coordinates[axis] = source.let(f"{coordinates[axis]} - {source.size(before)}")
+            tests.append(_inside(source, coordinates[axis], x.shape[axis]))
+    with source.block(f"if ({' && '.join(tests)})"):
+        at.assign(result, f"{at.read(x, coordinates, at.axis)}[l]")
+    return result
+
+
+def _single(at: Lanes, value: Value, coordinates: Sequence[str]) -> str:
+    """One element, the same for every lane."""
+    return f"{Lanes(at.source, (), None, 1).read(value, coordinates, None)}[0]"
+
+
+def _index(at: Lanes, indices: Value, coordinates: Sequence[str], size: int) -> str:
+    source = at.source
+    return source.let(
+        f"checked_index({_single(at, indices, coordinates)}, {source.size(size)}, {source.fault()})"
+    )
+
+
+@_anchor(ops.Gather, lambda node, axis, _: not 0 <= axis - node.op.axis < node.inputs[1].rank)
+def _gather(at: Lanes, node: Any) -> str:
+    (x, indices), start = node.inputs, node.op.axis
+    end = start + indices.rank
+    index = _index(at, indices, at.coordinates[start:end], x.shape[start])
+    if not x.size:
+        return at.declare(register_type(x), "0")
+    axis = at.axis if at.axis is None or at.axis < start else at.axis - indices.rank + 1
+    return at.read(
+        x, [*at.coordinates[:start], index, *at.coordinates[end:]], axis if at.width > 1 else None
+    )
+
+
+@_anchor(ops.GatherElements)
+def _gather_elements(at: Lanes, node: Any) -> str:
+    (x, indices), axis = node.inputs, node.op.axis
+    index = _index(at, indices, at.coordinates, x.shape[axis])
+    return (
+        at.read(x, _replaced(at.coordinates, axis, index), None)
+        if x.size
+        else at.declare(register_type(x), "0")
+    )
+
+
+@_anchor(ops.Interpolate, lambda node, axis, _: axis != node.op.axis)
+def _interpolate(at: Lanes, node: Any) -> str:
+    (x, positions, weights), axis, source = node.inputs, node.op.axis, at.source
+    result = at.declare(register_type(x), "0")
+    with source.block(f"for (Index tap = 0; tap < {source.size(positions.shape[1])}; ++tap)"):
+        position, weight = (
+            _single(at, table, [at.coordinates[axis], "tap"]) for table in (positions, weights)
+        )
+        term = at.read(x, _replaced(at.coordinates, axis, position), at.axis)
+        at.assign(result, f"{result}[l] + {term}[l] * {weight}")
+    return result
+
+
+@contextmanager
+def _taps(
+    at: Lanes, window: ops.Window, x: Value, transposed: bool = False
+) -> Iterator[tuple[list[str], list[str]]]:
+    """Loops over the window's elements that fall inside `x`, giving them and where they fall."""
+    source, taps, positions = at.source, [], []
+    with ExitStack() as loops:
+        for axis, size in enumerate(window.size):
+            taps.append(tap := source.name("tap"))
+            unroll = "UNROLL " if math.prod(window.size) <= 27 else ""
+            loops.enter_context(
+                source.block(f"{unroll}for (int {tap} = 0; {tap} < {size}; ++{tap})")
+            )
+            here, stride, test = at.coordinates[axis + 2], window.strides[axis], "true"
+            shift = f"({tap} * {window.dilations[axis]} - {source.size(window.before[axis])})"
+            if transposed:
+                position, test = (
+                    f"({here} - {shift}) / {stride}",
+                    f"({here} - {shift}) % {stride} == 0",
+                )
+            else:
+                position = f"{here} * {stride} + {shift}"
+            positions.append(source.let(position))
+            loops.enter_context(
+                source.block(f"if ({test} && {_inside(source, positions[-1], x.shape[axis + 2])})")
+            )
+        yield taps, positions
+
+
+@_anchor(ops.Pool, lambda node, axis, _: axis < 2)
+def _pool(at: Lanes, node: Any) -> str:
+    (x,), op, source = node.inputs, node.op, at.source
+    kind, count = register_type(x), source.name("count")
+    result = at.declare(
+        kind, source.number(extremes(x.dtype)[0], x.dtype) if op.function == "max" else "0"
+    )
+    source.line(f"int {count} = 0;")
+    with _taps(at, op.window, x) as (_, positions):
+        element = at.read(x, [*at.coordinates[:2], *positions], at.axis)
+        at.assign(
+            result, f"fn_{'max' if op.function == 'max' else 'add'}({result}[l], {element}[l])"
+        )
+        source.line(f"++{count};")
+    if op.function != "max":
+        divisor = count if op.function == "mean_inside" else math.prod(op.window.size)
+        at.assign(result, f"{result}[l] * ({kind}(1) / {divisor})")
+    return result
+
+
+def _convolve(at: Lanes, node: Any) -> str:
+    (x, w), op, source = node.inputs, node.op, at.source
+    transposed = isinstance(op, ops.ConvTranspose)
+    sample, output = at.coordinates[:2]
+    inputs, outputs = (source.size(v.shape[1] // op.groups) for v in (x, node.output))
+    result = at.declare(register_type(x), "0")
+    with (
+        _taps(at, op.window, x, transposed) as (taps, positions),
+        source.block(f"for (Index c = 0; c < {inputs}; ++c)"),
+    ):
+        channel = source.let(f"{output} / {outputs} * {inputs} + c")
+        pair = [channel, source.let(f"{output} % {outputs}")] if transposed else [output, "c"]
+        product = f"{_single(at, x, [sample, channel, *positions])} * {_single(at, w, pair + taps)}"
+        at.assign(result, f"{result}[l] + {product}")
+    return result
+
+
+_anchor(ops.Conv)(_convolve)
+_anchor(ops.ConvTranspose)(_convolve)
+
+
+@_anchor(ops.MatMul)
+def _matmul(at: Lanes, node: Any) -> str:
+    (a, b), (*batch, row, column) = node.inputs, at.coordinates
+    result = at.declare(register_type(a), "0")
+    with at.source.block(f"for (Index k = 0; k < {at.source.size(a.shape[-1])}; ++k)"):
+        product = f"{_single(at, a, [*batch, row, 'k'])} * {_single(at, b, [*batch, 'k', column][-b.rank :])}"
+        at.assign(result, f"{result}[l] + {product}")
+    return result

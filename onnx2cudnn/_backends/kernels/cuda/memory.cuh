@@ -1,0 +1,86 @@
+// Storage types, and vectors of them. No header is included, which keeps compiling quick.
+
+using i8 = signed char;
+using i16 = short;
+using i32 = int;
+using i64 = long long;
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using f32 = float;
+using f64 = double;
+
+struct f16 {
+  u16 bits;
+  f16() = default;
+  explicit f16(float x) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x)); }
+  operator float() const {
+    float x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+    return x;
+  }
+};
+
+struct bf16 {
+  u16 bits;
+  bf16() = default;
+  explicit bf16(float x) {
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+#else
+    u32 wide = __float_as_uint(x);
+    bits = x != x ? 0x7fff : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
+#endif
+  }
+  operator float() const { return __uint_as_float(u32(bits) << 16); }
+};
+
+#define UNROLL _Pragma("unroll")
+#define EACH(i, count) UNROLL for (int i = 0; i < (count); ++i)
+#define INF __int_as_float(0x7f800000)
+
+template <class T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
+  T lane[N];
+};
+
+template <class T, int N, class Stored>
+void load(T (&to)[N], const Stored* from) {
+  Vector<Stored, N> vector = *reinterpret_cast<const Vector<Stored, N>*>(from);
+  EACH(i, N) to[i] = T(vector.lane[i]);
+}
+
+template <class T, int N, class Stored, class Index>
+void load(T (&to)[N], const Stored* from, Index stride) {
+  EACH(i, N) to[i] = T(from[i * stride]);
+}
+
+template <class T, int N, class Stored>
+void store(const T (&from)[N], Stored* to) {
+  Vector<Stored, N> vector;
+  EACH(i, N) vector.lane[i] = Stored(from[i]);
+  *reinterpret_cast<Vector<Stored, N>*>(to) = vector;
+}
+
+template <class T, int N, class Stored, class Index>
+void store(const T (&from)[N], Stored* to, Index stride) {
+  EACH(i, N) to[i * stride] = Stored(from[i]);
+}
+
+// A kernel may start before the one ahead of it ends. This waits for that one's results, and lets
+// the next kernel start in turn.
+inline void await_predecessor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Resolves an index that may count from the end. One that is out of range is reported to the host
+// through `fault`, and becomes 0, so that nothing is read or written out of bounds.
+inline i64 checked_index(i64 index, i64 size, i64* fault) {
+  if (index >= -size && index < size) return index < 0 ? index + size : index;
+  fault[0] = 1, fault[1] = index, fault[2] = size;
+  return 0;
+}

@@ -1,0 +1,178 @@
+"""Kernels for reductions, softmax and norms, in which a team of threads shares each row."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from onnx2cudnn._backends.kernels.lanes import Lanes, place, runs, vector_width
+from onnx2cudnn._backends.kernels.source import Generated, Source, register_type
+from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.types import (
+    compute_dtype,
+    extremes,
+)
+from onnx2cudnn._partition.partition import Partition
+
+_MOST_HELD = 64  # elements that a thread keeps in registers between passes
+_THREADS_TO_FILL_A_GPU = 1 << 16
+
+
+def _power_of_two_from(number: int) -> int:
+    return 1 << max(number - 1, 0).bit_length()
+
+
+def generate(partition: Partition, specialised: bool) -> Generated:
+    return _RowKernel(partition, specialised).generate()
+
+
+class _RowKernel:
+    """Lanes follow the axis that is innermost in memory.
+
+    If that axis is part of the row, a team is adjacent threads and lanes are combined at the end.
+    Otherwise each lane is a row of its own, and adjacent threads take adjacent rows.
+    """
+
+    def __init__(self, partition: Partition, specialised: bool) -> None:
+        assert partition.anchor and isinstance(partition.anchor.op, ops.RowOp)
+        self.node, self.op = partition.anchor, partition.anchor.op
+        self.source = source = Source(partition, specialised, "team")
+        self.x = x = self.node.inputs[0]
+        self.kind = register_type(x)
+        order = [axis for axis in x.layout.order if x.shape[axis] > 1]
+        self.within = runs(x.shape, (i for i in order if i in self.op.axes), partition.operands)
+        self.across = runs(x.shape, (i for i in order if i not in self.op.axes), partition.operands)
+        self.lanes_in_row = not order or order[-1] in self.op.axes
+        innermost = (self.within if self.lanes_in_row else self.across)[-1:]
+        self.axis, self.width = (
+            (innermost[0].axis, vector_width(source, innermost[0].size)) if innermost else (None, 1)
+        )
+        self.length = math.prod(run.size for run in self.within)
+        self.row_lanes = 1 if self.lanes_in_row else self.width
+        self.steps = self.length // (self.width if self.lanes_in_row else 1)
+        self.rows = x.size // self.length // self.row_lanes
+        self._arrange_threads()
+        self.held: str | None = None
+
+    def _arrange_threads(self) -> None:
+        few = self.source.specialised and self.rows * 32 < _THREADS_TO_FILL_A_GPU
+        if self.lanes_in_row:
+            per_thread = 1 if few else 4
+            team = _power_of_two_from(-(-self.steps // per_thread))
+            least = min(32, _power_of_two_from(self.steps)) if self.source.specialised else 32
+            self.team, self.stride = min(max(team, least), 1024), 1
+            self.threads = max(128, self.team)
+        else:
+            self.threads = 512 if self.steps >= 512 else 256
+            columns = 8 if self.steps >= 32 else 64
+            self.stride = (
+                min(columns, _power_of_two_from(self.rows)) if self.source.specialised else columns
+            )
+            self.team = self.threads // self.stride
+        items = -(-self.steps // self.team)
+        self.items = items if self.source.specialised else max(4, _power_of_two_from(items))
+
+    def generate(self) -> Generated:
+        source, rows_per_block = self.source, self.threads // self.team
+        slot, member = f"threadIdx.x / {self.team}", f"threadIdx.x % {self.team}"
+        if not self.lanes_in_row:
+            slot, member = f"threadIdx.x % {self.stride}", f"threadIdx.x / {self.stride}"
+        self.member = source.let(member)
+        # Threads past the last row repeat it, since every thread must reach each barrier.
+        row = source.let(
+            f"min(Index(Index(blockIdx.x) * {rows_per_block} + {slot}), {source.size(self.rows - 1)})"
+        )
+        self.coordinates = ["0"] * self.x.rank
+        place(source, self.coordinates, row, self.across, self.row_lanes)
+        self.row = Lanes(
+            source, self.coordinates, None if self.lanes_in_row else self.axis, self.row_lanes
+        )
+
+        if isinstance(self.op, ops.Reduce):
+            self._reduce(self.op)
+        else:
+            self._hold()
+            result = self._norm(self.op) if isinstance(self.op, ops.Norm) else self._softmax()
+            with self._elements() as lanes:
+                lanes.known[self.node.output] = lanes.declare(
+                    self.kind, result(f"{lanes.get(self.x)}[l]")
+                )
+                for y in source.partition.outputs:
+                    lanes.store(y)
+        return source.finish(self.op.name, -(-self.rows // rows_per_block), self.threads)
+
+    @contextmanager
+    def _elements(self, unrolled: bool = False) -> Iterator[Lanes]:
+        """Loops over this thread's share of the row."""
+        source, steps = self.source, self.source.size(self.steps)
+        if self.held or unrolled:
+            loop = f"EACH(item, {self.items}) if (const Index step = {self.member} + item * {self.team}; step < {steps})"
+        else:
+            loop = f'_Pragma("unroll 4") for (Index step = {self.member}; step < {steps}; step += {self.team})'
+        with source.block(loop):
+            coordinates = self.coordinates.copy()
+            place(source, coordinates, "step", self.within, self.width // self.row_lanes)
+            lanes = Lanes(source, coordinates, self.axis, self.width)
+            if self.held:
+                lanes.known[self.x] = f"{self.held}[item]"
+            yield lanes
+
+    def _hold(self) -> None:
+        """Reads the row into registers, if it fits, so that later passes do not touch memory."""
+        words = self.items * self.width * compute_dtype(self.x.dtype).itemsize // 4
+        if words <= _MOST_HELD * 256 // max(256, self.threads // 2):
+            self.source.line(f"{self.kind} held[{self.items}][{self.width}];")
+            with self._elements(unrolled=True) as lanes:
+                lanes.assign("held[item]", f"{lanes.get(self.x)}[l]")
+            self.held = "held"
+
+    def _combine(self, function: str, term: Callable[[str], str] = str) -> str:
+        """One pass over the row. Gives an expression for lane `l` of the total."""
+        source, (lowest, highest) = self.source, extremes(self.x.dtype)
+        identity = source.number(
+            {"add": 0, "mul": 1, "max": lowest, "min": highest}[function], self.x.dtype
+        )
+        partial = Lanes(source, (), None, self.width).declare(self.kind, identity)
+        with self._elements() as lanes:
+            lanes.assign(partial, f"fn_{function}({partial}[l], {term(f'{lanes.get(self.x)}[l]')})")
+        combine = f"[]({self.kind} a, {self.kind} b) {{ return fn_{function}(a, b); }}"
+        total = partial
+        if self.lanes_in_row:
+            source.line(
+                f"lane_combine({partial}, {(total := self.row.declare(self.kind))}, {combine});"
+            )
+        source.line(
+            f"team_combine<{self.team}, {self.stride}, {self.threads}>({total}, {combine});"
+        )
+        return self._lane_of(total)
+
+    def _lane_of(self, array: str) -> str:
+        return f"{array}[{0 if self.lanes_in_row else 'l'}]"
+
+    def _per_row(self, expression: str) -> str:
+        return self._lane_of(self.row.declare(self.kind, expression))
+
+    def _mean(self, term: Callable[[str], str] = str) -> str:
+        return self._per_row(f"{self._combine('add', term)} / {self.source.size(self.length)}")
+
+    def _reduce(self, op: ops.Reduce) -> None:
+        function = {"sum": "add", "prod": "mul"}.get(op.function, op.function)
+        total = self._mean() if function == "mean" else self._combine(function)
+        with self.source.block(f"if ({self.member} == 0)"):
+            self.row.known[self.node.output] = self.row.declare(self.kind, total)
+            self.row.store(self.source.partition.outputs[0])
+
+    def _softmax(self) -> Callable[[str], str]:
+        peak = self._combine("max")
+        total = self._combine("add", lambda x: f"quick_exp({x} - {peak})")
+        factor = self._per_row(f"1 / {total}")
+        return lambda x: f"quick_exp({x} - {peak}) * {factor}"
+
+    def _norm(self, op: ops.Norm) -> Callable[[str], str]:
+        mean = self._mean() if op.centred else "0"
+        variance = self._mean(lambda x: f"({x} - {mean}) * ({x} - {mean})")
+        factor = self._per_row(
+            f"rsqrt({variance} + {self.source.number(op.epsilon, self.x.dtype)})"
+        )
+        return lambda x: f"({x} - {mean}) * {factor}"

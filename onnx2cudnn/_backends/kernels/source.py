@@ -1,0 +1,157 @@
+"""Collects a kernel's code and its arguments. Nothing that a model names reaches the code."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib import resources
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from onnx2cudnn._ir.graph import Value
+from onnx2cudnn._ir.layout import Layout
+from onnx2cudnn._ir.types import (
+    BFLOAT16,
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    DType,
+    compute_dtype,
+)
+from onnx2cudnn._partition.partition import Partition
+
+
+class Operand(NamedTuple):
+    """An argument that is the address of one of the partition's operands."""
+
+    position: int
+
+
+# An operand, the bits of a number, or one of the session's own addresses.
+Argument: TypeAlias = Operand | int | Literal["fault", "workspace"]
+
+
+@dataclass(frozen=True)
+class Generated:
+    label: str
+    code: str
+    blocks: int
+    threads: int
+    arguments: tuple[Argument, ...]
+    restaged: Mapping[int, Layout]
+    workspace_bytes: int
+
+
+def c_type(dtype: DType) -> str:
+    return {BOOL: "bool", BFLOAT16: "bf16"}.get(dtype) or f"{dtype.kind}{dtype.itemsize * 8}"
+
+
+def register_type(value: Value) -> str:
+    return c_type(compute_dtype(value.dtype))
+
+
+@functools.cache
+def _header(name: str) -> str:
+    return resources.files(__package__).joinpath("cuda", f"{name}.cuh").read_text()
+
+
+class Source:
+    """Unless `specialised`, sizes and scalars are arguments, so that other shapes share the code."""
+
+    def __init__(self, partition: Partition, specialised: bool, *headers: str) -> None:
+        self.partition, self.specialised = partition, specialised
+        self.restaged: dict[int, Layout] = {}
+        self.workspace_bytes = 0
+        self._headers = ("memory", "functions", *headers)
+        self._parameters: dict[str, Argument] = {}
+        self._lines: list[str] = []
+        self._names = itertools.count()
+        self._depth = 1
+        spans = [max(x.size, *map(abs, x.layout.reach(x.shape))) for x in partition.operands]
+        spans += [node.output.size for node in partition.nodes]
+        self._index_bits = 32 if max(spans) < 1 << 30 else 64
+
+    def name(self, stem: str = "v") -> str:
+        return f"{stem}{next(self._names)}"
+
+    def line(self, text: str) -> None:
+        self._lines.append("  " * self._depth + text)
+
+    def let(self, expression: str, kind: str = "Index") -> str:
+        self.line(f"const {kind} {(name := self.name('i'))} = {expression};")
+        return name
+
+    @contextmanager
+    def block(self, opening: str) -> Iterator[None]:
+        self.line(f"{opening} {{")
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self.line("}")
+
+    def size(self, number: int) -> str:
+        if self.specialised:
+            return f"Index({number})"
+        self._parameters[f"Index {(name := self.name('n'))}"] = number
+        return name
+
+    def number(self, value: Any, dtype: DType) -> str:
+        """A scalar of the type that `dtype` computes in, exact to the bit."""
+        dtype = compute_dtype(dtype)
+        bits = int.from_bytes(np.asarray(value).astype(dtype).tobytes(), "little")
+        if not self.specialised:
+            self._parameters[f"{c_type(dtype)} {(name := self.name('s'))}"] = bits
+            return name
+        reinterpret = {FLOAT32: "__uint_as_float", FLOAT64: "__longlong_as_double"}
+        return f"{reinterpret.get(dtype, c_type(dtype))}({bits:#x}ull)"
+
+    def pointer(self, value: Value) -> str:
+        position = self.partition.operands.index(value)
+        qualifier = "const " if position < len(self.partition.inputs) else ""
+        # Not __restrict__: the compiler could then hoist a load above `await_predecessor`.
+        self._parameters[f"{qualifier}{c_type(value.layout.dtype)}* p{position}"] = Operand(
+            position
+        )
+        return f"p{position}"
+
+    def fault(self) -> str:
+        self._parameters["i64* fault"] = "fault"
+        return "fault"
+
+    def workspace(self, nbytes: int) -> str:
+        self.workspace_bytes = nbytes
+        self._parameters["char* workspace"] = "workspace"
+        return "workspace"
+
+    def thread_index(self, threads: int) -> str:
+        return self.let(f"Index(blockIdx.x) * {threads} + threadIdx.x")
+
+    def unravel(self, index: str, sizes: Sequence[int]) -> list[str]:
+        """The coordinates of a flat index, the last of which changes fastest."""
+        coordinates = []
+        for size in reversed(sizes[1:]):
+            divisor = f"Count({self.size(size)})"
+            coordinates.append(self.let(f"Count({index}) % {divisor}"))
+            index = self.let(f"Count({index}) / {divisor}")
+        return [index, *reversed(coordinates)][: len(sizes)]
+
+    def finish(self, label: str, blocks: int, threads: int) -> Generated:
+        code = "\n".join(
+            [
+                *map(_header, self._headers),
+                f"using Index = i{self._index_bits};",
+                f"using Count = u{self._index_bits};",
+                f'extern "C" __global__ __launch_bounds__({threads}) void run({", ".join(self._parameters)}) {{',
+                "  await_predecessor();",
+                *self._lines,
+                "}",
+            ]
+        )
+        arguments = tuple(self._parameters.values())
+        return Generated(
+            label, code, blocks, threads, arguments, self.restaged, self.workspace_bytes
+        )

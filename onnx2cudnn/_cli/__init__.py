@@ -1,0 +1,35 @@
+"""The command line. Commands import the rest of the package only when they run."""
+
+import warnings
+from typing import Any
+
+import click
+
+from onnx2cudnn import __version__
+from onnx2cudnn._cli.bench import bench
+from onnx2cudnn._cli.common import notice
+from onnx2cudnn._cli.doctor import doctor
+from onnx2cudnn._cli.report import report
+from onnx2cudnn._cli.run import run
+from onnx2cudnn._errors import Error
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: notice(f"warning: {message}")
+            try:
+                return super().invoke(ctx)
+            except Error as error:
+                notice(f"error: {error}")
+                ctx.exit(1)
+
+
+@click.group(
+    cls=_Commands,
+    commands=[run, report, bench, doctor],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(__version__)
+def main() -> None:
+    """Runs ONNX models on NVIDIA GPUs as fused cuDNN plans."""

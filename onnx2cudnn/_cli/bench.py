@@ -1,0 +1,97 @@
+"""`onnx2cudnn bench`"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from onnx2cudnn._cli import common
+from onnx2cudnn._report.text import format_bytes
+
+if TYPE_CHECKING:
+    from onnx2cudnn._session import Session
+
+_WARM_UP_RUNS = 3
+
+
+@click.command()
+@common.input_option
+@click.option(
+    "--runs", type=click.IntRange(1), help="How many runs to time.  [default: a second's worth]"
+)
+@common.model_options
+def bench(
+    model: str,
+    files: tuple[str, ...],
+    runs: int | None,
+    shapes: dict[str, tuple[int, ...]],
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Measure MODEL's latency, throughput, build time and memory."""
+    from onnx2cudnn._cli import tensors
+
+    start = time.perf_counter()
+    with common.open_session(model, **options) as session:
+        inputs = tensors.gather_inputs(session._model, files, shapes)
+        session.run(inputs)
+        result: dict[str, Any] = {
+            "device": common.describe_device(session),
+            "precision": options["precision"],
+            "build_seconds": time.perf_counter() - start,
+            "host_inputs": _measure(lambda: session.run(inputs), runs),
+        }
+        if session.device != "cpu":
+            resident = _on_device(session, inputs)
+            result["device_inputs"] = _measure(lambda: session.run(resident), runs)
+        fed = {name: (x[0] if isinstance(x, list) else x).shape for name, x in inputs.items()}
+        result["memory"] = session.report(fed).to_dict()["memory"]
+    if as_json:
+        common.print_json(result)
+        return
+    click.echo(f"{result['device']}, {result['precision']}")
+    click.echo(f"first result   {result['build_seconds']:.2f} s")
+    for key, title in (("host_inputs", "NumPy in, out"), ("device_inputs", "on the device")):
+        if timing := result.get(key):
+            percentiles = "  ".join(f"{name} {ms:.3f}" for name, ms in timing["latency_ms"].items())
+            click.echo(
+                f"{title}  {percentiles} ms  {timing['runs_per_second']:,.1f} runs/s over {timing['runs']} runs"
+            )
+    weights, arena = (
+        format_bytes(result["memory"][f"{name}_bytes"]) for name in ("weights", "arena")
+    )
+    click.echo(f"memory         weights {weights}, arena {arena}")
+
+
+def _on_device(session: Session, inputs: dict[str, Any]) -> dict[str, Any]:
+    import numpy as np
+
+    with session._executor:
+        typed = session._accept(inputs)
+        moved = {
+            name: session._hand_over(x, True, set()) if isinstance(x, np.ndarray) else x
+            for name, x in typed.items()
+        }
+        session._executor.finish()
+    return moved
+
+
+def _measure(run: Callable[[], object], runs: int | None) -> dict[str, Any]:
+    import numpy as np
+
+    for _ in range(_WARM_UP_RUNS):
+        run()
+    times: list[float] = []
+    deadline = time.perf_counter() + 1
+    while len(times) < (runs or 5) or (runs is None and time.perf_counter() < deadline):
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return {
+        "runs": len(times),
+        "runs_per_second": len(times) / sum(times),
+        "latency_ms": {f"p{rank}": np.percentile(times, rank) * 1e3 for rank in (50, 90, 99)},
+    }

@@ -1,0 +1,125 @@
+"""The flags and the output that commands share."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypeVar, get_args
+
+import click
+
+from onnx2cudnn._options import Precision, Prefer, Tune
+from onnx2cudnn._report.text import printable
+
+if TYPE_CHECKING:
+    from onnx2cudnn._session import Session
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def notice(text: str) -> None:
+    click.echo(printable(text), err=True)
+
+
+def print_json(document: Any) -> None:
+    click.echo(json.dumps(document, indent=2, allow_nan=False))
+
+
+def _parse_shapes(
+    _: click.Context, __: click.Parameter, texts: tuple[str, ...]
+) -> dict[str, tuple[int, ...]]:
+    shapes = {}
+    for text in texts:
+        name, _equals, sizes = text.rpartition("=")
+        sizes = sizes.strip().strip("()[]").strip().rstrip(",")
+        if not re.fullmatch(r"([0-9]+\s*([xX\u00d7,]\s*[0-9]+\s*)*)?", sizes):
+            raise click.BadParameter(f"{text!r} is not of the form NAME=1x3x224x224")
+        shapes[name.strip()] = tuple(map(int, re.findall("[0-9]+", sizes)))
+    return shapes
+
+
+def _check_device(_: click.Context, __: click.Parameter, device: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
+        raise click.BadParameter(f"{device!r} is not one of auto, cuda, cuda:N, cpu")
+    return device
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+input_option = click.option(
+    "-i",
+    "--input",
+    "files",
+    multiple=True,
+    metavar="[NAME=]FILE",
+    help="An input, as .npy or ONNX .pb; or several by name, as .npz.",
+)
+
+
+def model_options(command: F) -> F:
+    def choice(name: str, kind: Any, default: str, text: str) -> Callable[[F], F]:
+        return click.option(
+            name, type=click.Choice(get_args(kind)), default=default, show_default=True, help=text
+        )
+
+    for decorate in (
+        json_option,
+        choice("--prefer", Prefer, "fastest", "With cudnn, all that cuDNN accepts runs on it."),
+        choice("--tune", Tune, "quick", "How many candidates to time."),
+        choice("--precision", Precision, "tf32", "How a float32 model computes."),
+        click.option(
+            "--device",
+            default="auto",
+            show_default=True,
+            callback=_check_device,
+            help="auto, cuda, cuda:N or cpu.",
+        ),
+        click.option(
+            "--shape",
+            "shapes",
+            multiple=True,
+            callback=_parse_shapes,
+            metavar="NAME=1x3x224x224",
+            help="The shape of an input.",
+        ),
+        click.argument("model"),
+    ):
+        command = decorate(command)
+    return command
+
+
+@contextmanager
+def open_session(model: str, **options: Any) -> Iterator[Session]:
+    """A session that shows a progress bar, on a terminal, while its plans build."""
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    from onnx2cudnn._session import Session
+
+    columns = *Progress.get_default_columns()[:2], MofNCompleteColumn()
+    bar = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+    task = bar.add_task("building plans")
+
+    def show(built: int, total: int) -> None:
+        bar.update(task, completed=built, total=total)
+        if built < total:
+            bar.start()
+        else:
+            bar.stop()
+
+    try:
+        with Session(model, progress=show if sys.stderr.isatty() else None, **options) as session:
+            yield session
+    finally:
+        if bar.live.is_started:
+            bar.stop()
+
+
+def describe_device(session: Session) -> str:
+    from onnx2cudnn._device.gpu import open_gpu
+
+    if session.device == "cpu":
+        return "cpu"
+    return f"{session.device} ({open_gpu(int(session.device.removeprefix('cuda:'))).name})"

@@ -1,0 +1,1 @@
+"""The GPU: libraries, streams, memory, NVRTC and timing."""

@@ -1,0 +1,81 @@
+"""Compiles CUDA source with NVRTC, and launches the result."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from cuda.bindings import nvrtc
+
+from onnx2cudnn import _cache
+from onnx2cudnn._device import libraries
+from onnx2cudnn._device.driver import check, cu
+from onnx2cudnn._device.gpu import Gpu, Launch, Resource, Stream
+from onnx2cudnn._errors import DeviceError
+
+
+@functools.cache
+def nvrtc_version() -> str:
+    libraries.locate("nvrtc")
+    return "{1}.{2}".format(*nvrtc.nvrtcVersion())
+
+
+def compile_cubin(source: str, architecture: int) -> bytes:
+    """Needs neither a GPU nor a driver."""
+    key = f"cubin sm_{architecture} nvrtc {nvrtc_version()}\n{source}"
+    if cubin := _cache.load(key):
+        return cubin
+    options = [f"-arch=sm_{architecture}".encode(), b"-std=c++17", b"-default-device", b"-w"]
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
+    try:
+        if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
+            log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+            nvrtc.nvrtcGetProgramLog(program, log)
+            raise DeviceError(f"NVRTC could not compile a kernel:\n{log.decode(errors='replace')}")
+        result = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+        nvrtc.nvrtcGetCUBIN(program, result)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+    _cache.store(key, bytes(result))
+    return bytes(result)
+
+
+class Kernel(Resource):
+    """The function `run` of a source file. It must call `await_predecessor` before using memory."""
+
+    def __init__(self, gpu: Gpu, source: str) -> None:
+        cubin = compile_cubin(source, gpu.architecture)
+        with gpu:
+            super().__init__(gpu, check(cu.cuModuleLoadData(cubin)), cu.cuModuleUnload)
+            self._function = check(cu.cuModuleGetFunction(self.handle, b"run"))
+
+    def bind(self, stream: Stream, blocks: int, threads: int, arguments: Sequence[int]) -> Launch:
+        """Each argument is the bits of a parameter of at most 8 bytes."""
+        slots = np.array([argument & (1 << 64) - 1 for argument in arguments], np.uint64)
+        table = np.arange(slots.ctypes.data, slots.ctypes.data + slots.nbytes, 8, np.uint64)
+        config = cu.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+        config.hStream = stream.handle
+        if self.gpu.architecture >= 90:
+            config.attrs, config.numAttrs = [_early_launch()], 1
+        address = table.ctypes.data
+
+        def launch(_keep_alive: object = (slots, table)) -> None:
+            check(cu.cuLaunchKernelEx(config, self._function, address, 0))
+
+        return launch
+
+
+@functools.cache
+def _early_launch() -> Any:
+    """Lets a kernel start while the one before it drains, which hides its launch."""
+    attribute = cu.CUlaunchAttribute()
+    attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    return attribute
+
+
+load_kernel = functools.lru_cache(1024)(Kernel)

@@ -1,0 +1,102 @@
+"""Device memory and page-locked host memory."""
+
+from __future__ import annotations
+
+import ctypes
+
+import numpy as np
+
+from onnx2cudnn._device.driver import OutOfMemory, check, cu
+from onnx2cudnn._device.gpu import Gpu, Resource, Stream
+from onnx2cudnn._ir.types import (
+    Array,
+    TensorType,
+)
+
+
+class DeviceMemory(Resource):
+    def __init__(self, gpu: Gpu, nbytes: int) -> None:
+        with gpu:
+            try:
+                handle = check(cu.cuMemAlloc(min(max(nbytes, 1), 1 << 62)))
+            except OutOfMemory:
+                free = cu.cuMemGetInfo()[1]
+                raise OutOfMemory(
+                    f"out of device memory: {nbytes:,} bytes are needed, and {free:,} of "
+                    f"{gpu.memory_bytes:,} are free; try a smaller batch, or precision fp16"
+                ) from None
+        super().__init__(gpu, handle, cu.cuMemFree)
+        self.address, self.nbytes = int(handle), nbytes
+
+
+class PinnedMemory(Resource):
+    """Host memory that kernels and copy engines can reach. Its views end with it."""
+
+    def __init__(self, gpu: Gpu, nbytes: int) -> None:
+        with gpu:
+            self.address: int = check(
+                cu.cuMemHostAlloc(max(nbytes, 1), cu.CU_MEMHOSTALLOC_DEVICEMAP)
+            )
+        super().__init__(gpu, self.address, cu.cuMemFreeHost)
+        self.nbytes = nbytes
+
+    def view(self, type: TensorType, offset: int = 0) -> Array:
+        raw = (ctypes.c_char * type.nbytes).from_address(self.address + offset)
+        return np.frombuffer(raw, type.dtype).reshape(type.shape)
+
+
+def copy(stream: Stream, target: int, source: int, nbytes: int) -> None:
+    """Queues a copy between any two addresses. Pageable host memory is read before this returns."""
+    check(cu.cuMemcpyAsync(target, source, nbytes, stream.handle))
+
+
+def upload(stream: Stream, array: Array) -> DeviceMemory:
+    array = np.ascontiguousarray(array)
+    memory = DeviceMemory(stream.gpu, array.nbytes)
+    copy(stream, memory.address, array.ctypes.data, array.nbytes)
+    return memory
+
+
+def download(stream: Stream, address: int, type: TensorType) -> Array:
+    array = np.empty(type.shape, type.dtype)
+    if array.size:
+        copy(stream, array.ctypes.data, address, array.nbytes)
+    stream.synchronize()
+    return array
+
+
+class MemoryPool:
+    """Recycles the blocks of one stream's results, since freeing one would stall the device."""
+
+    _MOST_IDLE = 16  # blocks of each size
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._idle: dict[int, list[DeviceMemory]] = {}
+
+    def take(self, nbytes: int) -> Loan:
+        size = 1 << max(nbytes - 1, 511).bit_length()
+        idle = self._idle.setdefault(size, [])
+        try:
+            return Loan(idle.pop() if idle else DeviceMemory(self._gpu, size), self)
+        except OutOfMemory:
+            self.clear()
+            return Loan(DeviceMemory(self._gpu, nbytes), self)
+
+    def give_back(self, memory: DeviceMemory) -> None:
+        idle = self._idle.get(memory.nbytes)
+        if idle is not None and len(idle) < self._MOST_IDLE:
+            idle.append(memory)
+
+    def clear(self) -> None:
+        self._idle = {}
+
+
+class Loan:
+    __slots__ = ("_memory", "_pool", "address")
+
+    def __init__(self, memory: DeviceMemory, pool: MemoryPool) -> None:
+        self._memory, self._pool, self.address = memory, pool, memory.address
+
+    def __del__(self) -> None:
+        self._pool.give_back(self._memory)

@@ -1,0 +1,1 @@
+"""From ONNX to graphs of primitives. No protobuf gets past this package."""

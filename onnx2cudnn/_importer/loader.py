@@ -1,0 +1,326 @@
+"""Turns a `ModelProto` into a `Model`, and lists everything in it that cannot be run."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import networkx as nx
+import onnx
+from onnx import AttributeProto
+
+from onnx2cudnn._errors import ModelError, UnsupportedError
+from onnx2cudnn._importer import files, lowerings  # noqa: F401 (importing registers them)
+from onnx2cudnn._importer.model import Block, Item, Model, OnnxNode, TensorInfo
+from onnx2cudnn._importer.registry import find_lowering
+from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._ir.constants import Constant, ConstantPool
+from onnx2cudnn._ir.graph import Value
+from onnx2cudnn._ir.types import Array, require
+
+OLDEST_OPSET = 7
+NEWEST_OPSET = 29
+_DEEPEST_NESTING = 32
+
+
+def load_model(source: files.ModelSource) -> Model:
+    proto, folder = files.read_model(source)
+    loader = _Loader(proto.functions, folder)
+    opsets = _opsets(proto.opset_import)
+    require(opsets, "the model names no opset; it may be cut off")
+    main = loader.graph(proto.graph, _Context(opsets))
+    inputs = [loader.describe(x, "input") for x in proto.graph.input]
+    loader.raise_problems()
+    if main.captures:
+        raise ModelError(f"nothing in the model defines the value '{main.captures[0]}'")
+    return Model(
+        inputs=tuple(x for x in inputs if x.name not in main.constants),
+        defaulted=tuple(x for x in inputs if x.name in main.constants),
+        outputs=main.declared_outputs,
+        main=main,
+        pool=loader.pool,
+    )
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {_domain(entry.domain): entry.version for entry in imports}
+
+
+@dataclass(frozen=True)
+class _Context:
+    opsets: Mapping[str, int]
+    arguments: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # of a function call
+    prefix: str = ""
+    depth: int = 0
+
+    def inside(self, node_name: str, **changes: Any) -> _Context:
+        if self.depth == _DEEPEST_NESTING:
+            raise ModelError(f"functions and subgraphs nest more than {_DEEPEST_NESTING} deep")
+        return dataclasses.replace(self, prefix=f"{node_name}/", depth=self.depth + 1, **changes)
+
+
+class _Loader:
+    def __init__(self, functions: Iterable[onnx.FunctionProto], folder: Path | None) -> None:
+        self.pool = ConstantPool()
+        self._functions = {(_domain(f.domain), f.name, f.overload): f for f in functions}
+        self._folder = folder
+        self._problems: dict[str, list[str]] = {}
+
+    def raise_problems(self) -> None:
+        problems, self._problems = self._problems, {}
+        if problems:
+            lines = (f"  {problem}: {_some(places)}" for problem, places in problems.items())
+            raise UnsupportedError("\n".join(["the model uses what cannot be run:", *lines]))
+
+    @contextmanager
+    def _noting_problems(self, place: str, topic: str = "") -> Iterator[None]:
+        try:
+            yield
+        except UnsupportedError as error:
+            self._problems.setdefault(f"{topic}{error}", []).append(place)
+        except ModelError as error:
+            raise ModelError(f"{place}: {topic}{error}") from None
+
+    def describe(self, info: onnx.ValueInfoProto, role: str) -> TensorInfo:
+        declared, optional = info.type, info.type.HasField("optional_type")
+        if optional:
+            declared = declared.optional_type.elem_type
+        if sequence := declared.HasField("sequence_type"):
+            declared = declared.sequence_type.elem_type
+        tensor, dtype, shape = declared.tensor_type, None, None
+        with self._noting_problems(f"{role} '{info.name}'"):
+            if (kind := declared.WhichOneof("value")) not in ("tensor_type", None):
+                raise UnsupportedError(f"a value of {kind} is not supported")
+            dtype = files.element_type(tensor.elem_type) if tensor.elem_type else None
+        if tensor.HasField("shape"):
+            shape = tuple(
+                d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None
+                for d in tensor.shape.dim
+            )
+        return TensorInfo(info.name, dtype, shape, "sequence" if sequence else "tensor", optional)
+
+    def graph(self, graph: onnx.GraphProto, context: _Context) -> Block:
+        constants = {}
+        for tensor in graph.initializer:
+            with self._noting_problems(f"initializer '{tensor.name}'"):
+                constants[tensor.name] = self._constant(files.read_tensor(tensor, self._folder))
+        for sparse in graph.sparse_initializer:
+            with self._noting_problems(f"initializer '{sparse.values.name}'"):
+                array = files.read_sparse_tensor(sparse, self._folder)
+                constants[sparse.values.name] = self._constant(array)
+        outputs = tuple(self.describe(x, "output") for x in graph.output)
+        inputs, names = tuple(x.name for x in graph.input), tuple(x.name for x in outputs)
+        nodes = self._nodes(graph.node, context, {*inputs, *constants})
+        # Constant nodes join the initializers, so that tracing another shape skips them.
+        tracer = Tracer(self.pool)
+        for node in nodes:
+            if node.op_type == "Constant" and not self._problems:
+                (constant,) = node.lower(tracer, node, [])
+                assert isinstance(constant, Constant)
+                constants[node.outputs[0]] = constant
+        nodes = [node for node in nodes if node.op_type != "Constant"]
+        return Block(inputs, names, tuple(nodes), constants, outputs)
+
+    def _constant(self, array: Array) -> Constant:
+        return self.pool.intern(array) if array.nbytes <= 512 else Constant.of(array)
+
+    def _nodes(
+        self, protos: Sequence[onnx.NodeProto], context: _Context, defined: Collection[str]
+    ) -> list[OnnxNode]:
+        nodes = []
+        for index, proto in enumerate(protos):
+            name = f"{context.prefix}{proto.name or f'{proto.op_type}_{index}'}"
+            qualified = ".".join(filter(None, (_domain(str(proto.domain)), str(proto.op_type))))
+            with self._noting_problems(f"node '{name}'", f"{qualified}: "):
+                nodes.append(self._node(proto, name, context))
+        return _in_dependency_order(nodes, defined)
+
+    def _node(self, proto: onnx.NodeProto, name: str, context: _Context) -> OnnxNode:
+        domain, inputs = _domain(proto.domain), list(proto.input)
+        while inputs and not inputs[-1]:
+            inputs.pop()
+        attributes = {
+            a.name: context.arguments[a.ref_attr_name]
+            if a.ref_attr_name
+            else self._attribute(a, context.inside(name) if a.type == a.GRAPH else context)
+            for a in proto.attribute
+            if not a.ref_attr_name or a.ref_attr_name in context.arguments
+        }
+        lower = self._lowering(proto, name, inputs, attributes, context)
+        op_type = f"{domain}.{proto.op_type}" if domain else proto.op_type
+        return OnnxNode(name, op_type, tuple(inputs), tuple(proto.output), attributes, lower)
+
+    def _lowering(
+        self,
+        proto: onnx.NodeProto,
+        name: str,
+        inputs: list[str],
+        attributes: dict[str, Any],
+        context: _Context,
+    ) -> Any:
+        domain = _domain(proto.domain)
+        if function := self._functions.get((domain, proto.op_type, proto.overload)):
+            body = attributes["body"] = self._function(function, name, attributes, context)
+            return lambda b, _, items: b.inline(body, items)
+        opset = context.opsets.get(domain)
+        if opset is None:
+            raise ModelError("the model imports no opset for its domain")
+        schema = None if domain else _schema(proto.op_type, opset)
+        lowering = find_lowering(domain, proto.op_type, opset)
+        if schema:
+            _check_against(schema, proto, attributes)
+        if lowering:
+            if objections := "; ".join(lowering.objections(inputs, attributes)):
+                raise UnsupportedError(objections)
+            return lowering
+        if schema and (schema.has_function or schema.has_context_dependent_function):
+            return self._expansion(schema, opset, proto, context)
+        raise UnsupportedError("the operator is not supported")
+
+    def _function(
+        self,
+        function: onnx.FunctionProto,
+        caller: str,
+        attributes: Mapping[str, Any],
+        context: _Context,
+    ) -> Block:
+        arguments = {a.name: self._attribute(a, context) for a in function.attribute_proto}
+        opsets = {**context.opsets, **_opsets(function.opset_import)}
+        inner = context.inside(caller, opsets=opsets, arguments={**arguments, **attributes})
+        nodes = self._nodes(function.node, inner, set(function.input))
+        return Block(tuple(function.input), tuple(function.output), tuple(nodes), {})
+
+    def _expansion(self, schema: Any, opset: int, proto: onnx.NodeProto, context: _Context) -> Any:
+        """Lowers an op through ONNX's own definition of it, which may depend on input types."""
+        defaults = {
+            name: self._attribute(attribute.default_value, context)
+            for name, attribute in schema.attributes.items()
+            if attribute.default_value.type
+        }
+        template = onnx.NodeProto()  # a copy, which does not keep the whole model alive
+        template.CopyFrom(proto)
+        for attribute in template.attribute:
+            if attribute.ref_attr_name in context.arguments:
+                argument = context.arguments[attribute.ref_attr_name]
+                attribute.CopyFrom(onnx.helper.make_attribute(attribute.name, argument))
+
+        def lower(b: Tracer, node: OnnxNode, items: list[Item]) -> Sequence[Item]:
+            function = _definition(schema, opset, template, items)
+            body = self._function(function, node.name, {**defaults, **node.attributes}, context)
+            self.raise_problems()
+            if any(inner.stepwise for inner in body.nodes):
+                raise UnsupportedError("ONNX defines it by a loop, which cannot be expanded")
+            return b.inline(body, items)
+
+        return lower
+
+    def _attribute(self, attribute: AttributeProto, context: _Context) -> Any:
+        match attribute.type:
+            case AttributeProto.GRAPH:
+                return self.graph(attribute.g, context)
+            case AttributeProto.TENSOR:
+                return self._constant(files.read_tensor(attribute.t, self._folder))
+            case AttributeProto.SPARSE_TENSOR:
+                array = files.read_sparse_tensor(attribute.sparse_tensor, self._folder)
+                return self._constant(array)
+            case AttributeProto.STRING:
+                return attribute.s.decode(errors="replace")
+            case AttributeProto.STRINGS:
+                return tuple(text.decode(errors="replace") for text in attribute.strings)
+            case AttributeProto.INTS | AttributeProto.FLOATS:
+                return tuple(attribute.ints or attribute.floats)
+            case AttributeProto.INT:
+                return attribute.i
+            case AttributeProto.FLOAT:
+                return attribute.f
+            case AttributeProto.TYPE_PROTO:
+                return self.describe(onnx.ValueInfoProto(type=attribute.tp), "type")
+        raise UnsupportedError(f"attribute '{attribute.name}' has a type that is not supported")
+
+
+def _schema(op_type: str, opset: int) -> Any:
+    """None where the installed `onnx` is too old to know the op at this opset."""
+    if not OLDEST_OPSET <= opset <= NEWEST_OPSET:
+        # Opsets before 7 differ only in the ops that have changed since.
+        known = isinstance(op_type, str) and onnx.defs.has(op_type, OLDEST_OPSET)
+        if opset > NEWEST_OPSET or not known or _schema(op_type, 7).since_version > opset:
+            supported = f"{OLDEST_OPSET} to {NEWEST_OPSET}"
+            raise UnsupportedError(f"opset {opset} is not supported; export with opset {supported}")
+    if opset > onnx.defs.onnx_opset_version() or not isinstance(op_type, str):
+        return None
+    if not onnx.defs.has(op_type, opset):
+        raise UnsupportedError(f"opset {opset} has no such operator")
+    return onnx.defs.get_schema(op_type, opset)
+
+
+def _check_against(schema: Any, proto: onnx.NodeProto, attributes: Mapping[str, Any]) -> None:
+    require(schema.min_input <= len(proto.input) <= schema.max_input, "wrong number of inputs")
+    require(schema.min_output <= len(proto.output) <= schema.max_output, "wrong number of outputs")
+    declared = schema.attributes
+    for attribute in proto.attribute:
+        if attribute.name not in declared:
+            raise UnsupportedError(f"attribute '{attribute.name}' is not supported")
+        right_type = attribute.type == int(declared[attribute.name].type)
+        require(right_type, f"attribute '{attribute.name}' has the wrong type")
+    for name, attribute in declared.items():
+        require(name in attributes or not attribute.required, f"attribute '{name}' is missing")
+
+
+def _definition(
+    schema: Any, opset: int, node: onnx.NodeProto, items: Sequence[Item]
+) -> onnx.FunctionProto:
+    def nearest(versions: list[int]) -> int:
+        return max((v for v in versions if v <= opset), default=min(versions))
+
+    if schema.has_function:
+        version = nearest(schema.function_opset_versions)
+        return onnx.FunctionProto.FromString(schema.get_function_with_opset_version(version))
+    types = [
+        onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        if isinstance(x, Value)
+        else onnx.TypeProto()
+        for x in items
+    ]
+    body = schema.get_context_dependent_function_with_opset_version(
+        nearest(schema.context_dependent_function_opset_versions),
+        node.SerializeToString(),
+        [declared.SerializeToString() for declared in types],
+    )
+    require(body, "ONNX does not define it for these inputs and attributes")
+    return onnx.FunctionProto.FromString(body)
+
+
+def _in_dependency_order(nodes: list[OnnxNode], defined: Collection[str]) -> list[OnnxNode]:
+    """Keeps the file's order where it is valid, as some tools write nodes out of order."""
+    producers: dict[str, int] = {}
+    for position, node in enumerate(nodes):
+        for name in filter(None, node.outputs):
+            require(name not in producers and name not in defined, f"'{name}' is defined twice")
+            producers[name] = position
+    edges = [
+        (producers[name], position)
+        for position, node in enumerate(nodes)
+        for name in node.reads
+        if name in producers
+    ]
+    if all(source < target for source, target in edges):
+        return nodes
+    dag = nx.DiGraph(edges)
+    dag.add_nodes_from(range(len(nodes)))
+    if not nx.is_directed_acyclic_graph(dag):
+        cycle = _some([str(nodes[source]) for source, *_ in nx.find_cycle(dag)])
+        raise ModelError(f"the graph has a cycle through {cycle}")
+    return [nodes[position] for position in nx.lexicographical_topological_sort(dag)]
+
+
+def _some(places: list[str], most: int = 4) -> str:
+    rest = f" and {len(places) - most} more" if len(places) > most else ""
+    return ", ".join(places[:most]) + rest

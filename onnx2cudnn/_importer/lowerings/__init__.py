@@ -1,0 +1,15 @@
+"""One function for each ONNX op. Importing a module registers its lowerings."""
+
+from onnx2cudnn._importer.lowerings import (  # noqa: F401
+    activations,
+    arithmetic,
+    constants,
+    convolution,
+    indexing,
+    normalization,
+    pooling,
+    products,
+    reductions,
+    resize,
+    shapes,
+)

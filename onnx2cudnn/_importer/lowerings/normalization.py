@@ -1,0 +1,128 @@
+"""Normalisation. Statistics are always computed in float32 or wider, whatever `stash_type` asks."""
+
+from __future__ import annotations
+
+import math
+from typing import Literal, TypeAlias
+
+from onnx2cudnn._importer.lowerings.reductions import lp_norm
+from onnx2cudnn._importer.registry import lowers
+from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.graph import Value
+from onnx2cudnn._ir.types import (
+    compute_dtype,
+    require,
+)
+
+StashType: TypeAlias = Literal[1, 10, 16]  # float32, float16, bfloat16
+
+
+def _per_channel(b: Tracer, vector: Value, x: Value) -> Value:
+    require(vector.size == x.shape[1], f"{vector.type} does not suit the channels of {x.type}")
+    return b.along(vector, 1, x.rank)
+
+
+def _affine(b: Tracer, x: Value, scale: Value, bias: Value | None) -> Value:
+    y = b.mul(x, b.cast(scale, x.dtype))
+    return b.add(y, b.cast(bias, x.dtype)) if bias else y
+
+
+@lowers("BatchNormalization")
+def batch_norm(
+    b: Tracer,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    mean: Value,
+    variance: Value,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: Literal[0] = 0,
+) -> Value:
+    if x.rank == 1:
+        return b.squeeze(
+            batch_norm(b, b.unsqueeze(x, 1), scale, bias, mean, variance, epsilon=epsilon), 1
+        )
+    scale, bias, mean, variance = (
+        b.cast(_per_channel(b, p, x) if spatial else p, compute_dtype(x.dtype))
+        for p in (scale, bias, mean, variance)
+    )
+    factor = b.div(scale, b.apply("sqrt", b.add(variance, epsilon)))
+    return _affine(b, x, factor, b.sub(bias, b.mul(mean, factor)))
+
+
+@lowers("LayerNormalization")
+def layer_norm(
+    b: Tracer,
+    x: Value,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: StashType = 1,
+    wanted: tuple[bool, ...] = (),
+) -> tuple[Value, ...]:
+    axes = tuple(range(x.axis(axis), x.rank))
+    return (_affine(b, b.emit(ops.Norm(axes, epsilon), x), scale, bias),)
+
+
+@lowers("RMSNormalization")
+def rms_norm(
+    b: Tracer,
+    x: Value,
+    scale: Value,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: StashType = 1,
+) -> Value:
+    y = b.emit(ops.Norm(tuple(range(x.axis(axis), x.rank)), epsilon, centred=False), x)
+    return b.mul(b.cast(y, scale.dtype), scale)
+
+
+@lowers("InstanceNormalization")
+def instance_norm(
+    b: Tracer, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5
+) -> Value:
+    y = b.emit(ops.Norm(tuple(range(2, x.rank)), epsilon), x)
+    return _affine(b, y, _per_channel(b, scale, x), _per_channel(b, bias, x))
+
+
+@lowers("GroupNormalization")
+def group_norm(
+    b: Tracer,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: StashType = 1,
+) -> Value:
+    """Scale and bias are for each group in opset 18, and for each channel from opset 21."""
+    grouped = b.reshape(x, (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
+    y = b.emit(ops.Norm(tuple(range(2, grouped.rank)), epsilon), grouped)
+    shape = (num_groups, scale.size // num_groups) + (1,) * (x.rank - 2)
+    return b.reshape(_affine(b, y, b.reshape(scale, shape), b.reshape(bias, shape)), x.shape)
+
+
+@lowers("LpNormalization")
+def lp_normalization(b: Tracer, x: Value, *, axis: int = -1, p: Literal[1, 2] = 2) -> Value:
+    length = lp_norm(b, b.widen(x), (axis,), p)
+    return b.cast(b.where(b.apply("equal", length, 0), 0, b.div(b.widen(x), length)), x.dtype)
+
+
+@lowers("LRN")
+def local_response_norm(
+    b: Tracer, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Value:
+    wide = b.widen(x)
+    # The channels become a spatial axis, so that pooling averages over neighbouring ones.
+    squares = b.reshape(b.mul(wide, wide), (x.shape[0], 1, x.shape[1], math.prod(x.shape[2:])))
+    window = ops.Window((size, 1), (1, 1), (1, 1), ((size - 1) // 2, 0), (size // 2, 0))
+    mean = b.reshape(b.emit(ops.Pool(window, "mean"), squares), x.shape)
+    return b.cast(b.div(wide, b.apply("pow", b.add(b.mul(mean, alpha), bias), beta)), x.dtype)

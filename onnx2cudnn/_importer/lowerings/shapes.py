@@ -1,0 +1,185 @@
+"""Ops that rearrange elements."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Literal
+
+import numpy as np
+
+from onnx2cudnn._errors import UnsupportedError
+from onnx2cudnn._importer.model import Item
+from onnx2cudnn._importer.registry import Ints, lowers
+from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._ir.graph import Value
+from onnx2cudnn._ir.types import (
+    BOOL,
+    broadcast,
+    require,
+)
+
+
+@lowers("Identity")
+def identity(b: Tracer, x: Item) -> Item:
+    return x
+
+
+@lowers("Dropout")
+def dropout(
+    b: Tracer, x: Value, ratio: float = 0.5, training_mode: int = 0, *, seed: int | None = None
+) -> tuple[Value, Value]:
+    if training_mode and ratio:
+        raise UnsupportedError("training mode is not supported")
+    return x, b.full(x.shape, True, BOOL)
+
+
+@lowers("Reshape")
+def reshape(b: Tracer, x: Value, shape: Ints, *, allowzero: int = 0) -> Value:
+    sizes = [x.shape[i] if n == 0 and not allowzero else n for i, n in enumerate(shape)]
+    if sizes.count(-1) == 1:
+        # Axes copied from the input cancel, so that an empty batch leaves the rest determined.
+        copied = {i for i, n in enumerate(shape) if n == 0 and not allowzero}
+        have, given = (
+            math.prod(n for i, n in enumerate(s) if i not in copied) for s in (x.shape, sizes)
+        )
+        require(given and have % given == 0, f"{x.type} cannot be reshaped to {list(shape)}")
+        sizes[sizes.index(-1)] = have // -given
+    return b.reshape(x, sizes)
+
+
+@lowers("Flatten")
+def flatten(b: Tracer, x: Value, *, axis: int = 1) -> Value:
+    return b.flatten(x, axis if axis == x.rank else x.axis(axis))
+
+
+@lowers("Squeeze")
+def squeeze(b: Tracer, x: Value, axes: Ints | None = None) -> Value:
+    dropped = [i for i, n in enumerate(x.shape) if n == 1] if axes is None else [*map(x.axis, axes)]
+    require(all(x.shape[i] == 1 for i in dropped), f"axes {dropped} of {x.type} are not all 1")
+    return b.squeeze(x, *dropped)
+
+
+@lowers("Unsqueeze")
+def unsqueeze(b: Tracer, x: Value, axes: Ints) -> Value:
+    rank, sizes = x.rank + len(axes), iter(x.shape)
+    added = {axis % rank for axis in axes if -rank <= axis < rank}
+    require(len(added) == len(axes), f"axes {list(axes)} repeat or are out of range")
+    return b.reshape(x, [1 if axis in added else next(sizes) for axis in range(rank)])
+
+
+@lowers("Transpose")
+def transpose(b: Tracer, x: Value, *, perm: Ints | None = None) -> Value:
+    return b.transpose(x, reversed(range(x.rank)) if perm is None else perm)
+
+
+@lowers("Expand")
+def expand(b: Tracer, x: Value, shape: Ints) -> Value:
+    return b.expand(x, broadcast(x.shape, shape))
+
+
+@lowers("Tile")
+def tile(b: Tracer, x: Value, repeats: Ints) -> Value:
+    require(len(repeats) == x.rank, "repeats must have one entry for each axis")
+    pairs = list(zip(repeats, x.shape, strict=True))
+    spread = b.reshape(x, (size for n in x.shape for size in (1, n)))
+    return b.reshape(b.expand(spread, itertools.chain(*pairs)), map(math.prod, pairs))
+
+
+@lowers("Concat")
+def concat(b: Tracer, first: Value, *others: Value, axis: int) -> Value:
+    return b.concat([first, *others], first.axis(axis))
+
+
+@lowers("Split")
+def split(
+    b: Tracer,
+    x: Value,
+    split: Ints | None = None,
+    *,
+    axis: int = 0,
+    num_outputs: int | None = None,
+    wanted: tuple[bool, ...],
+) -> tuple[Value, ...]:
+    axis = x.axis(axis)
+    if not split:
+        total, count = x.shape[axis], num_outputs or len(wanted)
+        most = -(-total // count)
+        split = tuple(max(0, min(most, total - i * most)) for i in range(count))
+    return tuple(b.split(x, axis, split))
+
+
+@lowers("Slice")
+def slice_axes(
+    b: Tracer,
+    x: Value,
+    starts: Ints,
+    ends: Ints,
+    axes: Ints | None = None,
+    steps: Ints | None = None,
+) -> Value:
+    every = zip(axes or range(len(starts)), starts, ends, steps or [1] * len(starts), strict=True)
+    for axis, start, end, step in every:
+        require(step != 0, "a step is zero")
+        size = x.shape[x.axis(axis)]
+        # Python would drop a backward slice that starts before the first element; ONNX clamps it.
+        x = b.slice(x, x.axis(axis), range(size)[max(start, -size) : end : step])
+    return x
+
+
+@lowers("Pad")
+def pad(
+    b: Tracer,
+    x: Value,
+    pads: Ints,
+    constant_value: Value | None = None,
+    axes: Ints | None = None,
+    *,
+    mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
+    value: float = 0.0,
+) -> Value:
+    padded = range(x.rank) if axes is None else [*map(x.axis, axes)]
+    require(len(pads) == 2 * len(padded), "pads must have two entries for each axis")
+    before, after = [0] * x.rank, [0] * x.rank
+    for axis, start, end in zip(padded, pads, pads[len(padded) :], strict=False):
+        x = b.slice(x, axis, range(max(-start, 0), x.shape[axis] - max(-end, 0)))
+        before[axis], after[axis] = max(start, 0), max(end, 0)
+    if mode == "constant":
+        fill = constant_value if constant_value and constant_value.size else value
+        return b.pad(x, tuple(before), tuple(after), fill)
+    for axis, widths in enumerate(zip(before, after, strict=True)):
+        if any(widths):
+            x = b.take(x, axis, np.pad(np.arange(x.shape[axis]), widths, mode))
+    return x
+
+
+@lowers("DepthToSpace")
+def depth_to_space(
+    b: Tracer, x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR"
+) -> Value:
+    n, depth, height, width = x.shape
+    channels, k = depth // blocksize**2, blocksize
+    if mode == "DCR":
+        x = b.transpose(b.reshape(x, (n, k, k, channels, height, width)), (0, 3, 4, 1, 5, 2))
+    else:
+        x = b.transpose(b.reshape(x, (n, channels, k, k, height, width)), (0, 1, 4, 2, 5, 3))
+    return b.reshape(x, (n, channels, height * k, width * k))
+
+
+@lowers("SpaceToDepth")
+def space_to_depth(
+    b: Tracer, x: Value, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR"
+) -> Value:
+    (n, channels, height, width), k = x.shape, blocksize
+    x = b.reshape(x, (n, channels, height // k, k, width // k, k))
+    x = b.transpose(x, (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))
+    return b.reshape(x, (n, channels * k * k, height // k, width // k))
+
+
+@lowers("Trilu")
+def triangle(b: Tracer, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
+    offset = b.sub(b.positions(x.shape[-2:], 1), b.positions(x.shape[-2:], 0))
+    diagonal = b.reshape(k, ()) if k else 0
+    return b.where(
+        b.apply("less_equal", *((diagonal, offset) if upper else (offset, diagonal))), x, 0
+    )

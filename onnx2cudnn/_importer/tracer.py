@@ -1,0 +1,171 @@
+"""Lowers a block's nodes to primitives for given input types.
+
+Tracing goes as far as it can without knowing any data. Where a lowering needs a tensor's numbers,
+the segment ends and asks for them, and the next segment starts at the same node with the answers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from onnx2cudnn._errors import Error, ModelError, UnsupportedError
+from onnx2cudnn._importer.model import Block, Item, OnnxNode
+from onnx2cudnn._ir.builder import Builder
+from onnx2cudnn._ir.constants import Constant, ConstantPool
+from onnx2cudnn._ir.graph import Graph, Value
+from onnx2cudnn._ir.types import Array, TensorType, require
+
+# All that tracing may know of an item. A list of them, frozen, is a sequence.
+Signature: TypeAlias = TensorType | Constant | tuple[TensorType | Constant, ...] | None
+# The numbers that a node asked for, by the order in which it asked.
+Answers: TypeAlias = tuple[tuple[int, Constant], ...]
+
+
+class Incoming(NamedTuple):
+    """A tensor from before the segment: a named one, or an element of a named sequence."""
+
+    name: str
+    element: int | None
+
+
+# Where a tensor is once the segment has run. An int is a position in the graph's outputs.
+Place: TypeAlias = Constant | Incoming | int
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    graph: Graph
+    sources: tuple[Incoming, ...]  # one for each input of the graph
+    live: Mapping[str, Place | list[Place] | None]  # the names that later nodes read
+    end: int  # the position of the first node that is not in the segment
+    answers: Answers  # what that node has been told so far
+    questions: Mapping[int, Place]  # and what it needs next
+
+
+class _NeedsData(Exception):
+    def __init__(self, questions: dict[int, Value]) -> None:
+        self.questions = questions
+
+
+class Tracer(Builder):
+    """The builder that lowerings get."""
+
+    def __init__(self, pool: ConstantPool) -> None:
+        super().__init__(pool)
+        self.scope: dict[str, Item] = {}
+        self._block: Block | None = None
+        self._answers: dict[int, Constant] = {}
+        self._asked = 0
+        self._revealed: dict[Value, Constant] = {}
+
+    def known(self, *values: Value) -> list[Array]:
+        """The numbers in `values`. Asking for several at once saves trips to the host."""
+        arrays, questions = [], {}
+        for ordinal, value in enumerate(values, self._asked):
+            if isinstance(value, Constant):
+                arrays.append(value.array)
+            elif answer := self._answers.get(ordinal):
+                self._revealed[value] = answer
+                arrays.append(answer.array)
+            else:
+                questions[ordinal] = value
+        self._asked += len(values)
+        if questions:
+            raise _NeedsData(questions)
+        return arrays
+
+    def inline(self, block: Block, arguments: Sequence[Item]) -> tuple[Item, ...]:
+        """Lowers a branch or a function's body in place."""
+        inner = {name: self._lookup(name) for name in block.captures}
+        inner |= zip(block.inputs, arguments, strict=False)
+        outer = self.scope, self._block, self.origins
+        self.scope, self._block = inner, block
+        try:
+            for node in block.nodes:
+                self._lower(node, outer[2])
+            return tuple(map(self._lookup, block.outputs))
+        finally:
+            self.scope, self._block, self.origins = outer
+
+    def trace(
+        self, block: Block, start: int, live: Mapping[str, Signature], answers: Answers
+    ) -> Segment:
+        self._block, self._answers = block, dict(answers)
+        incoming = dict(self._declare(live))
+        end, questions = start, {}
+        while end < len(block.nodes) and not block.nodes[end].stepwise:
+            self._asked = 0
+            try:
+                self._lower(block.nodes[end], ())
+            except _NeedsData as needed:
+                questions = needed.questions
+                break
+            self._forget_answers()
+            end += 1
+
+        outputs: dict[Value, int] = {}
+
+        def place(value: Value) -> Place:
+            if isinstance(value, Constant):
+                return value
+            return incoming.get(value) or outputs.setdefault(value, len(outputs))
+
+        places = {
+            name: [*map(place, item)] if isinstance(item, list) else item and place(item)
+            for name, item in self.scope.items()
+            if block.last_read.get(name, -1) >= end
+        }
+        asked = {ordinal: place(value) for ordinal, value in questions.items()}
+        graph = Graph((), outputs=list(outputs))
+        graph.inputs = tuple(value for value in incoming if value in graph.readers)
+        sources = tuple(incoming[value] for value in graph.inputs)
+        return Segment(graph, sources, places, end, tuple(self._answers.items()), asked)
+
+    def _declare(self, live: Mapping[str, Signature]) -> Iterator[tuple[Value, Incoming]]:
+        for name, signature in live.items():
+            if isinstance(signature, TensorType | Constant):
+                self.scope[name] = value = self._input(signature)
+                yield value, Incoming(name, None)
+            elif signature is None:
+                self.scope[name] = None
+            else:
+                self.scope[name] = values = [self._input(element) for element in signature]
+                yield from ((value, Incoming(name, i)) for i, value in enumerate(values))
+
+    def _input(self, signature: TensorType | Constant) -> Value:
+        if isinstance(signature, Constant):
+            return signature
+        dtype, shape = signature
+        return Value(signature) if signature.size else self.constant(np.empty(shape, dtype))
+
+    def _forget_answers(self) -> None:
+        """Answers belong to one node, but a named value that it learned stays known."""
+        if self._revealed:
+            for name, item in self.scope.items():
+                if isinstance(item, Value) and item in self._revealed:
+                    self.scope[name] = self._revealed[item]
+        self._answers, self._revealed = {}, {}
+
+    def _lookup(self, name: str) -> Item:
+        if name in self.scope or not name:
+            return self.scope.get(name)
+        assert self._block
+        return self._block.constants.get(name)
+
+    def _lower(self, node: OnnxNode, callers: tuple[str, ...]) -> None:
+        self.origins = (*callers, node.name)
+        try:
+            results = node.lower(self, node, [*map(self._lookup, node.inputs)])
+            require(not any(node.outputs[len(results) :]), "it names too many outputs")
+        except Error as error:
+            raise type(error)(f"{node}: {error}") from None
+        except (ValueError, IndexError, TypeError, ArithmeticError) as error:
+            raise ModelError(f"{node}: its inputs and attributes do not fit ({error})") from error
+        except MemoryError:
+            raise UnsupportedError(f"{node}: it needs a constant too large for memory") from None
+        self.scope |= zip(node.outputs, results, strict=False)
+        self.scope.pop("", None)

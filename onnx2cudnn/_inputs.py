@@ -1,0 +1,162 @@
+"""Checks what a caller feeds against what the model takes, and makes sample inputs."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from onnx2cudnn._errors import InputError
+from onnx2cudnn._importer.model import Model, TensorInfo
+from onnx2cudnn._ir.types import (
+    DTYPES,
+    FLOAT32,
+    FLOATS,
+    INTEGERS,
+    Array,
+    DType,
+    Shape,
+)
+
+
+def describe_shape(shape: Iterable[int | str | None]) -> str:
+    return f"({', '.join('?' if size is None else str(size) for size in shape)})"
+
+
+def check_names(model: Model, given: Collection[str], complete: bool = True) -> None:
+    needed = [x.name for x in model.inputs]
+    known = needed + [x.name for x in model.defaulted]
+    takes = f"the model takes {', '.join(map(repr, needed)) or 'none'}"
+    for name in given:
+        if name not in known:
+            close = difflib.get_close_matches(str(name), known, 1)
+            raise InputError(
+                f"there is no input {name!r}; {takes}"
+                + (f"\n  did you mean {close[0]!r}?" if close else "")
+            )
+    if complete and (
+        missing := [x.name for x in model.inputs if x.name not in given and not x.optional]
+    ):
+        raise InputError(f"input {missing[0]!r} is missing; {takes}")
+
+
+def _fits(shape: Shape, declared: Sequence[int | str | None]) -> bool:
+    return len(shape) == len(declared) and all(
+        size == wanted or not isinstance(wanted, int)
+        for size, wanted in zip(shape, declared, strict=True)
+    )
+
+
+def check_shape(info: TensorInfo, shape: Shape) -> None:
+    declared = info.shape
+    if declared is None or _fits(shape, declared):
+        return
+    first = (*shape[-1:], *shape[:-1])
+    remedies = [
+        ((1, *shape), "it lacks the batch axis: try x[None]"),
+        ((1, *first), "it looks channels-last: try x.transpose(2, 0, 1)[None]"),
+        (
+            (*shape[:1], *shape[-1:], *shape[1:-1]),
+            "it looks channels-last: try np.moveaxis(x, -1, 1)",
+        ),
+    ]
+    advice = next((text for changed, text in remedies if _fits(changed, declared)), None)
+    raise InputError(
+        f"input {info.name!r} has shape {describe_shape(shape)}; the model takes {describe_shape(declared)}"
+        + (f"\n  {advice}" if advice else "")
+    )
+
+
+def host_array(info: TensorInfo, given: Any) -> Array:
+    """`given` in the input's type. A conversion that would change its meaning is refused."""
+    try:
+        array = np.asarray(given)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"input {info.name!r} is not an array: {error}") from None
+    wanted = array.dtype.newbyteorder("=") if info.dtype is None else info.dtype
+    if array.dtype == wanted and wanted in DTYPES:
+        return array
+    native = array.dtype.newbyteorder("=")
+    # Python's own numbers carry no type, so [1, 2] is as good as [1.0, 2.0].
+    untyped = isinstance(given, int | float | list | tuple) and (
+        native in INTEGERS or not array.size
+    )
+    if native in DTYPES and (
+        native == wanted or untyped or {native, wanted} <= FLOATS or {native, wanted} <= INTEGERS
+    ):
+        with np.errstate(over="ignore"):
+            converted = array.astype(wanted)
+        same = np.isinf(converted) == np.isinf(array) if wanted in FLOATS else converted == array
+        if np.all(same):
+            return converted
+        raise InputError(
+            f"input {info.name!r} has values that do not fit in {wanted}, which the model takes"
+        )
+    raise wrong_type(info, array.dtype)
+
+
+def wrong_type(info: TensorInfo, dtype: DType) -> InputError:
+    return InputError(
+        f"input {info.name!r} has type {dtype}; the model takes {info.dtype or 'numbers'}"
+        + (
+            f"\n  scale it as the model expects, then convert it: x.astype('{info.dtype}')"
+            if dtype in DTYPES
+            else ""
+        )
+    )
+
+
+def resolve_shapes(
+    model: Model, shapes: Mapping[str, Sequence[int]], notify: Callable[[str], None] | None = None
+) -> dict[str, Shape]:
+    """A shape for every input. A named dimension that is given once holds everywhere."""
+    check_names(model, shapes, complete=False)
+    resolved, named = {}, {}
+    infos = [x for x in (*model.inputs, *model.defaulted) if x.name in shapes or x in model.inputs]
+    for info in infos:
+        if info.name in shapes:
+            resolved[info.name] = shape = tuple(map(int, shapes[info.name]))
+            if min(shape, default=0) < 0:
+                raise InputError(
+                    f"the shape of {info.name!r} has a negative size: {describe_shape(shape)}"
+                )
+            check_shape(info, shape)
+            named |= {
+                name: size
+                for name, size in zip(info.shape or (), shape, strict=False)
+                if isinstance(name, str)
+            }
+    for info in infos:
+        if info.name in resolved:
+            continue
+        sizes = [named.get(n) if isinstance(n, str) else n for n in info.shape or ()]
+        if info.shape is None or None in sizes[1:]:
+            example = "x".join(
+                str(n if n is not None else 1 if i == 0 else "N") for i, n in enumerate(sizes)
+            )
+            what = "any shape" if info.shape is None else f"shape {describe_shape(info.shape)}"
+            raise InputError(
+                f"input {info.name!r} takes {what}, so its size must be given"
+                f"\n  add --shape {info.name}={example or 'NxN'}, or pass shapes in Python"
+            )
+        resolved[info.name] = tuple(1 if n is None else n for n in sizes)
+        if None in sizes and notify:
+            notify(
+                f"input {info.name!r} has an open first dimension; using 1 (set it with --shape)"
+            )
+    return {info.name: resolved[info.name] for info in infos}
+
+
+def sample_inputs(model: Model, shapes: Mapping[str, Shape]) -> dict[str, Any]:
+    """Seeded inputs. Integers are 1, which is valid as an index, a length and a mask alike."""
+    random, samples = np.random.default_rng(0), {}
+    for info in (*model.inputs, *model.defaulted):
+        if (shape := shapes.get(info.name)) is not None:
+            dtype = FLOAT32 if info.dtype is None else info.dtype
+            array = (
+                random.standard_normal(shape, np.float32) if dtype in FLOATS else np.ones(shape)
+            ).astype(dtype)
+            samples[info.name] = [array] if info.kind == "sequence" else array
+    return samples

@@ -1,0 +1,1 @@
+"""The graph of typed primitives that every stage works on."""

@@ -1,0 +1,138 @@
+"""Tensors known before the model runs, and the pool that shares them between input shapes."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from onnx2cudnn._ir.graph import Value
+from onnx2cudnn._ir.layout import Layout
+from onnx2cudnn._ir.ops import Op
+from onnx2cudnn._ir.types import Array, TensorType, widened
+
+T = TypeVar("T")
+
+# A constant of up to this many elements is computed at once and identified by its content.
+_SMALL = 64
+# A longer chain of pending computations is evaluated, which bounds the recursion of `array`.
+_DEEPEST_RECIPE = 32
+
+
+class Constant(Value):
+    """Either data, or a recipe: an op and the constants to apply it to.
+
+    A recipe is evaluated on demand and its result is not kept, so a folded weight takes no host
+    memory once it is on the device, and naming it again for another input shape costs nothing.
+    """
+
+    __slots__ = ("_data", "_depth", "_facts", "_recipe")
+
+    def __init__(self, type: TensorType, content: Array | tuple[Op, Sequence[Constant]]) -> None:
+        super().__init__(type)
+        self._facts: dict[Hashable, Any] = {}
+        self._data, self._recipe = (
+            (None, content) if isinstance(content, tuple) else (content, None)
+        )
+        self._depth: int = 1 + max(x._depth for x in self._recipe[1]) if self._recipe else 0
+        if self._depth > _DEEPEST_RECIPE:
+            self._data, self._depth = self.array, 0
+
+    @staticmethod
+    def of(array: Array) -> Constant:
+        return Constant(TensorType(array.dtype, array.shape), array)
+
+    @property
+    def array(self) -> Array:
+        """The elements. Callers must not write to them."""
+        return self._evaluate({})
+
+    def _evaluate(self, known: dict[Constant, Array]) -> Array:
+        if self._data is not None:
+            return self._data
+        if self not in known:
+            assert self._recipe
+            op, inputs = self._recipe
+            (known[self],) = op.run([x._evaluate(known) for x in inputs], [self.dtype])
+        return known[self]
+
+    def item(self) -> Any:
+        return widened(self.array).item()
+
+    def fact(self, question: Callable[[Array], T]) -> T:
+        """The answer to a question about the elements, computed once."""
+        if question not in self._facts:
+            self._facts[question] = question(self.array)
+        answer: T = self._facts[question]
+        return answer
+
+
+class Weight(Value):
+    """A constant as one reader wants it stored."""
+
+    __slots__ = ("constant",)
+
+    def __init__(self, constant: Constant, layout: Layout) -> None:
+        super().__init__(constant.type)
+        self.constant = constant
+        self.layout = layout
+
+
+class ConstantPool:
+    """Gives the same `Constant` for the same content or recipe, while anything holds on to it."""
+
+    def __init__(self) -> None:
+        self._constants: WeakValueDictionary[Hashable, Constant] = WeakValueDictionary()
+        self._small_folds: dict[Hashable, tuple[Constant, ...]] = {}
+        # Keeps what passes examined but no program uses, such as a scale that was folded away.
+        self._recent: deque[Constant] = deque(maxlen=4096)
+
+    def intern(self, array: Array) -> Constant:
+        key = (array.dtype, array.shape, array.tobytes())
+        constant = self._constants.get(key)
+        if constant is None:
+            data = np.frombuffer(key[2], array.dtype).reshape(array.shape)
+            constant = self._constants[key] = Constant.of(data)
+        return constant
+
+    def fold(self, op: Op, inputs: tuple[Constant, ...]) -> tuple[Constant, ...]:
+        key = (op, inputs)
+        if known := self._small_folds.get(key):
+            return known
+        if (constant := self._constants.get(key)) is not None:
+            return (constant,)
+        types = op.results(*(x.type for x in inputs))
+        if len(types) == 1 and types[0].size > _SMALL:
+            constant = self._constants[key] = Constant(types[0], (op, inputs))
+            self._recent.append(constant)
+            return (constant,)
+        arrays = op.run([x.array for x in inputs], [t.dtype for t in types])
+        if len(self._small_folds) > 1 << 14:
+            self._small_folds.clear()
+        results = self._small_folds[key] = tuple(map(self.intern, arrays))
+        return results
+
+
+def magnitude(array: Array) -> float:
+    """The largest absolute value."""
+    array = widened(array)
+    return max(-float(array.min(initial=0)), float(array.max(initial=0)))
+
+
+def uniform_value(array: Array) -> Any:
+    """The value that all elements have, or None where they differ."""
+    if array.size == 0 or array.flat[0] != array.flat[-1] or (array != array.flat[0]).any():
+        return None
+    return widened(np.asarray(array.flat[0])).item()
+
+
+def is_filled_with(value: Value, number: float) -> bool:
+    return isinstance(value, Constant) and value.fact(uniform_value) == number
+
+
+def scalar(value: Value) -> Any:
+    """The number that `value` is, or None unless it is a constant of one element."""
+    return value.item() if isinstance(value, Constant) and value.size == 1 else None

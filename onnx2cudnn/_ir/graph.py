@@ -1,0 +1,125 @@
+"""Values, nodes and the graph that they form."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+import networkx as nx
+
+from onnx2cudnn._ir.layout import Layout
+from onnx2cudnn._ir.ops import Op, View
+from onnx2cudnn._ir.types import TensorType, require
+
+
+class Value:
+    """A tensor: a node's result, a graph input or a constant. Compared by identity."""
+
+    __slots__ = ("__weakref__", "dtype", "layout", "node", "shape", "type")
+
+    layout: Layout  # set by the layout pass
+
+    def __init__(self, type: TensorType, node: Node | None = None) -> None:
+        self.type = type
+        self.dtype, self.shape = type
+        self.node = node
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return self.type.size
+
+    @property
+    def op(self) -> Op | None:
+        return self.node.op if self.node else None
+
+    @property
+    def source(self) -> Value:
+        """The first input of the node that gives this value."""
+        assert self.node
+        return self.node.inputs[0]
+
+    @property
+    def root(self) -> Value:
+        """The value whose memory this one is a view of, or itself."""
+        value = self
+        while isinstance(value.op, View):
+            value = value.source
+        return value
+
+    def axis(self, axis: int) -> int:
+        """Resolves an axis that may count from the end."""
+        require(-self.rank <= axis < self.rank, f"axis {axis} is out of range for {self.type}")
+        return axis % self.rank
+
+    def __repr__(self) -> str:
+        return f"<{self.op.name if self.op else type(self).__name__.lower()} {self.type}>"
+
+
+class Node:
+    """One use of a primitive. `origins` names the ONNX nodes that it stands for."""
+
+    __slots__ = ("inputs", "op", "origins", "outputs")
+
+    def __init__(self, op: Op, inputs: Sequence[Value], origins: tuple[str, ...] = ()) -> None:
+        self.op = op
+        self.inputs = tuple(inputs)
+        self.origins = origins
+        self.outputs = tuple(Value(t, self) for t in op.results(*(x.type for x in inputs)))
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    def also_stands_for(self, origins: Iterable[str]) -> None:
+        self.origins = tuple(dict.fromkeys((*self.origins, *origins)))
+
+    def __repr__(self) -> str:
+        return f"{self.op}{self.inputs}"
+
+
+class Graph:
+    """The nodes that `outputs` depend on, each after its inputs. No other node is kept."""
+
+    def __init__(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
+        self.inputs = tuple(inputs)
+        self.outputs = tuple(outputs)
+        self.nodes = _depth_first(self.outputs)
+
+    @cached_property
+    def readers(self) -> dict[Value, list[Node]]:
+        """The distinct nodes that read each value. A value that none reads is absent."""
+        readers: dict[Value, list[Node]] = {}
+        for node in self.nodes:
+            for value in node.inputs:
+                nodes = readers.setdefault(value, [])
+                if not nodes or nodes[-1] is not node:
+                    nodes.append(node)
+        return readers
+
+    @cached_property
+    def dag(self) -> nx.DiGraph[Node]:
+        """The dependencies. Operand order lives on the nodes, since `x * x` is a single edge."""
+        dag: nx.DiGraph[Node] = nx.DiGraph()
+        dag.add_nodes_from(self.nodes)
+        dag.add_edges_from((x.node, node) for node in self.nodes for x in node.inputs if x.node)
+        return dag
+
+
+def _depth_first(outputs: Sequence[Value]) -> list[Node]:
+    """Finishing one branch before the next keeps few values alive at once."""
+    ordered: list[Node] = []
+    seen: set[Node] = set()
+    stack = [(value.node, False) for value in reversed(outputs) if value.node]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            ordered.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            stack += [(x.node, False) for x in reversed(node.inputs) if x.node]
+    return ordered

@@ -1,0 +1,78 @@
+"""How a tensor lies in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from onnx2cudnn._ir.types import DType, Shape
+
+# Every buffer starts on a multiple of this many bytes.
+BUFFER_ALIGNMENT = 256
+
+
+class Layout(NamedTuple):
+    """A storage type, and strides and an offset in elements. An axis of size 1 has stride 0."""
+
+    dtype: DType
+    strides: Shape
+    offset: int = 0
+
+    @staticmethod
+    def dense(dtype: DType, shape: Shape, order: Sequence[int] | None = None) -> Layout:
+        """A layout with no gaps. `order` lists the axes from outermost to innermost."""
+        strides, step = [0] * len(shape), 1
+        for axis in reversed(range(len(shape)) if order is None else order):
+            if shape[axis] != 1:
+                strides[axis] = step
+                step *= shape[axis]
+        return Layout(dtype, tuple(strides))
+
+    def is_dense(self, shape: Shape, order: Sequence[int] | None = None) -> bool:
+        return self.strides == Layout.dense(self.dtype, shape, order).strides
+
+    @property
+    def order(self) -> Shape:
+        """The axes from outermost to innermost. An axis that does not move keeps its place."""
+        moving = [axis for axis, stride in enumerate(self.strides) if stride]
+        ranked = iter(sorted(moving, key=lambda axis: -abs(self.strides[axis])))
+        return tuple(next(ranked) if stride else axis for axis, stride in enumerate(self.strides))
+
+    @property
+    def alignment(self) -> int:
+        """The largest power of two, in bytes, that the first element's address is a multiple of."""
+        start = self.offset * self.dtype.itemsize | BUFFER_ALIGNMENT
+        return start & -start
+
+    def reach(self, shape: Shape) -> tuple[int, int]:
+        """The lowest and highest element touched, counted from the first element."""
+        ends = [stride * (size - 1) for stride, size in zip(self.strides, shape, strict=True)]
+        return sum(end for end in ends if end < 0), sum(end for end in ends if end > 0)
+
+    def broadcast(self, rank: int) -> Layout:
+        return self._replace(strides=(0,) * (rank - len(self.strides)) + self.strides)
+
+    def reshaped(self, old: Shape, new: Shape) -> Layout | None:
+        """The same elements under another shape, or None where strides cannot express that."""
+        runs: list[list[int]] = []  # [size, stride] of each evenly spaced run, outermost first
+        for size, stride in zip(old, self.strides, strict=True):
+            if size == 1:
+                continue
+            if runs and runs[-1][1] == size * stride:
+                runs[-1] = [runs[-1][0] * size, stride]
+            else:
+                runs.append([size, stride])
+        strides = [0] * len(new)
+        for axis in reversed(range(len(new))):
+            if new[axis] == 1:
+                continue
+            left, strides[axis] = runs.pop()
+            if left % new[axis]:
+                return None
+            if left > new[axis]:
+                runs.append([left // new[axis], strides[axis] * new[axis]])
+        return self._replace(strides=tuple(strides))
+
+
+def channels_last(rank: int) -> Shape:
+    return (0, *range(2, rank), 1)

@@ -1,0 +1,37 @@
+"""The primitives. Each has a type rule and a meaning in NumPy."""
+
+from onnx2cudnn._ir.ops.base import Op
+from onnx2cudnn._ir.ops.movement import Concat, Gather, GatherElements, Interpolate, Pad
+from onnx2cudnn._ir.ops.pointwise import Cast, Copy, Elementwise, Pointwise
+from onnx2cudnn._ir.ops.products import Attention, MatMul
+from onnx2cudnn._ir.ops.rows import Norm, Reduce, RowOp, Softmax
+from onnx2cudnn._ir.ops.views import Expand, Reshape, Slice, Transpose, View
+from onnx2cudnn._ir.ops.windows import Conv, ConvTranspose, Pool, Window
+
+__all__ = [
+    "Attention",
+    "Cast",
+    "Concat",
+    "Conv",
+    "ConvTranspose",
+    "Copy",
+    "Elementwise",
+    "Expand",
+    "Gather",
+    "GatherElements",
+    "Interpolate",
+    "MatMul",
+    "Norm",
+    "Op",
+    "Pad",
+    "Pointwise",
+    "Pool",
+    "Reduce",
+    "Reshape",
+    "RowOp",
+    "Slice",
+    "Softmax",
+    "Transpose",
+    "View",
+    "Window",
+]

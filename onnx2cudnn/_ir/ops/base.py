@@ -1,0 +1,52 @@
+"""What every primitive provides."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from onnx2cudnn._ir.types import Array, DType, TensorType, require, widened
+
+
+@dataclass(frozen=True)
+class Op:
+    """A primitive and its attributes.
+
+    `infer` maps input types to the result's type, and `evaluate` maps arrays to the result. An op
+    with several results gives a list from both. `evaluate` sees 16-bit floats as float32.
+    """
+
+    kind: ClassVar[str]
+
+    if TYPE_CHECKING:
+        infer: ClassVar[Callable[..., TensorType | list[TensorType]]]
+        evaluate: ClassVar[Callable[..., Any]]
+
+    @property
+    def name(self) -> str:
+        return self.kind
+
+    def results(self, *inputs: TensorType) -> Sequence[TensorType]:
+        inferred = self.infer(*inputs)
+        return inferred if isinstance(inferred, list) else (inferred,)
+
+    def run(self, inputs: Sequence[Array], dtypes: Sequence[DType]) -> list[Array]:
+        """Evaluates the op, and rounds its results to `dtypes`."""
+        with np.errstate(all="ignore"):
+            evaluated = self.evaluate(*map(widened, inputs))
+            results = evaluated if isinstance(evaluated, list) else [evaluated]
+            return [
+                np.asarray(result).astype(dtype, copy=False)
+                for result, dtype in zip(results, dtypes, strict=True)
+            ]
+
+
+def common_dtype(*types: TensorType) -> DType:
+    dtype = types[0].dtype
+    for other in types:
+        if other.dtype != dtype:
+            require(False, f"operands must have one element type, not {dtype} and {other.dtype}")
+    return dtype

@@ -1,0 +1,101 @@
+"""Primitives that move elements in ways that strides cannot express."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnx2cudnn._errors import ModelError
+from onnx2cudnn._ir.ops.base import Op, common_dtype
+from onnx2cudnn._ir.ops.pointwise import checked_index
+from onnx2cudnn._ir.types import INTEGERS, Array, Shape, TensorType, require, with_axis
+
+
+@dataclass(frozen=True)
+class Concat(Op):
+    kind = "concat"
+    axis: int
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        if len({(len(x.shape), with_axis(x.shape, self.axis, 0)) for x in inputs}) > 1:
+            raise ModelError(f"{', '.join(map(str, inputs))} do not join along axis {self.axis}")
+        total = sum(x.shape[self.axis] for x in inputs)
+        return TensorType(common_dtype(*inputs), with_axis(inputs[0].shape, self.axis, total))
+
+    def evaluate(self, *inputs: Array) -> Array:
+        return np.concatenate(inputs, self.axis)
+
+
+@dataclass(frozen=True)
+class Pad(Op):
+    """Surrounds the first operand with the second, a scalar."""
+
+    kind = "pad"
+    before: Shape
+    after: Shape
+
+    def infer(self, x: TensorType, fill: TensorType) -> TensorType:
+        sizes = zip(self.before, x.shape, self.after, strict=True)
+        return TensorType(common_dtype(x, fill), tuple(map(sum, sizes)))
+
+    def evaluate(self, x: Array, fill: Array) -> Array:
+        return np.pad(x, list(zip(self.before, self.after, strict=True)), constant_values=fill)
+
+
+@dataclass(frozen=True)
+class Gather(Op):
+    """Replaces `axis` with the axes of the indices."""
+
+    kind = "gather"
+    axis: int
+
+    def infer(self, x: TensorType, indices: TensorType) -> TensorType:
+        require(indices.dtype in INTEGERS, "indices must be integers")
+        return TensorType(x.dtype, x.shape[: self.axis] + indices.shape + x.shape[self.axis + 1 :])
+
+    def evaluate(self, x: Array, indices: Array) -> Array:
+        return x.take(checked_index(indices.astype(np.int64), x.shape[self.axis]), self.axis)
+
+
+@dataclass(frozen=True)
+class GatherElements(Op):
+    """Reads each element from its own position, but for `axis`, which its index gives."""
+
+    kind = "gather"
+    axis: int
+
+    def infer(self, x: TensorType, indices: TensorType) -> TensorType:
+        check_element_indices(x, indices, self.axis)
+        return TensorType(x.dtype, indices.shape)
+
+    def evaluate(self, x: Array, indices: Array) -> Array:
+        return x[element_positions(x, indices, self.axis)]
+
+
+@dataclass(frozen=True)
+class Interpolate(Op):
+    """Weighted sums along `axis`, from positions and weights that are both `[outputs, taps]`."""
+
+    kind = "interpolate"
+    axis: int
+
+    def infer(self, x: TensorType, positions: TensorType, weights: TensorType) -> TensorType:
+        return TensorType(x.dtype, with_axis(x.shape, self.axis, positions.shape[0]))
+
+    def evaluate(self, x: Array, positions: Array, weights: Array) -> Array:
+        terms = np.moveaxis(x, self.axis, -1)[..., positions] * weights
+        return np.moveaxis(terms.sum(-1), -1, self.axis)
+
+
+def check_element_indices(x: TensorType, indices: TensorType, axis: int) -> None:
+    require(indices.dtype in INTEGERS, "indices must be integers")
+    others = zip(with_axis(indices.shape, axis, 0), x.shape, strict=False)
+    fits = len(indices.shape) == len(x.shape) and all(a <= b for a, b in others)
+    require(fits, f"indices {indices} do not fit inside {x}")
+
+
+def element_positions(x: Array, indices: Array, axis: int) -> tuple[Array, ...]:
+    positions = list(np.indices(indices.shape, sparse=True))
+    positions[axis] = checked_index(indices.astype(np.int64), x.shape[axis])
+    return tuple(positions)

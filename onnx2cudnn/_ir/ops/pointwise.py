@@ -1,0 +1,185 @@
+"""Primitives whose every result element depends on one element of each operand."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnx2cudnn._errors import InputError, ModelError
+from onnx2cudnn._ir.ops.base import Op, common_dtype
+from onnx2cudnn._ir.types import (
+    BOOL,
+    FLOATS,
+    INTEGERS,
+    Array,
+    DType,
+    TensorType,
+    broadcast,
+    require,
+)
+
+
+@dataclass(frozen=True)
+class Elementwise(Op):
+    kind = "pointwise"
+
+
+@dataclass(frozen=True)
+class Pointwise(Elementwise):
+    """Applies one of `FUNCTIONS` to operands that broadcast."""
+
+    function: str
+
+    @property
+    def name(self) -> str:
+        return self.function
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        if self.function == "where":
+            require(inputs[0].dtype == BOOL, "the condition must be boolean")
+        dtype = common_dtype(*inputs[self.function == "where" :])
+        if dtype not in _DOMAINS.get(self.function, (dtype,)):
+            raise ModelError(f"{self.function} is not defined on {dtype}")
+        shape = broadcast(*(x.shape for x in inputs))
+        return TensorType(BOOL if self.function in _PREDICATES else dtype, shape)
+
+    def evaluate(self, *inputs: Array) -> Any:
+        return FUNCTIONS[self.function](*inputs)
+
+
+@dataclass(frozen=True)
+class Cast(Elementwise):
+    dtype: DType
+
+    @property
+    def name(self) -> str:
+        return "cast"
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(self.dtype, x.shape)
+
+    def evaluate(self, x: Array) -> Array:
+        if x.dtype in FLOATS and self.dtype in INTEGERS and self.dtype.itemsize < 8:
+            x = x.astype(np.int64)  # values out of range then wrap, on every device
+        return x.astype(self.dtype)
+
+
+@dataclass(frozen=True)
+class Copy(Elementwise):
+    """The same numbers in another layout."""
+
+    @property
+    def name(self) -> str:
+        return "copy"
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def evaluate(self, x: Array) -> Array:
+        return x
+
+
+def checked_index(index: Array, size: Any) -> Array:
+    """Resolves indices that count from the end, and refuses those out of range."""
+    bad = (index < -size) | (index >= size)
+    if bad.any():
+        first = [np.broadcast_to(x, bad.shape)[bad][0] for x in (index, size)]
+        raise InputError(f"index {first[0]} is out of range for an axis of size {first[1]}")
+    return np.where(index < 0, index + size, index)
+
+
+def _erf(x: Array) -> Array:
+    return np.fromiter(map(math.erf, x.ravel().tolist()), x.dtype, x.size).reshape(x.shape)
+
+
+def _divide(x: Array, y: Array) -> Any:
+    """Integer division truncates, and by zero gives zero."""
+    return x / y if x.dtype in FLOATS else (x - np.fmod(x, y)) // y
+
+
+def _power(x: Array, y: Array) -> Any:
+    if x.dtype in FLOATS:
+        return np.power(x, y)
+    return np.where((y < 0) & (np.abs(x) != 1), 0, np.power(x, np.abs(y)))
+
+
+def _sigmoid(x: Array) -> Any:
+    return 1 / (1 + np.exp(-x))
+
+
+def _gelu_tanh(x: Array) -> Any:
+    return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+
+
+_ON_FLOATS: dict[str, Callable[..., Any]] = {
+    "exp": np.exp,
+    "log": np.log,
+    "sqrt": np.sqrt,
+    "erf": _erf,
+    "sin": np.sin,
+    "cos": np.cos,
+    "tan": np.tan,
+    "asin": np.arcsin,
+    "acos": np.arccos,
+    "atan": np.arctan,
+    "sinh": np.sinh,
+    "cosh": np.cosh,
+    "tanh": np.tanh,
+    "asinh": np.arcsinh,
+    "acosh": np.arccosh,
+    "atanh": np.arctanh,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round": np.rint,
+    "sigmoid": _sigmoid,
+    "silu": lambda x: x * _sigmoid(x),
+    "softplus": lambda x: np.logaddexp(x, 0),
+    "gelu": lambda x: 0.5 * x * (1 + _erf(np.asarray(x * math.sqrt(0.5)))),
+    "gelu_tanh": _gelu_tanh,
+    "elu": lambda x, alpha: np.where(x < 0, alpha * np.expm1(x), x),
+}
+_ON_BITS: dict[str, Callable[..., Any]] = {
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "not": np.invert,
+    "shift_left": np.left_shift,
+    "shift_right": np.right_shift,
+    "checked_index": checked_index,
+}
+_PREDICATES: dict[str, Callable[..., Any]] = {
+    "equal": np.equal,
+    "less": np.less,
+    "less_equal": np.less_equal,
+    "isnan": np.isnan,
+}
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": _divide,
+    "pow": _power,
+    "mod": np.mod,
+    "fmod": np.fmod,
+    "min": np.minimum,
+    "max": np.maximum,
+    "neg": np.negative,
+    "abs": np.abs,
+    "sign": np.sign,
+    "relu": lambda x: np.maximum(x, 0),
+    "leaky_relu": lambda x, slope: np.where(x < 0, x * slope, x),
+    "where": np.where,
+    **_ON_FLOATS,
+    **_ON_BITS,
+    **_PREDICATES,
+}
+_DOMAINS = (
+    dict.fromkeys(_ON_FLOATS, FLOATS)
+    | dict.fromkeys(_ON_BITS, INTEGERS | {BOOL})
+    | dict.fromkeys(("add", "sub", "mul", "div", "pow", "neg", "sign"), FLOATS | INTEGERS)
+)
+COMMUTATIVE = frozenset({"add", "mul", "min", "max", "and", "or", "xor", "equal"})

@@ -1,0 +1,65 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from onnx2cudnn._errors import ModelError
+from onnx2cudnn._ir.ops.base import Op, common_dtype
+from onnx2cudnn._ir.ops.rows import softmax
+from onnx2cudnn._ir.types import Array, TensorType
+
+
+@dataclass(frozen=True)
+class MatMul(Op):
+    """`[..., M, K]` by either one matrix `[K, N]`, or by `[..., K, N]` with the same batch axes."""
+
+    kind = "matmul"
+
+    def infer(self, a: TensorType, b: TensorType) -> TensorType:
+        if a.shape[-1] != b.shape[-2] or b.shape[:-2] not in ((), a.shape[:-2]):
+            raise ModelError(f"{a} and {b} cannot be multiplied")
+        return TensorType(common_dtype(a, b), (*a.shape[:-1], b.shape[-1]))
+
+    def evaluate(self, a: Array, b: Array) -> Any:
+        return np.tensordot(a, b, 1) if b.ndim == 2 else a @ b
+
+
+@dataclass(frozen=True)
+class Attention(Op):
+    """`softmax(scale * q @ k.T + mask) @ v` on `[batch, heads, length, width]`.
+
+    Consecutive query heads may share a key and value head. The mask is optional, float32, and
+    broadcasts to the scores. With `causal`, query `i` sees only keys up to `i`.
+
+    The mask is finite: `HIDDEN` stands for -inf. `empty_rows` says what a query gives when all its
+    keys are hidden, and is None where that cannot happen.
+    """
+
+    HIDDEN = -(2.0**120)
+
+    kind = "attention"
+    scale: float
+    causal: bool = False
+    empty_rows: Literal["nan", "zero"] | None = None
+
+    def infer(self, q: TensorType, k: TensorType, v: TensorType, *_: TensorType) -> TensorType:
+        return TensorType(common_dtype(q, k, v), (*q.shape[:3], v.shape[3]))
+
+    def evaluate(self, q: Array, k: Array, v: Array, mask: Array | None = None) -> Any:
+        k, v = (x.repeat(q.shape[1] // x.shape[1], axis=1) for x in (k, v))
+        scores = q @ k.swapaxes(2, 3) * self.scale
+        if mask is not None:
+            scores = scores + mask
+        if self.causal:
+            scores = np.where(np.tri(*scores.shape[2:], dtype=bool), scores, -np.inf)
+        weights = softmax(scores, (3,))
+        if self.empty_rows and mask is not None:
+            empty = (mask == self.HIDDEN).all(3, keepdims=True)
+            weights = np.where(
+                empty, np.float32(0 if self.empty_rows == "zero" else "nan"), weights
+            )
+        return weights @ v

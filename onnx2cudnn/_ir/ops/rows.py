@@ -1,0 +1,89 @@
+"""Primitives that work on whole rows: all the elements along some axes."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from onnx2cudnn._ir.ops.base import Op
+from onnx2cudnn._ir.ops.pointwise import FUNCTIONS
+from onnx2cudnn._ir.types import FLOATS, Array, Shape, TensorType, extremes, require
+
+Reduction = Literal["sum", "mean", "prod", "min", "max"]
+
+
+@dataclass(frozen=True)
+class RowOp(Op):
+    axes: Shape
+
+    def infer(self, x: TensorType) -> TensorType | list[TensorType]:
+        require(x.dtype in FLOATS, f"{self.name} is not defined on {x.dtype}")
+        return x
+
+    def reduced(self, shape: Shape) -> Shape:
+        return tuple(1 if axis in self.axes else size for axis, size in enumerate(shape))
+
+
+@dataclass(frozen=True)
+class Reduce(RowOp):
+    """The reduced axes stay, with size 1."""
+
+    kind = "reduce"
+    function: Reduction
+
+    @property
+    def name(self) -> str:
+        return f"reduce_{self.function}"
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(x.dtype, self.reduced(x.shape))
+
+    def evaluate(self, x: Array) -> Any:
+        lowest, highest = extremes(x.dtype)
+        if self.function == "max":
+            return x.max(self.axes, keepdims=True, initial=lowest)
+        if self.function == "min":
+            return x.min(self.axes, keepdims=True, initial=highest)
+        if self.function == "prod":
+            return x.prod(self.axes, x.dtype, keepdims=True)
+        # NumPy adds strided rows one element at a time, which is too coarse in float32.
+        total = x.sum(self.axes, np.float64 if x.dtype in FLOATS else x.dtype, keepdims=True)
+        if self.function == "sum":
+            return total
+        count = math.prod(x.shape[axis] for axis in self.axes)
+        return FUNCTIONS["div"](total, np.asarray(count).astype(total.dtype))
+
+
+@dataclass(frozen=True)
+class Softmax(RowOp):
+    kind = "softmax"
+
+    def evaluate(self, x: Array) -> Any:
+        return softmax(x, self.axes)
+
+
+def softmax(x: Array, axes: Shape) -> Any:
+    weights = np.exp(x - x.max(axes, keepdims=True, initial=-np.inf))
+    return weights / weights.sum(axes, keepdims=True)
+
+
+@dataclass(frozen=True)
+class Norm(RowOp):
+    """Gives each row unit variance and, if `centred`, zero mean. Scale and bias are ops after it."""
+
+    kind = "norm"
+    epsilon: float
+    centred: bool = True
+
+    @property
+    def name(self) -> str:
+        return "layernorm" if self.centred else "rmsnorm"
+
+    def evaluate(self, x: Array) -> Any:
+        mean = Reduce(self.axes, "mean").evaluate
+        if self.centred:
+            x = x - mean(x).astype(x.dtype)
+        return x / np.sqrt(mean(x * x) + self.epsilon).astype(x.dtype)

@@ -1,0 +1,97 @@
+"""Element types and tensor types."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from onnx2cudnn._errors import ModelError
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+DType: TypeAlias = np.dtype[Any]
+Shape: TypeAlias = tuple[int, ...]
+
+BOOL: DType = np.dtype(np.bool_)
+INT8: DType = np.dtype(np.int8)
+UINT8: DType = np.dtype(np.uint8)
+INT32: DType = np.dtype(np.int32)
+INT64: DType = np.dtype(np.int64)
+FLOAT16: DType = np.dtype(np.float16)
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT64: DType = np.dtype(np.float64)
+
+NARROW_FLOATS = frozenset({FLOAT16, BFLOAT16})
+FLOATS = NARROW_FLOATS | {FLOAT32, FLOAT64}
+INTEGERS = frozenset(np.dtype(f"{sign}{size}") for sign in "iu" for size in (1, 2, 4, 8))
+DTYPES = FLOATS | INTEGERS | {BOOL}
+
+
+class TensorType(NamedTuple):
+    dtype: DType
+    shape: Shape
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+def compute_dtype(dtype: DType) -> DType:
+    """The type that arithmetic on `dtype` is carried out in."""
+    return FLOAT32 if dtype in NARROW_FLOATS else dtype
+
+
+def widened(array: Array) -> Array:
+    return array.astype(FLOAT32) if array.dtype in NARROW_FLOATS else array
+
+
+def extremes(dtype: DType) -> tuple[Any, Any]:
+    """The values that are below and above no other value of `dtype`."""
+    if dtype in FLOATS:
+        return -math.inf, math.inf
+    if dtype == BOOL:
+        return False, True
+    return np.iinfo(dtype).min, np.iinfo(dtype).max
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    result = max(shapes, key=len)
+    for shape in shapes:
+        if shape and shape != result:
+            pairs = list(zip(result, with_rank(shape, len(result)), strict=True))
+            if any(a != b and a != 1 and b != 1 for a, b in pairs):
+                raise ModelError(f"shapes {' and '.join(map(str, shapes))} do not broadcast")
+            result = tuple(b if a == 1 else a for a, b in pairs)
+    return result
+
+
+def with_rank(shape: Shape, rank: int) -> Shape:
+    """`shape` with the leading ones that broadcasting would give it."""
+    return (1,) * (rank - len(shape)) + shape
+
+
+def with_axis(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def inverse(permutation: Shape) -> Shape:
+    return tuple(sorted(range(len(permutation)), key=permutation.__getitem__))
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+def require(condition: object, problem: str) -> None:
+    if not condition:
+        raise ModelError(problem)

@@ -1,0 +1,101 @@
+"""Questions about what a value means, whichever way an exporter spelled it."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.constants import (
+    scalar,
+)
+from onnx2cudnn._ir.graph import Value
+from onnx2cudnn._ir.types import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    FLOATS,
+    DType,
+)
+
+Polynomial: TypeAlias = dict[tuple[int, ...], float]  # exponents of the variables -> coefficient
+
+
+def operands(value: Value, name: str) -> tuple[Value, ...]:
+    """The inputs of the op that gives `value` if it has this name, else nothing."""
+    return value.node.inputs if value.node and value.node.op.name == name else ()
+
+
+def either_order(value: Value, name: str) -> list[tuple[Value, ...]]:
+    found = operands(value, name)
+    return [found, found[::-1]] if found else []
+
+
+def uncast(value: Value) -> Value:
+    """Looks through casts from one float type to another."""
+    while isinstance(value.op, ops.Cast) and {value.dtype, value.source.dtype} <= FLOATS:
+        value = value.source
+    return value
+
+
+def with_scalar(value: Value, name: str) -> tuple[Value, float] | None:
+    """Matches a commutative op between any value and a number."""
+    for x, other in either_order(value, name):
+        if (number := scalar(other)) is not None and x.shape == value.shape:
+            return x, number
+    return None
+
+
+def scaled(value: Value) -> tuple[Value, float] | None:
+    """Matches a float multiplied or divided by a finite number other than zero."""
+    found = with_scalar(value, "mul")
+    if (quotient := operands(value, "div")) and quotient[0].shape == value.shape:
+        found = (quotient[0], 1 / divisor) if (divisor := scalar(quotient[1])) else None
+    return found if found and value.dtype in FLOATS and 0 < abs(found[1]) < math.inf else None
+
+
+def factors(value: Value, keep: Value | None = None, depth: int = 3) -> list[tuple[Value, int]]:
+    """`value` as a product of powers 1 and -1, leaving `keep` whole."""
+    value = uncast(value)
+    if value is not keep and depth and value.node and value.node.op.name in ("mul", "div"):
+        left, right = (factors(x, keep, depth - 1) for x in value.node.inputs)
+        sign = 1 if value.node.op.name == "mul" else -1
+        return left + [(x, power * sign) for x, power in right]
+    return [] if scalar(value) == 1 else [(value, 1)]
+
+
+def polynomial(value: Value, variables: Sequence[Value], depth: int = 6) -> Polynomial | None:
+    """`value` as a polynomial in `variables`, if it is nothing more."""
+    value = uncast(value)
+    if value in variables:
+        return {tuple(int(x is value) for x in variables): 1.0}
+    if (number := scalar(value)) is not None:
+        return {(0,) * len(variables): number}
+    if not depth or not value.node:
+        return None
+    if found := scaled(value):
+        inner = polynomial(found[0], variables, depth - 1)
+        return inner and {term: c * found[1] for term, c in inner.items()}
+    if value.node.op.name not in ("add", "mul"):
+        return None
+    left, right = (polynomial(x, variables, depth - 1) for x in value.node.inputs)
+    if left is None or right is None:
+        return None
+    terms = [*left.items(), *right.items()]
+    if value.node.op.name == "mul":
+        pairs = itertools.product(left.items(), right.items())
+        terms = [(tuple(map(sum, zip(s, t, strict=True))), c * d) for (s, c), (t, d) in pairs]
+    result: Polynomial = {}
+    for term, coefficient in terms:
+        result[term] = result.get(term, 0) + coefficient
+    return result
+
+
+def is_close(found: Polynomial | None, wanted: Polynomial, dtype: DType) -> bool:
+    """Whether the coefficients agree as far as `dtype` can write them down."""
+    tolerance = {FLOAT16: 2e-3, BFLOAT16: 1.6e-2, FLOAT32: 2e-6}.get(dtype, 1e-14)
+    if found is None or found.keys() != wanted.keys():
+        return False
+    return all(math.isclose(found[term], c, rel_tol=tolerance) for term, c in wanted.items())

@@ -1,0 +1,82 @@
+"""What runs at each inference, and why."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from onnx2cudnn._ir.layout import BUFFER_ALIGNMENT
+from onnx2cudnn._ir.types import (
+    round_up,
+)
+from onnx2cudnn._report.text import as_text
+from onnx2cudnn._runtime.program import Program
+from onnx2cudnn._runtime.runner import HostStep
+
+_FORMAT = 1
+
+
+class Report:
+    """Prints as a table. `to_dict` gives the same in full, ready for JSON."""
+
+    __module__ = "onnx2cudnn"
+
+    def __init__(
+        self, parts: Sequence[Program | HostStep], precision: str, predicted: bool
+    ) -> None:
+        self._parts, self._precision, self._predicted = parts, precision, predicted
+
+    def to_dict(self) -> dict[str, Any]:
+        entries = (entry for part in self._parts for entry in _entries(part))
+        return {
+            "format": _FORMAT,
+            "precision": self._precision,
+            "predicted": self._predicted,
+            "partitions": [{"id": number, **entry} for number, entry in enumerate(entries)],
+            "memory": _memory([part for part in self._parts if isinstance(part, Program)]),
+        }
+
+    def __str__(self) -> str:
+        return as_text(self.to_dict())
+
+
+def _entries(part: Program | HostStep) -> Iterator[dict[str, Any]]:
+    if isinstance(part, HostStep):
+        node = part.node
+        yield {
+            "kind": "control",
+            "backend": "host",
+            "ops": [node.op_type.lower()],
+            "nodes": [node.name],
+            "reason": part.reason,
+        }
+        return
+    for step in part.steps:
+        nodes, result = step.partition.nodes, step.partition.outputs[-1]
+        entry = {
+            "kind": step.partition.kind,
+            "backend": step.backend,
+            "ops": [node.op.name for node in nodes],
+            "nodes": list(dict.fromkeys(origin for node in nodes for origin in node.origins)),
+            "reason": step.reason,
+            "dtype": str(result.layout.dtype),
+            "shape": list(result.shape),
+        }
+        yield entry | (
+            {"engine": step.plan.engine, "workspace_bytes": step.workspace_bytes}
+            if step.plan
+            else {}
+        )
+
+
+def _memory(programs: Sequence[Program]) -> dict[str, int]:
+    weights = {weight for program in programs for weight in program.weights()}
+    buffers = [lifetime for program in programs for lifetime in program.lifetimes.values()]
+    return {
+        "weights_bytes": sum(constant.size * layout.dtype.itemsize for constant, layout in weights),
+        "arena_bytes": max((program.arena_bytes for program in programs), default=0),
+        "unshared_bytes": sum(round_up(buffer.nbytes, BUFFER_ALIGNMENT) for buffer in buffers),
+        "workspace_bytes": max(
+            (step.workspace_bytes for p in programs for step in p.steps), default=0
+        ),
+    }

@@ -1,0 +1,73 @@
+"""The report as a table, with repeated partitions on one row."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import shutil
+import textwrap
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+_TIMING = re.compile(r"timed at [\d.]+ us, against [\d.]+ us as one cuDNN plan")
+
+
+def printable(text: str) -> str:
+    """Escapes what a terminal would obey, since names come from the model."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if count < 1000:
+            return f"{count:.3g} {unit}" if count < 999.5 else f"{count:.0f} {unit}"
+        count /= 1000
+    return f"{count:.2f} GB"
+
+
+def as_text(report: Mapping[str, Any]) -> str:
+    partitions = report["partitions"]
+    backends = Counter(entry["backend"] for entry in partitions)
+    split = ", ".join(f"{count} {backend}" for backend, count in backends.most_common())
+    lines = [
+        f"{len(partitions)} partitions in {report['precision']}{f': {split}' if split else ''}"
+    ]
+    if report["predicted"]:
+        lines.append("Predicted from rules: no GPU was asked.")
+    memory = {
+        name.removesuffix("_bytes"): format_bytes(size) for name, size in report["memory"].items()
+    }
+    footer = "weights {weights}; arena {arena}, against {unshared} unshared; largest workspace {workspace}"
+    return "\n".join([*lines, "", *_table(partitions), "", footer.format(**memory)])
+
+
+def _table(partitions: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    groups: dict[tuple[str, str, str], list[Mapping[str, Any]]] = {}
+    for entry in partitions:
+        reason = _TIMING.sub("timed as quicker than one cuDNN plan", entry["reason"])
+        groups.setdefault((entry["backend"], _chain(entry["ops"]), reason), []).append(entry)
+    rows = [("count", "backend", "ops", "first at", "why")]
+    for (backend, chain, reason), entries in groups.items():
+        first = printable(next(iter(entries[0]["nodes"]), "-"))
+        rows.append(
+            (
+                str(len(entries)),
+                backend,
+                chain,
+                first if len(first) <= 28 else f"...{first[-25:]}",
+                reason,
+            )
+        )
+    widths = [min(32, max(len(row[column]) for row in rows)) for column in range(4)]
+    widths.append(max(36, shutil.get_terminal_size((140, 0)).columns - sum(widths) - 8))
+    for row in rows:
+        cells = [textwrap.wrap(cell, width) for cell, width in zip(row, widths, strict=True)]
+        for line in itertools.zip_longest(*cells, fillvalue=""):
+            yield "  ".join(map(str.ljust, line, widths)).rstrip()
+
+
+def _chain(names: Sequence[str]) -> str:
+    return (
+        " + ".join(names) if len(names) <= 8 else f"{' + '.join(names[:6])} + {len(names) - 6} more"
+    )

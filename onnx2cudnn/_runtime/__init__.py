@@ -1,0 +1,1 @@
+"""Memory planning, and running programs on a GPU or in NumPy."""

@@ -1,0 +1,78 @@
+"""What the GPU and the CPU executors have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Generic, Protocol, TypeAlias, TypeVar
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from onnx2cudnn._backends.selection import Step
+from onnx2cudnn._device.array import DeviceArray
+from onnx2cudnn._ir.constants import (
+    Constant,
+)
+from onnx2cudnn._ir.layout import Layout
+from onnx2cudnn._ir.types import (
+    Array,
+)
+from onnx2cudnn._partition.partition import Partition
+from onnx2cudnn._runtime.program import Program
+
+T = TypeVar("T")
+Tensor: TypeAlias = Array | DeviceArray
+
+
+class Executable(Protocol):
+    def run(self, inputs: Sequence[Tensor], to_host: bool) -> Sequence[Tensor]:
+        """The results are new tensors, which stay on the device unless `to_host`."""
+
+
+class Executor(Protocol):
+    """`with executor:` surrounds every use."""
+
+    predicts: bool  # whether steps are chosen by rule, with no GPU to ask
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, *_: object) -> None: ...
+
+    def select(self, partitions: Sequence[Partition], hurried: bool) -> list[Step]: ...
+
+    def load(self, program: Program, capture: bool) -> Executable:
+        """With `capture`, the program is expected to run many times."""
+
+    def to_host(self, tensor: Tensor) -> Array: ...
+
+    def stack(self, tensors: Sequence[Tensor]) -> Tensor:
+        """A new tensor of the executor's own kind, from tensors of one type."""
+
+    def finish(self) -> None:
+        """Waits for all work, and raises any fault that it met."""
+
+    def close(self) -> None: ...
+
+
+class WeightStore(Generic[T]):
+    """Stores each weight once, for as long as a program or the model refers to its constant."""
+
+    def __init__(self, keep: Callable[[Array], T]) -> None:
+        self._keep = keep
+        self._stored: WeakKeyDictionary[Constant, dict[Layout, T]] = WeakKeyDictionary()
+
+    def get(self, constant: Constant, layout: Layout) -> T:
+        forms = self._stored.setdefault(constant, {})
+        if layout not in forms:
+            with np.errstate(over="ignore"):
+                forms[layout] = self._keep(
+                    constant.array.transpose(layout.order).astype(
+                        layout.dtype, order="C", copy=False
+                    )
+                )
+        return forms[layout]
+
+    def drain(self) -> list[T]:
+        stored = [weight for forms in self._stored.values() for weight in forms.values()]
+        self._stored.clear()
+        return stored

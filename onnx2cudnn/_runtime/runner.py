@@ -1,0 +1,194 @@
+"""Walks a model's segments, and keeps a bounded cache of their programs."""
+
+from __future__ import annotations
+
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, cast
+
+from onnx2cudnn._errors import ModelError
+from onnx2cudnn._importer.model import Block, Model, OnnxNode
+from onnx2cudnn._importer.tracer import Answers, Incoming, Place, Segment, Signature, Tracer
+from onnx2cudnn._ir.constants import (
+    Constant,
+)
+from onnx2cudnn._ir.graph import Graph
+from onnx2cudnn._ir.types import (
+    Array,
+    TensorType,
+)
+from onnx2cudnn._options import Options
+from onnx2cudnn._runtime import control
+from onnx2cudnn._runtime.control import Datum
+from onnx2cudnn._runtime.executor import Executable, Executor, Tensor
+from onnx2cudnn._runtime.program import Program
+
+_CACHED_PROGRAMS = 512
+# A shape keeps coming back, and is worth tuning, if it makes up this many of so many runs.
+_RETURNS, _RECENT_RUNS = 16, 256
+
+
+class HostStep(NamedTuple):
+    node: OnnxNode
+    reason: str
+
+
+@dataclass(eq=False)
+class _Entry:
+    segment: Segment
+    program: Program
+    executable: Executable
+    provisional: bool  # built in a hurry, and to be tuned if it keeps coming back
+    recent_runs: deque[int] = field(default_factory=lambda: deque(maxlen=_RETURNS))
+
+
+def signature(datum: Datum) -> Signature:
+    if datum is None or isinstance(datum, Constant):
+        return datum
+    if isinstance(datum, list):
+        return tuple(x if isinstance(x, Constant) else TensorType(x.dtype, x.shape) for x in datum)
+    return TensorType(datum.dtype, datum.shape)
+
+
+class Runner:
+    """`build` compiles a graph, in a hurry or not."""
+
+    def __init__(
+        self,
+        model: Model,
+        executor: Executor,
+        options: Options,
+        build: Callable[[Graph, bool], Program],
+    ) -> None:
+        self.executor, self._model, self._build = executor, model, build
+        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+        self._runs: dict[Hashable, int] = {}  # by the place in the model where a segment starts
+        self._observed: dict[Program | HostStep, None] | None = None
+        self._thorough = False
+        # Untuned results must not depend on the shapes that came before, so all are built alike.
+        fixed = all(
+            x.shape is not None and all(isinstance(n, int) for n in x.shape) for x in model.inputs
+        )
+        self._always_hurried = not fixed if options.tune == "off" else None
+
+    def run(self, block: Block, live: dict[str, Datum], to_host: bool = False) -> list[Datum]:
+        """Runs a block on its inputs and the values that it captures."""
+        position, answers = 0, cast(Answers, ())
+        while True:
+            entry = self._entry(
+                block, position, {name: signature(x) for name, x in live.items()}, answers
+            )
+            segment, position = entry.segment, entry.segment.end
+            finished = position == len(block.nodes)
+            results: Sequence[Tensor] = ()
+            if segment.graph.outputs:
+                inputs = cast(list[Tensor], [_find(source, live, ()) for source in segment.sources])
+                results = entry.executable.run(inputs, to_host and finished)
+            asked = {
+                ordinal: _find(place, live, results) for ordinal, place in segment.questions.items()
+            }
+            live = {name: _resolve(place, live, results) for name, place in segment.live.items()}
+            if self._observed is not None:
+                self._observe(entry, block)
+            if finished:
+                return [
+                    live[name] if name in live else block.constants.get(name)
+                    for name in block.outputs
+                ]
+            if asked:
+                known = (
+                    (ordinal, self._model.pool.intern(self.read(x))) for ordinal, x in asked.items()
+                )
+                answers = (*segment.answers, *known)
+                continue
+            node = block.nodes[position]
+            scope = {
+                name: live[name] if name in live else block.constants.get(name)
+                for name in node.reads
+            }
+            live |= zip(node.outputs, control.run_stepwise(self, node, scope), strict=False)
+            position, answers = position + 1, ()
+
+    def read(self, datum: Datum) -> Array:
+        if datum is None or isinstance(datum, list):
+            raise ModelError("a sequence or an empty optional stands where a tensor is needed")
+        return datum.array if isinstance(datum, Constant) else self.executor.to_host(datum)
+
+    def plan(
+        self, types: Mapping[str, Signature], sample: Callable[[], dict[str, Datum]], thorough: bool
+    ) -> list[Program | HostStep]:
+        """What a run consists of. Where that depends on data, the model runs on a sample."""
+        main, observed = self._model.main, cast(dict[Program | HostStep, None], {})
+        self._observed, self._thorough = observed, thorough
+        try:
+            entry = self._entry(main, 0, types, ())
+            if entry.segment.end == len(main.nodes):
+                return [entry.program]
+            self.run(main, sample())
+            self.executor.finish()
+            return list(observed)
+        finally:
+            self._observed, self._thorough = None, False
+
+    def clear(self) -> None:
+        self._entries.clear()
+
+    def _observe(self, entry: _Entry, block: Block) -> None:
+        assert self._observed is not None
+        self._observed[entry.program] = None
+        if entry.segment.end < len(block.nodes):
+            reason = "the host reads a few numbers, on which a shape or a branch depends"
+            reason = (
+                reason
+                if entry.segment.questions
+                else "the host counts the iterations, and launches the body"
+            )
+            self._observed[HostStep(block.nodes[entry.segment.end], reason)] = None
+
+    def _entry(
+        self, block: Block, position: int, live: Mapping[str, Signature], answers: Answers
+    ) -> _Entry:
+        site = (block, position, len(answers))
+        key = (site, answers, *live.items())
+        runs = self._runs.get(site, 0)
+        if entry := self._entries.get(key):
+            self._entries.move_to_end(key)
+            if entry.provisional and (self._keeps_coming_back(entry, runs) or self._thorough):
+                entry = self._entries[key] = self._compile(entry.segment, hurried=False)
+        else:
+            segment = Tracer(self._model.pool).trace(block, position, live, answers)
+            hurried = self._always_hurried
+            if hurried is None:
+                hurried = runs > 0 and not self._thorough and not self.executor.predicts
+            entry = self._entries[key] = self._compile(segment, hurried)
+            if len(self._entries) > _CACHED_PROGRAMS:
+                self._entries.popitem(last=False)
+        self._runs[site] = runs + 1
+        return entry
+
+    def _keeps_coming_back(self, entry: _Entry, run: int) -> bool:
+        entry.recent_runs.append(run)
+        return len(entry.recent_runs) == _RETURNS and run - entry.recent_runs[0] < _RECENT_RUNS
+
+    def _compile(self, segment: Segment, hurried: bool) -> _Entry:
+        program = self._build(segment.graph, hurried)
+        provisional = hurried and self._always_hurried is None
+        return _Entry(segment, program, self.executor.load(program, not hurried), provisional)
+
+
+def _find(place: Place, live: Mapping[str, Datum], results: Sequence[Tensor]) -> Tensor | Constant:
+    if isinstance(place, int):
+        return results[place]
+    if isinstance(place, Incoming):
+        found: Any = live[place.name]
+        return cast(Tensor, found if place.element is None else found[place.element])
+    return place
+
+
+def _resolve(
+    place: Place | list[Place] | None, live: Mapping[str, Datum], results: Sequence[Tensor]
+) -> Datum:
+    if isinstance(place, list):
+        return [_find(element, live, results) for element in place]
+    return None if place is None else _find(place, live, results)

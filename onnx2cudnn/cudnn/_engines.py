@@ -1,0 +1,154 @@
+"""From a graph to engines, and from an engine to an execution plan."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from onnx2cudnn._device.gpu import Launch
+from onnx2cudnn._ir.types import (
+    FLOAT32,
+)
+from onnx2cudnn.cudnn._enums import Attr, Heuristics, Kind, Note, Type
+from onnx2cudnn.cudnn._library import Descriptor, Handle, StatusError, check, last_error, library
+from onnx2cudnn.cudnn._refusal import Refusal, known_fault
+
+if TYPE_CHECKING:
+    from onnx2cudnn.cudnn._graph import Graph
+    from onnx2cudnn.cudnn._tensor import Tensor
+
+_RUNTIME_COMPILATION = 0
+# Every plan accumulates in full precision, and gives the same bits on every run.
+_NEVER = frozenset(
+    {
+        Note.DOWN_CONVERT_INPUTS,
+        Note.REDUCED_PRECISION_REDUCTION,
+        Note.NONDETERMINISTIC,
+        Note.FFT,
+        Note.WINOGRAD,
+    }
+)
+
+
+def described_device(description: str) -> Descriptor:
+    """A GPU that is not there, from cuDNN's JSON form of it. It can be asked for engines."""
+    json = (Type.CHAR, description.encode() + b"\0")
+    return Descriptor(Kind.DEVICEPROP, {Attr.DEVICEPROP_JSON_REPRESENTATION: json})
+
+
+@dataclass(frozen=True, eq=False)
+class Engine:
+    """An engine with its knobs set, as the heuristics offer it."""
+
+    config: Descriptor
+    index: int
+    compiles: bool  # at run time, which takes about a second
+    graph: Descriptor
+
+    def __str__(self) -> str:
+        return f"engine {self.index}, {'compiled at run time' if self.compiles else 'precompiled'}"
+
+    def build(self, handle: Handle, kernel_cache: Descriptor | None = None) -> ExecutionPlan:
+        return ExecutionPlan(
+            {
+                Attr.EXECUTION_PLAN_HANDLE: (Type.HANDLE, handle.handle),
+                Attr.EXECUTION_PLAN_ENGINE_CONFIG: self.config,
+                Attr.EXECUTION_PLAN_KERNEL_CACHE: kernel_cache,
+            },
+            self,
+        )
+
+    def new_kernel_cache(self) -> Descriptor:
+        return Descriptor(Kind.KERNEL_CACHE, {Attr.KERNEL_CACHE_OPERATION_GRAPH: self.graph})
+
+
+def engines(
+    graph: Graph, target: Handle | Descriptor, *, exact: bool, dynamic: bool = False, most: int = 64
+) -> Iterator[Engine]:
+    """cuDNN's engines for `graph`, likeliest first. Raises `Refusal` if there is none.
+
+    `exact` rules out TF32. `dynamic` asks for kernels that other shapes can share.
+    """
+    if fault := known_fault(graph):
+        raise Refusal(graph, fault)
+    float32 = graph._operations[0].operands[0].dtype == FLOAT32
+    multiplies = any(op.name.startswith(("conv", "matmul")) for op in graph._operations)
+    unwanted = _NEVER | {Note.TENSOR_CORE} if exact and float32 and multiplies else _NEVER
+    found, complaints = False, ""
+    last_error()
+    try:
+        operations = Descriptor(
+            Kind.OPERATIONGRAPH,
+            {
+                Attr.OPERATIONGRAPH_OPS: graph._describe(),
+                Attr.OPERATIONGRAPH_HANDLE: (Type.HANDLE, target.handle)
+                if isinstance(target, Handle)
+                else None,
+                Attr.OPERATIONGRAPH_IS_DYNAMIC_SHAPE_ENABLED: (Type.BOOLEAN, True)
+                if dynamic
+                else None,
+            },
+        )
+    except StatusError as error:
+        raise Refusal(graph, error.detail or error.status) from None
+    for mode in (Heuristics.A, Heuristics.FALLBACK):
+        try:
+            heuristics = Descriptor(
+                Kind.ENGINEHEUR,
+                {
+                    Attr.ENGINEHEUR_OPERATION_GRAPH: operations,
+                    Attr.ENGINEHEUR_MODE: (Type.HEUR_MODE, mode),
+                    Attr.ENGINEHEUR_DEVICEPROP: None if isinstance(target, Handle) else target,
+                },
+            )
+            count = min(most, heuristics.count(Attr.ENGINEHEUR_RESULTS))
+            configs = heuristics.children(Attr.ENGINEHEUR_RESULTS, Kind.ENGINECFG, count)
+        except StatusError as error:
+            complaints += f"{error.detail or error.status}\n"
+            continue
+        if not configs:
+            complaints += f"{last_error()}\n"
+        for config in configs:
+            (engine,) = config.children(Attr.ENGINECFG_ENGINE, Kind.ENGINE, 1)
+            if notes := unwanted.intersection(
+                engine.values(Attr.ENGINE_NUMERICAL_NOTE, Type.NUMERICAL_NOTE)
+            ):
+                inexact = "computes in TF32" if Note.TENSOR_CORE in notes else "gives up precision"
+                complaints = f"an engine that {inexact} was passed over\n{complaints}"
+                continue
+            found = True
+            (index,) = engine.values(Attr.ENGINE_GLOBAL_INDEX, Type.INT64, 1)
+            behaviour = engine.values(Attr.ENGINE_BEHAVIOR_NOTE, Type.BEHAVIOR_NOTE)
+            yield Engine(config, index, _RUNTIME_COMPILATION in behaviour, operations)
+    if not found:
+        raise Refusal(graph, complaints)
+
+
+class ExecutionPlan:
+    def __init__(self, settings: Mapping[Attr, Any], engine: object) -> None:
+        self._descriptor = Descriptor(Kind.EXECUTION_PLAN, settings)
+        self._engine = engine  # owns the operation graph, which the plan may refer to
+        (self.workspace_bytes,) = self._descriptor.values(
+            Attr.EXECUTION_PLAN_WORKSPACE_SIZE, Type.INT64, 1
+        )
+
+    def bind(
+        self, handle: Handle, graph: Graph, addresses: Mapping[Tensor, int], workspace: int
+    ) -> Launch:
+        by_uid = {x._uid: x._number.ctypes.data for x in graph._tensors if x._number is not None}
+        by_uid |= {x._uid: address for x, address in addresses.items()}
+        pack = Descriptor(
+            Kind.VARIANT_PACK,
+            {
+                Attr.VARIANT_PACK_UNIQUE_IDS: list(by_uid),
+                Attr.VARIANT_PACK_DATA_POINTERS: (Type.VOID_PTR, list(by_uid.values())),
+                Attr.VARIANT_PACK_WORKSPACE: (Type.VOID_PTR, workspace),
+            },
+        )
+        execute = library().cudnnBackendExecute
+
+        def launch(_keep_alive: object = graph) -> None:
+            check(execute(handle.handle, self._descriptor.pointer, pack.pointer))
+
+        return launch

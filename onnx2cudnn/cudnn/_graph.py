@@ -1,0 +1,557 @@
+"""Declares cuDNN operation graphs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from onnx2cudnn._errors import InputError, ModelError
+from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.layout import channels_last
+from onnx2cudnn._ir.types import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    INT32,
+    DType,
+    Shape,
+    broadcast,
+    compute_dtype,
+)
+from onnx2cudnn.cudnn._enums import Attr, Kind, Mode, NormMode, Type
+from onnx2cudnn.cudnn._library import Descriptor, data_type
+from onnx2cudnn.cudnn._tensor import Role, Tensor, packed_strides
+
+Sizes: TypeAlias = int | Sequence[int]
+LayoutName: TypeAlias = Literal["row_major", "channels_last"]
+
+ARITHMETIC = {
+    name: Mode[name.upper()]
+    for name in "add sub mul div pow min max neg abs sqrt exp log sin cos tan erf floor ceil identity".split()
+}
+BINARY = frozenset("add sub mul div pow min max".split())
+# Each activation's name in cuDNN, and the attribute and default of its parameter.
+ACTIVATIONS: dict[str, tuple[str, Attr | None, float]] = {
+    "relu": ("RELU", None, 0),
+    "leaky_relu": ("RELU", Attr.POINTWISE_RELU_LOWER_CLIP_SLOPE, 0.01),
+    "sigmoid": ("SIGMOID", None, 0),
+    "tanh": ("TANH", None, 0),
+    "elu": ("ELU", Attr.POINTWISE_ELU_ALPHA, 1.0),
+    "softplus": ("SOFTPLUS", None, 0),
+    "swish": ("SWISH", Attr.POINTWISE_SWISH_BETA, 1.0),
+    "gelu": ("GELU", None, 0),
+    "gelu_tanh": ("GELU_APPROX_TANH", None, 0),
+}
+_PROPAGATE_NAN = (Type.NAN_PROPOGATION, 1)
+
+
+class Nested(NamedTuple):
+    """The settings of a descriptor inside an operation's."""
+
+    kind: Kind
+    settings: Mapping[Attr, Any]
+
+
+class Operation(NamedTuple):
+    name: str
+    kind: Kind
+    settings: Mapping[Attr, Any]
+    results: tuple[Tensor, ...]
+
+    @property
+    def operands(self) -> list[Tensor]:
+        return [
+            x for x in self.settings.values() if isinstance(x, Tensor) and x not in self.results
+        ]
+
+
+def _check(condition: object, problem: str) -> None:
+    if not condition:
+        raise InputError(problem)
+
+
+def _per_axis(sizes: Sizes, rank: int) -> list[int]:
+    result = [sizes] * rank if isinstance(sizes, int) else list(sizes)
+    _check(len(result) == rank, f"{sizes} does not have one entry for each of {rank} spatial axes")
+    return result
+
+
+class Graph:
+    """Tensors and ops for cuDNN to run as one plan.
+
+    Results are virtual, and never touch memory, until they are passed to `output`. Arithmetic is
+    in float32, or in float64 for float64 tensors.
+    """
+
+    __module__ = "onnx2cudnn.cudnn"
+
+    def __init__(self) -> None:
+        self._tensors: list[Tensor] = []
+        self._operations: list[Operation] = []
+        self._outputs: list[Tensor] = []
+
+    def __str__(self) -> str:
+        lines = [repr(x) for x in self._tensors if x._role == "input"]
+        for op in self._operations:
+            operands = ", ".join(repr(x) if x._role == "scalar" else x._name for x in op.operands)
+            lines.append(f"{', '.join(map(repr, op.results))} = {op.name}({operands})")
+        return "\n".join(lines)
+
+    def tensor(
+        self,
+        shape: Sequence[int],
+        dtype: DTypeLike,
+        *,
+        layout: LayoutName | Sequence[int] = "row_major",
+        name: str | None = None,
+    ) -> Tensor:
+        """Declares an input. `layout` may also give strides, in elements."""
+        shape = tuple(shape)
+        _check(shape and min(shape) > 0, f"cuDNN takes no tensor of shape {shape}")
+        tensor = self._new(shape, self._dtype(dtype), self._strides(shape, layout), "input")
+        tensor._name = name or tensor._name
+        return tensor
+
+    def output(
+        self,
+        tensor: Tensor,
+        dtype: DTypeLike | None = None,
+        *,
+        layout: LayoutName | Sequence[int] | None = None,
+    ) -> Tensor:
+        """Has a result stored. By default it has the type of the first input, and its own layout."""
+        _check(
+            tensor._graph is self and tensor._role == "virtual",
+            f"{tensor} is not a pending result of this graph",
+        )
+        tensor._role = "output"
+        tensor.dtype = self._tensors[0].dtype if dtype is None else self._dtype(dtype)
+        if layout is not None:
+            tensor.strides = self._strides(tensor.shape, layout)
+        self._outputs.append(tensor)
+        return tensor
+
+    def conv(
+        self,
+        x: Tensor,
+        w: Tensor,
+        *,
+        padding: Sizes = 0,
+        end_padding: Sizes | None = None,
+        stride: Sizes = 1,
+        dilation: Sizes = 1,
+        flip: bool = False,
+        alpha: float = 1.0,
+        beta: float = 0.0,
+        onto: Tensor | None = None,
+    ) -> Tensor:
+        """`alpha * conv(x, w) + beta * onto`, for `w` of `[outputs, inputs / groups, ...]`.
+
+        `flip` mirrors the filter, which gives true convolution in place of cross-correlation.
+        """
+        _check(x.shape[1] % w.shape[1] == 0, f"the channels of {w} do not divide those of {x}")
+        _check(onto or not beta, "beta needs a tensor, `onto`, to scale")
+        window = self._window(w.shape[2:], stride, dilation, padding, end_padding)
+        y = self._result((x.shape[0], w.shape[0], *window.positions(x.shape[2:])), x)
+        self._add(
+            "conv",
+            Kind.OPERATION_CONVOLUTION_FORWARD,
+            y,
+            {
+                Attr.OPERATION_CONVOLUTION_FORWARD_X: x,
+                Attr.OPERATION_CONVOLUTION_FORWARD_W: w,
+                Attr.OPERATION_CONVOLUTION_FORWARD_Y: y,
+                Attr.OPERATION_CONVOLUTION_FORWARD_CONV_DESC: self._convolution(window, y, flip),
+                Attr.OPERATION_CONVOLUTION_FORWARD_ALPHA: self._factor(alpha, y),
+                Attr.OPERATION_CONVOLUTION_FORWARD_BETA: self._factor(beta, y),
+            },
+        )
+        if beta:
+            self._accumulated = onto
+        return y
+
+    def conv_transpose(
+        self,
+        x: Tensor,
+        w: Tensor,
+        size: Sequence[int],
+        *,
+        groups: int = 1,
+        padding: Sizes = 0,
+        end_padding: Sizes | None = None,
+        stride: Sizes = 1,
+        dilation: Sizes = 1,
+    ) -> Tensor:
+        """The data gradient of `conv` on an input whose spatial axes are `size`."""
+        window = self._window(w.shape[2:], stride, dilation, padding, end_padding)
+        _check(window.positions(tuple(size)) == x.shape[2:], f"convolving {size} does not give {x}")
+        y = self._result((x.shape[0], w.shape[1] * groups, *size), x)
+        return self._add(
+            "conv_transpose",
+            Kind.OPERATION_CONVOLUTION_BACKWARD_DATA,
+            y,
+            {
+                Attr.OPERATION_CONVOLUTION_BWD_DATA_DY: x,
+                Attr.OPERATION_CONVOLUTION_BWD_DATA_W: w,
+                Attr.OPERATION_CONVOLUTION_BWD_DATA_DX: y,
+                Attr.OPERATION_CONVOLUTION_BWD_DATA_CONV_DESC: self._convolution(window, y, False),
+                Attr.OPERATION_CONVOLUTION_BWD_DATA_ALPHA: self._factor(1, y),
+                Attr.OPERATION_CONVOLUTION_BWD_DATA_BETA: self._factor(0, y),
+            },
+        )
+
+    def pool(
+        self,
+        x: Tensor,
+        function: Literal["max", "mean", "mean_inside"],
+        size: Sizes,
+        *,
+        padding: Sizes = 0,
+        end_padding: Sizes | None = None,
+        stride: Sizes = 1,
+    ) -> Tensor:
+        """`mean` counts the padding, and `mean_inside` does not."""
+        window = self._window(_per_axis(size, len(x.shape) - 2), stride, 1, padding, end_padding)
+        y = self._result((*x.shape[:2], *window.positions(x.shape[2:])), x)
+        mode, fill = {"max": (3, 1), "mean": (2, 0), "mean_inside": (4, 0)}[function]
+        resample = {
+            Attr.RESAMPLE_MODE: (Type.RESAMPLE_MODE, mode),
+            Attr.RESAMPLE_PADDING_MODE: (Type.PADDING_MODE, fill),
+            Attr.RESAMPLE_COMP_TYPE: data_type(y.dtype),
+            Attr.RESAMPLE_NAN_PROPAGATION: _PROPAGATE_NAN,
+            Attr.RESAMPLE_SPATIAL_DIMS: window.rank,
+            Attr.RESAMPLE_WINDOW_DIMS: list(window.size),
+            Attr.RESAMPLE_STRIDES: list(window.strides),
+            Attr.RESAMPLE_PRE_PADDINGS: list(window.before),
+            Attr.RESAMPLE_POST_PADDINGS: list(window.after),
+        }
+        return self._add(
+            f"{function}_pool",
+            Kind.OPERATION_RESAMPLE_FWD,
+            y,
+            {
+                Attr.OPERATION_RESAMPLE_FWD_XDESC: x,
+                Attr.OPERATION_RESAMPLE_FWD_YDESC: y,
+                Attr.OPERATION_RESAMPLE_FWD_DESC: Nested(Kind.RESAMPLE, resample),
+            },
+        )
+
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        """`[batch, M, K]` by `[batch, K, N]`."""
+        _check(len(b.shape) > 1 and a.shape[-1] == b.shape[-2], f"{a} and {b} cannot be multiplied")
+        batch = tuple(map(max, a.shape[:-2], b.shape[:-2]))
+        y = self._result((*batch, *a.shape[-2:-1], b.shape[-1]), a, row_major=True)
+        return self._add(
+            "matmul",
+            Kind.OPERATION_MATMUL,
+            y,
+            {
+                Attr.OPERATION_MATMUL_ADESC: a,
+                Attr.OPERATION_MATMUL_BDESC: b,
+                Attr.OPERATION_MATMUL_CDESC: y,
+                Attr.OPERATION_MATMUL_DESC: Nested(
+                    Kind.MATMUL, {Attr.MATMUL_COMP_TYPE: data_type(y.dtype)}
+                ),
+            },
+        )
+
+    def pointwise(
+        self, function: str, x: Tensor | float, other: Tensor | float | None = None
+    ) -> Tensor:
+        """Applies add, sub, mul, div, pow, min or max to two operands of one rank, or to one
+        operand neg, abs, sqrt, exp, log, sin, cos, tan, erf, floor, ceil or identity."""
+        _check(
+            function in ARITHMETIC,
+            f"no pointwise op is named {function!r}: {', '.join(ARITHMETIC)}",
+        )
+        _check(
+            (other is not None) == (function in BINARY), f"wrong number of operands for {function}"
+        )
+        return self._pointwise(function, ARITHMETIC[function], [x] if other is None else [x, other])
+
+    def activation(self, function: str, x: Tensor, parameter: float | None = None) -> Tensor:
+        """Applies relu, leaky_relu, sigmoid, tanh, elu, softplus, swish, gelu or gelu_tanh.
+
+        `parameter` is leaky ReLU's slope, ELU's alpha or swish's beta.
+        """
+        stem, settings = self._activation(function, parameter)
+        return self._pointwise(function, Mode[f"{stem}_FWD"], [x], settings)
+
+    def activation_gradient(
+        self, function: str, x: Tensor, dy: Tensor, parameter: float | None = None
+    ) -> Tensor:
+        """The gradient at an activation's input `x`, from the gradient `dy` at its result."""
+        stem, settings = self._activation(function, parameter)
+        _check(x.shape == dy.shape, f"{x} and {dy} differ in shape")
+        dx = self._result(x.shape, x)
+        return self._add(
+            f"{function}_gradient",
+            Kind.OPERATION_POINTWISE,
+            dx,
+            {
+                Attr.OPERATION_POINTWISE_XDESC: x,
+                Attr.OPERATION_POINTWISE_DYDESC: dy,
+                Attr.OPERATION_POINTWISE_DXDESC: dx,
+                Attr.OPERATION_POINTWISE_PW_DESCRIPTOR: self._mode(
+                    Mode[f"{stem}_BWD"], dx.dtype, settings
+                ),
+            },
+        )
+
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        scale: float | None = None,
+        bias: Tensor | None = None,
+        causal: bool = False,
+    ) -> Tensor:
+        """`softmax(scale * q @ k.T + bias) @ v` on `[batch, heads, length, width]`."""
+        _check(
+            len(q.shape) == len(k.shape) == len(v.shape) == 4, "attention takes tensors of rank 4"
+        )
+        factor = self._scalar(q.shape[3] ** -0.5 if scale is None else scale, q)
+        if bias is None and not causal:
+            y = self._result((*q.shape[:3], v.shape[3]), q)
+            return self._add(
+                "attention",
+                Kind.OPERATION_SDPA_FWD,
+                y,
+                {
+                    Attr.OPERATION_SDPA_FWD_QDESC: q,
+                    Attr.OPERATION_SDPA_FWD_KDESC: k,
+                    Attr.OPERATION_SDPA_FWD_VDESC: v,
+                    Attr.OPERATION_SDPA_FWD_SCALEDESC: factor,
+                    Attr.OPERATION_SDPA_FWD_ODESC: y,
+                },
+            )
+        # cuDNN 9.19's attention op takes no mask. It recognises this graph, and no variation on it.
+        swap = ops.Transpose((0, 1, 3, 2)).permute
+        keys = self._alias(k, swap(k.shape), swap(k.strides))
+        scores = self.matmul(q, keys) * factor
+        if bias:
+            scores = scores + bias
+        if causal:
+            row, column = (
+                self._pointwise("index", Mode.GEN_INDEX, [scores], {Attr.POINTWISE_AXIS: axis})
+                for axis in (2, 3)
+            )
+            row.dtype = column.dtype = INT32
+            seen = self._pointwise("at_least", Mode.CMP_GE, [row, column], compute=BOOL)
+            scores = self._pointwise("select", Mode.BINARY_SELECT, [scores, -math.inf, seen])
+        peak = self._reduce("max", scores)
+        weights = self.pointwise("exp", scores - peak)
+        total = self._reduce("sum", weights)
+        self.pointwise("add", peak, self.pointwise("log", total))
+        weights = weights / total
+        weights.dtype = v.dtype
+        return self.matmul(weights, v)
+
+    # What follows is not public.
+
+    _accumulated: Tensor | None = None  # the input that a convolution's result is added onto
+
+    def _new(self, shape: Shape, dtype: DType, strides: Shape, role: Role) -> Tensor:
+        # UIDs follow from the graph's structure alone, as cuDNN's kernel cache requires.
+        self._tensors.append(Tensor(self, len(self._tensors) + 1, shape, dtype, strides, role))
+        return self._tensors[-1]
+
+    def _alias(self, tensor: Tensor, shape: Shape, strides: Shape) -> Tensor:
+        """The memory of `tensor` under another shape. A graph may use only one of the two."""
+        alias = Tensor(self, tensor._uid, shape, tensor.dtype, strides, tensor._role)
+        alias._name, alias._alignment = tensor._name, tensor._alignment
+        return alias
+
+    def _result(self, shape: Shape, like: Tensor, row_major: bool = False) -> Tensor:
+        order = range(len(shape)) if row_major else like._order
+        return self._new(shape, compute_dtype(like.dtype), packed_strides(shape, order), "virtual")
+
+    def _scalar(self, number: float, like: Tensor) -> Tensor:
+        ones = (1,) * len(like.shape)
+        tensor = self._new(ones, FLOAT64 if like.dtype == FLOAT64 else FLOAT32, ones, "scalar")
+        tensor._number = np.array(number, tensor.dtype)
+        return tensor
+
+    def _add(
+        self, name: str, kind: Kind, y: Tensor, settings: Mapping[Attr, Any], *more: Tensor
+    ) -> Tensor:
+        operation = Operation(name, kind, settings, (y, *more))
+        for x in operation.operands:
+            _check(x._graph is self, f"{x} belongs to another graph")
+            _check(
+                len(x.shape) == len(y.shape),
+                f"{name} needs operands of one rank, unlike {x}; add axes of size 1",
+            )
+        self._operations.append(operation)
+        return y
+
+    def _pointwise(
+        self,
+        name: str,
+        mode: Mode,
+        operands: Sequence[Tensor | float],
+        settings: Mapping[Attr, Any] | None = None,
+        compute: DType | None = None,
+    ) -> Tensor:
+        tensors = [x for x in operands if isinstance(x, Tensor)]
+        _check(tensors, f"{name} needs a tensor")
+        like = max(tensors, key=lambda x: math.prod(x.shape))
+        try:
+            shape = broadcast(*(x.shape for x in tensors))
+        except ModelError as error:
+            raise InputError(f"{name}: {error}") from None
+        slots = (
+            Attr.OPERATION_POINTWISE_XDESC,
+            Attr.OPERATION_POINTWISE_BDESC,
+            Attr.OPERATION_POINTWISE_TDESC,
+        )
+        inputs = [x if isinstance(x, Tensor) else self._scalar(x, like) for x in operands]
+        y = self._result(shape, like, row_major=len(shape) != len(like.shape))
+        y.dtype = compute or y.dtype
+        return self._add(
+            name,
+            Kind.OPERATION_POINTWISE,
+            y,
+            {
+                **dict(zip(slots, inputs, strict=False)),
+                Attr.OPERATION_POINTWISE_YDESC: y,
+                Attr.OPERATION_POINTWISE_PW_DESCRIPTOR: self._mode(mode, y.dtype, settings or {}),
+            },
+        )
+
+    def _reduce(self, function: Literal["sum", "max"], x: Tensor) -> Tensor:
+        y = self._result((*x.shape[:-1], 1), x)
+        reduction = {
+            Attr.REDUCTION_OPERATOR: (Type.REDUCTION_OPERATOR_TYPE, {"sum": 0, "max": 3}[function]),
+            Attr.REDUCTION_COMP_TYPE: data_type(y.dtype),
+        }
+        return self._add(
+            f"reduce_{function}",
+            Kind.OPERATION_REDUCTION,
+            y,
+            {
+                Attr.OPERATION_REDUCTION_XDESC: x,
+                Attr.OPERATION_REDUCTION_YDESC: y,
+                Attr.OPERATION_REDUCTION_DESC: Nested(Kind.REDUCTION, reduction),
+            },
+        )
+
+    def _norm(
+        self,
+        mode: NormMode,
+        x: Tensor,
+        scale: Tensor,
+        bias: Tensor | None,
+        epsilon: float,
+        statistics_shape: Shape | None = None,
+    ) -> tuple[Tensor, ...]:
+        """The result and, if a shape is given for them, the mean and the inverse deviation."""
+        y = self._result(x.shape, x)
+        statistics = (
+            [self._result(statistics_shape, x) for _ in range(2)] if statistics_shape else []
+        )
+        slots = Attr.OPERATION_NORM_FWD_MEAN_DESC, Attr.OPERATION_NORM_FWD_INV_VARIANCE_DESC
+        self._add(
+            f"{mode.name.lower()}_norm",
+            Kind.OPERATION_NORM_FORWARD,
+            y,
+            {
+                Attr.OPERATION_NORM_FWD_MODE: (Type.NORM_MODE, mode),
+                Attr.OPERATION_NORM_FWD_PHASE: (Type.NORM_FWD_PHASE, int(bool(statistics))),
+                Attr.OPERATION_NORM_FWD_XDESC: x,
+                Attr.OPERATION_NORM_FWD_SCALE_DESC: scale,
+                Attr.OPERATION_NORM_FWD_BIAS_DESC: bias,
+                Attr.OPERATION_NORM_FWD_EPSILON_DESC: self._scalar(epsilon, x),
+                Attr.OPERATION_NORM_FWD_YDESC: y,
+                **dict(zip(slots, statistics, strict=False)),
+            },
+            *statistics,
+        )
+        return y, *statistics
+
+    def _describe(self) -> list[Descriptor]:
+        described: dict[int, Descriptor] = {}
+
+        def resolve(setting: Any) -> Any:
+            if isinstance(setting, Tensor):
+                if setting._uid not in described:
+                    described[setting._uid] = setting._describe()
+                return described[setting._uid]
+            return Descriptor(*setting) if isinstance(setting, Nested) else setting
+
+        return [
+            Descriptor(op.kind, {name: resolve(setting) for name, setting in op.settings.items()})
+            for op in self._operations
+        ]
+
+    @staticmethod
+    def _dtype(dtype: DTypeLike) -> DType:
+        _check(np.dtype(dtype) in FLOATS, f"a tensor must hold floats, not {np.dtype(dtype)}")
+        return np.dtype(dtype)
+
+    @staticmethod
+    def _strides(shape: Shape, layout: LayoutName | Sequence[int]) -> Shape:
+        if isinstance(layout, str):
+            _check(layout in ("row_major", "channels_last"), f"no layout is named {layout!r}")
+            last = layout == "channels_last" and len(shape) > 2
+            return packed_strides(shape, channels_last(len(shape)) if last else range(len(shape)))
+        _check(
+            len(layout) == len(shape) and min(layout) > 0, f"{layout} are not strides for {shape}"
+        )
+        return tuple(layout)
+
+    @staticmethod
+    def _window(
+        size: Sequence[int], stride: Sizes, dilation: Sizes, before: Sizes, after: Sizes | None
+    ) -> ops.Window:
+        fields = size, stride, dilation, before, before if after is None else after
+        return ops.Window(*(tuple(_per_axis(sizes, len(size))) for sizes in fields))
+
+    @staticmethod
+    def _convolution(window: ops.Window, y: Tensor, flip: bool) -> Nested:
+        return Nested(
+            Kind.CONVOLUTION,
+            {
+                Attr.CONVOLUTION_COMP_TYPE: data_type(y.dtype),
+                Attr.CONVOLUTION_CONV_MODE: (Type.CONVOLUTION_MODE, int(not flip)),
+                Attr.CONVOLUTION_SPATIAL_DIMS: window.rank,
+                Attr.CONVOLUTION_DILATIONS: list(window.dilations),
+                Attr.CONVOLUTION_FILTER_STRIDES: list(window.strides),
+                Attr.CONVOLUTION_PRE_PADDINGS: list(window.before),
+                Attr.CONVOLUTION_POST_PADDINGS: list(window.after),
+            },
+        )
+
+    @staticmethod
+    def _factor(number: float, y: Tensor) -> tuple[Type, float]:
+        return Type.DOUBLE if y.dtype == FLOAT64 else Type.FLOAT, number
+
+    @staticmethod
+    def _mode(mode: Mode, compute: DType, settings: Mapping[Attr, Any]) -> Nested:
+        return Nested(
+            Kind.POINTWISE,
+            {
+                Attr.POINTWISE_MODE: (Type.POINTWISE_MODE, mode),
+                Attr.POINTWISE_MATH_PREC: data_type(compute),
+                Attr.POINTWISE_NAN_PROPAGATION: _PROPAGATE_NAN if mode == Mode.RELU_FWD else None,
+                **settings,
+            },
+        )
+
+    @staticmethod
+    def _activation(function: str, parameter: float | None) -> tuple[str, dict[Attr, Any]]:
+        _check(
+            function in ACTIVATIONS,
+            f"no activation is named {function!r}: {', '.join(ACTIVATIONS)}",
+        )
+        stem, attribute, default = ACTIVATIONS[function]
+        _check(attribute or parameter is None, f"{function} takes no parameter")
+        number = default if parameter is None else parameter
+        return stem, {attribute: (Type.DOUBLE, number)} if attribute else {}

@@ -1,0 +1,123 @@
+"""Explains why cuDNN will not run a graph."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from onnx2cudnn._errors import UnsupportedError
+from onnx2cudnn._ir.layout import channels_last
+from onnx2cudnn._ir.types import (
+    FLOAT64,
+    NARROW_FLOATS,
+)
+
+if TYPE_CHECKING:
+    from onnx2cudnn.cudnn._graph import Graph
+    from onnx2cudnn.cudnn._tensor import Tensor
+
+_ENTRY = re.compile(r"CUDNN_STATUS_(\w+); Reason: (.*)")
+# Entries that only pass on another's failure, or that concern other GPUs.
+_NOISE = re.compile(r"ARCH_MISMATCH|[\w:>.-]+\([\w, ]*\)$|== status|global index -1")
+
+
+class Refusal(UnsupportedError):
+    """cuDNN has no engine for a graph.
+
+    `reasons` are cuDNN's own, each given once. `advice` says what to change, where that is known.
+    """
+
+    __module__ = "onnx2cudnn.cudnn"
+
+    def __init__(self, graph: Graph, log: str) -> None:
+        self.reasons = _distinct_reasons(log)
+        self.advice = list(dict.fromkeys(_advice(graph, log)))
+        sections = {
+            "cuDNN cannot run this graph:": str(graph).splitlines(),
+            "reasons:": self.reasons,
+            "what to change:": self.advice,
+        }
+        lines = [
+            [title, *(f"  {line}" for line in body)] for title, body in sections.items() if body
+        ]
+        super().__init__("\n".join(itertools.chain(*lines)))
+
+    @property
+    def summary(self) -> str:
+        """The reasons and the advice on one line."""
+        return "; ".join(self.reasons[:3] + self.advice)
+
+
+def _distinct_reasons(log: str) -> list[str]:
+    """The first entry of each engine's stack is the cause; the rest trace it outwards."""
+    reasons = []
+    for block in re.split(r'\{"engineId".*|\n\n', log):
+        for line in filter(None, map(str.strip, block.splitlines())):
+            if not (entry := _ENTRY.search(line)):
+                reasons.append(line)
+            elif not _NOISE.search(line):
+                status = entry[1].removeprefix("NOT_SUPPORTED_").replace("_", " ").lower()
+                reasons.append(f"{status}: {entry[2].split(' at: ')[0][:160]}")
+                break
+    return list(dict.fromkeys(reasons)) or ["no engine supports it"]
+
+
+def _stored(graph: Graph) -> list[Tensor]:
+    return [x for x in graph._tensors if x._role in ("input", "output")]
+
+
+def known_fault(graph: Graph) -> str | None:
+    """Graphs that cuDNN offers an engine for, which then faults the GPU or overflows an index."""
+    for op in graph._operations:
+        if op.name == "attention" and any(x.dtype not in NARROW_FLOATS for x in op.operands[:3]):
+            return "attention on tensors other than float16 or bfloat16 faults the GPU"
+    for x in _stored(graph):
+        if sum(s * (n - 1) for s, n in zip(x.strides, x.shape, strict=True)) >= 1 << 31:
+            return f"{x._name} spans 2^31 elements or more, which not every engine can index"
+    return None
+
+
+def _advice(graph: Graph, log: str) -> Iterator[str]:
+    names = [op.name for op in graph._operations]
+    stored, fused = _stored(graph), len(names) > 1
+    heavy = [
+        op for op in graph._operations if re.search("conv|matmul|norm|pool|attention", op.name)
+    ]
+    if len(heavy) > 1 and "reduce_max" not in names:
+        listed = " and ".join(op.name for op in heavy)
+        yield f"pattern: no engine fuses {listed}; give each a graph of its own"
+    if fused and any(x.dtype == FLOAT64 for x in stored):
+        yield "type: float64 does not fuse; use float32, or one graph for each op"
+    if "TF32" in log:
+        yield "type: allow TF32, or use float16 or bfloat16"
+    if "attention" in names or "reduce_max" in names:
+        if stored[0].dtype not in NARROW_FLOATS:
+            yield "type: attention needs float16 or bfloat16"
+        if stored[0].shape[-1] % 8:
+            yield "alignment: the head size must be a multiple of 8"
+    for op in heavy:
+        x, *others = op.operands
+        multiplies = op.name.startswith(("conv", "matmul"))
+        if multiplies and x.dtype != others[0].dtype:
+            yield f"type: give {x._name} and {others[0]._name} the same type"
+        if op.name == "matmul" and len(x.shape) < 3:
+            yield "rank: matmul takes [batch, rows, columns]; add a batch axis of size 1"
+        if op.name.startswith("conv") and fused:
+            if x._order != channels_last(len(x.shape)):
+                yield 'layout: a fused convolution needs layout="channels_last" on every tensor'
+            elif any(n * x.dtype.itemsize % 16 for n in others[0].shape[:2]):
+                yield f"alignment: pad the channels to a multiple of {16 // x.dtype.itemsize}"
+        if op.name.endswith("norm"):
+            if others[0].dtype.itemsize > x.dtype.itemsize and fused:
+                yield f"type: give a fused norm's scale and bias the type of its input"
+            elif fused:
+                yield "pattern: a norm fuses only with an add before it"
+    if not heavy and any(len(x.shape) != 3 for x in stored):
+        yield "rank: reshape pointwise operands to rank 3, or to rank 4 with channels last"
+    for x in stored:
+        if all(stride != 1 for stride in x.strides):
+            yield f"layout: {x._name} needs an axis with stride 1"
+        if x._alignment < 16:
+            yield f"alignment: {x._name} must start on a multiple of 16 bytes"

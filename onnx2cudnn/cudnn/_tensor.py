@@ -1,0 +1,84 @@
+"""The tensors of a cuDNN graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal, TypeAlias
+
+from onnx2cudnn._ir.types import (
+    Array,
+    DType,
+    Shape,
+)
+from onnx2cudnn.cudnn._enums import Attr, Kind, Type
+from onnx2cudnn.cudnn._library import Descriptor, data_type
+
+if TYPE_CHECKING:
+    from onnx2cudnn.cudnn._graph import Graph
+
+Role: TypeAlias = Literal["input", "output", "virtual", "scalar"]
+
+
+class Tensor:
+    """An input of a `Graph`, or the result of one of its ops. `+`, `-`, `*` and `/` add ops."""
+
+    __module__ = "onnx2cudnn.cudnn"
+
+    def __init__(
+        self, graph: Graph, uid: int, shape: Shape, dtype: DType, strides: Shape, role: Role
+    ) -> None:
+        self.shape, self.dtype, self.strides = shape, dtype, strides
+        self._graph, self._uid, self._role = graph, uid, role
+        self._name = f"t{uid}"
+        self._alignment = 16
+        self._number: Array | None = None  # a scalar's value, which cuDNN reads from the host
+
+    def __add__(self, other: Tensor | float) -> Tensor:
+        return self._graph.pointwise("add", self, other)
+
+    def __sub__(self, other: Tensor | float) -> Tensor:
+        return self._graph.pointwise("sub", self, other)
+
+    def __mul__(self, other: Tensor | float) -> Tensor:
+        return self._graph.pointwise("mul", self, other)
+
+    def __truediv__(self, other: Tensor | float) -> Tensor:
+        return self._graph.pointwise("div", self, other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __repr__(self) -> str:
+        if self._number is not None:
+            return f"{self._number.item():g}"
+        where = "virtual" if self._role == "virtual" else f"strides {list(self.strides)}"
+        return f"{self._name}: {self.dtype}{list(self.shape)} {where}"
+
+    @property
+    def _order(self) -> Shape:
+        """The axes from outermost to innermost."""
+        return tuple(
+            sorted(range(len(self.shape)), key=lambda i: (-self.strides[i], self.shape[i] == 1))
+        )
+
+    def _describe(self) -> Descriptor:
+        return Descriptor(
+            Kind.TENSOR,
+            {
+                Attr.TENSOR_DATA_TYPE: data_type(self.dtype),
+                Attr.TENSOR_DIMENSIONS: list(self.shape),
+                Attr.TENSOR_STRIDES: list(self.strides),
+                Attr.TENSOR_UNIQUE_ID: self._uid,
+                Attr.TENSOR_BYTE_ALIGNMENT: self._alignment,
+                Attr.TENSOR_IS_VIRTUAL: (Type.BOOLEAN, self._role == "virtual"),
+                Attr.TENSOR_IS_BY_VALUE: (Type.BOOLEAN, self._role == "scalar"),
+            },
+        )
+
+
+def packed_strides(shape: Shape, order: Sequence[int], given: Shape | None = None) -> Shape:
+    """Strides for `order`, keeping those `given`. cuDNN tells layouts apart even by unit axes."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis] = given[axis] if given and shape[axis] > 1 else step
+        step = max(step, strides[axis] * shape[axis])
+    return tuple(strides)

@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+
+from onnx2cudnn import DeviceArray, DeviceError, InputError, Session
+from onnx2cudnn._backends.base import EFFORTS
+from onnx2cudnn._backends.selection import Step
+from onnx2cudnn._runtime.program import Program
+from tests.support import TOLERANCES, assert_close, onnxruntime_session, parse, random_inputs
+
+pytestmark = pytest.mark.gpu
+
+
+def test_tensors_stay_on_the_device():
+    torch = pytest.importorskip("torch")
+    x = torch.randn(3, 5, device="cuda")
+    with Session(parse("float[3,5] x", "y = Neg(x)", "y x"), device="cuda") as session:
+        outputs = session.run({"x": x})
+        again = session.run({"x": outputs["y"]})["y"]
+        with pytest.raises(InputError, match="has type float16"):
+            session.run({"x": x.half()})
+    assert isinstance(outputs["y"], DeviceArray)
+    assert torch.equal(torch.from_dlpack(outputs["y"]), -x)
+    assert torch.from_dlpack(outputs["x"]).data_ptr() != x.data_ptr()
+    np.testing.assert_array_equal(again.numpy(), x.cpu().numpy())
+
+
+def test_a_gpu_that_is_not_there():
+    with pytest.raises(DeviceError, match="there is no cuda:99"):
+        Session(parse("float[3] x", "y = Neg(x)"), device="cuda:99")
+
+
+def test_running_out_of_memory_leaves_the_session_working():
+    model = parse("float[n,1] x", "t = Transpose(x) y = Add(x, t)")
+    with Session(model, device="cuda") as session:
+        with pytest.raises(DeviceError, match=r"out of device memory: [\d,]+ bytes are needed"):
+            session.run({"x": np.zeros((500_000, 1), np.float32)})
+        assert session.run({"x": [[1.0]]})["y"].item() == 2
+
+
+DEPTHWISE = (
+    "c = Conv<group=32, pads=[{0},{0},{0},{0}], strides=[{1},{1}]>(x, w, b) y = HardSwish(c)"
+)
+ATTENTION = "t = Transpose<perm=[0,1,3,2]>(k) s = MatMul(q, t) m = Add(s, mask) p = Softmax(m) y = MatMul(p, v)"
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        parse(
+            "float[2,32,14,14] x", DEPTHWISE.format(1, 1), weights="float[32,1,3,3] w, float[32] b"
+        ),
+        parse(
+            "float[2,32,19,17] x", DEPTHWISE.format(2, 2), weights="float[32,1,5,5] w, float[32] b"
+        ),
+        parse(
+            "float[2,3,70,16] q, float[2,3,90,16] k, float[2,3,90,24] v, float[90] mask", ATTENTION
+        ),
+    ],
+    ids=["depthwise", "strided", "attention"],
+)
+def test_every_variant_that_tuning_may_pick_is_right(model):
+    inputs = random_inputs(model)
+    (expected,) = onnxruntime_session(model).run(None, inputs)
+    with Session(model, device="cuda", precision="fp16", tune="off") as session, session._executor:
+        session.report()
+        (entry,) = session._runner._entries.values()
+        (tuned,) = (step for step in entry.program.steps if step.partition.anchor)
+        plans = session._executor._selector.kernels.build(tuned.partition, EFFORTS["full"])
+        assert len(plans) > 1
+        for plan in plans:
+            steps = [
+                Step(s.partition, "kernel", s.reason, plan) if s is tuned else s
+                for s in entry.program.steps
+            ]
+            executable = session._executor.load(Program(entry.program, steps), capture=False)
+            (got,) = executable.run(
+                [inputs[source.name] for source in entry.segment.sources], to_host=True
+            )
+            assert_close(got, expected, TOLERANCES["fp16"])

@@ -1,0 +1,131 @@
+import numpy as np
+import onnx
+import pytest
+
+from onnx2cudnn import ModelError, Session, UnsupportedError
+from tests.support import check, parse, random_inputs
+
+
+def dense():
+    return parse("float[2,64] x", "y = MatMul(x, w)", weights="float[64,8] w")
+
+
+def save_externally(folder):
+    folder.mkdir()
+    path = folder / "model.onnx"
+    onnx.save(dense(), path, save_as_external_data=True, location="weights.bin")
+    return path
+
+
+def test_everything_that_cannot_run_is_in_one_error():
+    body = """[first] a = local.Mystery(x)  [second] b = local.Mystery(a)
+              [third] c = Relu<leak=1>(b)  y = Pad<mode="mirror">(c, p)"""
+    with pytest.raises(UnsupportedError) as caught:
+        Session(parse("float[2] x, string[1] text", body, p=[1, 1]), device="cpu")
+    assert str(caught.value).splitlines()[1:] == [
+        "  local.Mystery: the operator is not supported: node 'first', node 'second'",
+        "  Relu: attribute 'leak' is not supported: node 'third'",
+        "  Pad: mode='mirror' is not supported: node 'Pad_3'",
+        "  element type string is not supported: input 'text'",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "is empty"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:0", "Git LFS pointer"),
+        (b"\n<!DOCTYPE html><html>", "web page"),
+        (b"PK\x03\x04archive/data.pkl", "PyTorch checkpoint"),
+        (dense().SerializeToString()[:-900], "cut off"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_files_that_are_not_models(tmp_path, content, cause):
+    (path := tmp_path / "model.onnx").write_bytes(content)
+    with pytest.raises(ModelError, match=cause):
+        Session(path, device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("a = Relu(y) y = Add(a, x)", "cycle through .*node 'Relu_0'"),
+        ("y = Add(x, ghost)", "defines the value 'ghost'"),
+        ("y = Relu(x) y = Neg(x)", "'y' is defined twice"),
+        ("y = Concat(x, x)", "attribute 'axis' is missing"),
+        ("y = Concat<axis=3>(x, x)", r"node 'Concat_0' \(Concat\): axis 3 is out of range"),
+    ],
+)
+def test_broken_graphs(body, cause):
+    with pytest.raises(ModelError, match=cause):
+        Session(parse("float[2] x", body), device="cpu").report()
+
+
+@pytest.mark.parametrize("opset", [6, 99])
+def test_opsets_out_of_range(opset):
+    with pytest.raises(UnsupportedError, match=f"opset {opset} is not supported"):
+        Session(parse("float[2] x", "y = Add(x, x)", opset=opset), device="cpu")
+
+
+def test_external_data_behind_a_link_in_an_awkward_folder(tmp_path):
+    path = save_externally(tmp_path / "mod\u00e8le 1")
+    (path.parent / "weights.bin").rename(tmp_path / "blob")
+    (path.parent / "weights.bin").symlink_to(tmp_path / "blob")
+    inputs = random_inputs(dense())
+    got, expected = (Session(model, device="cpu").run(inputs)["y"] for model in (path, dense()))
+    np.testing.assert_array_equal(got, expected)
+
+
+def test_external_data_that_is_short_missing_or_elsewhere(tmp_path):
+    path = save_externally(tmp_path / "m")
+    with pytest.raises(ModelError, match="give the model by its path"):
+        Session(path.read_bytes(), device="cpu")
+    (path.parent / "weights.bin").write_bytes(b"short")
+    with pytest.raises(ModelError, match="cut off"):
+        Session(path, device="cpu")
+    (path.parent / "weights.bin").unlink()
+    with pytest.raises(ModelError, match="put it beside the model"):
+        Session(path, device="cpu")
+    model = onnx.load(path, load_external_data=False)
+    model.graph.initializer[0].external_data[0].value = "../weights.bin"
+    path.write_bytes(model.SerializeToString())
+    with pytest.raises(ModelError, match="outside the model's folder"):
+        Session(path, device="cpu")
+
+
+def test_local_functions_nest_and_pass_attributes(device):
+    functions = """
+        <domain: "local", opset_import: ["": 21]>
+        Leak <slope: float = 0.5> (a) => (b) { b = LeakyRelu<alpha: float = @slope>(a) }
+        <domain: "local", opset_import: ["": 21, "local": 1]>
+        Twice <inner> (a) => (c) { b = local.Leak<slope: float = @inner>(a) c = local.Leak(b) }"""
+    model = parse("float[2] x", "y = local.Twice<inner=0.25>(x)", functions=functions)
+    check(model, device, expected=[np.float32([-1, 8])], x=np.float32([-8, 8]))
+
+
+def test_nodes_out_of_order(device):
+    check(parse("float[3] x", "y = Neg(a) a = Exp(x)"), device)
+
+
+def test_old_opsets_take_attributes_in_place_of_inputs(device):
+    body = """a = Slice<starts=[1], ends=[4], axes=[3]>(x)  b = Pad<pads=[0,0,1,0,0,0,0,1], value=2.0>(a)
+              c = Clip<min=-0.5, max=1.0>(b)  d = Upsample<scales=[1.0,1.0,2.0,2.0]>(c)
+              e = ReduceSum<axes=[1]>(d)  f = Squeeze<axes=[1]>(e)  y = Dropout<ratio=0.3>(f)"""
+    check(parse("float[2,3,4,5] x", body, opset=7), device)
+
+
+def test_dimensions_may_be_named_unnamed_or_negative():
+    model = parse("float[batch,?,3,4] x", "y = Relu(x)")
+    model.graph.input[0].type.tensor_type.shape.dim[3].dim_value = -1
+    (info,) = Session(model, device="cpu").inputs
+    assert (info.name, info.dtype, info.shape) == ("x", np.float32, ("batch", None, 3, None))
+
+
+def test_an_initializer_listed_as_an_input_is_a_default(device):
+    with Session(
+        parse("float[2] x, float[2] w", "y = Mul(x, w)", w=[2.0, 3.0]), device=device
+    ) as session:
+        assert [info.name for info in session.inputs] == ["x"]
+        assert session.run({"x": [1, 1], "w": [5, 6]})["y"].tolist() == [5, 6]
+        assert session.run({"x": [1, 1]})["y"].tolist() == [2, 3]

@@ -1,0 +1,148 @@
+import numpy as np
+import pytest
+
+from tests.support import check, parse, partitions, primitives
+
+LOWEST = float(np.finfo(np.float32).min)
+
+
+def attention(
+    scores,
+    *,
+    queries=20,
+    keys=20,
+    width=32,
+    heads=4,
+    inputs="",
+    weights_from="p",
+    after="",
+    **constants,
+):
+    """Projections, heads, `scores` (which goes from q and kt to s), softmax, and the product."""
+    hidden = heads * width
+    body = f"""
+        q0 = MatMul(x, wq) q1 = Reshape(q0, split) q = Transpose<perm=[0,2,1,3]>(q1)
+        k0 = MatMul(m, wk) k1 = Reshape(k0, split) kt = Transpose<perm=[0,2,3,1]>(k1)
+        v0 = MatMul(m, wv) v1 = Reshape(v0, split) v = Transpose<perm=[0,2,1,3]>(v1)
+        {scores} p = Softmax(s) {after} o = MatMul({weights_from}, v)
+        o1 = Transpose<perm=[0,2,1,3]>(o) o2 = Reshape(o1, join) y = MatMul(o2, wo)"""
+    return parse(
+        f"float[2,{queries},{hidden}] x, float[2,{keys},{hidden}] m{inputs}",
+        body,
+        weights=", ".join(f"float[{hidden},{hidden}] w{name}" for name in "qkvo"),
+        split=[0, 0, heads, width], join=[0, 0, hidden], scale=width**-0.5, root=width**-0.25, size=width**0.5,
+        zero=0.0, one=1.0, **constants,
+    )  # fmt: skip
+
+
+def check_fused(model, device, precision="fp16", **inputs):
+    steps = check(model, device, precision, **inputs)
+    assert steps[steps.index("attention") + 1].startswith("matmul")
+    report = partitions(model, device=device, precision=precision, prefer="cudnn", tune="off")
+    assert [step["backend"] for step in report if step["kind"] == "attention"] == ["cudnn"]
+
+
+SCALED = "r = MatMul(q, kt) t = Mul(r, scale)"
+PLAIN = "r = MatMul(q, kt) s = Mul(r, scale)"
+
+
+@pytest.mark.parametrize(
+    "scores",
+    [
+        PLAIN,
+        "r = MatMul(q, kt) s = Div(r, size)",
+        "a = Mul(q, scale) s = MatMul(a, kt)",
+        "a = Mul(scale, kt) s = MatMul(q, a)",
+        "a = Mul(q, root) b = Mul(kt, root) s = MatMul(a, b)",
+    ],
+)
+def test_the_scale_may_be_anywhere(device, scores):
+    check_fused(attention(scores), device)
+    assert {"mul softmax", "div softmax"} & set(check(attention(scores), device, "fp32"))
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize(
+    ("queries", "keys", "width"),
+    [(1, 37, 64), (197, 197, 64), (70, 5, 40), (33, 130, 128), (16, 48, 8), (9, 40, 256)],
+)
+def test_lengths_and_head_sizes(device, queries, keys, width, precision):
+    check_fused(
+        attention(PLAIN, queries=queries, keys=keys, width=width, heads=2), device, precision
+    )
+
+
+def test_a_head_size_that_cudnn_refuses_runs_unfused(device):
+    steps = check(attention(PLAIN, width=12), device, "fp16")
+    assert any("softmax" in step for step in steps)
+
+
+def padding(keys, *kept):
+    return np.stack([np.isin(np.arange(keys), part) for part in kept])[:, None, None]
+
+
+MASKS = {
+    "additive": "f = Cast<to=1>(keep) g = Sub(one, f) h = Mul(g, fill) s = Add(t, h)",
+    "chosen": "h = Where(keep, zero, fill) s = Add(h, t)",
+    "replacing": "s = Where(keep, t, fill)",
+}
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9, LOWEST, -np.inf])
+@pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.parametrize("second", [range(150, 157), []], ids=["left padded", "fully masked"])
+def test_masks_give_what_the_graph_gives(device, mask, fill, second):
+    if mask == "additive" and fill == -np.inf:
+        mask = "chosen"  # zero times infinity would be NaN everywhere
+    model = attention(
+        f"{SCALED} {MASKS[mask]}", keys=157, inputs=", bool[2,1,1,157] keep", fill=fill
+    )
+    check_fused(model, device, keep=padding(157, range(90), second))
+
+
+def test_the_guard_that_zeroes_empty_rows(device):
+    guard = "bad = IsNaN(p) safe = Where(bad, zero, p)"
+    model = attention(
+        f"{SCALED} {MASKS['chosen']}",
+        inputs=", bool[2,1,20,20] keep",
+        after=guard,
+        weights_from="safe",
+        fill=-np.inf,
+    )
+    check_fused(model, device, keep=padding(20, range(3, 20), []) & np.tri(20, dtype=bool))
+
+
+@pytest.mark.parametrize("length", [20, 150])
+def test_a_constant_causal_mask_needs_no_memory(device, length):
+    model = attention(
+        f"{SCALED} {MASKS['replacing']}",
+        queries=length,
+        keys=length,
+        keep=np.tri(length, dtype=bool),
+        fill=LOWEST,
+    )
+    check_fused(model, device)
+    assert "where" not in primitives(model, precision="fp16")
+
+
+def test_a_bias_for_each_head(device):
+    check_fused(attention(f"{SCALED} s = Add(t, bias)", inputs=", float[4,20,20] bias"), device)
+
+
+@pytest.mark.parametrize(
+    "scores",
+    [f"{SCALED} s = Tanh(t)", f"{SCALED} s = Mul(t, gain)", f"{SCALED} s = Where(keep, t, zero)"],
+)
+def test_near_misses_stay_unfused_and_right(device, scores):
+    model = attention(scores, inputs=", float[20] gain, bool[20] keep")
+    assert "attention" not in check(model, device, "fp16")
+
+
+def test_heads_merged_into_the_batch(device):
+    body = """a = Reshape(q, flat) b = Reshape(k, flat) c = Reshape(v, flat) bt = Transpose<perm=[0,2,1]>(b)
+              r = MatMul(a, bt) r4 = Reshape(r, square) t = Add(r4, mask) t3 = Reshape(t, flat)
+              p = Softmax(t3) y = MatMul(p, c)"""
+    inputs = ", ".join(f"float[2,3,16,16] {name}" for name in "qkv") + ", float[2,1,16,16] mask"
+    assert "attention" in check(
+        parse(inputs, body, flat=[6, 16, 16], square=[2, 3, 16, 16]), device, "fp16"
+    )

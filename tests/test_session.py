@@ -1,0 +1,154 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import onnx2cudnn
+from onnx2cudnn import DeviceError, InputError, Session
+from tests import offline
+from tests.support import ROOT, assert_close, has_gpu, onnxruntime_session, parse
+
+DIGITS = ROOT / "models" / "digits.onnx"
+DIGIT = np.load(ROOT / "models" / "digit.npy")
+IMAGES = parse("float[batch,3,4,5] pixels", "y = Relu(pixels)")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16", "bf16"])
+@pytest.mark.parametrize("tune", ["off", "quick", "full"])
+def test_the_sample_reads_its_digit(device, precision, tune):
+    with Session(DIGITS, device=device, precision=precision, tune=tune) as session:
+        assert session.run({"image": DIGIT})["logits"].argmax() == 8
+
+
+def test_shapes_come_and_go_and_come_back(device):
+    reference, random = onnxruntime_session(DIGITS), np.random.default_rng(0)
+    with Session(DIGITS, device=device, precision="fp32") as session:
+        for batch in [1, 7, 0, 300, 1, 300, *[7] * 20, 1]:
+            inputs = {"image": random.random((batch, 1, 8, 8), np.float32)}
+            expected = reference.run(None, inputs)[0] if batch else np.zeros((0, 10), np.float32)
+            assert_close(session.run(inputs)["logits"], expected, 1e-5)
+
+
+def test_a_second_shape_reuses_the_weights(device):
+    with Session(DIGITS, device=device, precision="fp16") as session:
+        for batch in (1, 2):
+            session.run({"image": DIGIT.repeat(batch, 0)})
+        first, second = (entry.program.weights() for entry in session._runner._entries.values())
+    assert first == second
+
+
+def test_results_belong_to_the_caller(device):
+    body = "y = Neg(x) z = Identity(y) c = Constant<value_floats=[1.0]>() s = Shape(x)"
+    with Session(parse("float[2] x", body, "y z x c s"), device=device) as session:
+        x = np.float32([1, 2])
+        first = session.run({"x": x})
+        assert list(first) == ["y", "z", "x", "c", "s"]
+        for name in "zxcs":
+            first[name] += 10
+        second = session.run({"x": x * 2})
+    assert (first["y"].tolist(), x.tolist()) == ([-1, -2], [1, 2])
+    assert (second["c"].tolist(), second["s"].tolist()) == ([1], [2])
+
+
+def test_threads_share_a_session(device):
+    with Session(parse("float[n] x", "y = Add(x, x)"), device=device) as session:
+        inputs = [np.full(1 + i % 3, i, np.float32) for i in range(200)]
+        with ThreadPoolExecutor(8) as threads:
+            results = list(threads.map(lambda x: session.run({"x": x})["y"], inputs))
+    assert [y.tolist() for y in results] == [(2 * x).tolist() for x in inputs]
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        np.asfortranarray,
+        lambda x: x.astype(">f4"),
+        lambda x: x.astype(np.float64),
+        lambda x: x.tolist(),
+        lambda x: x.repeat(2, 3)[..., ::2],
+    ],
+)
+def test_inputs_as_users_have_them(device, convert):
+    x = np.arange(60, dtype=np.float32).reshape(1, 3, 4, 5)
+    assert_close(Session(IMAGES, device=device).run({"pixels": convert(x)})["y"], x, 0)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ({}, "input 'pixels' is missing; the model takes 'pixels'"),
+        ({"pixel": 0}, "did you mean 'pixels'"),
+        (
+            {"pixels": np.zeros((4, 5, 3))},
+            r"takes \(batch, 3, 4, 5\)\n  it looks channels-last: try x.transpose",
+        ),
+        ({"pixels": np.zeros((3, 4, 5))}, r"try x\[None\]"),
+        ({"pixels": np.zeros((1, 3, 4, 5), np.uint8)}, "has type uint8; the model takes float32"),
+        ({"pixels": np.full((1, 3, 4, 5), 1e300)}, "do not fit in float32"),
+        ({"pixels": [[1], [1, 2]]}, "is not an array"),
+        (np.zeros(3), "must map names to arrays"),
+    ],
+)
+def test_bad_inputs_say_what_to_do(inputs, message):
+    with pytest.raises(InputError, match=message):
+        Session(IMAGES, device="cpu").run(inputs)
+
+
+def test_an_index_out_of_range_is_an_error_that_passes(device):
+    with Session(
+        parse("int64[2] i", "y = Gather(table, i)", table=[5.0, 6.0, 7.0]), device=device
+    ) as session:
+        with pytest.raises(InputError, match="index 3 is out of range for an axis of size 3"):
+            session.run({"i": [0, 3]})
+        assert session.run({"i": np.int32([-3, 2])})["y"].tolist() == [5, 7]
+
+
+@pytest.mark.parametrize("option", ["device", "precision", "tune", "prefer"])
+def test_unknown_options(option):
+    with pytest.raises(InputError, match=f"{option} is 'best'; choose from"):
+        Session(IMAGES, **{option: "best"})
+
+
+def test_use_after_close(device):
+    session = Session(IMAGES, device=device)
+    session.close()
+    session.close()
+    with pytest.raises(onnx2cudnn.Error, match="closed"):
+        session.report()
+
+
+@pytest.mark.skipif(has_gpu(), reason="needs a machine with no GPU")
+def test_without_a_gpu():
+    with pytest.raises(DeviceError, match="device 'cpu'"):
+        Session(IMAGES, device="cuda")
+    with pytest.warns(RuntimeWarning, match="running on the CPU") as warnings:
+        assert Session(IMAGES).device == "cpu"
+    assert len(warnings) == 1
+
+
+def test_the_report_has_the_documented_form(device):
+    report = Session(DIGITS, device=device, precision="fp16").report({"image": (64, 1, 8, 8)})
+    document = report.to_dict()
+    assert (document["format"], document["precision"], document["predicted"]) == (
+        1,
+        "fp16",
+        device == "cpu",
+    )
+    assert document["memory"].keys() == {
+        "weights_bytes",
+        "arena_bytes",
+        "unshared_bytes",
+        "workspace_bytes",
+    }
+    for number, step in enumerate(document["partitions"]):
+        assert step["id"] == number
+        assert step.keys() >= {"kind", "backend", "ops", "nodes", "reason"}
+        assert ("engine" in step) == (device == "cuda")
+    assert "conv + add + add + relu" in str(report)
+
+
+@pytest.mark.parametrize("architecture", [75, 80, 100])
+def test_kernels_compile_for_other_gpus(architecture):
+    session = Session(DIGITS, device="cpu", precision="fp16")
+    session.report()
+    assert offline.compile_kernels(session, architecture=architecture) > 0

@@ -1,0 +1,239 @@
+"""PyTorch models to export and to race against, with trained or seeded random weights."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# Hugging Face repository and revision of each model that has pinned trained weights.
+CHECKPOINTS = {
+    "resnet18": ("timm/resnet18.a1_in1k", "491b427b45c94c7fb0e78b5474cc919aff584bbf"),
+    "resnet50": ("timm/resnet50.a1_in1k", "767268603ca0cb0bfe326fa87277f19c419566ef"),
+    "vit": ("google/vit-base-patch16-224", "3f49326eb077187dfe1c2a2bb15fbd74e6ab91e3"),
+    "bert": ("google-bert/bert-base-uncased", "86b5e0934494bd15c9632b12f734a8a67f723594"),
+    "distilgpt2": ("distilbert/distilgpt2", "2290a62682d06624634c1f46a6ad5be0f47f38aa"),
+    "whisper": ("openai/whisper-tiny", "169d4a4341b33bc18d8881c4b69c2e104e1cc0af"),
+}
+TORCHVISION = (
+    "mobilenet_v2",
+    "mobilenet_v3_large",
+    "efficientnet_b0",
+    "densenet121",
+    "convnext_tiny",
+)
+NAMES = (*CHECKPOINTS, *TORCHVISION, "unet", "lstm")
+
+
+@dataclass(frozen=True)
+class Specimen:
+    """A module, a maker of named inputs for a batch size, and the axes that may vary."""
+
+    module: nn.Module
+    inputs: Callable[[int], dict[str, Tensor]]
+    outputs: tuple[str, ...] = ("output",)
+    open_axes: dict[str, dict[int, str]] = field(default_factory=dict)
+
+    def export(self, path: Path, *, dynamo: bool = False, opset: int = 17) -> None:
+        example = self.inputs(2)
+        axes = {name: {0: "batch"} | self.open_axes.get(name, {}) for name in example}
+        options: dict[str, Any] = {"dynamic_axes": axes}
+        if dynamo:
+            dynamic = torch.export.Dim.DYNAMIC
+            shapes = tuple(dict.fromkeys(named, dynamic) for named in axes.values())
+            variadic = isinstance(self.module, _Decoder)
+            options = {
+                "dynamic_shapes": (*shapes[:3], shapes[3:]) if variadic else shapes,
+                "external_data": False,
+                "verbose": False,
+            }
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            torch.onnx.export(
+                self.module,
+                tuple(example.values()),
+                str(path),
+                input_names=list(example),
+                output_names=list(self.outputs),
+                opset_version=opset,
+                dynamo=dynamo,
+                **options,
+            )
+
+
+def load(name: str, *, trained: bool, attention: str = "sdpa", **config: Any) -> Specimen:
+    """Builds a model. `config` overrides a random transformer's sizes."""
+    torch.manual_seed(0)
+    if name in ("vit", "bert", "distilgpt2", "whisper"):
+        specimen = _transformer(name, trained, attention, config)
+    elif name == "lstm":
+        specimen = Specimen(_Recurrent(), lambda n: {"input": torch.randn(n, 100, 512)})
+    else:
+        specimen = Specimen(_convolutional(name, trained), _images)
+    specimen.module.eval().requires_grad_(False)
+    return specimen
+
+
+def _images(batch: int) -> dict[str, Tensor]:
+    return {"input": torch.randn(batch, 3, 224, 224)}
+
+
+def _tokens(batch: int, length: int = 128) -> dict[str, Tensor]:
+    lengths = torch.randint(length // 2, length, (batch, 1))
+    return {
+        "input_ids": torch.randint(1000, 20000, (batch, length)),
+        "attention_mask": (torch.arange(length) < lengths).long(),
+    }
+
+
+def _convolutional(name: str, trained: bool) -> nn.Module:
+    if name in CHECKPOINTS:
+        import timm
+
+        repository, revision = CHECKPOINTS[name]
+        if trained:
+            return timm.create_model(f"hf-hub:{repository}@{revision}", pretrained=True)
+        return _enlivened(timm.create_model(name, zero_init_last=False))
+    if name == "unet":
+        return _enlivened(_UNet())
+    import torchvision
+
+    return _enlivened(torchvision.models.get_model(name))
+
+
+@torch.no_grad()
+def _enlivened(module: nn.Module) -> nn.Module:
+    """Makes every layer of an untrained network matter to its output.
+
+    Default statistics let activations fade to nothing. Positive shifts keep most units in their
+    linear range, as training does; without them, the network amplifies any rounding error.
+    """
+    for layer in module.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.momentum = None
+            layer.weight.uniform_(0.5, 1.0)
+            layer.bias.uniform_(0.5, 1.5)
+        if hasattr(layer, "layer_scale"):
+            layer.layer_scale.uniform_(0.1, 0.5)
+    module.train()(torch.randn(8, 3, 224, 224) * torch.linspace(0.5, 2, 8).view(8, 1, 1, 1))
+    return module
+
+
+def _transformer(name: str, trained: bool, attention: str, config: dict[str, Any]) -> Specimen:
+    import transformers as hf
+
+    model_class, config_class, sizes = {
+        "vit": (hf.ViTForImageClassification, hf.ViTConfig, {"num_labels": 1000}),
+        "bert": (hf.BertModel, hf.BertConfig, {}),
+        "distilgpt2": (hf.GPT2LMHeadModel, hf.GPT2Config, {"n_layer": 6}),
+        "whisper": (hf.WhisperModel, hf.WhisperConfig, {}),
+    }[name]
+    if trained:
+        repository, revision = CHECKPOINTS[name]
+        model = model_class.from_pretrained(
+            repository, revision=revision, attn_implementation=attention
+        )
+    else:
+        model = model_class(config_class(**sizes | config, attn_implementation=attention))
+    if name == "vit":
+        return Specimen(_FirstOutput(model), _images)
+    if name == "whisper":
+        return Specimen(_FirstOutput(model.encoder), lambda n: {"input": torch.randn(n, 80, 3000)})
+    if name == "bert":
+        axes = {"input_ids": {1: "length"}, "attention_mask": {1: "length"}}
+        return Specimen(_Masked(model), _tokens, open_axes=axes)
+    return _decoder(model)
+
+
+def _decoder(model: Any) -> Specimen:
+    heads, width = model.config.n_head, model.config.n_embd
+    slots = [f"{kind}_{i}" for i in range(model.config.n_layer) for kind in ("key", "value")]
+
+    def inputs(batch: int) -> dict[str, Tensor]:
+        return {
+            "input_ids": torch.randint(0, 1000, (batch, 3)),
+            "attention_mask": torch.ones(batch, 8, dtype=torch.long),
+            "position_ids": torch.arange(5, 8).repeat(batch, 1),
+        } | {f"past_{slot}": torch.randn(batch, heads, 5, width // heads) for slot in slots}
+
+    axes = {
+        "input_ids": {1: "length"},
+        "attention_mask": {1: "total"},
+        "position_ids": {1: "length"},
+    } | {f"past_{slot}": {2: "past"} for slot in slots}
+    return Specimen(_Decoder(model), inputs, ("logits", *(f"present_{s}" for s in slots)), axes)
+
+
+class _FirstOutput(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.model(x)[0]
+
+
+class _Masked(_FirstOutput):
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        return self.model(input_ids, attention_mask)[0]
+
+
+class _Decoder(_FirstOutput):
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor, position_ids: Tensor, *past: Tensor
+    ) -> tuple[Tensor, ...]:
+        from transformers import DynamicCache
+
+        cache = DynamicCache()
+        for layer, (key, value) in enumerate(zip(past[::2], past[1::2], strict=True)):
+            cache.update(key, value, layer)
+        logits = self.model(
+            input_ids,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            past_key_values=cache,
+        ).logits
+        return logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
+
+
+class _Recurrent(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lstm = nn.LSTM(512, 512, num_layers=2, bidirectional=True, batch_first=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.lstm(x)[0]
+
+
+class _UNet(nn.Module):
+    def __init__(self, widths: tuple[int, ...] = (32, 64, 128, 256)) -> None:
+        super().__init__()
+        self.down = nn.ModuleList(map(self._stage, (3, *widths), widths))
+        wide, narrow = widths[:0:-1], widths[-2::-1]
+        self.up = nn.ModuleList(
+            nn.ConvTranspose2d(a, b, 2, stride=2) for a, b in zip(wide, narrow, strict=True)
+        )
+        self.merge = nn.ModuleList(map(self._stage, wide, narrow))
+        self.head = nn.Conv2d(widths[0], 2, 1)
+
+    @staticmethod
+    def _stage(inputs: int, outputs: int) -> nn.Module:
+        layers: list[nn.Module] = []
+        for width in (inputs, outputs):
+            conv = nn.Conv2d(width, outputs, 3, padding=1, bias=False)
+            layers += [conv, nn.BatchNorm2d(outputs), nn.ReLU()]
+        return nn.Sequential(*layers)
+
+    def forward(self, x: Tensor) -> Tensor:
+        skips = []
+        for stage in self.down[:-1]:
+            skips.append(stage(x))
+            x = nn.functional.max_pool2d(skips[-1], 2)
+        x = self.down[-1](x)
+        for up, merge in zip(self.up, self.merge, strict=True):
+            x = merge(torch.cat([skips.pop(), up(x)], dim=1))
+        return self.head(x)
