@@ -9,15 +9,14 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-import platformdirs
-
 _CAPACITY = 1 << 30
 _WRITES_BETWEEN_TRIMS = 256
 _writes = itertools.count()
 
 
 def directory() -> Path:
-    return Path(os.environ.get("ONNX2CUDNN_CACHE_DIR") or platformdirs.user_cache_dir("onnx2cudnn"))
+    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "onnx2cudnn")
+    return Path(os.environ.get("ONNX2CUDNN_CACHE_DIR") or default)
 
 
 def _path(key: str) -> Path:

@@ -20,7 +20,7 @@ class OutOfMemory(DeviceError):
 
 def check(result: tuple[Any, ...]) -> Any:
     """Takes what a driver function returns, and gives its first result."""
-    if result[0] is not _SUCCESS:
+    if result[0] != _SUCCESS:
         kind = OutOfMemory if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY else DeviceError
         raise kind(f"the CUDA driver reported {result[0].name}")
     return result[1] if len(result) > 1 else None

@@ -74,6 +74,8 @@ def _function_objection(node: Node) -> str | None:
     name = node.op.name
     if name.removesuffix("_gradient") not in FUNCTION_NAMES:
         return f"cuDNN has no pointwise {name}"
+    if name in ("sin", "cos", "tan"):
+        return f"cuDNN's {name} is a hardware approximation, less exact than float32"
     if name.startswith(("leaky_relu", "elu")) and scalar(node.inputs[-1]) is None:
         return f"cuDNN's {name} takes a single parameter, not a tensor"
     if isinstance(node.inputs[0], Constant) and name not in (
@@ -107,8 +109,8 @@ def _chain_objection(partition: Partition, options: Options) -> str | None:
         x.shape == y.shape for x in partition.nodes[0].inputs
     ):
         return "cuDNN's pointwise engine broadcasts only against a full-size operand"
-    if len(broadcast_groups(partition)) > 3:
-        return "cuDNN's pointwise engine takes at most three axes"
+    if len(broadcast_groups(partition)) > 2:
+        return "cuDNN's pointwise engine is reliable only on matrices, and these operands need more axes"
     return None
 
 

@@ -4,7 +4,8 @@ from onnx2cudnn._ir.ops.base import Op
 from onnx2cudnn._ir.ops.movement import Concat, Gather, GatherElements, Interpolate, Pad
 from onnx2cudnn._ir.ops.pointwise import Cast, Copy, Elementwise, Pointwise
 from onnx2cudnn._ir.ops.products import Attention, MatMul
-from onnx2cudnn._ir.ops.rows import Norm, Reduce, RowOp, Softmax
+from onnx2cudnn._ir.ops.recurrent import Recurrent
+from onnx2cudnn._ir.ops.rows import Norm, NormWithStatistics, Reduce, RowOp, Softmax
 from onnx2cudnn._ir.ops.views import Expand, Reshape, Slice, Transpose, View
 from onnx2cudnn._ir.ops.windows import Conv, ConvTranspose, Pool, Window
 
@@ -22,10 +23,12 @@ __all__ = [
     "Interpolate",
     "MatMul",
     "Norm",
+    "NormWithStatistics",
     "Op",
     "Pad",
     "Pointwise",
     "Pool",
+    "Recurrent",
     "Reduce",
     "Reshape",
     "RowOp",

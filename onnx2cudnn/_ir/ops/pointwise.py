@@ -115,7 +115,31 @@ def _gelu_tanh(x: Array) -> Any:
     return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
 
 
+def _gelu_slope(x: Array) -> Any:
+    density = np.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
+    return 0.5 * (1 + _erf(np.asarray(x * math.sqrt(0.5)))) + x * density
+
+
+def _gelu_tanh_slope(x: Array) -> Any:
+    steepness = math.sqrt(8 / math.pi)
+    gate = _sigmoid(steepness * x * (1 + 0.044715 * x * x))
+    return gate + x * gate * (1 - gate) * steepness * (1 + 3 * 0.044715 * x * x)
+
+
+# Each takes the activation's input, the gradient at its result, and its parameter if it has one.
+_GRADIENTS: dict[str, Callable[..., Any]] = {
+    "relu_gradient": lambda x, dy: np.where(x > 0, dy, 0),
+    "leaky_relu_gradient": lambda x, dy, slope: np.where(x > 0, dy, dy * slope),
+    "elu_gradient": lambda x, dy, alpha: np.where(x > 0, dy, dy * alpha * np.exp(x)),
+    "sigmoid_gradient": lambda x, dy: dy * _sigmoid(x) * _sigmoid(-x),
+    "tanh_gradient": lambda x, dy: dy / np.cosh(x) ** 2,
+    "softplus_gradient": lambda x, dy: dy * _sigmoid(x),
+    "silu_gradient": lambda x, dy: dy * _sigmoid(x) * (1 + x * _sigmoid(-x)),
+    "gelu_gradient": lambda x, dy: dy * _gelu_slope(x),
+    "gelu_tanh_gradient": lambda x, dy: dy * _gelu_tanh_slope(x),
+}
 _ON_FLOATS: dict[str, Callable[..., Any]] = {
+    **_GRADIENTS,
     "exp": np.exp,
     "log": np.log,
     "sqrt": np.sqrt,

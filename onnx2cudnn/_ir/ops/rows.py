@@ -10,7 +10,16 @@ import numpy as np
 
 from onnx2cudnn._ir.ops.base import Op
 from onnx2cudnn._ir.ops.pointwise import FUNCTIONS
-from onnx2cudnn._ir.types import FLOATS, Array, Shape, TensorType, extremes, require
+from onnx2cudnn._ir.types import (
+    FLOATS,
+    Array,
+    Shape,
+    TensorType,
+    broadcast,
+    compute_dtype,
+    extremes,
+    require,
+)
 
 Reduction = Literal["sum", "mean", "prod", "min", "max"]
 
@@ -87,3 +96,31 @@ class Norm(RowOp):
         if self.centred:
             x = x - mean(x).astype(x.dtype)
         return x / np.sqrt(mean(x * x) + self.epsilon).astype(x.dtype)
+
+
+@dataclass(frozen=True)
+class NormWithStatistics(RowOp):
+    """A centred norm, scaled and shifted, that also gives each row's mean and inverse deviation."""
+
+    kind = "norm"
+    epsilon: float
+    over_batch: bool
+
+    @property
+    def name(self) -> str:
+        return "batchnorm" if self.over_batch else "layernorm"
+
+    def infer(self, x: TensorType, *affine: TensorType) -> list[TensorType]:
+        require(x.dtype in FLOATS, f"{self.name} is not defined on {x.dtype}")
+        require(
+            broadcast(x.shape, *(p.shape for p in affine)) == x.shape,
+            f"scale or bias is larger than {x}",
+        )
+        statistic = TensorType(compute_dtype(x.dtype), self.reduced(x.shape))
+        return [x, statistic, statistic]
+
+    def evaluate(self, x: Array, scale: Array, bias: Array) -> list[Array]:
+        average = Reduce(self.axes, "mean").evaluate
+        mean = average(x)
+        factor = 1 / np.sqrt(average((x - mean) ** 2) + self.epsilon)
+        return [(x - mean) * factor * scale + bias, mean, factor]

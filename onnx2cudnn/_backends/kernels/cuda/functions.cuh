@@ -80,3 +80,17 @@ UNARY(silu, x * fn_sigmoid(x))
 UNARY(softplus, fn_relu(x) + log1p(exp(-fabs(x))))
 UNARY(gelu, T(0.5) * x * (1 + erf(x * T(0.7071067811865476))))
 UNARY(gelu_tanh, x * fn_sigmoid(T(1.5957691216057308) * x * (1 + T(0.044715) * x * x)))
+
+// Gradients take the activation's input x, and the gradient y at its result.
+BINARY(relu_gradient, x > 0 ? y : T(0))
+BINARY(sigmoid_gradient, y * fn_sigmoid(x) * fn_sigmoid(-x))
+BINARY(tanh_gradient, 4 * fn_sigmoid_gradient(2 * x, y))
+BINARY(softplus_gradient, y * fn_sigmoid(x))
+BINARY(silu_gradient, y * fn_sigmoid(x) * (1 + x * fn_sigmoid(-x)))
+BINARY(gelu_gradient, y * (T(0.5) * (1 + erf(x * T(0.7071067811865476))) + x * exp(x * x / -2) * T(0.3989422804014327)))
+template <class T> T fn_leaky_relu_gradient(T x, T y, T slope) { return x > 0 ? y : y * slope; }
+template <class T> T fn_elu_gradient(T x, T y, T alpha) { return x > 0 ? y : y * alpha * exp(x); }
+template <class T> T fn_gelu_tanh_gradient(T x, T y) {
+  T steepness = T(1.5957691216057308), inner = steepness * x * (1 + T(0.044715) * x * x);
+  return y * fn_sigmoid(inner) + fn_sigmoid_gradient(inner, y) * x * steepness * (1 + T(3 * 0.044715) * x * x);
+}
