@@ -113,7 +113,8 @@ def resolve_shapes(
 ) -> dict[str, Shape]:
     """A shape for every input. A named dimension that is given once holds everywhere."""
     check_names(model, shapes, complete=False)
-    resolved, named = {}, {}
+    resolved: dict[str, Shape] = {}
+    named: dict[str, int] = {}
     infos = [x for x in (*model.inputs, *model.defaulted) if x.name in shapes or x in model.inputs]
     for info in infos:
         if info.name in shapes:

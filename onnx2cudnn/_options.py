@@ -15,6 +15,7 @@ class Options:
     precision: Precision = "tf32"
     tune: Tune = "quick"
     prefer: Prefer = "fastest"
+    architecture: int = 90  # the GPU's compute capability; predictions are for Hopper
 
     def __post_init__(self) -> None:
         for name, kind in (("precision", Precision), ("tune", Tune), ("prefer", Prefer)):

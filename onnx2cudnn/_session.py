@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 import re
@@ -69,6 +70,7 @@ class Session:
         self._accepted = {info.name: info for info in (*self._model.inputs, *self._model.defaulted)}
         self._required = {info.name for info in self._model.inputs if not info.optional}
         self._executor = executor = _open_executor(device, options, progress)
+        options = executor.options
         build = functools.partial(compile_graph, self._model.pool, options, executor)
         self._runner = Runner(self._model, executor, options, build)
         self._lock = threading.Lock()
@@ -218,6 +220,7 @@ def _open_executor(device: str, options: Options, progress: Progress | None) -> 
         raise InputError(f"device is {device!r}; choose from 'auto', 'cuda', 'cuda:N', 'cpu'")
     try:
         gpu = open_gpu(int(named[1] or 0))
+        options = dataclasses.replace(options, architecture=gpu.architecture)
         executor = GpuExecutor(gpu, options, progress)
     except DeviceError as error:
         if device != "auto":

@@ -39,7 +39,10 @@ def compile_kernels(session, efforts=(EFFORTS["off"], HURRIED), architecture=90)
         s.partition.signature: s.partition for s in steps(session) if s.backend == "kernel"
     }
     sources = {
-        kernel.code for p in partitions.values() for e in efforts for kernel in generate(p, e)
+        kernel.code
+        for p in partitions.values()
+        for e in efforts
+        for kernel in generate(p, e, architecture)
     }
     for source in sources:
         assert compile_cubin(source, architecture).startswith(b"\x7fELF")
@@ -49,7 +52,9 @@ def compile_kernels(session, efforts=(EFFORTS["off"], HURRIED), architecture=90)
 def ask_cudnn(session):
     """Raises `Refusal` if the rules sent cuDNN a partition that it has no engine for."""
     partitions = {
-        s.partition.signature: s.partition for s in steps(session) if s.backend == "cudnn"
+        s.partition.signature: s.partition
+        for s in steps(session)
+        if s.backend == "cudnn" and s.partition.kind != "rnn"
     }
     asked = 0
     for partition in partitions.values() if h100() else ():

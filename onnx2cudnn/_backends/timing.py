@@ -21,6 +21,7 @@ from onnx2cudnn._ir.types import (
     round_up,
 )
 from onnx2cudnn._partition.partition import Partition
+from onnx2cudnn.cudnn._library import StatusError
 
 _LAUNCHES = 8
 _ROUNDS = 3
@@ -73,9 +74,13 @@ class Stopwatch:
         times: list[float] = []
         for plan in plans:
             launches = [plan.bind(addresses(i), base + starts[-1]) for i in range(_LAUNCHES)]
-            launches[0]()
+            try:
+                launches[0]()
+            except StatusError:  # cuDNN's RNN algorithms say only now that they do not apply
+                times.append(math.inf)
+                continue
             once = stream.time(launches[0])
-            if once > 2 * min(times, default=math.inf) + 1e-4:
+            if once > 4 * min(times, default=math.inf) + 2e-4:
                 times.append(once)
                 continue
             graph = stream.capture(launches)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from onnx2cudnn._backends import cublas
 from onnx2cudnn._backends.base import BackendName
 from onnx2cudnn._backends.cudnn import rules
-from onnx2cudnn._backends.kernels import depthwise
+from onnx2cudnn._backends.kernels import depthwise, product
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.types import (
     FLOATS,
@@ -51,7 +51,7 @@ def rank(partition: Partition, options: Options, hurried: bool = False) -> Ranki
     whole, anchor = len(partition.nodes), partition.anchor
     objection = rules.objection(partition, options)
     fused, kernel = Way("cudnn", whole), Way("kernel", whole)
-    reserve = Way("kernel", whole, contender=False)
+    reserve = Way("kernel", whole, options.architecture >= 80 and product.could_win(partition))
     floats = partition.nodes[0].output.dtype in FLOATS
 
     if anchor and isinstance(anchor.op, ops.MatMul) and floats:
@@ -80,6 +80,8 @@ def rank(partition: Partition, options: Options, hurried: bool = False) -> Ranki
             ways, why = [*splits, fused, reserve], _NEW_SHAPE
         else:
             ways, why = [fused, *splits, reserve], ""
+    elif anchor and isinstance(anchor.op, ops.Recurrent):
+        ways, why = [fused], ""
     elif anchor and isinstance(anchor.op, ops.Attention):
         ways, why = ([kernel], _NEW_SHAPE) if hurried else ([fused, kernel], "")
     else:

@@ -62,7 +62,7 @@ def _checks() -> dict[str, Callable[[], str]]:
         path = libraries.locate(name)
         return f"{version()} at {path}"
 
-    versions = {
+    versions: dict[str, Callable[[], str]] = {
         "cudnn": _library.version,
         "cublasLt": cublas.version,
         "nvrtc": kernel.nvrtc_version,

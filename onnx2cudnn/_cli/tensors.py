@@ -92,7 +92,7 @@ def _read_file(path: Path) -> Array | dict[str, Array]:
 
 def flattened(outputs: Mapping[str, Any]) -> dict[str, Array]:
     """A sequence's elements become NAME.0, NAME.1 and so on. An empty optional is left out."""
-    flat = {}
+    flat: dict[str, Array] = {}
     for name, output in outputs.items():
         if isinstance(output, list):
             flat |= {f"{name}.{index}": element for index, element in enumerate(output)}

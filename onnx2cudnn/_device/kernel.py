@@ -45,20 +45,24 @@ def compile_cubin(source: str, architecture: int) -> bytes:
 class Kernel(Resource):
     """The function `run` of a source file. It must call `await_predecessor` before using memory."""
 
-    def __init__(self, gpu: Gpu, source: str) -> None:
+    def __init__(self, gpu: Gpu, source: str, shared_bytes: int) -> None:
         cubin = compile_cubin(source, gpu.architecture)
         with gpu:
             super().__init__(gpu, check(cu.cuModuleLoadData(cubin)), cu.cuModuleUnload)
             self._function = check(cu.cuModuleGetFunction(self.handle, b"run"))
+            self._shared_bytes = shared_bytes
+            if shared_bytes:
+                limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                check(cu.cuFuncSetAttribute(self._function, limit, shared_bytes))
 
     def bind(self, stream: Stream, blocks: int, threads: int, arguments: Sequence[int]) -> Launch:
         """Each argument is the bits of a parameter of at most 8 bytes."""
         slots = np.array([argument & (1 << 64) - 1 for argument in arguments], np.uint64)
-        table = np.arange(slots.ctypes.data, slots.ctypes.data + slots.nbytes, 8, np.uint64)
+        table = np.arange(slots.ctypes.data, slots.ctypes.data + slots.nbytes, 8, dtype=np.uint64)
         config = cu.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-        config.hStream = stream.handle
+        config.hStream, config.sharedMemBytes = stream.handle, self._shared_bytes
         if self.gpu.architecture >= 90:
             config.attrs, config.numAttrs = [_early_launch()], 1
         address = table.ctypes.data

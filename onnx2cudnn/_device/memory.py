@@ -42,7 +42,7 @@ class PinnedMemory(Resource):
 
     def view(self, type: TensorType, offset: int = 0) -> Array:
         raw = (ctypes.c_char * type.nbytes).from_address(self.address + offset)
-        return np.frombuffer(raw, type.dtype).reshape(type.shape)
+        return np.frombuffer(memoryview(raw), type.dtype).reshape(type.shape)
 
 
 def copy(stream: Stream, target: int, source: int, nbytes: int) -> None:

@@ -34,6 +34,8 @@ class Constant(Value):
     def __init__(self, type: TensorType, content: Array | tuple[Op, Sequence[Constant]]) -> None:
         super().__init__(type)
         self._facts: dict[Hashable, Any] = {}
+        self._data: Array | None
+        self._recipe: tuple[Op, Sequence[Constant]] | None
         self._data, self._recipe = (
             (None, content) if isinstance(content, tuple) else (content, None)
         )

@@ -2,39 +2,32 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 import networkx as nx
 
+from onnx2cudnn._errors import ModelError
 from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.ops import Op, View
-from onnx2cudnn._ir.types import TensorType, require
+from onnx2cudnn._ir.types import TensorType
 
 
 class Value:
     """A tensor: a node's result, a graph input or a constant. Compared by identity."""
 
-    __slots__ = ("__weakref__", "dtype", "layout", "node", "shape", "type")
+    __slots__ = ("__weakref__", "dtype", "layout", "node", "op", "rank", "shape", "size", "type")
 
     layout: Layout  # set by the layout pass
 
     def __init__(self, type: TensorType, node: Node | None = None) -> None:
         self.type = type
         self.dtype, self.shape = type
+        self.rank, self.size = len(self.shape), math.prod(self.shape)
         self.node = node
-
-    @property
-    def rank(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return self.type.size
-
-    @property
-    def op(self) -> Op | None:
-        return self.node.op if self.node else None
+        self.op: Op | None = node.op if node else None
 
     @property
     def source(self) -> Value:
@@ -52,27 +45,29 @@ class Value:
 
     def axis(self, axis: int) -> int:
         """Resolves an axis that may count from the end."""
-        require(-self.rank <= axis < self.rank, f"axis {axis} is out of range for {self.type}")
+        if not -self.rank <= axis < self.rank:
+            raise ModelError(f"axis {axis} is out of range for {self.type}")
         return axis % self.rank
 
     def __repr__(self) -> str:
         return f"<{self.op.name if self.op else type(self).__name__.lower()} {self.type}>"
 
 
+# A model repeats its layers, and each pass makes their nodes again.
+_results = functools.lru_cache(4096)(Op.results)
+
+
 class Node:
     """One use of a primitive. `origins` names the ONNX nodes that it stands for."""
 
-    __slots__ = ("inputs", "op", "origins", "outputs")
+    __slots__ = ("inputs", "op", "origins", "output", "outputs")
 
     def __init__(self, op: Op, inputs: Sequence[Value], origins: tuple[str, ...] = ()) -> None:
         self.op = op
         self.inputs = tuple(inputs)
         self.origins = origins
-        self.outputs = tuple(Value(t, self) for t in op.results(*(x.type for x in inputs)))
-
-    @property
-    def output(self) -> Value:
-        return self.outputs[0]
+        self.outputs = tuple([Value(t, self) for t in _results(op, *[x.type for x in inputs])])
+        self.output = self.outputs[0]
 
     def also_stands_for(self, origins: Iterable[str]) -> None:
         self.origins = tuple(dict.fromkeys((*self.origins, *origins)))

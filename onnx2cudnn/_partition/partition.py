@@ -32,7 +32,7 @@ class Partition:
     @property
     def kind(self) -> str:
         op = (self.anchor or self.nodes[0]).op
-        return op.name if isinstance(op, ops.Norm) else op.kind
+        return op.name if op.kind == "norm" else op.kind
 
     @cached_property
     def prologue(self) -> tuple[Node, ...]:

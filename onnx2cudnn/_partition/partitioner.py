@@ -22,7 +22,9 @@ _TAKES_TAIL = (
     ops.ConvTranspose,
     ops.MatMul,
     ops.Pool,
-    ops.RowOp,
+    ops.Reduce,
+    ops.Softmax,
+    ops.Norm,
     ops.Concat,
     ops.Pad,
     ops.Gather,
@@ -50,7 +52,7 @@ class _Partitioner:
             if isinstance(anchor.op, _TAKES_TAIL):
                 self._grow_tail(anchor)
         for anchor in anchors:
-            if isinstance(anchor.op, ops.RowOp):
+            if isinstance(anchor.op, ops.Reduce | ops.Softmax | ops.Norm):
                 self._grow_backwards(anchor)
         for node in reversed(nodes):
             if self._is_free(node):
@@ -124,13 +126,15 @@ class _Partitioner:
 
     def _finish(self, nodes: list[Node]) -> Partition:
         group = self._group[nodes[0]]
-        stored = tuple(
+        needed = tuple(
             y
             for node in nodes
             for y in node.outputs
             if y in self._outputs or any(self._group.get(r) is not group for r in self._readers(y))
         )
-        return Partition(tuple(nodes), stored, f"ends here: {self._why_it_ends(nodes, stored[-1])}")
+        # cuDNN writes all the results of an op that has several, needed or not.
+        stored = nodes[-1].outputs if len(nodes[-1].outputs) > 1 else needed
+        return Partition(tuple(nodes), stored, f"ends here: {self._why_it_ends(nodes, needed[-1])}")
 
     def _why_it_ends(self, nodes: list[Node], y: Value) -> str:
         readers, viewed, returned = [], False, False

@@ -27,7 +27,7 @@ from onnx2cudnn._ir.types import (
     with_rank,
 )
 from onnx2cudnn._options import Options
-from onnx2cudnn._passes.matching import operands, scaled, uncast, with_scalar
+from onnx2cudnn._passes.matching import either_order, operands, scaled, uncast, with_scalar
 from onnx2cudnn._passes.precision import narrow_dtype
 from onnx2cudnn._passes.rewriter import Rewriter, Rule
 
@@ -45,13 +45,15 @@ class _Scores:
 
 
 def rules(options: Options) -> list[Rule]:
+    if options.architecture < 80:
+        return []
     narrow = narrow_dtype(options) is not None
     return [Rule(["matmul"], functools.partial(fuse_attention, narrow=narrow))]
 
 
 def fuse_attention(b: Rewriter, node: Node, narrow: bool) -> Value | None:
     weights, v = node.inputs
-    weights, guarded = _without_nan_guard(_unwrapped(weights))
+    weights, guarded = _unguarded(_unwrapped(weights))
     if weights.op != ops.Softmax((weights.rank - 1,)) or v.rank not in (3, 4):
         return None
     if not (scores := _trace_scores(weights.source)) or not scores.product.node:
@@ -107,12 +109,29 @@ def _unwrapped(value: Value) -> Value:
     return value
 
 
-def _without_nan_guard(value: Value) -> tuple[Value, bool]:
-    """Matches where(isnan(x), 0, x), by which PyTorch zeroes the rows that see no key."""
+def _unguarded(value: Value) -> tuple[Value, bool]:
+    """Matches the two ways to zero the rows that see no key: by their NaNs, or by their mask."""
     match operands(value, "where"):
-        case (test, zero, x) if operands(test, "isnan") == (x,) and is_filled_with(zero, 0):
-            return _unwrapped(x), True
+        case (test, zero, x) if is_filled_with(zero, 0):
+            if operands(test, "isnan") == (x,) or _finds_empty_rows(test, x):
+                return _unwrapped(x), True
     return value, False
+
+
+def _finds_empty_rows(test: Value, weights: Value) -> bool:
+    """Whether `test` is max(mask) == -inf, for the mask that is added just before the softmax."""
+    peak, number = with_scalar(test, "equal") or (test, 0)
+    if (
+        number != -math.inf
+        or peak.op != ops.Reduce((peak.rank - 1,), "max")
+        or not operands(weights, "softmax")
+    ):
+        return False
+    mask = peak.source.source if isinstance(peak.source.op, ops.Expand) else peak.source
+    return any(
+        term is mask and not operands(scores, "add")
+        for term, scores in either_order(weights.source, "add")
+    )
 
 
 def _trace_scores(value: Value, depth: int = 8) -> _Scores | None:
@@ -265,5 +284,5 @@ def _prepared(b: Rewriter, mask: Value) -> Value:
 
 
 def _is_causal(mask: Array) -> bool:
-    seen = np.tri(*mask.shape[2:], dtype=bool)
+    seen = np.tri(*mask.shape[2:], dtype=np.bool_)
     return bool(np.where(seen, mask == 0, mask <= _SWALLOWING).all())

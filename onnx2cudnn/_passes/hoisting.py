@@ -56,7 +56,7 @@ def hoist_pointwise(b: Rewriter, node: Node) -> Value | None:
 @rule("layernorm", "rmsnorm", "softmax")
 def hoist_row_op(b: Rewriter, node: Node) -> Value | None:
     """norm(reshape(x))  ->  reshape(norm(x)), where the reshape leaves the last axis alone."""
-    op, (x,) = node.op, node.inputs
+    op, x = node.op, node.inputs[0]
     assert isinstance(op, ops.RowOp)
     if isinstance(x.op, ops.Reshape) and isinstance(x.source.op, ops.Elementwise):
         if op.axes == (x.rank - 1,) and x.source.shape[-1:] == x.shape[-1:]:

@@ -20,7 +20,7 @@ from onnx2cudnn._ir.types import (
 from onnx2cudnn._options import Options
 
 # The ops that run on tensor cores. Their tensors all have one storage type.
-TENSOR_CORE_OPS = (ops.Conv, ops.ConvTranspose, ops.MatMul, ops.Attention)
+TENSOR_CORE_OPS = (ops.Conv, ops.ConvTranspose, ops.MatMul, ops.Attention, ops.Recurrent)
 
 _LARGEST_SAFE_CONSTANT = 3e4  # half of float16's range, leaving room for what is added to it
 _GROWING = frozenset(
@@ -36,7 +36,9 @@ def narrow_dtype(options: Options) -> DType | None:
 
 def tensor_core_operands(node: Node) -> Sequence[Value]:
     """All operands but attention's mask."""
-    return node.inputs[:3] if isinstance(node.op, TENSOR_CORE_OPS) else ()
+    if not isinstance(node.op, TENSOR_CORE_OPS):
+        return ()
+    return node.inputs[:3] if isinstance(node.op, ops.Attention) else node.inputs
 
 
 def narrow_values(graph: Graph) -> set[Value]:

@@ -60,12 +60,16 @@ class Rewriter(Builder):
 
     def emit_all(self, op: ops.Op, *inputs: Value) -> Sequence[Value]:
         outputs = super().emit_all(op, *inputs)
-        return self._offer(node) if (node := outputs[0].node) and len(outputs) == 1 else outputs
+        return (
+            self._offer(node)
+            if (node := outputs[0].node) and node.outputs == tuple(outputs)
+            else outputs
+        )
 
     def _offer(self, node: Node) -> Sequence[Value]:
         if node not in self._rewritten:
             self._rewritten[node], origins = node.outputs, self.origins
-            for function in self._rules.get(node.op.name, ()):
+            for function in self._rules.get(node.op.name, ()) if len(node.outputs) == 1 else ():
                 replacement = function(self, node)
                 self.origins = origins
                 if replacement is not None:

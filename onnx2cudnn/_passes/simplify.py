@@ -46,7 +46,7 @@ def _compact_shape(array: Array) -> Shape:
         first = array.take([0], axis)
         if array.shape[axis] > 1 and (array == first).all():
             array = first
-    return array.shape
+    return tuple(array.shape)
 
 
 @rule(*FUNCTIONS, "cast")

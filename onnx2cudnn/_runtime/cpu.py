@@ -30,7 +30,7 @@ class CpuExecutor:
     predicts = True
 
     def __init__(self, options: Options) -> None:
-        self._options = options
+        self.options = options
         self._weights: WeightStore[Array] = WeightStore(lambda array: array)
         self._arena: Array = np.empty(0, np.uint8)
 
@@ -41,7 +41,7 @@ class CpuExecutor:
         pass
 
     def select(self, partitions: Sequence[Partition], hurried: bool) -> list[Step]:
-        return predict(partitions, self._options, hurried)
+        return predict(partitions, self.options, hurried)
 
     def load(self, program: Program, capture: bool) -> _CpuExecutable:
         return _CpuExecutable(self, program)

@@ -17,6 +17,7 @@ from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.types import (
     Array,
 )
+from onnx2cudnn._options import Options
 from onnx2cudnn._partition.partition import Partition
 from onnx2cudnn._runtime.program import Program
 
@@ -32,6 +33,7 @@ class Executable(Protocol):
 class Executor(Protocol):
     """`with executor:` surrounds every use."""
 
+    options: Options
     predicts: bool  # whether steps are chosen by rule, with no GPU to ask
 
     def __enter__(self) -> None: ...

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from weakref import WeakSet
 
 from onnx2cudnn._backends.selection import Progress, Selector, Step
@@ -29,6 +29,7 @@ from onnx2cudnn._runtime.program import Program
 
 # A program that was loaded in a hurry is captured once it has run this often.
 _RUNS_BEFORE_CAPTURE = 2
+_MOST_GRAPHS_IN_PLACE = 8
 
 
 class GpuExecutor:
@@ -36,6 +37,7 @@ class GpuExecutor:
 
     def __init__(self, gpu: Gpu, options: Options, progress: Progress | None) -> None:
         self.gpu, self.stream, self._progress = gpu, Stream(gpu), progress
+        self.options = options
         with gpu:
             self._selector = Selector(self.stream, options)
         self.weights: WeightStore[DeviceMemory] = WeightStore(
@@ -141,43 +143,71 @@ class GpuExecutor:
 
 
 class _GpuExecutable:
+    """Inputs and outputs are copied to and from the arena, so that one graph serves any caller.
+
+    Device tensors that keep coming at the same addresses, as caching allocators make them, get a
+    graph of their own that reads and writes them in place.
+    """
+
     def __init__(self, executor: GpuExecutor, program: Program, runs_before_capture: int) -> None:
         self._executor, self._program = executor, program
         self._runs_before_capture = runs_before_capture
+        self._types = [y.type for y in program.outputs]
         self._inputs: list[int] = []
-        self._outputs: list[tuple[int, TensorType]] = []
+        self._outputs: list[int] = []
         self._launches: list[Launch] | None = None
         self._graph: CapturedGraph | None = None
+        self._sightings: dict[tuple[int, ...], int] = {}
+        self._in_place: dict[tuple[int, ...], CapturedGraph] = {}
 
     def unbind(self) -> None:
-        if self._graph:
-            self._graph.close()
+        for graph in filter(None, (self._graph, *self._in_place.values())):
+            graph.close()
         self._launches = self._graph = None
+        self._in_place.clear()
 
     def launches(self) -> list[Launch]:
         """One for each step."""
         if self._launches is None:
-            program = self._program
-            base = self._executor.arena(program.arena_bytes)
-            self._inputs = [base + program.offset(x) for x in program.inputs]
-            self._outputs = [(self._address(y, base), y.type) for y in program.outputs]
-            self._launches = [self._bind(step, base) for step in program.steps]
+            self._base = self._executor.arena(self._program.arena_bytes)
+            self._inputs = [self._address(x, {}) for x in self._program.inputs]
+            self._outputs = [self._address(y, {}) for y in self._program.outputs]
+            self._launches = [self._bind(step, {}) for step in self._program.steps]
         return self._launches
 
-    def _address(self, x: Value, base: int, layout: Layout | None = None) -> int:
+    def _address(self, x: Value, outside: Mapping[Value, int], layout: Layout | None = None) -> int:
         if isinstance(x, Weight):
             return self._executor.weights.get(x.constant, layout or x.layout).address
-        return base + self._program.offset(x)
+        start = outside.get(x.root) or self._base + self._program.offsets[x.root]
+        return start + x.layout.offset * x.layout.dtype.itemsize
 
-    def _bind(self, step: Step, base: int) -> Launch:
+    def _bind(self, step: Step, outside: Mapping[Value, int]) -> Launch:
         assert step.plan
         restaged = step.plan.restaged
         addresses = [
-            self._address(x, base, restaged.get(i)) for i, x in enumerate(step.partition.operands)
+            self._address(x, outside, restaged.get(i))
+            for i, x in enumerate(step.partition.operands)
         ]
-        return step.plan.bind(addresses, base + self._program.offsets.get(step, 0))
+        return step.plan.bind(addresses, self._base + self._program.offsets.get(step, 0))
 
     def run(self, inputs: Sequence[Tensor], to_host: bool) -> Sequence[Tensor]:
+        executor = self._executor
+        if to_host:
+            self._run_in_arena(inputs)
+            return executor.read([*zip(self._outputs, self._types, strict=True)])
+        results = [*map(executor.allocate, self._types)]
+        addresses = tuple(
+            [x._address if type(x) is DeviceArray else 0 for x in (*inputs, *results)]
+        )
+        if graph := self._in_place.get(addresses) or self._capture_in_place(addresses):
+            graph()
+            return results
+        self._run_in_arena(inputs)
+        for result, address in zip(results, self._outputs, strict=True):
+            memory.copy(executor.stream, result._address, address, result._type.nbytes)
+        return results
+
+    def _run_in_arena(self, inputs: Sequence[Tensor]) -> None:
         executor, launches = self._executor, self.launches()
         # The first run is never captured, as libraries load their kernels when they first launch.
         if self._graph is None and launches and self._runs_before_capture <= 0:
@@ -190,9 +220,33 @@ class _GpuExecutable:
             self._runs_before_capture -= 1
             for launch in launches:
                 launch()
-        if to_host:
-            return executor.read(self._outputs)
-        results = [executor.allocate(type) for _, type in self._outputs]
-        for result, (address, type) in zip(results, self._outputs, strict=True):
-            memory.copy(executor.stream, result._address, address, type.nbytes)
-        return results
+
+    def _capture_in_place(self, addresses: tuple[int, ...]) -> CapturedGraph | None:
+        if not self._graph or len(self._in_place) == _MOST_GRAPHS_IN_PLACE:
+            return None
+        if not all(addresses) or any(address % BUFFER_ALIGNMENT for address in addresses):
+            return None
+        if len(self._sightings) > 64:
+            self._sightings.clear()
+        self._sightings[addresses] = self._sightings.get(addresses, 0) + 1
+        if self._sightings[addresses] < _RUNS_BEFORE_CAPTURE:
+            return None
+        program, stream = self._program, self._executor.stream
+        outside = dict(zip(program.inputs, addresses, strict=False))
+        results = list(zip(program.outputs, addresses[len(program.inputs) :], strict=True))
+        for y, address in results:
+            if y.size == y.root.size:
+                outside.setdefault(y.root, address)
+        launches = [
+            self._bind(step, outside)
+            if any(x.root in outside for x in step.partition.operands)
+            else launch
+            for step, launch in zip(program.steps, self.launches(), strict=True)
+        ]
+        for y, address in results:
+            if (source := self._address(y, outside)) != address:
+                launches.append(
+                    functools.partial(memory.copy, stream, address, source, y.type.nbytes)
+                )
+        graph = self._in_place[addresses] = stream.capture(launches)
+        return graph

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
@@ -157,11 +159,12 @@ class Runner:
             if entry.provisional and (self._keeps_coming_back(entry, runs) or self._thorough):
                 entry = self._entries[key] = self._compile(entry.segment, hurried=False)
         else:
-            segment = Tracer(self._model.pool).trace(block, position, live, answers)
             hurried = self._always_hurried
             if hurried is None:
                 hurried = runs > 0 and not self._thorough and not self.executor.predicts
-            entry = self._entries[key] = self._compile(segment, hurried)
+            with _collector_paused():
+                segment = Tracer(self._model.pool).trace(block, position, live, answers)
+                entry = self._entries[key] = self._compile(segment, hurried)
             if len(self._entries) > _CACHED_PROGRAMS:
                 self._entries.popitem(last=False)
         self._runs[site] = runs + 1
@@ -175,6 +178,18 @@ class Runner:
         program = self._build(segment.graph, hurried)
         provisional = hurried and self._always_hurried is None
         return _Entry(segment, program, self.executor.load(program, not hurried), provisional)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Compiling makes many objects, and collecting meanwhile would add a third to its time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _find(place: Place, live: Mapping[str, Datum], results: Sequence[Tensor]) -> Tensor | Constant:

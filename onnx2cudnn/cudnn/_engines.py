@@ -15,7 +15,7 @@ from onnx2cudnn.cudnn._library import Descriptor, Handle, StatusError, check, la
 from onnx2cudnn.cudnn._refusal import Refusal, known_fault
 
 if TYPE_CHECKING:
-    from onnx2cudnn.cudnn._graph import Graph
+    from onnx2cudnn.cudnn._core import GraphCore
     from onnx2cudnn.cudnn._tensor import Tensor
 
 _RUNTIME_COMPILATION = 0
@@ -64,7 +64,12 @@ class Engine:
 
 
 def engines(
-    graph: Graph, target: Handle | Descriptor, *, exact: bool, dynamic: bool = False, most: int = 64
+    graph: GraphCore,
+    target: Handle | Descriptor,
+    *,
+    exact: bool,
+    dynamic: bool = False,
+    most: int = 64,
 ) -> Iterator[Engine]:
     """cuDNN's engines for `graph`, likeliest first. Raises `Refusal` if there is none.
 
@@ -134,10 +139,11 @@ class ExecutionPlan:
         )
 
     def bind(
-        self, handle: Handle, graph: Graph, addresses: Mapping[Tensor, int], workspace: int
+        self, handle: Handle, graph: GraphCore, addresses: Mapping[Tensor, int], workspace: int
     ) -> Launch:
         by_uid = {x._uid: x._number.ctypes.data for x in graph._tensors if x._number is not None}
-        by_uid |= {x._uid: address for x, address in addresses.items()}
+        used = {x._uid for x in graph._used()}
+        by_uid |= {x._uid: address for x, address in addresses.items() if x._uid in used}
         pack = Descriptor(
             Kind.VARIANT_PACK,
             {

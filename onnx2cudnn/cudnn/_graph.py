@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from contextlib import suppress
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -14,18 +15,20 @@ from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.layout import channels_last
 from onnx2cudnn._ir.types import (
     BOOL,
-    FLOAT32,
     FLOAT64,
     FLOATS,
     INT32,
     DType,
     Shape,
     broadcast,
-    compute_dtype,
+    with_axis,
+    with_rank,
 )
+from onnx2cudnn.cudnn._core import GraphCore, Nested, expect
 from onnx2cudnn.cudnn._enums import Attr, Kind, Mode, NormMode, Type
-from onnx2cudnn.cudnn._library import Descriptor, data_type
-from onnx2cudnn.cudnn._tensor import Role, Tensor, packed_strides
+from onnx2cudnn.cudnn._library import data_type
+from onnx2cudnn.cudnn._run import Plan
+from onnx2cudnn.cudnn._tensor import Tensor, packed_strides
 
 Sizes: TypeAlias = int | Sequence[int]
 LayoutName: TypeAlias = Literal["row_major", "channels_last"]
@@ -50,38 +53,13 @@ ACTIVATIONS: dict[str, tuple[str, Attr | None, float]] = {
 _PROPAGATE_NAN = (Type.NAN_PROPOGATION, 1)
 
 
-class Nested(NamedTuple):
-    """The settings of a descriptor inside an operation's."""
-
-    kind: Kind
-    settings: Mapping[Attr, Any]
-
-
-class Operation(NamedTuple):
-    name: str
-    kind: Kind
-    settings: Mapping[Attr, Any]
-    results: tuple[Tensor, ...]
-
-    @property
-    def operands(self) -> list[Tensor]:
-        return [
-            x for x in self.settings.values() if isinstance(x, Tensor) and x not in self.results
-        ]
-
-
-def _check(condition: object, problem: str) -> None:
-    if not condition:
-        raise InputError(problem)
-
-
 def _per_axis(sizes: Sizes, rank: int) -> list[int]:
     result = [sizes] * rank if isinstance(sizes, int) else list(sizes)
-    _check(len(result) == rank, f"{sizes} does not have one entry for each of {rank} spatial axes")
+    expect(len(result) == rank, f"{sizes} does not have one entry for each of {rank} spatial axes")
     return result
 
 
-class Graph:
+class Graph(GraphCore):
     """Tensors and ops for cuDNN to run as one plan.
 
     Results are virtual, and never touch memory, until they are passed to `output`. Arithmetic is
@@ -89,18 +67,6 @@ class Graph:
     """
 
     __module__ = "onnx2cudnn.cudnn"
-
-    def __init__(self) -> None:
-        self._tensors: list[Tensor] = []
-        self._operations: list[Operation] = []
-        self._outputs: list[Tensor] = []
-
-    def __str__(self) -> str:
-        lines = [repr(x) for x in self._tensors if x._role == "input"]
-        for op in self._operations:
-            operands = ", ".join(repr(x) if x._role == "scalar" else x._name for x in op.operands)
-            lines.append(f"{', '.join(map(repr, op.results))} = {op.name}({operands})")
-        return "\n".join(lines)
 
     def tensor(
         self,
@@ -112,7 +78,7 @@ class Graph:
     ) -> Tensor:
         """Declares an input. `layout` may also give strides, in elements."""
         shape = tuple(shape)
-        _check(shape and min(shape) > 0, f"cuDNN takes no tensor of shape {shape}")
+        expect(shape and min(shape) > 0, f"cuDNN takes no tensor of shape {shape}")
         tensor = self._new(shape, self._dtype(dtype), self._strides(shape, layout), "input")
         tensor._name = name or tensor._name
         return tensor
@@ -125,12 +91,18 @@ class Graph:
         layout: LayoutName | Sequence[int] | None = None,
     ) -> Tensor:
         """Has a result stored. By default it has the type of the first input, and its own layout."""
-        _check(
+        expect(
             tensor._graph is self and tensor._role == "virtual",
             f"{tensor} is not a pending result of this graph",
         )
         tensor._role = "output"
-        tensor.dtype = self._tensors[0].dtype if dtype is None else self._dtype(dtype)
+        fixed = tensor._fixed_dtype
+        tensor.dtype = self._dtype(
+            (self._tensors[0].dtype if fixed is None else fixed) if dtype is None else dtype
+        )
+        expect(
+            fixed is None or fixed == tensor.dtype, f"{tensor._name} can only be stored as {fixed}"
+        )
         if layout is not None:
             tensor.strides = self._strides(tensor.shape, layout)
         self._outputs.append(tensor)
@@ -154,10 +126,10 @@ class Graph:
 
         `flip` mirrors the filter, which gives true convolution in place of cross-correlation.
         """
-        _check(x.shape[1] % w.shape[1] == 0, f"the channels of {w} do not divide those of {x}")
-        _check(onto or not beta, "beta needs a tensor, `onto`, to scale")
+        expect(x.shape[1] % w.shape[1] == 0, f"the channels of {w} do not divide those of {x}")
+        expect(onto or not beta, "beta needs a tensor, `onto`, to scale")
         window = self._window(w.shape[2:], stride, dilation, padding, end_padding)
-        y = self._result((x.shape[0], w.shape[0], *window.positions(x.shape[2:])), x)
+        y = self._result((x.shape[0], w.shape[0], *self._positions(window, x.shape[2:])), x)
         self._add(
             "conv",
             Kind.OPERATION_CONVOLUTION_FORWARD,
@@ -171,8 +143,8 @@ class Graph:
                 Attr.OPERATION_CONVOLUTION_FORWARD_BETA: self._factor(beta, y),
             },
         )
-        if beta:
-            self._accumulated = onto
+        if beta and onto:
+            self._accumulated = onto, y
         return y
 
     def conv_transpose(
@@ -189,7 +161,10 @@ class Graph:
     ) -> Tensor:
         """The data gradient of `conv` on an input whose spatial axes are `size`."""
         window = self._window(w.shape[2:], stride, dilation, padding, end_padding)
-        _check(window.positions(tuple(size)) == x.shape[2:], f"convolving {size} does not give {x}")
+        expect(
+            self._positions(window, tuple(size)) == x.shape[2:],
+            f"convolving {size} does not give {x}",
+        )
         y = self._result((x.shape[0], w.shape[1] * groups, *size), x)
         return self._add(
             "conv_transpose",
@@ -217,7 +192,7 @@ class Graph:
     ) -> Tensor:
         """`mean` counts the padding, and `mean_inside` does not."""
         window = self._window(_per_axis(size, len(x.shape) - 2), stride, 1, padding, end_padding)
-        y = self._result((*x.shape[:2], *window.positions(x.shape[2:])), x)
+        y = self._result((*x.shape[:2], *self._positions(window, x.shape[2:])), x)
         mode, fill = {"max": (3, 1), "mean": (2, 0), "mean_inside": (4, 0)}[function]
         resample = {
             Attr.RESAMPLE_MODE: (Type.RESAMPLE_MODE, mode),
@@ -243,7 +218,7 @@ class Graph:
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         """`[batch, M, K]` by `[batch, K, N]`."""
-        _check(len(b.shape) > 1 and a.shape[-1] == b.shape[-2], f"{a} and {b} cannot be multiplied")
+        expect(len(b.shape) > 1 and a.shape[-1] == b.shape[-2], f"{a} and {b} cannot be multiplied")
         batch = tuple(map(max, a.shape[:-2], b.shape[:-2]))
         y = self._result((*batch, *a.shape[-2:-1], b.shape[-1]), a, row_major=True)
         return self._add(
@@ -265,11 +240,11 @@ class Graph:
     ) -> Tensor:
         """Applies add, sub, mul, div, pow, min or max to two operands of one rank, or to one
         operand neg, abs, sqrt, exp, log, sin, cos, tan, erf, floor, ceil or identity."""
-        _check(
+        expect(
             function in ARITHMETIC,
             f"no pointwise op is named {function!r}: {', '.join(ARITHMETIC)}",
         )
-        _check(
+        expect(
             (other is not None) == (function in BINARY), f"wrong number of operands for {function}"
         )
         return self._pointwise(function, ARITHMETIC[function], [x] if other is None else [x, other])
@@ -287,7 +262,7 @@ class Graph:
     ) -> Tensor:
         """The gradient at an activation's input `x`, from the gradient `dy` at its result."""
         stem, settings = self._activation(function, parameter)
-        _check(x.shape == dy.shape, f"{x} and {dy} differ in shape")
+        expect(x.shape == dy.shape, f"{x} and {dy} differ in shape")
         dx = self._result(x.shape, x)
         return self._add(
             f"{function}_gradient",
@@ -314,7 +289,7 @@ class Graph:
         causal: bool = False,
     ) -> Tensor:
         """`softmax(scale * q @ k.T + bias) @ v` on `[batch, heads, length, width]`."""
-        _check(
+        expect(
             len(q.shape) == len(k.shape) == len(v.shape) == 4, "attention takes tensors of rank 4"
         )
         factor = self._scalar(q.shape[3] ** -0.5 if scale is None else scale, q)
@@ -354,43 +329,121 @@ class Graph:
         weights.dtype = v.dtype
         return self.matmul(weights, v)
 
+    def layer_norm(
+        self,
+        x: Tensor,
+        scale: Tensor,
+        bias: Tensor | None = None,
+        *,
+        axis: int = -1,
+        epsilon: float = 1e-5,
+        statistics: bool = False,
+    ) -> tuple[Tensor, ...]:
+        """Normalises over the axes from `axis` on, which `scale` and `bias` span.
+
+        Gives the result and, with `statistics`, the mean and the inverse standard deviation.
+        """
+        return self._row_norm(NormMode.LAYER, x, scale, bias, axis, epsilon, statistics)
+
+    def rms_norm(
+        self,
+        x: Tensor,
+        scale: Tensor,
+        bias: Tensor | None = None,
+        *,
+        axis: int = -1,
+        epsilon: float = 1e-5,
+    ) -> Tensor:
+        return self._row_norm(NormMode.RMS, x, scale, bias, axis, epsilon, False)[0]
+
+    def batch_norm(
+        self,
+        x: Tensor,
+        scale: Tensor,
+        bias: Tensor,
+        running_mean: Tensor,
+        running_variance: Tensor,
+        *,
+        momentum: float = 0.9,
+        epsilon: float = 1e-5,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Batch norm in training. Gives the result, and the new running mean and variance.
+
+        These follow ONNX: `momentum` weights the old value, and the variance is the biased one.
+        cuDNN's own do neither, so small plans that run afterwards compute them.
+        """
+        y, mean, inverse_deviation = self._batch_norm(x, scale, bias, epsilon)
+        updated = []
+        for old, statistic in ((running_mean, mean), (running_variance, inverse_deviation)):
+            expect(
+                old._role == "input" and old._is_vector(x.shape[1]),
+                f"{old} does not suit the channels of {x}",
+            )
+            statistic._role, new = "output", self._result(old.shape, old)
+            sequel = Graph()
+            own_old, own = (sequel.tensor((x.shape[1],), t.dtype) for t in (old, statistic))
+            batch = own if statistic is mean else sequel.pointwise("pow", own, -2) - epsilon
+            blend = sequel.output(batch * (1 - momentum) + own_old * momentum, old.dtype)
+            self._sequels.append((sequel, {own_old: old, own: statistic, blend: new}))
+            new._fixed_dtype = old.dtype
+            updated.append(new)
+        return y, updated[0], updated[1]
+
+    def build(self, *, device: int = 0, tf32: bool = False) -> Plan:
+        """Takes the first of cuDNN's engines that builds on the GPU `device`, or raises `Refusal`.
+
+        `tf32` lets float32 products use tensor cores, which most fusions need.
+        """
+        expect(self._outputs, "the graph has no output; pass a result to Graph.output")
+        if self._accumulated:
+            onto, y = self._accumulated
+            alike = (onto.shape, onto.dtype, onto.strides) == (y.shape, y.dtype, y.strides)
+            expect(
+                alike and (onto._role, y._role) == ("input", "output"),
+                f"{y} must be an output, and lie as the input {onto} does",
+            )
+        return Plan(self, device, tf32)
+
     # What follows is not public.
 
-    _accumulated: Tensor | None = None  # the input that a convolution's result is added onto
+    def _row_norm(
+        self,
+        mode: NormMode,
+        x: Tensor,
+        scale: Tensor,
+        bias: Tensor | None,
+        axis: int,
+        epsilon: float,
+        statistics: bool,
+    ) -> tuple[Tensor, ...]:
+        rank = len(x.shape)
+        expect(-rank <= axis < rank, f"axis {axis} is out of range for {x}")
+        expect(
+            all(t._is_packed(range(len(t.shape))) for t in (x, *self._used())),
+            "a norm needs row-major tensors",
+        )
+        self._normalised_from = axis = axis % rank
+        row, rows = with_rank(x.shape[axis:], rank), x.shape[:axis] + (1,) * (rank - axis)
+        affine = self._parameter(scale, row), bias and self._parameter(bias, row)
+        return self._norm(mode, x, *affine, epsilon, rows if statistics else None)
 
-    def _new(self, shape: Shape, dtype: DType, strides: Shape, role: Role) -> Tensor:
-        # UIDs follow from the graph's structure alone, as cuDNN's kernel cache requires.
-        self._tensors.append(Tensor(self, len(self._tensors) + 1, shape, dtype, strides, role))
-        return self._tensors[-1]
+    def _batch_norm(
+        self, x: Tensor, scale: Tensor, bias: Tensor, epsilon: float
+    ) -> tuple[Tensor, ...]:
+        expect(len(x.shape) > 1, f"{x} has no channel axis")
+        channels = with_axis((1,) * len(x.shape), 1, x.shape[1])
+        affine = (
+            self._parameter(scale, channels, x._order),
+            self._parameter(bias, channels, x._order),
+        )
+        return self._norm(NormMode.BATCH, x, *affine, epsilon, channels)
 
-    def _alias(self, tensor: Tensor, shape: Shape, strides: Shape) -> Tensor:
-        """The memory of `tensor` under another shape. A graph may use only one of the two."""
-        alias = Tensor(self, tensor._uid, shape, tensor.dtype, strides, tensor._role)
-        alias._name, alias._alignment = tensor._name, tensor._alignment
-        return alias
-
-    def _result(self, shape: Shape, like: Tensor, row_major: bool = False) -> Tensor:
-        order = range(len(shape)) if row_major else like._order
-        return self._new(shape, compute_dtype(like.dtype), packed_strides(shape, order), "virtual")
-
-    def _scalar(self, number: float, like: Tensor) -> Tensor:
-        ones = (1,) * len(like.shape)
-        tensor = self._new(ones, FLOAT64 if like.dtype == FLOAT64 else FLOAT32, ones, "scalar")
-        tensor._number = np.array(number, tensor.dtype)
-        return tensor
-
-    def _add(
-        self, name: str, kind: Kind, y: Tensor, settings: Mapping[Attr, Any], *more: Tensor
-    ) -> Tensor:
-        operation = Operation(name, kind, settings, (y, *more))
-        for x in operation.operands:
-            _check(x._graph is self, f"{x} belongs to another graph")
-            _check(
-                len(x.shape) == len(y.shape),
-                f"{name} needs operands of one rank, unlike {x}; add axes of size 1",
-            )
-        self._operations.append(operation)
-        return y
+    def _parameter(self, tensor: Tensor, shape: Shape, order: Shape | None = None) -> Tensor:
+        expect(
+            tensor._is_vector(math.prod(shape)),
+            f"{tensor} must hold {math.prod(shape)} elements, with no gaps",
+        )
+        return self._alias(tensor, shape, packed_strides(shape, order or range(len(shape))))
 
     def _pointwise(
         self,
@@ -401,7 +454,7 @@ class Graph:
         compute: DType | None = None,
     ) -> Tensor:
         tensors = [x for x in operands if isinstance(x, Tensor)]
-        _check(tensors, f"{name} needs a tensor")
+        expect(tensors, f"{name} needs a tensor")
         like = max(tensors, key=lambda x: math.prod(x.shape))
         try:
             shape = broadcast(*(x.shape for x in tensors))
@@ -457,6 +510,8 @@ class Graph:
         statistics = (
             [self._result(statistics_shape, x) for _ in range(2)] if statistics_shape else []
         )
+        for statistic in statistics:
+            statistic._fixed_dtype = statistic.dtype
         slots = Attr.OPERATION_NORM_FWD_MEAN_DESC, Attr.OPERATION_NORM_FWD_INV_VARIANCE_DESC
         self._add(
             f"{mode.name.lower()}_norm",
@@ -476,33 +531,18 @@ class Graph:
         )
         return y, *statistics
 
-    def _describe(self) -> list[Descriptor]:
-        described: dict[int, Descriptor] = {}
-
-        def resolve(setting: Any) -> Any:
-            if isinstance(setting, Tensor):
-                if setting._uid not in described:
-                    described[setting._uid] = setting._describe()
-                return described[setting._uid]
-            return Descriptor(*setting) if isinstance(setting, Nested) else setting
-
-        return [
-            Descriptor(op.kind, {name: resolve(setting) for name, setting in op.settings.items()})
-            for op in self._operations
-        ]
-
     @staticmethod
     def _dtype(dtype: DTypeLike) -> DType:
-        _check(np.dtype(dtype) in FLOATS, f"a tensor must hold floats, not {np.dtype(dtype)}")
+        expect(np.dtype(dtype) in FLOATS, f"a tensor must hold floats, not {np.dtype(dtype)}")
         return np.dtype(dtype)
 
     @staticmethod
     def _strides(shape: Shape, layout: LayoutName | Sequence[int]) -> Shape:
         if isinstance(layout, str):
-            _check(layout in ("row_major", "channels_last"), f"no layout is named {layout!r}")
+            expect(layout in ("row_major", "channels_last"), f"no layout is named {layout!r}")
             last = layout == "channels_last" and len(shape) > 2
             return packed_strides(shape, channels_last(len(shape)) if last else range(len(shape)))
-        _check(
+        expect(
             len(layout) == len(shape) and min(layout) > 0, f"{layout} are not strides for {shape}"
         )
         return tuple(layout)
@@ -512,7 +552,19 @@ class Graph:
         size: Sequence[int], stride: Sizes, dilation: Sizes, before: Sizes, after: Sizes | None
     ) -> ops.Window:
         fields = size, stride, dilation, before, before if after is None else after
-        return ops.Window(*(tuple(_per_axis(sizes, len(size))) for sizes in fields))
+        values = [tuple(_per_axis(sizes, len(size))) for sizes in fields]
+        expect(
+            size and min(map(min, values[:3])) > 0,
+            "a window's sizes, strides and dilations must be positive",
+        )
+        return ops.Window(*values)
+
+    @staticmethod
+    def _positions(window: ops.Window, spatial: Shape) -> Shape:
+        with suppress(ModelError):
+            if min(positions := window.positions(spatial)) > 0:
+                return positions
+        raise InputError(f"a window of {window.extent} does not fit in an input of {spatial}")
 
     @staticmethod
     def _convolution(window: ops.Window, y: Tensor, flip: bool) -> Nested:
@@ -547,11 +599,11 @@ class Graph:
 
     @staticmethod
     def _activation(function: str, parameter: float | None) -> tuple[str, dict[Attr, Any]]:
-        _check(
+        expect(
             function in ACTIVATIONS,
             f"no activation is named {function!r}: {', '.join(ACTIVATIONS)}",
         )
         stem, attribute, default = ACTIVATIONS[function]
-        _check(attribute or parameter is None, f"{function} takes no parameter")
+        expect(attribute or parameter is None, f"{function} takes no parameter")
         number = default if parameter is None else parameter
         return stem, {attribute: (Type.DOUBLE, number)} if attribute else {}

@@ -13,9 +13,10 @@ from onnx2cudnn._ir.types import (
     FLOAT64,
     NARROW_FLOATS,
 )
+from onnx2cudnn.cudnn._enums import Kind
 
 if TYPE_CHECKING:
-    from onnx2cudnn.cudnn._graph import Graph
+    from onnx2cudnn.cudnn._core import GraphCore
     from onnx2cudnn.cudnn._tensor import Tensor
 
 _ENTRY = re.compile(r"CUDNN_STATUS_(\w+); Reason: (.*)")
@@ -31,7 +32,7 @@ class Refusal(UnsupportedError):
 
     __module__ = "onnx2cudnn.cudnn"
 
-    def __init__(self, graph: Graph, log: str) -> None:
+    def __init__(self, graph: GraphCore, log: str) -> None:
         self.reasons = _distinct_reasons(log)
         self.advice = list(dict.fromkeys(_advice(graph, log)))
         sections = {
@@ -45,7 +46,7 @@ class Refusal(UnsupportedError):
         super().__init__("\n".join(itertools.chain(*lines)))
 
     @property
-    def summary(self) -> str:
+    def _summary(self) -> str:
         """The reasons and the advice on one line."""
         return "; ".join(self.reasons[:3] + self.advice)
 
@@ -64,22 +65,27 @@ def _distinct_reasons(log: str) -> list[str]:
     return list(dict.fromkeys(reasons)) or ["no engine supports it"]
 
 
-def _stored(graph: Graph) -> list[Tensor]:
-    return [x for x in graph._tensors if x._role in ("input", "output")]
+def _stored(graph: GraphCore) -> list[Tensor]:
+    return [x for x in graph._tensors if x._is_stored]
 
 
-def known_fault(graph: Graph) -> str | None:
+def known_fault(graph: GraphCore) -> str | None:
     """Graphs that cuDNN offers an engine for, which then faults the GPU or overflows an index."""
     for op in graph._operations:
-        if op.name == "attention" and any(x.dtype not in NARROW_FLOATS for x in op.operands[:3]):
+        if op.name == "attention" and any(
+            x.dtype not in NARROW_FLOATS for x in op.operands if x._is_stored
+        ):
             return "attention on tensors other than float16 or bfloat16 faults the GPU"
+    if all(op.kind == Kind.OPERATION_POINTWISE for op in graph._operations):
+        if len(merged := graph._merged_axes() or []) != 3 or merged[0]:
+            return "cuDNN's pointwise engine can leave results unwritten unless its operands form one matrix"
     for x in _stored(graph):
         if sum(s * (n - 1) for s, n in zip(x.strides, x.shape, strict=True)) >= 1 << 31:
             return f"{x._name} spans 2^31 elements or more, which not every engine can index"
     return None
 
 
-def _advice(graph: Graph, log: str) -> Iterator[str]:
+def _advice(graph: GraphCore, log: str) -> Iterator[str]:
     names = [op.name for op in graph._operations]
     stored, fused = _stored(graph), len(names) > 1
     heavy = [
@@ -111,13 +117,11 @@ def _advice(graph: Graph, log: str) -> Iterator[str]:
                 yield f"alignment: pad the channels to a multiple of {16 // x.dtype.itemsize}"
         if op.name.endswith("norm"):
             if others[0].dtype.itemsize > x.dtype.itemsize and fused:
-                yield f"type: give a fused norm's scale and bias the type of its input"
+                yield "type: give a fused norm's scale and bias the type of its input"
             elif fused:
                 yield "pattern: a norm fuses only with an add before it"
-    if not heavy and any(len(x.shape) != 3 for x in stored):
-        yield "rank: reshape pointwise operands to rank 3, or to rank 4 with channels last"
+    if not heavy and "one matrix" in log:
+        yield "layout: give pointwise operands one dense layout, and broadcast along only the first or the last axes"
     for x in stored:
         if all(stride != 1 for stride in x.strides):
             yield f"layout: {x._name} needs an axis with stride 1"
-        if x._alignment < 16:
-            yield f"alignment: {x._name} must start on a multiple of 16 bytes"

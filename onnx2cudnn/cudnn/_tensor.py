@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias, cast
 
 from onnx2cudnn._ir.types import (
     Array,
     DType,
     Shape,
+    with_rank,
 )
 from onnx2cudnn.cudnn._enums import Attr, Kind, Type
 from onnx2cudnn.cudnn._library import Descriptor, data_type
 
 if TYPE_CHECKING:
+    from onnx2cudnn.cudnn._core import GraphCore
     from onnx2cudnn.cudnn._graph import Graph
 
 Role: TypeAlias = Literal["input", "output", "virtual", "scalar"]
@@ -25,12 +29,12 @@ class Tensor:
     __module__ = "onnx2cudnn.cudnn"
 
     def __init__(
-        self, graph: Graph, uid: int, shape: Shape, dtype: DType, strides: Shape, role: Role
+        self, graph: GraphCore, uid: int, shape: Shape, dtype: DType, strides: Shape, role: Role
     ) -> None:
         self.shape, self.dtype, self.strides = shape, dtype, strides
-        self._graph, self._uid, self._role = graph, uid, role
+        self._graph, self._uid, self._role = cast("Graph", graph), uid, role
         self._name = f"t{uid}"
-        self._alignment = 16
+        self._fixed_dtype: DType | None = None  # the only type that it can be stored as
         self._number: Array | None = None  # a scalar's value, which cuDNN reads from the host
 
     def __add__(self, other: Tensor | float) -> Tensor:
@@ -60,15 +64,30 @@ class Tensor:
             sorted(range(len(self.shape)), key=lambda i: (-self.strides[i], self.shape[i] == 1))
         )
 
-    def _describe(self) -> Descriptor:
+    @property
+    def _is_stored(self) -> bool:
+        return self._role in ("input", "output")
+
+    def _is_packed(self, order: Sequence[int]) -> bool:
+        packed = zip(self.shape, self.strides, packed_strides(self.shape, order), strict=True)
+        return all(size == 1 or stride == wanted for size, stride, wanted in packed)
+
+    def _is_vector(self, size: int) -> bool:
+        return math.prod(self.shape) == size and self._is_packed(range(len(self.shape)))
+
+    def _describe(self, merged_axes: list[list[int]] | None) -> Descriptor:
+        shape, strides = self.shape, self.strides
+        if merged_axes:
+            shape = tuple(math.prod(self.shape[axis] for axis in run) for run in merged_axes)
+            strides = packed_strides(shape, range(len(shape)))
         return Descriptor(
             Kind.TENSOR,
             {
                 Attr.TENSOR_DATA_TYPE: data_type(self.dtype),
-                Attr.TENSOR_DIMENSIONS: list(self.shape),
-                Attr.TENSOR_STRIDES: list(self.strides),
+                Attr.TENSOR_DIMENSIONS: list(shape),
+                Attr.TENSOR_STRIDES: list(strides),
                 Attr.TENSOR_UNIQUE_ID: self._uid,
-                Attr.TENSOR_BYTE_ALIGNMENT: self._alignment,
+                Attr.TENSOR_BYTE_ALIGNMENT: 16,
                 Attr.TENSOR_IS_VIRTUAL: (Type.BOOLEAN, self._role == "virtual"),
                 Attr.TENSOR_IS_BY_VALUE: (Type.BOOLEAN, self._role == "scalar"),
             },
@@ -82,3 +101,12 @@ def packed_strides(shape: Shape, order: Sequence[int], given: Shape | None = Non
         strides[axis] = given[axis] if given and shape[axis] > 1 else step
         step = max(step, strides[axis] * shape[axis])
     return tuple(strides)
+
+
+def broadcast_runs(
+    shape: Shape, order: Sequence[int], operands: Sequence[Shape]
+) -> list[list[int]]:
+    """The axes of `shape`, outermost first, in runs that every operand broadcasts alike."""
+    aligned = [with_rank(operand, len(shape)) for operand in operands]
+    axes = (axis for axis in order if shape[axis] > 1)
+    return [list(run) for _, run in itertools.groupby(axes, lambda i: [s[i] > 1 for s in aligned])]

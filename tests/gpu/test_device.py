@@ -24,6 +24,24 @@ def test_tensors_stay_on_the_device():
     np.testing.assert_array_equal(again.numpy(), x.cpu().numpy())
 
 
+def test_tensors_that_keep_their_addresses_are_used_in_place():
+    torch = pytest.importorskip("torch")
+    body = "y = Neg(x) flat = Flatten<axis=0>(y) a, b = Split<num_outputs=2>(y) z = Exp(b)"
+    x = torch.empty(4, 8, device="cuda")
+    with Session(parse("float[4,8] x", body, "y flat b z"), device="cuda") as session:
+        for _ in range(12):
+            got = session.run({"x": x.normal_()})
+            for name, expected in {
+                "y": -x,
+                "flat": -x.view(1, 32),
+                "b": -x[2:],
+                "z": (-x[2:]).exp(),
+            }.items():
+                assert_close(got[name].numpy(), expected.cpu().numpy(), 1e-6)
+        (entry,) = session._runner._entries.values()
+        assert entry.executable._in_place
+
+
 def test_a_gpu_that_is_not_there():
     with pytest.raises(DeviceError, match="there is no cuda:99"):
         Session(parse("float[3] x", "y = Neg(x)"), device="cuda:99")
@@ -55,8 +73,29 @@ ATTENTION = "t = Transpose<perm=[0,1,3,2]>(k) s = MatMul(q, t) m = Add(s, mask) 
         parse(
             "float[2,3,70,16] q, float[2,3,90,16] k, float[2,3,90,24] v, float[90] mask", ATTENTION
         ),
+        parse(
+            "float[2,72,9,7] x",
+            "c = Conv<pads=[1,0,1,2], strides=[1,2]>(x, w, b) y = Elu(c)",
+            weights="float[40,72,3,3] w, float[40] b",
+        ),
+        parse(
+            "float[1,4,33,20] x",
+            "y = Conv<pads=[3,3,3,3], strides=[2,2]>(x, w)",
+            weights="float[24,4,7,7] w",
+        ),
+        parse(
+            "float[3,24,300] x, float[3,48,1] s",
+            "c = Conv(x, w) y = Mul(c, s)",
+            weights="float[48,24,1] w",
+        ),
+        parse("float[1,1000] x", "y = MatMul(x, w)", weights="float[1000,136] w"),
+        parse(
+            "float[2,99,520] x, float[2,99,264] r",
+            "m = MatMul(x, w) y = Add(m, r)",
+            weights="float[520,264] w",
+        ),
     ],
-    ids=["depthwise", "strided", "attention"],
+    ids=["depthwise", "strided", "attention", "conv", "stem", "pointwise", "vector", "matmul"],
 )
 def test_every_variant_that_tuning_may_pick_is_right(model):
     inputs = random_inputs(model)

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from functools import cached_property
 
 from onnx2cudnn._backends.base import Declined, Effort, Plan
+from onnx2cudnn._backends.cudnn import recurrent
 from onnx2cudnn._backends.cudnn.translation import Translation
 from onnx2cudnn._backends.kernels.attention import empty_row_filler
 from onnx2cudnn._backends.kernels.backend import KernelBackend
@@ -48,12 +49,15 @@ class CudnnBackend:
             self._idle_handles.append(handle)
 
     def build(self, partition: Partition, effort: Effort) -> list[Plan]:
+        if isinstance(partition.nodes[0].op, ops.Recurrent):
+            with self._borrowed_handle() as handle:
+                return recurrent.plans(partition, effort, self._exact, handle, lambda: self._handle)
         translation = Translation(partition)
         with self._borrowed_handle() as handle:
             try:
                 built = self._build(translation, handle, effort)
             except Refusal as refusal:
-                raise Declined(f"cuDNN refused it: {refusal.summary}") from None
+                raise Declined(f"cuDNN refused it: {refusal._summary}") from None
         plans = [
             Plan(
                 str(engine),
@@ -72,7 +76,9 @@ class CudnnBackend:
     def _build(
         self, translation: Translation, handle: Handle, effort: Effort
     ) -> list[tuple[Engine, ExecutionPlan]]:
-        graph, built, failures = translation.graph, [], []
+        graph = translation.graph
+        built: list[tuple[Engine, ExecutionPlan]] = []
+        failures: list[str] = []
         compiled, most = 0, 4 * effort.candidates
         for engine in engines(graph, handle, exact=self._exact, most=64 if self._exact else most):
             if engine.compiles and not effort.specialise and not failures:

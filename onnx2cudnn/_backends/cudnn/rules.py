@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Callable
 
@@ -25,6 +24,7 @@ from onnx2cudnn._ir.types import (
 from onnx2cudnn._options import Options
 from onnx2cudnn._partition.partition import Partition
 from onnx2cudnn.cudnn._graph import ACTIVATIONS, ARITHMETIC
+from onnx2cudnn.cudnn._tensor import broadcast_runs
 
 FUNCTION_NAMES = {name: name for name in (*ARITHMETIC, *ACTIVATIONS)} | {
     "silu": "swish",
@@ -50,6 +50,8 @@ def is_depthwise(node: Node) -> bool:
 def objection(partition: Partition, options: Options) -> str | None:
     """Why cuDNN will not run `partition`, or None where it is expected to."""
     anchor = partition.anchor
+    if anchor and isinstance(anchor.op, ops.Recurrent):
+        return None
     check = _ANCHORS.get(type(anchor.op)) if anchor else _chain_objection
     if check is None:
         return f"cuDNN has no engine for {(anchor or partition.nodes[0]).op.name}"
@@ -109,18 +111,9 @@ def _chain_objection(partition: Partition, options: Options) -> str | None:
         x.shape == y.shape for x in partition.nodes[0].inputs
     ):
         return "cuDNN's pointwise engine broadcasts only against a full-size operand"
-    if len(broadcast_groups(partition)) > 2:
+    if len(broadcast_runs(y.shape, y.layout.order, [x.shape for x in partition.inputs])) > 2:
         return "cuDNN's pointwise engine is reliable only on matrices, and these operands need more axes"
     return None
-
-
-def broadcast_groups(partition: Partition) -> list[list[int]]:
-    """A pointwise chain's axes, outermost first, in runs that every operand broadcasts alike."""
-    y = partition.outputs[0]
-    shapes = [with_rank(x.shape, y.rank) for x in partition.inputs]
-    axes = (axis for axis in y.layout.order if y.shape[axis] > 1)
-    runs = itertools.groupby(axes, lambda axis: [shape[axis] > 1 for shape in shapes])
-    return [list(run) for _, run in runs]
 
 
 def _tail_objection(partition: Partition) -> str | None:
@@ -228,11 +221,42 @@ def _attention_objection(partition: Partition, options: Options) -> str | None:
     return None
 
 
+def _statistics_objection(partition: Partition, options: Options) -> str | None:
+    (node,) = partition.nodes
+    assert isinstance(node.op, ops.NormWithStatistics)
+    (x, *affine), axes = node.inputs, node.op.axes
+    shape = (
+        node.op.reduced(x.shape) if node.op.over_batch else with_rank(x.shape[axes[0] :], x.rank)
+    )
+    if any(
+        p not in partition.inputs
+        or with_rank(p.shape, x.rank) != shape
+        or not p.layout.is_dense(p.shape)
+        for p in affine
+    ):
+        return "cuDNN's norm needs a dense scale and bias of full size"
+    orders = [tuple(range(x.rank)), *[channels_last(x.rank)] * node.op.over_batch]
+    if len(partition.inputs) < 3 or not any(
+        all(v.layout.is_dense(v.shape, order) for v in (x, node.output)) for order in orders
+    ):
+        return "cuDNN's norm needs distinct, dense operands"
+    if node.op.over_batch and x.shape[1] * x.layout.dtype.itemsize % 16:
+        return "cuDNN's batch norm needs channels that fill a multiple of 16 bytes"
+    if node.op.over_batch and (
+        x.size == x.shape[1]
+        or x.layout.dtype != node.output.layout.dtype
+        or any(p.layout.dtype != FLOAT32 for p in affine)
+    ):
+        return "cuDNN's batch norm needs several values a channel, float32 parameters, and no change of type"
+    return None
+
+
 _ANCHORS: dict[type[ops.Op], Callable[[Partition, Options], str | None]] = {
     ops.Conv: _conv_objection,
     ops.ConvTranspose: _conv_objection,
     ops.MatMul: _matmul_objection,
     ops.Pool: _pool_objection,
     ops.Norm: _norm_objection,
+    ops.NormWithStatistics: _statistics_objection,
     ops.Attention: _attention_objection,
 }

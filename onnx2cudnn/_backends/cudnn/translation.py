@@ -22,7 +22,6 @@ from onnx2cudnn._ir.types import (
 )
 from onnx2cudnn._partition.partition import Partition
 from onnx2cudnn._passes.layout import matrix_strides
-from onnx2cudnn.cudnn._enums import NormMode
 from onnx2cudnn.cudnn._graph import ARITHMETIC
 from onnx2cudnn.cudnn._tensor import packed_strides
 
@@ -80,13 +79,11 @@ class Translation:
         return self.graph.activation(name, *operands)
 
     def _chain(self) -> Form:
-        rank, groups = self._partition.outputs[0].rank, rules.broadcast_groups(self._partition)
+        y = self._partition.outputs[0]
 
         def form(x: Value) -> tuple[Shape, Shape]:
-            sizes = with_rank(x.shape, rank)
-            return _row_major(
-                with_rank(tuple(math.prod(sizes[i] for i in run) for run in groups), 3)
-            )
+            shape = with_rank(x.shape, y.rank) or (1,)
+            return shape, packed_strides(shape, y.layout.order or (0,))
 
         return form
 
@@ -164,10 +161,32 @@ class Translation:
             data = self._input(x, form)
         scale = self._input(affine.scale, form, dtype)
         bias = self._input(affine.bias, form, dtype) if affine.bias else None
-        mode = NormMode.LAYER if op.centred else NormMode.RMS
-        (self._results[self._partition.outputs[-1]],) = self.graph._norm(
-            mode, data, scale, bias, op.epsilon
+        geometry: dict[str, Any] = {"axis": 1, "epsilon": op.epsilon}
+        self._results[self._partition.outputs[-1]] = (
+            self.graph.layer_norm(data, scale, bias, **geometry)[0]
+            if op.centred
+            else self.graph.rms_norm(data, scale, bias, **geometry)
         )
+        return form
+
+    def _norm_with_statistics(self, node: Node) -> Form:
+        op, x = node.op, node.inputs[0]
+        assert isinstance(op, ops.NormWithStatistics)
+        order = range(4) if x.layout.is_dense(x.shape) else channels_last(4)
+
+        def form(value: Value) -> tuple[Shape, Shape]:
+            sizes = with_rank(value.shape, x.rank)
+            if not op.over_batch:
+                return _row_major((math.prod(sizes[: op.axes[0]]), math.prod(sizes[op.axes[0] :])))
+            shape = (*sizes[:2], math.prod(sizes[2:-1]), math.prod(sizes[2:][-1:]))
+            return shape, packed_strides(shape, order)
+
+        data, scale, bias = (self._input(operand, form) for operand in node.inputs)
+        if op.over_batch:
+            results = self.graph._batch_norm(data, scale, bias, op.epsilon)
+        else:
+            results = self.graph.layer_norm(data, scale, bias, epsilon=op.epsilon, statistics=True)
+        self._results.update(zip(node.outputs, results, strict=True))
         return form
 
     def _attention(self, node: Node) -> Form:
@@ -193,5 +212,6 @@ _ANCHORS: dict[type[ops.Op], Callable[[Translation, Node], Form]] = {
     ops.Pool: Translation._windowed,
     ops.MatMul: Translation._matmul,
     ops.Norm: Translation._norm,
+    ops.NormWithStatistics: Translation._norm_with_statistics,
     ops.Attention: Translation._attention,
 }

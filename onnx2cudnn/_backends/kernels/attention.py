@@ -28,7 +28,7 @@ def warp_counts(node: Node, specialised: bool) -> list[int]:
 
 
 def generate(partition: Partition, specialised: bool, warps: int) -> Generated:
-    node, source = partition.nodes[0], Source(partition, specialised, "attention")
+    node, source = partition.nodes[0], Source(partition, specialised, "mma", "attention")
     op, (q, k, v, *mask) = node.op, node.inputs
     assert isinstance(op, ops.Attention)
     batch, heads, queries, _ = q.shape
@@ -55,7 +55,7 @@ def generate(partition: Partition, specialised: bool, warps: int) -> Generated:
 
 def empty_row_filler(partition: Partition, specialised: bool) -> Generated:
     """Follows cuDNN's attention, which sees a finite mask and so averages over hidden keys."""
-    node, source = partition.nodes[0], Source(partition, specialised, "attention")
+    node, source = partition.nodes[0], Source(partition, specialised, "mma", "attention")
     assert isinstance(node.op, ops.Attention)
     mask, y = node.inputs[3], node.output
     sizes = map(source.size, (*mask.shape[:3], *y.shape[:3], mask.shape[3], y.shape[3]))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onnx2cudnn._backends.base import Effort, Plan
-from onnx2cudnn._backends.kernels import attention, depthwise, mapping, rows
+from onnx2cudnn._backends.kernels import attention, depthwise, mapping, product, rows
 from onnx2cudnn._backends.kernels.source import Generated, Operand
 from onnx2cudnn._device.gpu import Launch, Stream
 from onnx2cudnn._device.kernel import load_kernel, nvrtc_version
@@ -19,7 +19,7 @@ from onnx2cudnn._ir.types import (
 from onnx2cudnn._partition.partition import Partition
 
 
-def generate(partition: Partition, effort: Effort) -> list[Generated]:
+def generate(partition: Partition, effort: Effort, architecture: int = 90) -> list[Generated]:
     """The variants worth timing, likeliest first."""
     node, specialised = partition.anchor, effort.specialise
     if node and isinstance(node.op, ops.RowOp):
@@ -30,6 +30,11 @@ def generate(partition: Partition, effort: Effort) -> list[Generated]:
     if node and depthwise.accepts(node):
         tiles = depthwise.tiles(node, specialised)[: effort.candidates]
         return [depthwise.generate(partition, specialised, tile) for tile in tiles]
+    if node and specialised and architecture >= 80 and (problem := product.problem_of(node)):
+        tilings = product.tilings(problem, clusters=architecture >= 90)[
+            : -(-effort.candidates // 2)
+        ]
+        return [product.generate(partition, problem, tiling) for tiling in tilings]
     return [mapping.generate(partition, specialised)]
 
 
@@ -42,10 +47,10 @@ class KernelBackend:
         self._fault[:] = 0
 
     def build(self, partition: Partition, effort: Effort) -> list[Plan]:
-        return [*map(self.plan, generate(partition, effort))]
+        return [*map(self.plan, generate(partition, effort, self._stream.gpu.architecture))]
 
     def plan(self, generated: Generated) -> Plan:
-        kernel = load_kernel(self._stream.gpu, generated.code)
+        kernel = load_kernel(self._stream.gpu, generated.code, generated.shared_bytes)
 
         def bind(addresses: Sequence[int], workspace: int) -> Launch:
             own = {"fault": self._fault_memory.address, "workspace": workspace}

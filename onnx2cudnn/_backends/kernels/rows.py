@@ -44,6 +44,7 @@ class _RowKernel:
         self.within = runs(x.shape, (i for i in order if i in self.op.axes), partition.operands)
         self.across = runs(x.shape, (i for i in order if i not in self.op.axes), partition.operands)
         self.lanes_in_row = not order or order[-1] in self.op.axes
+        self.axis: int | None
         innermost = (self.within if self.lanes_in_row else self.across)[-1:]
         self.axis, self.width = (
             (innermost[0].axis, vector_width(source, innermost[0].size)) if innermost else (None, 1)
@@ -93,13 +94,14 @@ class _RowKernel:
             self._reduce(self.op)
         else:
             self._hold()
-            result = self._norm(self.op) if isinstance(self.op, ops.Norm) else self._softmax()
+            result = self._softmax() if isinstance(self.op, ops.Softmax) else self._norm()
             with self._elements() as lanes:
                 lanes.known[self.node.output] = lanes.declare(
-                    self.kind, result(f"{lanes.get(self.x)}[l]")
+                    self.kind, result(*(f"{lanes.get(x)}[l]" for x in self.node.inputs))
                 )
                 for y in source.partition.outputs:
-                    lanes.store(y)
+                    if y not in self.node.outputs[1:]:
+                        lanes.store(y)
         return source.finish(self.op.name, -(-self.rows // rows_per_block), self.threads)
 
     @contextmanager
@@ -163,16 +165,24 @@ class _RowKernel:
             self.row.known[self.node.output] = self.row.declare(self.kind, total)
             self.row.store(self.source.partition.outputs[0])
 
-    def _softmax(self) -> Callable[[str], str]:
+    def _softmax(self) -> Callable[..., str]:
         peak = self._combine("max")
         total = self._combine("add", lambda x: f"quick_exp({x} - {peak})")
         factor = self._per_row(f"1 / {total}")
         return lambda x: f"quick_exp({x} - {peak}) * {factor}"
 
-    def _norm(self, op: ops.Norm) -> Callable[[str], str]:
-        mean = self._mean() if op.centred else "0"
+    def _norm(self) -> Callable[..., str]:
+        op = self.op
+        assert isinstance(op, ops.Norm | ops.NormWithStatistics)
+        mean = "0" if op.name == "rmsnorm" else self._mean()
         variance = self._mean(lambda x: f"({x} - {mean}) * ({x} - {mean})")
         factor = self._per_row(
             f"rsqrt({variance} + {self.source.number(op.epsilon, self.x.dtype)})"
         )
-        return lambda x: f"({x} - {mean}) * {factor}"
+        if isinstance(op, ops.Norm):
+            return lambda x: f"({x} - {mean}) * {factor}"
+        with self.source.block(f"if ({self.member} == 0)"):
+            for y, statistic in zip(self.node.outputs[1:], (mean, factor), strict=True):
+                self.row.known[y] = self.row.declare(self.kind, statistic)
+                self.row.store(y)
+        return lambda x, scale, bias: f"({x} - {mean}) * {factor} * {scale} + {bias}"

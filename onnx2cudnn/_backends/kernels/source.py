@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.types import (
@@ -23,6 +24,8 @@ from onnx2cudnn._ir.types import (
     compute_dtype,
 )
 from onnx2cudnn._partition.partition import Partition
+
+_MOST_PREFETCHED = 8 << 20
 
 
 class Operand(NamedTuple):
@@ -41,6 +44,7 @@ class Generated:
     code: str
     blocks: int
     threads: int
+    shared_bytes: int
     arguments: tuple[Argument, ...]
     restaged: Mapping[int, Layout]
     workspace_bytes: int
@@ -68,6 +72,7 @@ class Source:
         self.workspace_bytes = 0
         self._headers = ("memory", "functions", *headers)
         self._parameters: dict[str, Argument] = {}
+        self._declarations: list[str] = []
         self._lines: list[str] = []
         self._names = itertools.count()
         self._depth = 1
@@ -78,6 +83,10 @@ class Source:
     def name(self, stem: str = "v") -> str:
         return f"{stem}{next(self._names)}"
 
+    def declare(self, text: str) -> None:
+        """Adds code before the kernel."""
+        self._declarations.append(text)
+
     def line(self, text: str) -> None:
         self._lines.append("  " * self._depth + text)
 
@@ -86,12 +95,12 @@ class Source:
         return name
 
     @contextmanager
-    def block(self, opening: str) -> Iterator[None]:
+    def block(self, opening: str, closing: str = "}") -> Iterator[None]:
         self.line(f"{opening} {{")
         self._depth += 1
         yield
         self._depth -= 1
-        self.line("}")
+        self.line(closing)
 
     def size(self, number: int) -> str:
         if self.specialised:
@@ -139,19 +148,49 @@ class Source:
             index = self.let(f"Count({index}) / {divisor}")
         return [index, *reversed(coordinates)][: len(sizes)]
 
-    def finish(self, label: str, blocks: int, threads: int) -> Generated:
+    def finish(
+        self,
+        label: str,
+        blocks: int,
+        threads: int,
+        shared_bytes: int = 0,
+        cluster: int = 1,
+        awaits: bool = True,
+    ) -> Generated:
+        """Unless the kernel `awaits` its predecessor at the start, its own code must."""
+        prefetches = [*self._prefetches()]
+        attributes = f"__launch_bounds__({threads})" + f" __cluster_dims__({cluster})" * (
+            cluster > 1
+        )
         code = "\n".join(
             [
                 *map(_header, self._headers),
                 f"using Index = i{self._index_bits};",
                 f"using Count = u{self._index_bits};",
-                f'extern "C" __global__ __launch_bounds__({threads}) void run({", ".join(self._parameters)}) {{',
-                "  await_predecessor();",
+                *self._declarations,
+                f'extern "C" __global__ void {attributes} run({", ".join(self._parameters)}) {{',
+                *prefetches,
+                "  await_predecessor();" * awaits,
                 *self._lines,
                 "}",
             ]
         )
         arguments = tuple(self._parameters.values())
         return Generated(
-            label, code, blocks, threads, arguments, self.restaged, self.workspace_bytes
+            label,
+            code,
+            blocks,
+            threads,
+            shared_bytes,
+            arguments,
+            self.restaged,
+            self.workspace_bytes,
         )
+
+    def _prefetches(self) -> Iterator[str]:
+        anchor = self.partition.anchor
+        table = anchor.inputs[0] if anchor and anchor.op.kind == "gather" else None
+        for x in self.partition.inputs if self.specialised else ():
+            if isinstance(x, Weight) and x is not table:
+                if (nbytes := x.size * x.layout.dtype.itemsize) <= _MOST_PREFETCHED:
+                    yield f"  prefetch({self.pointer(x)}, {nbytes});"

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Literal, TypeAlias
 
+from onnx2cudnn._errors import UnsupportedError
+from onnx2cudnn._importer.files import element_type
 from onnx2cudnn._importer.lowerings.reductions import lp_norm
 from onnx2cudnn._importer.registry import lowers
 from onnx2cudnn._importer.tracer import Tracer
@@ -40,18 +42,34 @@ def batch_norm(
     epsilon: float = 1e-5,
     momentum: float = 0.9,
     spatial: int = 1,
-    training_mode: Literal[0] = 0,
-) -> Value:
-    if x.rank == 1:
-        return b.squeeze(
-            batch_norm(b, b.unsqueeze(x, 1), scale, bias, mean, variance, epsilon=epsilon), 1
-        )
-    scale, bias, mean, variance = (
-        b.cast(_per_channel(b, p, x) if spatial else p, compute_dtype(x.dtype))
+    training_mode: int = 0,
+    wanted: tuple[bool, ...] = (),
+) -> tuple[Value, ...]:
+    if not training_mode and any(wanted[1:]):
+        raise UnsupportedError("training outputs need training_mode=1, which opset 14 brought")
+    channels = b.unsqueeze(x, 1) if x.rank == 1 else x
+    gain, shift, *running = (
+        b.cast(_per_channel(b, p, channels) if spatial else p, compute_dtype(x.dtype))
         for p in (scale, bias, mean, variance)
     )
-    factor = b.div(scale, b.apply("sqrt", b.add(variance, epsilon)))
-    return _affine(b, x, factor, b.sub(bias, b.mul(mean, factor)))
+    if not training_mode:
+        factor = b.div(gain, b.apply("sqrt", b.add(running[1], epsilon)))
+        return (
+            b.reshape(
+                _affine(b, channels, factor, b.sub(shift, b.mul(running[0], factor))), x.shape
+            ),
+        )
+    op = ops.NormWithStatistics((0, *range(2, channels.rank)), epsilon, over_batch=True)
+    y, batch_mean, inverse_deviation = b.emit_all(op, channels, gain, shift)
+    batch = batch_mean, b.apply("relu", b.sub(b.apply("pow", inverse_deviation, -2), epsilon))
+    updated = (
+        b.cast(
+            b.reshape(b.add(b.mul(new, 1 - momentum), b.mul(old, momentum)), given.shape),
+            given.dtype,
+        )
+        for given, old, new in zip((mean, variance), running, batch, strict=True)
+    )
+    return b.reshape(y, x.shape), *updated
 
 
 @lowers("LayerNormalization")
@@ -67,7 +85,11 @@ def layer_norm(
     wanted: tuple[bool, ...] = (),
 ) -> tuple[Value, ...]:
     axes = tuple(range(x.axis(axis), x.rank))
-    return (_affine(b, b.emit(ops.Norm(axes, epsilon), x), scale, bias),)
+    if not any(wanted[1:]):
+        return (_affine(b, b.emit(ops.Norm(axes, epsilon), x), scale, bias),)
+    op = ops.NormWithStatistics(axes, epsilon, over_batch=False)
+    y, *statistics = b.emit_all(op, x, scale, bias or b.full(scale.shape, 0, scale.dtype))
+    return y, *(b.cast(statistic, element_type(stash_type)) for statistic in statistics)
 
 
 @lowers("RMSNormalization")

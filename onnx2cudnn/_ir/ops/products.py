@@ -55,7 +55,7 @@ class Attention(Op):
         if mask is not None:
             scores = scores + mask
         if self.causal:
-            scores = np.where(np.tri(*scores.shape[2:], dtype=bool), scores, -np.inf)
+            scores = np.where(np.tri(*scores.shape[2:], dtype=np.bool_), scores, -np.inf)
         weights = softmax(scores, (3,))
         if self.empty_rows and mask is not None:
             empty = (mask == self.HIDDEN).all(3, keepdims=True)

@@ -18,6 +18,13 @@ from onnx2cudnn._ir.types import (
 
 Cell: TypeAlias = Literal["relu", "tanh", "lstm", "gru"]
 GATES: dict[Cell, int] = {"relu": 1, "tanh": 1, "lstm": 4, "gru": 3}
+# ONNX's gates in the order that `Recurrent` has them.
+GATE_ORDER: dict[Cell, list[int]] = {
+    "relu": [0],
+    "tanh": [0],
+    "lstm": [0, 2, 3, 1],
+    "gru": [1, 0, 2],
+}
 
 
 @dataclass(frozen=True)

@@ -80,8 +80,8 @@ class Conv(Op):
         positions = self.window.positions(x.shape[2:])
         padded = self.window.padded(x, 0)
         w = w.reshape(self.groups, w.shape[0] // self.groups, *w.shape[1:]).swapaxes(1, 2)
-        y = sum(_mix(padded[met], w[..., *tap]) for tap, met in self.window.taps(positions))
-        return np.moveaxis(y, -1, 1)
+        y: Any = sum(_mix(padded[met], _tap(w, tap)) for tap, met in self.window.taps(positions))
+        return np.moveaxis(np.asarray(y), -1, 1)
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ class ConvTranspose(Op):
         y = np.zeros((len(x), *self._uncut(x.shape), w.shape[1] * self.groups), x.dtype)
         w = w.reshape(self.groups, w.shape[0] // self.groups, *w.shape[1:])
         for tap, met in self.window.taps(x.shape[2:]):
-            y[met] += _mix(np.moveaxis(x, 1, -1), w[..., *tap])
+            y[met] += _mix(np.moveaxis(x, 1, -1), _tap(w, tap))
         cuts = [(0, 0), *zip(self.window.before, self.window.after, strict=True), (0, 0)]
         y = np.pad(y, [(max(-a, 0), max(-b, 0)) for a, b in cuts])
         kept = (slice(max(a, 0), n - max(b, 0)) for (a, b), n in zip(cuts, y.shape, strict=True))
@@ -116,6 +116,10 @@ class ConvTranspose(Op):
     def _uncut(self, shape: Shape) -> Shape:
         axes = zip(shape[2:], self.window.strides, self.window.extent, strict=True)
         return tuple((n - 1) * stride + extent for n, stride, extent in axes)
+
+
+def _tap(w: Any, tap: Shape) -> Any:
+    return w[..., *tap]
 
 
 def _mix(x: Array, w: Array) -> Any:
@@ -129,7 +133,7 @@ def _mix(x: Array, w: Array) -> Any:
 
 @dataclass(frozen=True)
 class Pool(Op):
-    """`mean` divides by the window's size, and `mean_inside` by its elements that are not padding."""
+    """`mean` divides by the window's size, and `mean_inside` leaves the padding out."""
 
     kind = "pool"
     window: Window

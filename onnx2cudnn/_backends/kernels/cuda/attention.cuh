@@ -31,33 +31,6 @@ void fill_empty_rows(Heads<const float> mask, Heads<T> out, int mask_batches, in
 
 #if __CUDA_ARCH__ >= 800
 
-#define MMA(T, name)                                                                            \
-  inline void multiply_add(T, float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {               \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." name "." name ".f32"                           \
-        " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                                \
-        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                        \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                        \
-  }                                                                                             \
-  inline u32 pack(T, float low, float high) {                                                   \
-    u32 pair;                                                                                   \
-    asm("cvt.rn." name "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));                \
-    return pair;                                                                                \
-  }
-MMA(f16, "f16")
-MMA(bf16, "bf16")
-
-inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
-
-template <bool TRANSPOSED>
-void load_matrices(u32 (&r)[4], const void* row) {
-  if (TRANSPOSED)
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(shared_address(row)) : "memory");
-  else
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(shared_address(row)) : "memory");
-}
-
 // Starts copying a tile of keys or values. Whatever lies past `rows` or WIDTH becomes zero.
 template <int WIDTH, int THREADS, class T, int TILE, int PITCH>
 void fetch_tile(T (&tile)[TILE][PITCH], const T* first, i64 row_stride, int rows) {
@@ -66,8 +39,7 @@ void fetch_tile(T (&tile)[TILE][PITCH], const T* first, i64 row_stride, int rows
     int chunk = round * THREADS + threadIdx.x, row = chunk / CHUNKS, column = chunk % CHUNKS * 8;
     if (row >= TILE) break;
     bool inside = row < rows && column < WIDTH;
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(&tile[row][column])),
-                 "l"(inside ? first + row * row_stride + column : first), "r"(inside ? 16 : 0) : "memory");
+    start_copy<16>(&tile[row][column], inside ? first + row * row_stride + column : first, inside);
   }
 }
 
@@ -95,7 +67,7 @@ void attend(Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<const fl
     int stage = start / TILE % 2, shared_head = head / heads_per_key;
     fetch_tile<KEY_WIDTH, WARPS * 32>(key_tiles[stage], k.at(batch, shared_head, start), k.row_stride, keys - start);
     fetch_tile<VALUE_WIDTH, WARPS * 32>(value_tiles[stage], v.at(batch, shared_head, start), v.row_stride, keys - start);
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    commit_copies();
   };
   fetch(0);
 
@@ -109,8 +81,7 @@ void attend(Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<const fl
 
   float sums[V_STEPS * 2][4] = {}, peak[2] = {-INF, -INF}, total[2] = {};
   for (int start = 0; start < end; start += TILE) {
-    asm volatile("cp.async.wait_group 0;" ::: "memory");
-    __syncthreads();
+    await_copies<0>();
     if (start + TILE < end) fetch(start + TILE);
     if (warp_start >= queries) continue;
     int stage = start / TILE % 2;

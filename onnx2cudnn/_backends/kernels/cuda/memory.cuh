@@ -84,3 +84,9 @@ inline i64 checked_index(i64 index, i64 size, i64* fault) {
   fault[0] = 1, fault[1] = index, fault[2] = size;
   return 0;
 }
+
+// Starts bringing weights into L2, which needs nothing from the kernel ahead.
+inline void prefetch(const void* weights, u32 bytes) {
+  for (u64 at = (u64(blockIdx.x) * blockDim.x + threadIdx.x) * 128; at < bytes; at += u64(gridDim.x) * blockDim.x * 128)
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(weights) + at));
+}

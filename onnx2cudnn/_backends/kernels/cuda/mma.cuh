@@ -1,0 +1,52 @@
+// Tensor core instructions, and the asynchronous copies that feed them.
+
+#if __CUDA_ARCH__ >= 800
+
+#define MMA(T, name)                                                                            \
+  inline void multiply_add(T, float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {               \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." name "." name ".f32"                           \
+        " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                                \
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                        \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                        \
+  }                                                                                             \
+  inline u32 pack(T, float low, float high) {                                                   \
+    u32 pair;                                                                                   \
+    asm("cvt.rn." name "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));                \
+    return pair;                                                                                \
+  }
+MMA(f16, "f16")
+MMA(bf16, "bf16")
+
+inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+template <bool TRANSPOSED>
+void load_matrices(u32 (&r)[4], const void* row) {
+  if (TRANSPOSED)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(shared_address(row)) : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(shared_address(row)) : "memory");
+}
+
+// Starts copying BYTES to shared memory, or zeros unless `inside`. REUSED keeps them in L1 too.
+template <int BYTES, bool REUSED = false>
+void start_copy(void* to, const void* from, bool inside) {
+  if constexpr (BYTES == 16 && !REUSED)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 ::"r"(shared_address(to)), "l"(from), "r"(inside ? 16 : 0) : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;"
+                 ::"r"(shared_address(to)), "l"(from), "r"(inside ? BYTES : 0), "n"(BYTES) : "memory");
+}
+
+inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until all but the last PENDING groups of the whole block's copies have arrived.
+template <int PENDING>
+void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+  __syncthreads();
+}
+
+#endif

@@ -1,0 +1,57 @@
+"""Small transformers, as each of PyTorch's exporters writes them."""
+
+from collections import Counter
+
+import pytest
+
+from onnx2cudnn import Session
+from tests.support import ROOT, assert_close, onnxruntime_session
+
+ENCODER = {
+    "num_hidden_layers": 2,
+    "hidden_size": 128,
+    "num_attention_heads": 2,
+    "intermediate_size": 256,
+}
+SIZES = {
+    "bert": ENCODER,
+    "vit": ENCODER,
+    "distilgpt2": {"n_layer": 2, "n_embd": 128, "n_head": 2, "vocab_size": 1001},
+    "whisper": {
+        "encoder_layers": 2,
+        "decoder_layers": 1,
+        "d_model": 120,
+        "encoder_attention_heads": 3,
+    },
+}
+
+
+# torch.export writes no opset before 18, and TorchScript none after 20.
+@pytest.mark.parametrize(("dynamo", "opset"), [(False, 14), (False, 17), (True, 18), (True, 23)])
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize("name", SIZES)
+def test_every_attention_and_norm_fuses(
+    device, name, attention, dynamo, opset, tmp_path, monkeypatch
+):
+    pytest.importorskip("transformers")
+    monkeypatch.syspath_prepend(ROOT / "tools")
+    specimen = pytest.importorskip("zoo").load(
+        name, trained=False, attention=attention, **SIZES[name]
+    )
+    specimen.export(path := tmp_path / "model.onnx", dynamo=dynamo, opset=opset)
+    inputs = {key: x.numpy() for key, x in specimen.inputs(3).items()}
+    with Session(path, device=device, precision="fp16") as session:
+        assert_close(
+            list(session.run(inputs).values()), onnxruntime_session(path).run(None, inputs), 1e-2
+        )
+        steps = session.report({key: x.shape for key, x in inputs.items()}).to_dict()["partitions"]
+    kinds = [step["kind"] for step in steps]
+    counts = Counter(kinds)
+    assert (counts["attention"], counts["layernorm"], counts["softmax"], counts["reduce"]) == (
+        2,
+        5,
+        0,
+        0,
+    )
+    first, second = (i for i, kind in enumerate(kinds) if kind == "attention")
+    assert second - first <= 7 or name == "distilgpt2"
