@@ -39,7 +39,11 @@ def compile_kernels(session, efforts=(EFFORTS["off"], HURRIED), architecture=90)
         s.partition.signature: s.partition for s in steps(session) if s.backend == "kernel"
     }
     sources = {
-        kernel.code for p in partitions.values() for e in efforts for kernel in generate(p, e)
+        kernel.code
+        for p in partitions.values()
+        for e in efforts
+        for last in generate(p, e)
+        for kernel in (*last.earlier, last)
     }
     for source in sources:
         assert compile_cubin(source, architecture).startswith(b"\x7fELF")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 
 from onnx2cudnn._errors import ModelError
 from onnx2cudnn._importer.model import Block, Model, OnnxNode
-from onnx2cudnn._importer.tracer import Answers, Incoming, Place, Segment, Signature, Tracer
+from onnx2cudnn._importer.tracer import Answers, Draw, Incoming, Place, Segment, Signature, Tracer
 from onnx2cudnn._ir.constants import (
     Constant,
 )
@@ -177,9 +177,11 @@ class Runner:
         return _Entry(segment, program, self.executor.load(program, not hurried), provisional)
 
 
-def _find(place: Place, live: Mapping[str, Datum], results: Sequence[Tensor]) -> Tensor | Constant:
+def _find(place: Place | Draw, live: Mapping[str, Datum], results: Sequence[Tensor]) -> Tensor | Constant:
     if isinstance(place, int):
         return results[place]
+    if isinstance(place, Draw):
+        return place.key()
     if isinstance(place, Incoming):
         found: Any = live[place.name]
         return cast(Tensor, found if place.element is None else found[place.element])

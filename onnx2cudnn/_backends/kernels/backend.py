@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onnx2cudnn._backends.base import Effort, Plan
-from onnx2cudnn._backends.kernels import attention, depthwise, mapping, rows
+from onnx2cudnn._backends.kernels import attention, depthwise, mapping, rows, standalone
 from onnx2cudnn._backends.kernels.source import Generated, Operand
 from onnx2cudnn._device.gpu import Launch, Stream
 from onnx2cudnn._device.kernel import load_kernel, nvrtc_version
@@ -22,6 +22,8 @@ from onnx2cudnn._partition.partition import Partition
 def generate(partition: Partition, effort: Effort) -> list[Generated]:
     """The variants worth timing, likeliest first."""
     node, specialised = partition.anchor, effort.specialise
+    if node and (generator := standalone.GENERATORS.get(type(node.op))):
+        return [generator(partition, specialised)]
     if node and isinstance(node.op, ops.RowOp):
         return [rows.generate(partition, specialised)]
     if node and isinstance(node.op, ops.Attention):
@@ -46,6 +48,7 @@ class KernelBackend:
 
     def plan(self, generated: Generated) -> Plan:
         kernel = load_kernel(self._stream.gpu, generated.code)
+        earlier = [*map(self.plan, generated.earlier)]
 
         def bind(addresses: Sequence[int], workspace: int) -> Launch:
             own = {"fault": self._fault_memory.address, "workspace": workspace}
@@ -57,7 +60,14 @@ class KernelBackend:
                 else x
                 for x in generated.arguments
             ]
-            return kernel.bind(self._stream, generated.blocks, generated.threads, arguments)
+            last = kernel.bind(self._stream, generated.blocks, generated.threads, arguments)
+            launches = [*(plan.bind(addresses, workspace) for plan in earlier), last]
+
+            def launch_all() -> None:
+                for launch in launches:
+                    launch()
+
+            return launch_all if earlier else last
 
         return Plan(generated.label, bind, generated.workspace_bytes, generated.restaged)
 

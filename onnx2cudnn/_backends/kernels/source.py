@@ -44,6 +44,7 @@ class Generated:
     arguments: tuple[Argument, ...]
     restaged: Mapping[int, Layout]
     workspace_bytes: int
+    earlier: tuple[Generated, ...] = ()  # kernels to launch first, on the same workspace
 
 
 def c_type(dtype: DType) -> str:
