@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,16 +16,26 @@ from onnx import AttributeProto
 
 from onnx2cudnn._errors import ModelError, UnsupportedError
 from onnx2cudnn._importer import files, lowerings  # noqa: F401 (importing registers them)
-from onnx2cudnn._importer.model import Block, Item, Model, OnnxNode, TensorInfo
+from onnx2cudnn._importer.model import (
+    Block,
+    Definition,
+    Item,
+    ItemType,
+    Model,
+    OnnxNode,
+    TensorInfo,
+    type_of,
+)
 from onnx2cudnn._importer.registry import find_lowering
 from onnx2cudnn._importer.tracer import Tracer
 from onnx2cudnn._ir.constants import Constant, ConstantPool
-from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._ir.types import Array, require
+from onnx2cudnn._ir.types import Array, TensorType, require
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = 29
 _DEEPEST_NESTING = 32
+# ONNX Runtime writes these into the default domain, which does not have them.
+_UNOFFICIAL = ("SimplifiedLayerNormalization",)
 
 
 def load_model(source: files.ModelSource) -> Model:
@@ -65,6 +76,16 @@ class _Context:
         if self.depth == _DEEPEST_NESTING:
             raise ModelError(f"functions and subgraphs nest more than {_DEEPEST_NESTING} deep")
         return dataclasses.replace(self, prefix=f"{node_name}/", depth=self.depth + 1, **changes)
+
+
+@dataclass(frozen=True)
+class _Expansion:
+    """Lowers an op through ONNX's own definition of it, which may depend on input types."""
+
+    definition: Definition
+
+    def __call__(self, b: Tracer, node: OnnxNode, items: list[Item]) -> Sequence[Item]:
+        return b.inline(self.definition(tuple(map(type_of, items))), items)
 
 
 class _Loader:
@@ -156,7 +177,9 @@ class _Loader:
         }
         lower = self._lowering(proto, name, inputs, attributes, context)
         op_type = f"{domain}.{proto.op_type}" if domain else proto.op_type
-        return OnnxNode(name, op_type, tuple(inputs), tuple(proto.output), attributes, lower)
+        definition = lower.definition if isinstance(lower, _Expansion) else None
+        outputs = tuple(proto.output)
+        return OnnxNode(name, op_type, tuple(inputs), outputs, attributes, lower, definition)
 
     def _lowering(
         self,
@@ -173,7 +196,8 @@ class _Loader:
         opset = context.opsets.get(domain)
         if opset is None:
             raise ModelError("the model imports no opset for its domain")
-        schema = None if domain else _schema(proto.op_type, opset)
+        standard = not domain and proto.op_type not in _UNOFFICIAL
+        schema = _schema(proto.op_type, opset) if standard else None
         lowering = find_lowering(domain, proto.op_type, opset)
         if schema:
             _check_against(schema, proto, attributes)
@@ -182,7 +206,7 @@ class _Loader:
                 raise UnsupportedError(objections)
             return lowering
         if schema and (schema.has_function or schema.has_context_dependent_function):
-            return self._expansion(schema, opset, proto, context)
+            return _Expansion(self._definer(schema, proto, name, attributes, context))
         raise UnsupportedError("the operator is not supported")
 
     def _function(
@@ -198,8 +222,14 @@ class _Loader:
         nodes = self._nodes(function.node, inner, set(function.input))
         return Block(tuple(function.input), tuple(function.output), tuple(nodes), {})
 
-    def _expansion(self, schema: Any, opset: int, proto: onnx.NodeProto, context: _Context) -> Any:
-        """Lowers an op through ONNX's own definition of it, which may depend on input types."""
+    def _definer(
+        self,
+        schema: Any,
+        proto: onnx.NodeProto,
+        caller: str,
+        attributes: Mapping[str, Any],
+        context: _Context,
+    ) -> Definition:
         defaults = {
             name: self._attribute(attribute.default_value, context)
             for name, attribute in schema.attributes.items()
@@ -212,15 +242,14 @@ class _Loader:
                 argument = context.arguments[attribute.ref_attr_name]
                 attribute.CopyFrom(onnx.helper.make_attribute(attribute.name, argument))
 
-        def lower(b: Tracer, node: OnnxNode, items: list[Item]) -> Sequence[Item]:
-            function = _definition(schema, opset, template, items)
-            body = self._function(function, node.name, {**defaults, **node.attributes}, context)
+        @functools.lru_cache(64)
+        def definition(types: tuple[ItemType, ...]) -> Block:
+            function = _definition(schema, context.opsets[""], template, types)
+            body = self._function(function, caller, {**defaults, **attributes}, context)
             self.raise_problems()
-            if any(inner.stepwise for inner in body.nodes):
-                raise UnsupportedError("ONNX defines it by a loop, which cannot be expanded")
-            return b.inline(body, items)
+            return body
 
-        return lower
+        return definition
 
     def _attribute(self, attribute: AttributeProto, context: _Context) -> Any:
         match attribute.type:
@@ -275,7 +304,7 @@ def _check_against(schema: Any, proto: onnx.NodeProto, attributes: Mapping[str, 
 
 
 def _definition(
-    schema: Any, opset: int, node: onnx.NodeProto, items: Sequence[Item]
+    schema: Any, opset: int, node: onnx.NodeProto, inputs: Sequence[ItemType]
 ) -> onnx.FunctionProto:
     def nearest(versions: list[int]) -> int:
         return max((v for v in versions if v <= opset), default=min(versions))
@@ -283,19 +312,22 @@ def _definition(
     if schema.has_function:
         version = nearest(schema.function_opset_versions)
         return onnx.FunctionProto.FromString(schema.get_function_with_opset_version(version))
-    types = [
-        onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-        if isinstance(x, Value)
-        else onnx.TypeProto()
-        for x in items
-    ]
     body = schema.get_context_dependent_function_with_opset_version(
         nearest(schema.context_dependent_function_opset_versions),
         node.SerializeToString(),
-        [declared.SerializeToString() for declared in types],
+        [_type_proto(x).SerializeToString() for x in inputs],
     )
     require(body, "ONNX does not define it for these inputs and attributes")
     return onnx.FunctionProto.FromString(body)
+
+
+def _type_proto(x: ItemType) -> onnx.TypeProto:
+    helper = onnx.helper
+    if isinstance(x, TensorType):
+        return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+    if x is None:
+        return onnx.TypeProto()
+    return helper.make_sequence_type_proto(_type_proto(x[0] if x else None))
 
 
 def _in_dependency_order(nodes: list[OnnxNode], defined: Collection[str]) -> list[OnnxNode]:

@@ -7,12 +7,30 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
+
 from onnx2cudnn._ir.constants import Constant, ConstantPool
 from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._ir.types import DType
+from onnx2cudnn._ir.types import DType, TensorType
 
 # What a name in a model can stand for: a tensor, a sequence, or an empty optional.
 Item: TypeAlias = Value | list[Value] | None
+# The type of an item. That of a sequence is the types of its elements.
+ItemType: TypeAlias = TensorType | tuple[TensorType, ...] | None
+# ONNX's own definition of an op, for the types of its inputs.
+Definition: TypeAlias = Callable[[tuple[ItemType, ...]], "Block"]
+
+_LOOPING = frozenset({"Loop", "Scan", "SequenceMap", "LinearAttention"})
+_RANDOM = frozenset(
+    "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split()
+)
+
+
+def type_of(item: Any) -> ItemType:
+    """Takes items as they are traced, and as they are run."""
+    if isinstance(item, list):
+        return tuple(TensorType(x.dtype, x.shape) for x in item)
+    return None if item is None else TensorType(item.dtype, item.shape)
 
 
 @dataclass(frozen=True)
@@ -40,6 +58,7 @@ class OnnxNode:
     outputs: tuple[str, ...]
     attributes: Mapping[str, Any]
     lower: Callable[[Any, OnnxNode, list[Item]], Sequence[Item]]
+    definition: Definition | None = None  # where `lower` expands it
 
     @cached_property
     def blocks(self) -> list[Block]:
@@ -52,9 +71,22 @@ class OnnxNode:
 
     @cached_property
     def stepwise(self) -> bool:
-        """Whether the host must drive this node, as it holds a loop."""
-        inner = (node.stepwise for block in self.blocks for node in block.nodes)
-        return self.op_type in ("Loop", "Scan") or any(inner)
+        """Whether the host must drive this node, as it holds a loop or a random op.
+
+        An inlined block starts over after each question to the host, and so would draw again.
+        """
+        inner = (node for block in self.blocks for node in block.nodes)
+        return self.op_type in _LOOPING or any(node.stepwise or node._draws for node in inner)
+
+    @property
+    def _draws(self) -> bool:
+        return self.op_type in _RANDOM or (self.op_type == "Dropout" and len(self.inputs) > 2)
+
+    @cached_property
+    def generator(self) -> np.random.Generator:
+        """Gives a random op its key for each run. A seed fixes the series of keys."""
+        seed = self.attributes.get("seed")
+        return np.random.default_rng(None if seed is None else int(np.float64(seed).view("u8")))
 
     def __str__(self) -> str:
         return f"node '{self.name}' ({self.op_type})"

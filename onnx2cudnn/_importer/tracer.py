@@ -32,6 +32,18 @@ class Incoming(NamedTuple):
     element: int | None
 
 
+@dataclass(frozen=True, eq=False)
+class Draw:
+    """A key that the host draws for each run. As an input, it is never folded or captured."""
+
+    TYPE = TensorType(np.dtype(np.uint64), ())
+
+    generator: np.random.Generator
+
+    def key(self) -> Array:
+        return np.asarray(self.generator.integers(1 << 64, dtype=np.uint64))
+
+
 # Where a tensor is once the segment has run. An int is a position in the graph's outputs.
 Place: TypeAlias = Constant | Incoming | int
 
@@ -39,7 +51,7 @@ Place: TypeAlias = Constant | Incoming | int
 @dataclass(frozen=True, eq=False)
 class Segment:
     graph: Graph
-    sources: tuple[Incoming, ...]  # one for each input of the graph
+    sources: tuple[Incoming | Draw, ...]  # one for each input of the graph
     live: Mapping[str, Place | list[Place] | None]  # the names that later nodes read
     end: int  # the position of the first node that is not in the segment
     answers: Answers  # what that node has been told so far
@@ -61,6 +73,15 @@ class Tracer(Builder):
         self._answers: dict[int, Constant] = {}
         self._asked = 0
         self._revealed: dict[Value, Constant] = {}
+        self._node: OnnxNode | None = None
+        self._draws: dict[Value, Draw] = {}
+
+    def random_key(self) -> Value:
+        """A uint64 scalar that differs from run to run."""
+        assert self._node
+        key = Value(Draw.TYPE)
+        self._draws[key] = Draw(self._node.generator)
+        return key
 
     def known(self, *values: Value) -> list[Array]:
         """The numbers in `values`. Asking for several at once saves trips to the host."""
@@ -95,7 +116,7 @@ class Tracer(Builder):
         self, block: Block, start: int, live: Mapping[str, Signature], answers: Answers
     ) -> Segment:
         self._block, self._answers = block, dict(answers)
-        incoming = dict(self._declare(live))
+        incoming = {x: at for x, at in self._declare(live) if not isinstance(x, Constant)}
         end, questions = start, {}
         while end < len(block.nodes) and not block.nodes[end].stepwise:
             self._asked = 0
@@ -121,8 +142,9 @@ class Tracer(Builder):
         }
         asked = {ordinal: place(value) for ordinal, value in questions.items()}
         graph = Graph((), outputs=list(outputs))
-        graph.inputs = tuple(value for value in incoming if value in graph.readers)
-        sources = tuple(incoming[value] for value in graph.inputs)
+        fed: dict[Value, Incoming | Draw] = {**incoming, **self._draws}
+        graph.inputs = tuple(value for value in fed if value in graph.readers)
+        sources = tuple(fed[value] for value in graph.inputs)
         return Segment(graph, sources, places, end, tuple(self._answers.items()), asked)
 
     def _declare(self, live: Mapping[str, Signature]) -> Iterator[tuple[Value, Incoming]]:
@@ -157,7 +179,7 @@ class Tracer(Builder):
         return self._block.constants.get(name)
 
     def _lower(self, node: OnnxNode, callers: tuple[str, ...]) -> None:
-        self.origins = (*callers, node.name)
+        self.origins, self._node = (*callers, node.name), node
         try:
             results = node.lower(self, node, [*map(self._lookup, node.inputs)])
             require(not any(node.outputs[len(results) :]), "it names too many outputs")

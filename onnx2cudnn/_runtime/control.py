@@ -1,15 +1,19 @@
-"""Loops, which the host drives one iteration at a time."""
+"""Loops, which the host drives one iteration at a time, and the blocks that hold them."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, TypeAlias
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from onnx2cudnn._errors import UnsupportedError
-from onnx2cudnn._importer.model import OnnxNode
-from onnx2cudnn._ir.constants import (
-    Constant,
-)
+import numpy as np
+
+from onnx2cudnn._device.array import DeviceArray
+from onnx2cudnn._errors import InputError, ModelError
+from onnx2cudnn._importer.model import Block, OnnxNode, TensorInfo, type_of
+from onnx2cudnn._ir.constants import Constant
+from onnx2cudnn._ir.types import INT64, TensorType
 from onnx2cudnn._runtime.executor import Tensor
 
 if TYPE_CHECKING:
@@ -18,6 +22,188 @@ if TYPE_CHECKING:
 # What a name stands for while a model runs.
 Datum: TypeAlias = Tensor | Constant | list[Tensor | Constant] | None
 
+_TRUE = Constant.of(np.array(True))
+
 
 def run_stepwise(runner: Runner, node: OnnxNode, scope: Mapping[str, Datum]) -> list[Datum]:
-    raise UnsupportedError(str(node))
+    """`scope` holds everything that the node and its blocks read."""
+    driver, inputs = _Driver(runner, node, scope), [scope.get(name) for name in node.inputs]
+    if node.op_type == "Loop":
+        results = driver.loop(*inputs)
+    elif node.op_type == "Scan":
+        results = driver.scan(inputs)
+    elif node.op_type == "If":
+        taken = "then_branch" if driver.number(inputs[0]) else "else_branch"
+        results = driver.call(node.attributes[taken], ())
+    elif node.definition:
+        results = driver.call(node.definition(tuple(map(type_of, inputs))), inputs)
+    else:
+        results = driver.call(node.attributes["body"], inputs)
+    driver.require(not any(node.outputs[len(results) :]), "it names too many outputs")
+    return results
+
+
+def _varying(datum: Datum) -> Datum:
+    """A constant as data, so that the body is not compiled again for each value that it takes."""
+    if isinstance(datum, list):
+        return [x.array if isinstance(x, Constant) else x for x in datum]
+    return datum.array if isinstance(datum, Constant) else datum
+
+
+def _row(x: Tensor, index: int) -> Tensor:
+    if not isinstance(x, DeviceArray):
+        return x[index, ...]
+    each = TensorType(x.dtype, x.shape[1:])
+    return DeviceArray(x._gpu, x._address + index * each.nbytes, each, x)
+
+
+@functools.lru_cache(256)
+def _axis_mover(name: str, source: int, target: int) -> Block:
+    node = OnnxNode(
+        name,
+        "Scan",
+        ("x",),
+        ("y",),
+        {},
+        lambda b, _, items: [b.move_axis(items[0], source, target)],
+    )
+    return Block(node.inputs, node.outputs, (node,), {})
+
+
+class _Driver:
+    def __init__(self, runner: Runner, node: OnnxNode, scope: Mapping[str, Datum]) -> None:
+        self._runner, self._node, self._scope = runner, node, scope
+
+    def require(self, condition: object, problem: str) -> None:
+        if not condition:
+            raise ModelError(f"{self._node}: {problem}")
+
+    def number(self, datum: Datum) -> Any:
+        array = self._runner.read(datum)
+        self.require(array.size == 1, f"expected one number, not shape {list(array.shape)}")
+        return array.item()
+
+    def call(self, block: Block, arguments: Sequence[Datum]) -> list[Datum]:
+        live = {name: self._scope[name] for name in block.captures}
+        live.update(
+            zip(block.inputs, itertools.chain(arguments, itertools.repeat(None)), strict=False)
+        )
+        return self._runner.run(block, live)
+
+    def loop(self, trips: Datum = None, condition: Datum = None, *state: Datum) -> list[Datum]:
+        body, carried = self._node.attributes["body"], len(state)
+        fits = len(body.inputs) == 2 + carried and len(body.outputs) > carried
+        self.require(fits, "its body does not take and give the values that it carries")
+        steps: list[list[Datum]] = []
+        for index in itertools.count() if trips is None else range(self.number(trips)):
+            if condition is not None and not self.number(condition):
+                break
+            arguments = [np.array(index, INT64), _TRUE, *map(_varying, state)]
+            condition, *results = self.call(body, arguments)
+            state = tuple(results[:carried])
+            steps.append(results[carried:])
+        if not steps:
+            return [*state, *map(self._no_rows, body.declared_outputs[1 + carried :])]
+        return [*state, *map(self._stack, zip(*steps, strict=True))]
+
+    def scan(self, inputs: list[Datum]) -> list[Datum]:
+        attributes = self._node.attributes
+        body, scanned = attributes["body"], attributes["num_scan_inputs"]
+        carried, batched = len(body.inputs) - scanned, len(inputs) == len(body.inputs) + 1
+        fits = scanned > 0 and 0 <= carried <= len(body.outputs)
+        self.require(
+            fits and (batched or len(inputs) == len(body.inputs)),
+            "its body does not suit its inputs",
+        )
+        if batched:
+            return self._scan_batch(inputs[0], [*map(self._tensor, inputs[1:])], carried)
+        axes = self._each("scan_input_axes", scanned)
+        rows = [self._move_axis(x, axis, 0) for x, axis in zip(inputs[carried:], axes, strict=True)]
+        state, outputs = self._scan_rows(inputs[:carried], rows, "scan_input_directions")
+        axes = self._each("scan_output_axes", len(outputs))
+        return [
+            *state,
+            *(self._move_axis(y, 0, axis) for y, axis in zip(outputs, axes, strict=True)),
+        ]
+
+    def _scan_rows(
+        self,
+        state: Sequence[Datum],
+        inputs: Sequence[Tensor],
+        directions: str,
+        length: int | None = None,
+    ) -> tuple[Sequence[Datum], list[Tensor]]:
+        """Scans first axes, or the first `length` rows of them, after which outputs are zero."""
+        body, carried = self._node.attributes["body"], len(state)
+        self.require(len({x.shape[:1] for x in inputs} - {()}) == 1, "its inputs differ in length")
+        whole = inputs[0].shape[0]
+        length = whole if length is None else length
+        if not 0 <= length <= whole:
+            raise InputError(f"{self._node}: length {length} is out of range for {whole} steps")
+        backwards = list(zip(inputs, self._each(directions, len(inputs)), strict=True))
+        steps = []
+        for step in range(length):
+            rows = [_row(x, length - 1 - step if back else step) for x, back in backwards]
+            results = self.call(body, [*map(_varying, state), *rows])
+            state = results[:carried]
+            steps.append(results[carried:])
+        if not steps:  # one step on zeros shows the types of the outputs
+            rows = [np.zeros(x.shape[1:], x.dtype) for x in inputs]
+            examples = map(self._tensor, self.call(body, [*state, *rows])[carried:])
+            return state, [np.zeros((whole, *y.shape), y.dtype) for y in examples]
+        if length < whole:
+            zeros: list[Datum] = [np.zeros(y.shape, y.dtype) for y in map(self._tensor, steps[0])]
+            steps += [zeros] * (whole - length)
+        columns = zip(
+            zip(*steps, strict=True),
+            self._each("scan_output_directions", len(steps[0])),
+            strict=True,
+        )
+        return state, [self._stack(column[::-1] if back else column) for column, back in columns]
+
+    def _scan_batch(self, lengths: Datum, inputs: list[Tensor], carried: int) -> list[Datum]:
+        """The Scan of opset 8, whose operands all have a batch axis."""
+        sizes = {x.shape[:1] for x in inputs}
+        self.require(
+            len(sizes) == 1 and inputs[0].shape[:1] > (0,),
+            "its inputs need one batch size, above 0",
+        )
+        batch = inputs[0].shape[0]
+        counts = [None] * batch if lengths is None else self._runner.read(lengths).ravel().tolist()
+        self.require(len(counts) == batch, "there must be one length for each sample")
+        samples = []
+        for sample, length in enumerate(counts):
+            rows = [_row(x, sample) for x in inputs]
+            state, outputs = self._scan_rows(rows[:carried], rows[carried:], "directions", length)
+            samples.append([*state, *outputs])
+        return [*map(self._stack, zip(*samples, strict=True))]
+
+    def _each(self, attribute: str, count: int) -> Sequence[int]:
+        values: Sequence[int] = self._node.attributes.get(attribute, (0,) * count)
+        self.require(len(values) == count, f"{attribute} must have {count} entries")
+        return values
+
+    def _tensor(self, datum: Datum) -> Tensor:
+        if datum is None or isinstance(datum, list):
+            raise ModelError(f"{self._node}: only tensors can be scanned or stacked")
+        return datum.array if isinstance(datum, Constant) else datum
+
+    def _move_axis(self, datum: Datum, source: int, target: int) -> Tensor:
+        x = self._tensor(datum)
+        self.require(x.shape, "a scalar cannot be scanned")
+        if source == target:
+            return x
+        return self._tensor(self.call(_axis_mover(self._node.name, source, target), [x])[0])
+
+    def _stack(self, column: Sequence[Datum]) -> Tensor:
+        tensors = [*map(self._tensor, column)]
+        alike = len({(x.dtype, x.shape) for x in tensors}) == 1
+        self.require(alike, "an output changes its shape or type from one iteration to the next")
+        return self._runner.executor.stack(tensors)
+
+    def _no_rows(self, info: TensorInfo) -> Tensor:
+        """An output of a loop that never ran. As in ONNX Runtime, a size left open is 0."""
+        self.require(info.dtype is not None, f"it never ran, and '{info.name}' declares no type")
+        return np.empty(
+            (0, *(n if isinstance(n, int) else 0 for n in info.shape or ())), info.dtype
+        )

@@ -31,7 +31,7 @@ def _anchor(
     return lambda body: ANCHORS.setdefault(op, (body, keeps_adjacent))[0]
 
 
-def _replaced(coordinates: Sequence[str], axis: int, coordinate: str) -> list[str]:
+def replaced(coordinates: Sequence[str], axis: int, coordinate: str) -> list[str]:
     return [*coordinates[:axis], coordinate, *coordinates[axis + 1 :]]
 
 
@@ -52,7 +52,7 @@ def _concat(at: Lanes, node: Any) -> str:
         local = source.let(f"{at.coordinates[axis]} - {source.size(start)}")
         with source.block(f"if ({_inside(source, local, piece.shape[axis])})"):
             at.assign(
-                result, f"{at.read(piece, _replaced(at.coordinates, axis, local), at.axis)}[l]"
+                result, f"{at.read(piece, replaced(at.coordinates, axis, local), at.axis)}[l]"
             )
         start += piece.shape[axis]
     return result
@@ -71,23 +71,22 @@ def _pad(at: Lanes, node: Any) -> str:
     return result
 
 
-def _single(at: Lanes, value: Value, coordinates: Sequence[str]) -> str:
+def element(source: Source, value: Value, coordinates: Sequence[str]) -> str:
     """One element, the same for every lane."""
-    return f"{Lanes(at.source, (), None, 1).read(value, coordinates, None)}[0]"
+    return f"{Lanes(source, (), None, 1).read(value, coordinates, None)}[0]"
 
 
-def _index(at: Lanes, indices: Value, coordinates: Sequence[str], size: int) -> str:
-    source = at.source
-    return source.let(
-        f"checked_index({_single(at, indices, coordinates)}, {source.size(size)}, {source.fault()})"
-    )
+def checked(source: Source, indices: Value, coordinates: Sequence[str], size: int) -> str:
+    """An index, resolved. One that is out of range is reported, and becomes 0."""
+    index = element(source, indices, coordinates)
+    return source.let(f"checked_index({index}, {source.size(size)}, {source.fault()})")
 
 
 @_anchor(ops.Gather, lambda node, axis, _: not 0 <= axis - node.op.axis < node.inputs[1].rank)
 def _gather(at: Lanes, node: Any) -> str:
     (x, indices), start = node.inputs, node.op.axis
     end = start + indices.rank
-    index = _index(at, indices, at.coordinates[start:end], x.shape[start])
+    index = checked(at.source, indices, at.coordinates[start:end], x.shape[start])
     if not x.size:
         return at.declare(register_type(x), "0")
     axis = at.axis if at.axis is None or at.axis < start else at.axis - indices.rank + 1
@@ -99,9 +98,9 @@ def _gather(at: Lanes, node: Any) -> str:
 @_anchor(ops.GatherElements)
 def _gather_elements(at: Lanes, node: Any) -> str:
     (x, indices), axis = node.inputs, node.op.axis
-    index = _index(at, indices, at.coordinates, x.shape[axis])
+    index = checked(at.source, indices, at.coordinates, x.shape[axis])
     return (
-        at.read(x, _replaced(at.coordinates, axis, index), None)
+        at.read(x, replaced(at.coordinates, axis, index), None)
         if x.size
         else at.declare(register_type(x), "0")
     )
@@ -113,9 +112,10 @@ def _interpolate(at: Lanes, node: Any) -> str:
     result = at.declare(register_type(x), "0")
     with source.block(f"for (Index tap = 0; tap < {source.size(positions.shape[1])}; ++tap)"):
         position, weight = (
-            _single(at, table, [at.coordinates[axis], "tap"]) for table in (positions, weights)
+            element(at.source, table, [at.coordinates[axis], "tap"])
+            for table in (positions, weights)
         )
-        term = at.read(x, _replaced(at.coordinates, axis, position), at.axis)
+        term = at.read(x, replaced(at.coordinates, axis, position), at.axis)
         at.assign(result, f"{result}[l] + {term}[l] * {weight}")
     return result
 
@@ -181,8 +181,8 @@ def _convolve(at: Lanes, node: Any) -> str:
     ):
         channel = source.let(f"{output} / {outputs} * {inputs} + c")
         pair = [channel, source.let(f"{output} % {outputs}")] if transposed else [output, "c"]
-        product = f"{_single(at, x, [sample, channel, *positions])} * {_single(at, w, pair + taps)}"
-        at.assign(result, f"{result}[l] + {product}")
+        pixel = element(source, x, [sample, channel, *positions])
+        at.assign(result, f"{result}[l] + {pixel} * {element(source, w, pair + taps)}")
     return result
 
 
@@ -195,6 +195,7 @@ def _matmul(at: Lanes, node: Any) -> str:
     (a, b), (*batch, row, column) = node.inputs, at.coordinates
     result = at.declare(register_type(a), "0")
     with at.source.block(f"for (Index k = 0; k < {at.source.size(a.shape[-1])}; ++k)"):
-        product = f"{_single(at, a, [*batch, row, 'k'])} * {_single(at, b, [*batch, 'k', column][-b.rank :])}"
-        at.assign(result, f"{result}[l] + {product}")
+        left = element(at.source, a, [*batch, row, "k"])
+        right = element(at.source, b, [*batch, "k", column][-b.rank :])
+        at.assign(result, f"{result}[l] + {left} * {right}")
     return result

@@ -10,6 +10,7 @@ from typing import Literal
 from onnx2cudnn._importer.files import element_type
 from onnx2cudnn._importer.registry import lowers
 from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import scalar
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import (
@@ -23,8 +24,8 @@ from onnx2cudnn._ir.types import (
 _UNARY = {
     op_type: op_type.lower()
     for op_type in (
-        "Abs Neg Sign Exp Log Sqrt Erf Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh "
-        "Floor Ceil Round Not IsNaN Relu Sigmoid Softplus"
+        "Abs Neg Sign Exp Log Sqrt Erf Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh "
+        "Atanh Expm1 Log1p Floor Ceil Round Not IsNaN Relu Sigmoid Softplus"
     ).split()
 } | {"BitwiseNot": "not"}
 _BINARY = {op_type: op_type.lower() for op_type in "Add Sub Mul Div And Or Xor Equal Less".split()}
@@ -121,6 +122,12 @@ def where(b: Tracer, condition: Value, x: Value, y: Value) -> Value:
 @lowers("Cast")
 def cast(b: Tracer, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
     return b.cast(x, element_type(to))
+
+
+@lowers("BitCast")
+def bit_cast(b: Tracer, x: Value, *, to: int) -> Value:
+    dtype = element_type(to)
+    return x if dtype == x.dtype else b.emit(ops.BitCast(x.dtype, dtype), x)
 
 
 @lowers("CastLike")

@@ -47,7 +47,7 @@ def _share_padding(window: ops.Window, totals: Sequence[int], auto_pad: AutoPad)
     return ops.Window(window.size, window.strides, window.dilations, before, after)
 
 
-def _filter_size(w: Value, kernel_shape: Ints | None) -> Shape:
+def filter_size(w: Value, kernel_shape: Ints | None) -> Shape:
     require(kernel_shape in (None, w.shape[2:]), f"kernel_shape disagrees with the filter {w.type}")
     return w.shape[2:]
 
@@ -74,7 +74,7 @@ def conv(
     strides: Ints | None = None,
 ) -> Value:
     window = window_over(
-        x.shape[2:], _filter_size(w, kernel_shape), strides, dilations, pads, auto_pad
+        x.shape[2:], filter_size(w, kernel_shape), strides, dilations, pads, auto_pad
     )
     return add_bias(b, b.emit(ops.Conv(window, group), x, w), bias)
 
@@ -98,7 +98,7 @@ def conv_transpose(
     spatial = x.shape[2:]
     explicit = pads if auto_pad == "NOTSET" else None
     window = window_over(
-        spatial, _filter_size(w, kernel_shape), strides, dilations, explicit, "NOTSET"
+        spatial, filter_size(w, kernel_shape), strides, dilations, explicit, "NOTSET"
     )
     extra = output_padding or (0,) * window.rank
     if output_shape or auto_pad.startswith("SAME"):

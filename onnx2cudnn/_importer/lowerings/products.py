@@ -34,7 +34,7 @@ def gemm(
             return value if factor == 1 else b.mul(value, factor)
         return b.cast(b.mul(b.cast(value, FLOAT64), factor), value.dtype)
 
-    require(x.rank == y.rank == 2, f"{x.type} and {y.type} must be matrices")
-    x, y = (b.transpose(m, (1, 0)) if flip else m for m, flip in ((x, transA), (y, transB)))
+    require(y.rank == 2, f"{y.type} must be a matrix")
+    x, y = (b.move_axis(m, -1, -2) if flip else m for m, flip in ((x, transA), (y, transB)))
     product = scaled(b.matmul(x, y), alpha)
     return product if c is None or beta == 0 else b.add(product, scaled(c, beta))

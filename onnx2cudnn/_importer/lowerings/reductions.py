@@ -104,7 +104,11 @@ def softmax(b: Tracer, x: Value, *, axis: int = -1) -> Value:
 @lowers("LogSoftmax", since=13)
 def log_softmax(b: Tracer, x: Value, *, axis: int = -1) -> Value:
     shifted = b.sub(b.widen(x), b.reduce("max", b.widen(x), [axis]))
-    return b.cast(b.sub(shifted, _log_sum(b, b.apply("exp", shifted), (axis,))), x.dtype)
+    # The peak's term is 1, and would round away the others where they are small.
+    peak = b.apply("equal", shifted, 0)
+    others = b.reduce("sum", b.where(peak, 0, b.apply("exp", shifted)), [axis])
+    ties = b.sub(b.reduce("sum", b.cast(peak, shifted.dtype), [axis]), 1)
+    return b.cast(b.sub(shifted, b.apply("log1p", b.add(others, ties))), x.dtype)
 
 
 @lowers("Hardmax", since=13)

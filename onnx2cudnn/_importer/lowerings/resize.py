@@ -49,24 +49,23 @@ class _Axis:
     def sources(self, mode: Coordinates) -> Array:
         """Where in the input each output position lies."""
         at = np.arange(self.new, dtype=np.float64)
-        span = self.scale * self.old  # the output's length before rounding
         match mode:
             case "asymmetric":
                 sources = at / self.scale
             case "align_corners":
-                sources = at * (self.old - 1) / (span - 1) if span != 1 else at * 0
+                sources = at * (self.old - 1) / max(self.new - 1, 1)
             case "tf_half_pixel_for_nn":
                 sources = (at + 0.5) / self.scale
             case "tf_crop_and_resize":
                 start, end = self.crop
-                along = at / (span - 1) if span != 1 else at + 0.5
+                along = at / (self.new - 1) if self.new != 1 else at + 0.5
                 sources = (start + along * (end - start)) * (self.old - 1)
             case "pytorch_half_pixel" if self.new == 1:
                 sources = at * 0
             case _:
                 sources = (at + 0.5) / self.scale - 0.5
                 if mode == "half_pixel_symmetric":
-                    sources += self.old / 2 * (1 - self.new / span)
+                    sources += self.old / 2 * (1 - self.new / (self.scale * self.old))
         # An exact tie must not be decided by the rounding error of a division.
         halves = np.round(sources * 2) / 2
         return np.where(np.abs(sources - halves) < 1e-6, halves, sources)
@@ -100,7 +99,7 @@ def resize(
     for axis in sorted(resized, key=lambda axis: axis.scale):
         sources = axis.sources(coordinate_transformation_mode)
         if axis.new == axis.old and (
-            axis.scale == 1 and not cropping or np.array_equal(sources, np.arange(axis.old))
+            (axis.scale == 1 and not cropping) or np.array_equal(sources, np.arange(axis.old))
         ):
             continue
         if cropping:

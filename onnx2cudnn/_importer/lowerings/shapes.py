@@ -8,13 +8,11 @@ from typing import Literal
 
 import numpy as np
 
-from onnx2cudnn._errors import UnsupportedError
 from onnx2cudnn._importer.model import Item
 from onnx2cudnn._importer.registry import Ints, lowers
 from onnx2cudnn._importer.tracer import Tracer
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import (
-    BOOL,
     broadcast,
     require,
 )
@@ -23,15 +21,6 @@ from onnx2cudnn._ir.types import (
 @lowers("Identity")
 def identity(b: Tracer, x: Item) -> Item:
     return x
-
-
-@lowers("Dropout")
-def dropout(
-    b: Tracer, x: Value, ratio: float = 0.5, training_mode: int = 0, *, seed: int | None = None
-) -> tuple[Value, Value]:
-    if training_mode and ratio:
-        raise UnsupportedError("training mode is not supported")
-    return x, b.full(x.shape, True, BOOL)
 
 
 @lowers("Reshape")
@@ -142,8 +131,12 @@ def pad(
     require(len(pads) == 2 * len(padded), "pads must have two entries for each axis")
     before, after = [0] * x.rank, [0] * x.rank
     for axis, start, end in zip(padded, pads, pads[len(padded) :], strict=False):
-        x = b.slice(x, axis, range(max(-start, 0), x.shape[axis] - max(-end, 0)))
-        before[axis], after[axis] = max(start, 0), max(end, 0)
+        kept = range(max(-start, 0), x.shape[axis] - max(-end, 0))
+        length = start + x.shape[axis] + end
+        require(length >= 0, f"pads {list(pads)} remove more than there is")
+        x = b.slice(x, axis, kept)
+        before[axis] = min(max(start, 0), length)  # a cut may reach into the other end's padding
+        after[axis] = length - len(kept) - before[axis]
     if mode == "constant":
         fill = constant_value if constant_value and constant_value.size else value
         return b.pad(x, tuple(before), tuple(after), fill)

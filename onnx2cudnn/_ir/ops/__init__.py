@@ -1,7 +1,16 @@
 """The primitives. Each has a type rule and a meaning in NumPy."""
 
 from onnx2cudnn._ir.ops.base import Op
-from onnx2cudnn._ir.ops.movement import Concat, Gather, GatherElements, Interpolate, Pad
+from onnx2cudnn._ir.ops.movement import (
+    BitCast,
+    Concat,
+    Gather,
+    GatherElements,
+    Interpolate,
+    Pad,
+    Scatter,
+)
+from onnx2cudnn._ir.ops.ordering import ArgSort, Cumulative, Suppress
 from onnx2cudnn._ir.ops.pointwise import Cast, Copy, Elementwise, Pointwise
 from onnx2cudnn._ir.ops.products import Attention, MatMul
 from onnx2cudnn._ir.ops.recurrent import Recurrent
@@ -10,12 +19,15 @@ from onnx2cudnn._ir.ops.views import Expand, Reshape, Slice, Transpose, View
 from onnx2cudnn._ir.ops.windows import Conv, ConvTranspose, Pool, Window
 
 __all__ = [
+    "ArgSort",
     "Attention",
+    "BitCast",
     "Cast",
     "Concat",
     "Conv",
     "ConvTranspose",
     "Copy",
+    "Cumulative",
     "Elementwise",
     "Expand",
     "Gather",
@@ -32,8 +44,10 @@ __all__ = [
     "Reduce",
     "Reshape",
     "RowOp",
+    "Scatter",
     "Slice",
     "Softmax",
+    "Suppress",
     "Transpose",
     "View",
     "Window",

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 
 from onnx2cudnn._errors import ModelError
 from onnx2cudnn._ir.ops.base import Op, common_dtype
-from onnx2cudnn._ir.ops.pointwise import checked_index
-from onnx2cudnn._ir.types import INTEGERS, Array, Shape, TensorType, require, with_axis
+from onnx2cudnn._ir.ops.pointwise import FUNCTIONS, checked_index
+from onnx2cudnn._ir.types import INTEGERS, Array, DType, Shape, TensorType, require, with_axis
+
+Combination = Literal["none", "add", "mul", "min", "max"]
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,48 @@ class GatherElements(Op):
 
     def evaluate(self, x: Array, indices: Array) -> Array:
         return x[element_positions(x, indices, self.axis)]
+
+
+@dataclass(frozen=True)
+class Scatter(Op):
+    """A copy of the data, with each update combined into the element that `GatherElements` reads.
+
+    Updates that meet at one element arrive in no set order.
+    """
+
+    kind = "scatter"
+    axis: int
+    function: Combination = "none"
+
+    def infer(self, x: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
+        check_element_indices(x, indices, self.axis)
+        require(indices.shape == updates.shape, f"{indices} and {updates} differ in shape")
+        return TensorType(common_dtype(x, updates), x.shape)
+
+    def evaluate(self, x: Array, indices: Array, updates: Array) -> Array:
+        y, positions = x.copy(), element_positions(x, indices, self.axis)
+        if self.function == "none":
+            y[positions] = updates
+        else:
+            ufunc: Any = FUNCTIONS[self.function]
+            ufunc.at(y, positions, updates)
+        return y
+
+
+@dataclass(frozen=True)
+class BitCast(Op):
+    """The bits of each `source` element, as a `dtype`."""
+
+    kind = "bitcast"
+    source: DType
+    dtype: DType
+
+    def infer(self, x: TensorType) -> TensorType:
+        require(x.dtype.itemsize == self.dtype.itemsize, f"{x} and {self.dtype} differ in width")
+        return TensorType(self.dtype, x.shape)
+
+    def run(self, inputs: Sequence[Array], dtypes: Sequence[DType]) -> list[Array]:
+        return [inputs[0].astype(self.source).view(self.dtype)]
 
 
 @dataclass(frozen=True)

@@ -107,6 +107,14 @@ def _power(x: Array, y: Array) -> Any:
     return np.where((y < 0) & (np.abs(x) != 1), 0, np.power(x, np.abs(y)))
 
 
+def _scramble(x: Array) -> Any:
+    """The output function of SplitMix64: counters give independent-looking 64-bit words."""
+    x = x * np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> 27)) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> 31)
+
+
 def _sigmoid(x: Array) -> Any:
     return 1 / (1 + np.exp(-x))
 
@@ -141,7 +149,10 @@ _GRADIENTS: dict[str, Callable[..., Any]] = {
 _ON_FLOATS: dict[str, Callable[..., Any]] = {
     **_GRADIENTS,
     "exp": np.exp,
+    "expm1": np.expm1,
     "log": np.log,
+    "log1p": np.log1p,
+    "logaddexp": np.logaddexp,
     "sqrt": np.sqrt,
     "erf": _erf,
     "sin": np.sin,
@@ -173,6 +184,7 @@ _ON_BITS: dict[str, Callable[..., Any]] = {
     "not": np.invert,
     "shift_left": np.left_shift,
     "shift_right": np.right_shift,
+    "scramble": _scramble,
     "checked_index": checked_index,
 }
 _PREDICATES: dict[str, Callable[..., Any]] = {

@@ -26,6 +26,13 @@ BINARY(and, x & y) BINARY(or, x | y) BINARY(xor, x ^ y)
 BINARY(shift_left, u64(y) < 8 * sizeof(T) ? T(u64(x) << y) : T(0))
 BINARY(shift_right, u64(y) < 8 * sizeof(T) ? T(x >> y) : T(x < 0 ? -1 : 0))
 
+inline u64 fn_scramble(u64 x) {
+  x *= 0x9E3779B97F4A7C15ull;
+  x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9ull;
+  x = (x ^ (x >> 27)) * 0x94D049BB133111EBull;
+  return x ^ (x >> 31);
+}
+
 // NaN wins, unlike in fmin and fmax.
 BINARY(min, x < y || x != x ? x : y)
 BINARY(max, x > y || x != x ? x : y)
@@ -78,6 +85,7 @@ BINARY(leaky_relu, x < 0 ? x * y : x)
 BINARY(elu, x < 0 ? y * expm1(x) : x)
 UNARY(silu, x * fn_sigmoid(x))
 UNARY(softplus, fn_relu(x) + log1p(exp(-fabs(x))))
+BINARY(logaddexp, x == y ? x + T(0.6931471805599453) : fn_max(x, y) + log1p(exp(-fabs(x - y))))
 UNARY(gelu, T(0.5) * x * (1 + erf(x * T(0.7071067811865476))))
 UNARY(gelu_tanh, x * fn_sigmoid(T(1.5957691216057308) * x * (1 + T(0.044715) * x * x)))
 

@@ -1,0 +1,126 @@
+"""Scatters, running totals, sorts, selections and the other ops with kernels of their own."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from onnx2cudnn import InputError, Session
+from tests.support import check, dims, parse
+
+RANDOM = np.random.default_rng(3)
+TYPE_NAMES = {"float32": "float", "float64": "double"}
+
+
+def declared(name, array):
+    return f"{TYPE_NAMES.get(array.dtype.name, array.dtype.name)}[{dims(array.shape)}] {name}"
+
+
+def check_on(device, body, outputs="y", *, expected=None, constants=None, opset=21, **inputs):
+    signature = ", ".join(declared(*entry) for entry in inputs.items())
+    model = parse(signature, body, outputs, opset=opset, **constants or {})
+    return check(model, device, expected=expected, **inputs)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "reduction", "combine"),
+    [
+        (np.float32, "add", np.add),
+        (np.float64, "min", np.minimum),
+        (np.float16, "add", np.add),
+        (ml_dtypes.bfloat16, "max", np.maximum),
+        (np.int8, "add", np.add),
+        (np.int16, "mul", np.multiply),
+        (np.int64, "add", np.add),
+        (np.bool_, "max", np.maximum),
+    ],
+)
+def test_scatter_combines_updates_that_collide(device, dtype, reduction, combine):
+    x, updates = (RANDOM.integers(-2, 3, shape).astype(dtype) for shape in ((5, 7), (5, 300)))
+    indices, expected = RANDOM.integers(-7, 6, updates.shape), x.copy()
+    combine.at(expected, (np.arange(5)[:, None], indices), updates)
+    body = f'y = ScatterElements<axis=1, reduction="{reduction}">(x, i, u)'
+    check_on(device, body, expected=[expected], x=x, i=indices, u=updates)
+
+
+def test_scatter_writes_slices_into_a_channels_last_tensor(device):
+    model = parse(
+        "float[2,8,5,5] x, float[2,3,3] u",
+        "c = Conv(x, w) y = ScatterND(c, i, u)",
+        weights="float[8,8,3,3] w",
+        i=[[1, -1], [0, 2]],
+    )
+    check(model, device)
+
+
+@pytest.mark.parametrize("index", [4, -5, 1 << 40])
+@pytest.mark.parametrize(
+    "body", ["y = ScatterND(x, i, u)", 'y = ScatterElements<reduction="add">(x, i, u)']
+)
+def test_scatter_refuses_an_index_out_of_range(device, body, index):
+    inputs = {"x": np.ones((4, 1), np.float32), "u": np.zeros((1, 1), np.float32)}
+    with Session(parse("float[4,1] x, int64[1,1] i, float[1,1] u", body), device=device) as session:
+        with pytest.raises(InputError, match=f"index {index} is out of range"):
+            session.run(inputs | {"i": [[index]]})
+        assert session.run(inputs | {"i": [[3]]})["y"].sum() == (4 if "add" in body else 3)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "attributes"),
+    [
+        ("3,1,5", 1, "exclusive=1"),
+        ("2,2500,3", 1, "reverse=1, exclusive=1"),
+        ("200000", 0, "reverse=0"),
+    ],
+)
+def test_running_sums_of_any_length(device, shape, axis, attributes):
+    check(parse(f"int64[{shape}] x", f"y = CumSum<{attributes}>(x, axis)", axis=axis), device)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "k", "largest"),
+    [("3,16", 1, 16, 1), ("2,17,3", 1, 5, 0), ("2,5000", -1, 4000, 1), ("1", 0, 1, 1)],
+)
+def test_top_k_keeps_ties_in_order(device, shape, axis, k, largest):
+    body = f"y, i = TopK<axis={axis}, largest={largest}>(x, k)"
+    check(parse(f"int32[{shape}] x", body, "y i", k=[k]), device)
+
+
+def test_top_k_counts_nan_as_the_largest(device):
+    x = np.float16([1, np.nan, np.inf, -1, np.nan] * 4)
+    expected = [np.int64([1, 4, 6, 9, 11, 14, 16, 19, 2])]
+    check_on(device, "y, i = TopK(x, k)", "i", expected=expected, constants={"k": [9]}, x=x)
+
+
+@pytest.mark.parametrize("share", [0, 0.3, 1])
+def test_selections_of_none_some_and_all(device, share):
+    body = "y = NonZero(m) f = Reshape(m, flat) z = Compress(x, f)"
+    mask, x = RANDOM.random((3, 700)) < share, RANDOM.random((3, 700), np.float32)
+    check_on(device, body, "y z", constants={"flat": [-1]}, m=mask, x=x)
+
+
+@pytest.mark.parametrize("attributes", ["sorted=0", "axis=0", "axis=1, sorted=0"])
+def test_unique(device, attributes):
+    x = RANDOM.integers(0, 3, (40, 3))
+    check_on(device, f"y, i, j, n = Unique<{attributes}>(x)", "y i j n", x=x)
+
+
+@pytest.mark.parametrize(
+    ("centred", "most", "least_score"), [(0, 1000, 0.2), (1, 7, 0.0), (0, 5, 2.0)]
+)
+def test_non_max_suppression(device, centred, most, least_score):
+    body = f"y = NonMaxSuppression<center_point_box={centred}>(boxes, scores, most, overlap, least)"
+    constants = {"most": [most], "overlap": [0.4], "least": [least_score]}
+    boxes, scores = RANDOM.random((2, 600, 4), np.float32), RANDOM.random((2, 3, 600), np.float32)
+    check_on(device, body, constants=constants, boxes=boxes, scores=scores)
+
+
+def test_bit_cast_keeps_every_pattern(device):
+    bits = np.arange(1 << 16).astype(np.uint16).reshape(256, 256)
+    body = "h = BitCast<to=10>(x) t = Transpose(h) y = BitCast<to=5>(t)"
+    check_on(device, body, expected=[bits.T.view(np.int16)], opset=26, x=bits)
+
+
+def test_determinant_pivots_and_meets_singular_matrices(device):
+    x = RANDOM.standard_normal((3, 6, 6), np.float32)
+    x[0, 0, 0], x[1, :, 2] = 0, 0
+    check_on(device, "y = Det(x)", x=x)
