@@ -42,7 +42,8 @@ def compile_kernels(session, efforts=(EFFORTS["off"], HURRIED), architecture=90)
         kernel.code
         for p in partitions.values()
         for e in efforts
-        for kernel in generate(p, e, architecture)
+        for last in generate(p, e, architecture)
+        for kernel in (*last.earlier, last)
     }
     for source in sources:
         assert compile_cubin(source, architecture).startswith(b"\x7fELF")
