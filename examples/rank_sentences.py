@@ -22,7 +22,7 @@ SENTENCES = [
 
 
 def embed(session: onnx2cudnn.Session, tokenizer: Tokenizer, sentences: list[str]) -> np.ndarray:
-    encoded = tokenizer.encode_batch(sentences)  # the tokenizer's file pads them to one length
+    encoded = [tokenizer.encode(s) for s in sentences]  # its file pads them to one length
     mask = np.array([e.attention_mask for e in encoded])
     inputs = {
         "input_ids": [e.ids for e in encoded],
