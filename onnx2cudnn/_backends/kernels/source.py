@@ -92,7 +92,7 @@ class Source:
         self._lines.append("  " * self._depth + text)
 
     def let(self, expression: str, kind: str = "Index") -> str:
-        self.line(f"const {kind} {(name := self.name('i'))} = {expression};")
+        self.line(f"const {kind} {(name := self.name('k'))} = {expression};")
         return name
 
     @contextmanager
