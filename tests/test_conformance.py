@@ -20,7 +20,9 @@ _RANDOM = "expects the very numbers that NumPy's generator drew"
 KNOWN_FAILURES = {
     "bernoulli.*|training_dropout(_default)?(_mask)?": _RANDOM,
     "image_decoder_.*": "decoding image files is not tensor work",
-    "dequantizepacked_.*": "the GGUF block formats are not implemented",
+    "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
+        "counts what a window overhangs the padding by, unlike the other tests and ONNX Runtime"
+    ),
     "dft_inverse(_opset19)?": "expects the rounding error of a float32 FFT where the result is 0",
     "logsoftmax_small_log_probability_.*_expanded.*": (
         "the graph takes Log of a sum that has rounded to 1, and expects the exact result"

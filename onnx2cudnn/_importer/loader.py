@@ -237,10 +237,11 @@ class _Loader:
         }
         template = onnx.NodeProto()  # a copy, which does not keep the whole model alive
         template.CopyFrom(proto)
-        for attribute in template.attribute:
-            if attribute.ref_attr_name in context.arguments:
-                argument = context.arguments[attribute.ref_attr_name]
-                attribute.CopyFrom(onnx.helper.make_attribute(attribute.name, argument))
+        for attribute in [a for a in template.attribute if a.ref_attr_name]:
+            template.attribute.remove(attribute)
+            if attribute.name in attributes:
+                passed = onnx.helper.make_attribute(attribute.name, attributes[attribute.name])
+                template.attribute.append(passed)
 
         @functools.lru_cache(64)
         def definition(types: tuple[ItemType, ...]) -> Block:

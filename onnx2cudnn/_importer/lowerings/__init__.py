@@ -17,6 +17,7 @@ from onnx2cudnn._importer.lowerings import (  # noqa: F401
     ngrams,
     normalization,
     ordering,
+    packed,
     pooling,
     products,
     quantization,

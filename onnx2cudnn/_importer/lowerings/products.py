@@ -35,6 +35,9 @@ def gemm(
         return b.cast(b.mul(b.cast(value, FLOAT64), factor), value.dtype)
 
     require(y.rank == 2, f"{y.type} must be a matrix")
-    x, y = (b.move_axis(m, -1, -2) if flip else m for m, flip in ((x, transA), (y, transB)))
+    x, y = (
+        b.move_axis(m, -1, -2) if flip and m.rank > 1 else m
+        for m, flip in ((x, transA), (y, transB))
+    )
     product = scaled(b.matmul(x, y), alpha)
     return product if c is None or beta == 0 else b.add(product, scaled(c, beta))
