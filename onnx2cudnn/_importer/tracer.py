@@ -135,8 +135,13 @@ class Tracer(Builder):
                 return value
             return incoming.get(value) or outputs.setdefault(value, len(outputs))
 
+        def locate(item: Item) -> Place | list[Place] | None:
+            if isinstance(item, list):
+                return [*map(place, item)]
+            return None if item is None else place(item)
+
         places = {
-            name: [*map(place, item)] if isinstance(item, list) else item and place(item)
+            name: locate(item)
             for name, item in self.scope.items()
             if block.last_read.get(name, -1) >= end
         }

@@ -140,7 +140,7 @@ class Builder:
         op = ops.Transpose(tuple(permutation))
         op.infer(x.type)
         if isinstance(x.op, ops.Transpose):
-            x, op = x.source, ops.Transpose(op.permute(x.op.permutation))
+            op, x = ops.Transpose(op.permute(x.op.permutation)), x.source
         return x if op.permutation == tuple(range(x.rank)) else self.emit(op, x)
 
     def move_axis(self, x: Value, source: int, target: int) -> Value:

@@ -61,7 +61,7 @@ def _row(x: Tensor, index: int) -> Tensor:
 def _axis_mover(name: str, source: int, target: int) -> Block:
     node = OnnxNode(
         name,
-        "Scan",
+        "Transpose",
         ("x",),
         ("y",),
         {},

@@ -68,7 +68,8 @@ def test_branches_read_outer_values_and_may_hold_loops(device, condition):
         y = If(flag) <else_branch = e () => (float[?,?,?,?] q) { q = Neg(a) },
             then_branch = t () => (float[?,?,?,?] r) {
                 r = Loop(trips, flag, a) <body = g (int64 i, bool go, float[?,?,?,?] v)
-                    => (bool more, float[?,?,?,?] sum) { more = Identity(go) sum = Add(v, a) }> }>"""
+                    => (bool more, float[?,?,?,?] sum) {
+                        more = Identity(go) sum = Add(v, a) }> }>"""
     model = parse("float[1,4,8,8] x, bool flag", body, weights="float[4,4,3,3] w", trips=2)
     check(model, device, flag=np.array(condition))
 

@@ -213,5 +213,5 @@ def columns_to_image(
         sources[met][..., tap] = np.arange(count).reshape(blocks) + tap * count
     inside = (slice(start, start + n) for start, n in zip(window.before, image_shape, strict=True))
     columns = b.pad(b.reshape(x, (x.shape[0], x.shape[1] // taps, nothing)), (0, 0, 0), (0, 0, 1))
-    terms = b.take(columns, 2, sources[0, *inside])
+    terms = b.take(columns, 2, sources[0][tuple(inside)])
     return b.squeeze(b.reduce("max" if x.dtype == BOOL else "sum", terms, [-1]), terms.rank - 1)

@@ -129,7 +129,7 @@ class Interpolate(Op):
     def infer(self, x: TensorType, positions: TensorType, weights: TensorType) -> TensorType:
         return TensorType(x.dtype, with_axis(x.shape, self.axis, positions.shape[0]))
 
-    def evaluate(self, x: Array, positions: Array, weights: Array) -> Array:
+    def evaluate(self, x: Array, positions: Array, weights: Array) -> Any:
         terms = np.moveaxis(x, self.axis, -1)[..., positions] * weights
         return np.moveaxis(terms.sum(-1), -1, self.axis)
 
@@ -142,6 +142,6 @@ def check_element_indices(x: TensorType, indices: TensorType, axis: int) -> None
 
 
 def element_positions(x: Array, indices: Array, axis: int) -> tuple[Array, ...]:
-    positions = list(np.indices(indices.shape, sparse=True))
+    positions: list[Array] = list(np.indices(indices.shape, sparse=True))
     positions[axis] = checked_index(indices.astype(np.int64), x.shape[axis])
     return tuple(positions)
