@@ -12,6 +12,7 @@ from onnx.backend.test.runner import Runner
 from onnx2cudnn import Error, InputError, onnx_backend
 from onnx2cudnn._ir.types import DTYPES
 from tests.support import has_gpu, parse
+from tools import operator_table
 
 _OLD_ONNX = tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24)
 _RANDOM = "expects the very numbers that NumPy's generator drew"
@@ -102,6 +103,12 @@ def test_node(device, name):
 
 def test_known_failures_are_few():
     assert len([*filter(_known_failure, CASES)]) <= 0.02 * len(CASES)
+
+
+@pytest.mark.skipif(not operator_table.knows_every_operator(), reason="needs another onnx")
+def test_operator_table_is_current():
+    page = operator_table.PAGE.read_text()
+    assert operator_table.table() in page, "run `python tools/operator_table.py`"
 
 
 def test_backend_takes_lists_mappings_and_single_arrays(device):

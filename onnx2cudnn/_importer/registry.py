@@ -50,37 +50,41 @@ class Lowering:
     since: int
 
     @cached_property
-    def _parameters(self) -> Mapping[str, inspect.Parameter]:
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
         hints = get_type_hints(self.function)
         _, *parameters = inspect.signature(self.function).parameters.values()
         return {p.name: p.replace(annotation=_without_none(hints[p.name])) for p in parameters}
 
     @cached_property
     def _inputs(self) -> list[inspect.Parameter]:
-        return [p for p in self._parameters.values() if p.kind != p.KEYWORD_ONLY]
+        return [p for p in self.parameters.values() if p.kind != p.KEYWORD_ONLY]
 
     @cached_property
     def _variadic(self) -> bool:
         return any(p.kind == p.VAR_POSITIONAL for p in self._inputs)
+
+    @property
+    def inputs_read_as_numbers(self) -> list[str]:
+        return [p.name for p in self._inputs if p.annotation in _FROM_ARRAY]
 
     def objections(self, inputs: Sequence[str], attributes: Mapping[str, Any]) -> Iterator[str]:
         """What this lowering cannot do for a node. Raises if the node itself is wrong."""
         if len(inputs) > len(self._inputs) and not self._variadic:
             yield f"more than {len(self._inputs)} inputs are not supported"
         for name, value in attributes.items():
-            if name not in self._parameters or name == "wanted":
+            if name not in self.parameters or name == "wanted":
                 yield f"attribute '{name}' is not supported"
-            elif get_origin(hint := self._parameters[name].annotation) is Literal:
+            elif get_origin(hint := self.parameters[name].annotation) is Literal:
                 if value not in get_args(hint):
                     yield f"{name}={value!r} is not supported"
         given = {p.name for p, name in zip(self._inputs, inputs, strict=False) if name}
-        for p in self._parameters.values():
+        for p in self.parameters.values():
             if p.default is p.empty and p.kind != p.VAR_POSITIONAL:
                 require(p.name in {*given, *attributes, "wanted"}, f"'{p.name}' is missing")
 
     def __call__(self, b: Tracer, node: OnnxNode, items: list[Item]) -> Sequence[Item]:
         named = dict(node.attributes)
-        if "wanted" in self._parameters:
+        if "wanted" in self.parameters:
             named["wanted"] = tuple(map(bool, node.outputs))
         surplus = len(items) - len(self._inputs)
         parameters = self._inputs + self._inputs[-1:] * surplus
