@@ -24,8 +24,9 @@ KNOWN_FAILURES = {
     "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "counts what a window overhangs the padding by, unlike the other tests and ONNX Runtime"
     ),
+    "dequantizepacked_empty": "the GGUF formats with blocks of over 32 are not implemented",
     "dft_inverse(_opset19)?": "expects the rounding error of a float32 FFT where the result is 0",
-    "logsoftmax_small_log_probability_.*_expanded.*": (
+    "logsoftmax_small_log_probability_float(32|64)_.*_expanded.*": (
         "the graph takes Log of a sum that has rounded to 1, and expects the exact result"
     ),
 } | (

@@ -102,6 +102,7 @@ class _Driver:
             condition, *results = self.call(body, arguments)
             state = tuple(results[:carried])
             steps.append(results[carried:])
+        state = tuple(map(self._detached, state))
         if not steps:
             return [*state, *map(self._no_rows, body.declared_outputs[1 + carried :])]
         return [*state, *map(self._stack, zip(*steps, strict=True))]
@@ -147,6 +148,7 @@ class _Driver:
             results = self.call(body, [*map(_varying, state), *rows])
             state = results[:carried]
             steps.append(results[carried:])
+        state = [*map(self._detached, state)]
         if not steps:  # one step on zeros shows the types of the outputs
             rows = [np.zeros(x.shape[1:], x.dtype) for x in inputs]
             examples = map(self._tensor, self.call(body, [*state, *rows])[carried:])
@@ -177,6 +179,14 @@ class _Driver:
             state, outputs = self._scan_rows(rows[:carried], rows[carried:], "directions", length)
             samples.append([*state, *outputs])
         return [*map(self._stack, zip(*samples, strict=True))]
+
+    def _detached(self, datum: Any) -> Any:
+        """A body may hand back what it was lent: a constant's array, or a row of an input."""
+        if isinstance(datum, list):
+            return [*map(self._detached, datum)]
+        if isinstance(datum, DeviceArray) and isinstance(datum._owner, DeviceArray):
+            return _row(self._stack([datum]), 0)
+        return datum.copy() if isinstance(datum, np.ndarray) else datum
 
     def _each(self, attribute: str, count: int) -> Sequence[int]:
         values: Sequence[int] = self._node.attributes.get(attribute, (0,) * count)

@@ -107,6 +107,17 @@ def test_scan_of_nothing_keeps_its_state(device):
     check(model, device, expected=[state, np.empty((0, 3), np.float32)], h0=state)
 
 
+def test_state_that_is_passed_through_belongs_to_the_caller(device):
+    body = """y, z = Scan(w, w, x) <num_scan_inputs=1, body = g (float[200] a, float[200] b,
+        float[200] row) => (float[200] c, float[200] d) { c = Identity(a) d = Identity(row) }>"""
+    model, x = parse("float[2,200] x", body, "y z", w=np.ones(200, "f")), np.ones((2, 200), "f")
+    with Session(model, device=device) as session:
+        for _ in range(2):
+            for output in session.run({"x": x}).values():
+                assert (output == 1).all()
+                output[:] = 7
+
+
 def test_scan_refuses_inputs_of_different_lengths(device):
     model = parse(
         "float[3] h0, float[2,3] p, float[4,3] q",
