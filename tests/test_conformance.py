@@ -12,6 +12,7 @@ from onnx.backend.test.runner import Runner
 from onnx2cudnn import Error, InputError, onnx_backend
 from onnx2cudnn._ir.types import DTYPES
 from tests.support import has_gpu, parse
+from tools import operator_table
 
 _OLD_ONNX = tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24)
 _RANDOM = "expects the very numbers that NumPy's generator drew"
@@ -20,9 +21,12 @@ _RANDOM = "expects the very numbers that NumPy's generator drew"
 KNOWN_FAILURES = {
     "bernoulli.*|training_dropout(_default)?(_mask)?": _RANDOM,
     "image_decoder_.*": "decoding image files is not tensor work",
-    "dequantizepacked_.*": "the GGUF block formats are not implemented",
+    "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
+        "counts what a window overhangs the padding by, unlike the other tests and ONNX Runtime"
+    ),
+    "dequantizepacked_empty": "the GGUF formats with blocks of over 32 are not implemented",
     "dft_inverse(_opset19)?": "expects the rounding error of a float32 FFT where the result is 0",
-    "logsoftmax_small_log_probability_.*_expanded.*": (
+    "logsoftmax_small_log_probability_float(32|64)_.*_expanded.*": (
         "the graph takes Log of a sum that has rounded to 1, and expects the exact result"
     ),
 } | (
@@ -100,6 +104,12 @@ def test_node(device, name):
 
 def test_known_failures_are_few():
     assert len([*filter(_known_failure, CASES)]) <= 0.02 * len(CASES)
+
+
+@pytest.mark.skipif(not operator_table.knows_every_operator(), reason="needs another onnx")
+def test_operator_table_is_current():
+    page = operator_table.PAGE.read_text()
+    assert operator_table.table() in page, "run `python tools/operator_table.py`"
 
 
 def test_backend_takes_lists_mappings_and_single_arrays(device):
