@@ -38,6 +38,8 @@ def embed(session: onnx2cudnn.Session, tokenizer: Tokenizer, sentences: list[str
 @click.option("--device", default="auto")
 def main(model: Path, device: str) -> None:
     tokenizer = Tokenizer.from_file(str(model.with_suffix(".tokenizer.json")))
+    if hasattr(tokenizer, "compile"):  # tokenizers 1.0 encodes only in this form
+        tokenizer = tokenizer.compile()
     with onnx2cudnn.Session(model, device=device, precision="fp16") as session:
         scores = embed(session, tokenizer, SENTENCES) @ embed(session, tokenizer, [QUESTION])[0]
     print(QUESTION)

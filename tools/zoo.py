@@ -112,6 +112,7 @@ def _enlivened(module: nn.Module) -> nn.Module:
     Default statistics let activations fade to nothing. Positive shifts keep most units in their
     linear range, as training does; without them, the network amplifies any rounding error.
     """
+    _jitter(module)
     for layer in module.modules():
         if isinstance(layer, nn.BatchNorm2d):
             layer.momentum = None
@@ -121,6 +122,14 @@ def _enlivened(module: nn.Module) -> nn.Module:
             layer.layer_scale.uniform_(0.1, 0.5)
     module.train()(torch.randn(8, 3, 224, 224) * torch.linspace(0.5, 2, 8).view(8, 1, 1, 1))
     return module
+
+
+@torch.no_grad()
+def _jitter(module: nn.Module) -> None:
+    """Fresh biases are all 0 and fresh scales all 1, which a compiler would fold away."""
+    for parameter in module.parameters():
+        if parameter.min() == parameter.max():
+            parameter += torch.randn_like(parameter) * 0.02
 
 
 def _transformer(name: str, trained: bool, attention: str, config: dict[str, Any]) -> Specimen:
@@ -139,6 +148,7 @@ def _transformer(name: str, trained: bool, attention: str, config: dict[str, Any
         )
     else:
         model = model_class(config_class(**sizes | config, attn_implementation=attention))
+        _jitter(model)
     if name == "vit":
         return Specimen(_FirstOutput(model), _images)
     if name == "whisper":

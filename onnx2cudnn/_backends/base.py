@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 from onnx2cudnn._device.gpu import Launch
 from onnx2cudnn._ir.layout import Layout
@@ -43,10 +45,34 @@ class Plan:
     bind: Callable[[Sequence[int], int], Launch]
     workspace_bytes: int = 0
     restaged: Mapping[int, Layout] = field(default_factory=dict)
+    # Gives JSON data from which `Backend.restore` makes this plan again, with no search.
+    recipe: Callable[[], Any] = lambda: None
+
+    def followed_by(self, other: Plan) -> Plan:
+        def bind(addresses: Sequence[int], workspace: int) -> Launch:
+            first, second = (plan.bind(addresses, workspace) for plan in (self, other))
+
+            def launch() -> None:
+                first()
+                second()
+
+            return launch
+
+        return dataclasses.replace(self, bind=bind)
+
+
+def numbered(plans: Iterable[Plan]) -> list[Plan]:
+    """For plans that are cheap to build again, a recipe is a position in the list."""
+    return [
+        dataclasses.replace(plan, recipe=functools.partial(int, i)) for i, plan in enumerate(plans)
+    ]
 
 
 class Backend(Protocol):
     def build(self, partition: Partition, effort: Effort) -> list[Plan]:
         """At least one plan, likeliest first. Several threads may call this at once."""
+
+    def restore(self, partition: Partition, effort: Effort, recipe: Any) -> Plan:
+        """Raises `Declined` or `LookupError` where the recipe no longer holds."""
 
     def close(self) -> None: ...

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from ctypes import byref, c_int, c_int64, c_size_t, c_uint64, c_void_p
 from typing import Any
 
-from onnx2cudnn._backends.base import Declined, Effort, Plan
+from onnx2cudnn._backends.base import Declined, Effort, Plan, numbered
 from onnx2cudnn._backends.epilogue import Epilogue, match_epilogue
 from onnx2cudnn._device import libraries
 from onnx2cudnn._device.gpu import Launch, Resource, Stream
@@ -164,14 +164,17 @@ class CublasBackend:
         )
         if status or not count.value:
             raise Declined("cuBLASLt has no algorithm for it")
-        return [
+        return numbered(
             Plan(
                 f"heuristic {rank}",
                 functools.partial(self._bind, problem, result),
                 result.workspace_bytes,
             )
             for rank, result in enumerate(results[: count.value])
-        ]
+        )
+
+    def restore(self, partition: Partition, effort: Effort, recipe: Any) -> Plan:
+        return self.build(partition, effort)[int(recipe)]
 
     def _bind(
         self, problem: _Problem, choice: _Heuristic, addresses: Sequence[int], workspace: int

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import os
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from onnx2cudnn._backends.base import EFFORTS, HURRIED, Backend, BackendName, Declined, Effort, Plan
+from onnx2cudnn._backends.choice import Choice, SavedChoices, Step
 from onnx2cudnn._backends.cublas import CublasBackend
 from onnx2cudnn._backends.cudnn.backend import CudnnBackend
 from onnx2cudnn._backends.kernels.backend import KernelBackend
@@ -24,46 +26,17 @@ from onnx2cudnn._partition.partition import Partition
 # Called with the number of builds finished, and the number known to be needed.
 Progress: TypeAlias = Callable[[int, int], None]
 
+T = TypeVar("T")
+R = TypeVar("R")
+
 _REMEMBERED_CHOICES = 4096
-
-
-@dataclass(frozen=True, eq=False)
-class Step:
-    """A partition and what runs it. There is no plan where no GPU was asked."""
-
-    partition: Partition
-    backend: BackendName
-    reason: str
-    plan: Plan | None = None
-
-    @property
-    def workspace_bytes(self) -> int:
-        return self.plan.workspace_bytes if self.plan else 0
-
-
-@dataclass(frozen=True)
-class _Choice:
-    way: Way
-    why_not_cudnn: str
-    plans: Sequence[Plan | None] = (None, None)
-
-    def steps(self, partition: Partition) -> list[Step]:
-        why = (
-            ""
-            if self.way.backend == "cudnn" and self.way.length == len(partition.nodes)
-            else self.why_not_cudnn
-        )
-        return [
-            Step(piece, backend, "; ".join(filter(None, (why, piece.reason))), plan)
-            for (piece, backend), plan in zip(self.way.pieces(partition), self.plans, strict=False)
-        ]
 
 
 def predict(partitions: Sequence[Partition], options: Options, hurried: bool) -> list[Step]:
     steps = []
     for partition in partitions:
         ways, why = rank(partition, options, hurried)
-        steps += _Choice(ways[0], why).steps(partition)
+        steps += Choice(ways[0], why).steps(partition)
     return steps
 
 
@@ -100,75 +73,101 @@ class Selector:
             "cublas": CublasBackend(stream, options),
             "cudnn": CudnnBackend(stream, options, self.kernels),
         }
-        self._choices: OrderedDict[tuple[Hashable, bool], _Choice] = OrderedDict()
+        self._saved = SavedChoices(stream.gpu, options, self._backends)
+        self._choices: OrderedDict[tuple[Hashable, bool], Choice] = OrderedDict()
 
     def select(
         self, partitions: Sequence[Partition], hurried: bool, progress: Progress | None
     ) -> list[Step]:
-        effort = HURRIED if hurried else EFFORTS[self._options.tune]
-        numbers: dict[
-            Hashable, int
-        ] = {}  # hashing a signature is slow, so each is hashed once here
+        # Hashing a signature is slow, so each gets a number.
+        numbers: dict[Hashable, int] = {}
         kinds = [numbers.setdefault(partition.signature, len(numbers)) for partition in partitions]
         examples = dict(zip(kinds, partitions, strict=True))
-        choices = {kind: self._recall(example, hurried) for kind, example in examples.items()}
-        open_contests = {
-            kind: _Contest(examples[kind], self._options, effort)
-            for kind, choice in choices.items()
-            if not choice
+        choices = {
+            kind: found for kind, p in examples.items() if (found := self._recall(p, hurried))
         }
-        with closing(Stopwatch(self._stream)) as stopwatch:
-            while open_contests:
-                entries = {kind: contest.next_ways() for kind, contest in open_contests.items()}
-                jobs = {
-                    (piece.signature, backend): piece
-                    for kind, ways in entries.items()
-                    for way in ways
-                    for piece, backend in way.pieces(examples[kind])
-                }
-                built = self._build(jobs, effort, progress)
-                for kind, ways in entries.items():
-                    if choice := self._judge(open_contests[kind], ways, built, stopwatch):
-                        choices[kind] = self._choices[examples[kind].signature, hurried] = choice
-                        del open_contests[kind]
+        unknown = {kind: p for kind, p in examples.items() if kind not in choices}
+        for kind, choice in self._choose(
+            unknown, HURRIED if hurried else EFFORTS[self._options.tune], progress
+        ):
+            choices[kind] = self._choices[examples[kind].signature, hurried] = choice
         while len(self._choices) > _REMEMBERED_CHOICES:
             self._choices.popitem(last=False)
         return [
             step
-            for kind, partition in zip(kinds, partitions, strict=True)
-            if (chosen := choices[kind])
-            for step in chosen.steps(partition)
+            for kind, p in zip(kinds, partitions, strict=True)
+            for step in choices[kind].steps(p)
         ]
 
-    def _recall(self, partition: Partition, hurried: bool) -> _Choice | None:
+    def _choose(
+        self, partitions: Mapping[int, Partition], effort: Effort, progress: Progress | None
+    ) -> Iterator[tuple[int, Choice]]:
+        restored = (
+            self._each(partitions.values(), self._saved.load, None) if effort.specialise else []
+        )
+        found = {kind: choice for kind, choice in zip(partitions, restored, strict=False) if choice}
+        yield from found.items()
+        contests = {
+            kind: _Contest(p, self._options, effort)
+            for kind, p in partitions.items()
+            if kind not in found
+        }
+        with closing(Stopwatch(self._stream)) as stopwatch:
+            while contests:
+                entries = {kind: contest.next_ways() for kind, contest in contests.items()}
+                jobs = {
+                    (piece.signature, backend): (piece, backend)
+                    for kind, ways in entries.items()
+                    for way in ways
+                    for piece, backend in way.pieces(partitions[kind])
+                }
+                build = functools.partial(self._build, effort)
+                # A hurried build is too little work to pay for threads.
+                results = (
+                    self._each(jobs.values(), build, progress)
+                    if effort.specialise
+                    else map(build, jobs.values())
+                )
+                built = dict(zip(jobs, results, strict=True))
+                for kind, ways in entries.items():
+                    if choice := self._judge(contests[kind], ways, built, stopwatch):
+                        del contests[kind]
+                        if effort.specialise:
+                            self._saved.store(partitions[kind], choice)
+                        yield kind, choice
+
+    def _recall(self, partition: Partition, hurried: bool) -> Choice | None:
         for key in ((partition.signature, False), (partition.signature, hurried)):
             if choice := self._choices.get(key):
                 self._choices.move_to_end(key)
                 return choice
         return None
 
-    def _build(
-        self, jobs: Mapping[_Job, Partition], effort: Effort, progress: Progress | None
-    ) -> dict[_Job, list[Plan] | Declined]:
-        def build(job: _Job) -> list[Plan] | Declined:
-            with self._stream.gpu:
-                try:
-                    return self._backends[job[1]].build(jobs[job], effort)
-                except Declined as declined:
-                    return declined.with_traceback(None)
+    def _build(self, effort: Effort, job: tuple[Partition, BackendName]) -> list[Plan] | Declined:
+        try:
+            return self._backends[job[1]].build(job[0], effort)
+        except Declined as declined:
+            return declined.with_traceback(None)
 
-        if not effort.specialise or len(jobs) == 1:  # too little work to pay for threads
-            return {job: build(job) for job in jobs}
-        built = {}
+    def _each(
+        self, items: Collection[T], work: Callable[[T], R], progress: Progress | None
+    ) -> list[R]:
+        """Works on threads, each of which needs the GPU's context."""
+
+        def in_context(item: T) -> R:
+            with self._stream.gpu:
+                return work(item)
+
+        results: list[R] = []
         threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16))
         try:
-            for job, result in zip(jobs, threads.map(build, jobs), strict=True):
-                built[job] = result
+            for result in threads.map(in_context, items):
+                results.append(result)
                 if progress:
-                    progress(len(built), len(jobs))
+                    progress(len(results), len(items))
         finally:
             threads.shutdown(cancel_futures=True)
-        return built
+        return results
 
     def _judge(
         self,
@@ -176,7 +175,7 @@ class Selector:
         ways: list[Way],
         built: Mapping[_Job, list[Plan] | Declined],
         stopwatch: Stopwatch,
-    ) -> _Choice | None:
+    ) -> Choice | None:
         viable: dict[Way, list[tuple[Partition, list[Plan]]]] = {}
         for way in ways:
             results = [
@@ -204,9 +203,12 @@ class Selector:
             ]
         seconds = {way: sum(time for time, _ in timed) for way, timed in fastest.items()}
         winner, why = min(seconds, key=seconds.__getitem__), contest.why_not_cudnn
+        if seconds[winner] == math.inf:
+            return None
         for way in filter(contest.is_whole_cudnn, seconds):
-            why = f"timed at {seconds[winner] * 1e6:.1f} us, against {seconds[way] * 1e6:.1f} us as one cuDNN plan"
-        return _Choice(winner, why, [plan for _, plan in fastest[winner]])
+            ours, cudnn = seconds[winner] * 1e6, seconds[way] * 1e6
+            why = f"timed at {ours:.1f} us, against {cudnn:.1f} us as one cuDNN plan"
+        return Choice(winner, why, [plan for _, plan in fastest[winner]])
 
     def close(self) -> None:
         self._choices.clear()

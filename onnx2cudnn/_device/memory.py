@@ -50,6 +50,10 @@ def copy(stream: Stream, target: int, source: int, nbytes: int) -> None:
     check(cu.cuMemcpyAsync(target, source, nbytes, stream.handle))
 
 
+def fill(stream: Stream, address: int, byte: int, nbytes: int) -> None:
+    check(cu.cuMemsetD8Async(address, byte, nbytes, stream.handle))
+
+
 def upload(stream: Stream, array: Array) -> DeviceMemory:
     array = np.ascontiguousarray(array)
     memory = DeviceMemory(stream.gpu, array.nbytes)

@@ -12,6 +12,7 @@ from onnx2cudnn._ir.constants import (
     Weight,
 )
 from onnx2cudnn._ir.graph import Node, Value
+from onnx2cudnn._ir.types import NARROW_FLOATS
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +53,10 @@ class Partition:
     @property
     def operands(self) -> tuple[Value, ...]:
         return self.inputs + self.outputs
+
+    @property
+    def stores_narrow(self) -> bool:
+        return all(y.layout.dtype in NARROW_FLOATS for y in self.outputs)
 
     @cached_property
     def signature(self) -> Hashable:

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnx2cudnn._backends.selection import Step, predict
+from onnx2cudnn._backends.choice import Step
+from onnx2cudnn._backends.selection import predict
 from onnx2cudnn._errors import DeviceError
 from onnx2cudnn._ir.constants import (
     Constant,

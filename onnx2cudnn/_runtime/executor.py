@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, Protocol, TypeAlias, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from onnx2cudnn._backends.selection import Step
+from onnx2cudnn._backends.choice import Step
 from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._ir.constants import (
     Constant,
@@ -66,15 +68,31 @@ class WeightStore(Generic[T]):
     def get(self, constant: Constant, layout: Layout) -> T:
         forms = self._stored.setdefault(constant, {})
         if layout not in forms:
-            with np.errstate(over="ignore"):
-                forms[layout] = self._keep(
-                    constant.array.transpose(layout.order).astype(
-                        layout.dtype, order="C", copy=False
-                    )
-                )
+            forms[layout] = self._keep(_arranged(constant, layout))
         return forms[layout]
+
+    def prepare(self, weights: Iterable[tuple[Constant, Layout]]) -> None:
+        """Stores large weights ahead of `get`, folding and converting several at a time."""
+        missing = [
+            (c, layout)
+            for c, layout in weights
+            if c.size >= 1 << 16 and layout not in self._stored.get(c, ())
+        ]
+        count = min(len(os.sched_getaffinity(0)), 8)
+        with ThreadPoolExecutor(count) as threads:
+            for start in range(0, len(missing), 2 * count):  # in batches, to bound host memory
+                batch = missing[start : start + 2 * count]
+                for (constant, layout), array in zip(
+                    batch, threads.map(lambda w: _arranged(*w), batch), strict=True
+                ):
+                    self._stored.setdefault(constant, {})[layout] = self._keep(array)
 
     def drain(self) -> list[T]:
         stored = [weight for forms in self._stored.values() for weight in forms.values()]
         self._stored.clear()
         return stored
+
+
+def _arranged(constant: Constant, layout: Layout) -> Array:
+    with np.errstate(over="ignore"):
+        return constant.array.transpose(layout.order).astype(layout.dtype, order="C", copy=False)

@@ -7,7 +7,8 @@ import itertools
 from collections.abc import Mapping, Sequence
 from weakref import WeakSet
 
-from onnx2cudnn._backends.selection import Progress, Selector, Step
+from onnx2cudnn._backends.choice import Step
+from onnx2cudnn._backends.selection import Progress, Selector
 from onnx2cudnn._device import memory
 from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._device.gpu import CapturedGraph, Gpu, Launch, Stream
@@ -169,6 +170,7 @@ class _GpuExecutable:
     def launches(self) -> list[Launch]:
         """One for each step."""
         if self._launches is None:
+            self._executor.weights.prepare(self._program.weights())
             self._base = self._executor.arena(self._program.arena_bytes)
             self._inputs = [self._address(x, {}) for x in self._program.inputs]
             self._outputs = [self._address(y, {}) for y in self._program.outputs]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from onnx2cudnn._backends.selection import Step
+from onnx2cudnn._backends.choice import Step
 from onnx2cudnn._ir.constants import (
     Constant,
     Weight,

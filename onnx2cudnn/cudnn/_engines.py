@@ -80,6 +80,7 @@ def engines(
     float32 = graph._operations[0].operands[0].dtype == FLOAT32
     multiplies = any(op.name.startswith(("conv", "matmul")) for op in graph._operations)
     unwanted = _NEVER | {Note.TENSOR_CORE} if exact and float32 and multiplies else _NEVER
+    exact_gelu = {"matmul", "gelu"} <= {op.name for op in graph._operations}
     found, complaints = False, ""
     last_error()
     try:
@@ -122,20 +123,40 @@ def engines(
                 inexact = "computes in TF32" if Note.TENSOR_CORE in notes else "gives up precision"
                 complaints = f"an engine that {inexact} was passed over\n{complaints}"
                 continue
-            found = True
             (index,) = engine.values(Attr.ENGINE_GLOBAL_INDEX, Type.INT64, 1)
             behaviour = engine.values(Attr.ENGINE_BEHAVIOR_NOTE, Type.BEHAVIOR_NOTE)
-            yield Engine(config, index, _RUNTIME_COMPILATION in behaviour, operations)
+            compiles = _RUNTIME_COMPILATION in behaviour
+            if exact_gelu and not compiles:
+                continue  # this engine hands over to cuBLASLt, whose only GELU is the tanh one
+            found = True
+            yield Engine(config, index, compiles, operations)
     if not found:
         raise Refusal(graph, complaints)
 
 
 class ExecutionPlan:
-    def __init__(self, settings: Mapping[Attr, Any], engine: object) -> None:
+    def __init__(self, settings: Mapping[Attr, Any], engine: object = None) -> None:
         self._descriptor = Descriptor(Kind.EXECUTION_PLAN, settings)
         self._engine = engine  # owns the operation graph, which the plan may refer to
         (self.workspace_bytes,) = self._descriptor.values(
             Attr.EXECUTION_PLAN_WORKSPACE_SIZE, Type.INT64, 1
+        )
+
+    def serialised(self) -> str:
+        """Valid for this kind of GPU and this version of cuDNN only."""
+        name = Attr.EXECUTION_PLAN_JSON_REPRESENTATION
+        text: bytes = self._descriptor.values(
+            name, Type.CHAR, self._descriptor.count(name, Type.CHAR)
+        )
+        return text.rstrip(b"\0").decode()
+
+    @staticmethod
+    def deserialised(handle: Handle, text: str) -> ExecutionPlan:
+        return ExecutionPlan(
+            {
+                Attr.EXECUTION_PLAN_HANDLE: (Type.HANDLE, handle.handle),
+                Attr.EXECUTION_PLAN_JSON_REPRESENTATION: (Type.CHAR, text.encode() + b"\0"),
+            }
         )
 
     def bind(

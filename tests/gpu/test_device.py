@@ -3,8 +3,9 @@ import pytest
 
 from onnx2cudnn import DeviceArray, DeviceError, InputError, Session
 from onnx2cudnn._backends.base import EFFORTS
-from onnx2cudnn._backends.selection import Step
+from onnx2cudnn._backends.choice import Step
 from onnx2cudnn._runtime.program import Program
+from tests.cudnn.references import ACTIVATIONS
 from tests.support import TOLERANCES, assert_close, onnxruntime_session, parse, random_inputs
 
 pytestmark = pytest.mark.gpu
@@ -94,8 +95,21 @@ ATTENTION = "t = Transpose<perm=[0,1,3,2]>(k) s = MatMul(q, t) m = Add(s, mask) 
             "m = MatMul(x, w) y = Add(m, r)",
             weights="float[520,264] w",
         ),
+        parse("float[8,64,33,33] x", "c = Transpose<perm=[0,3,1,2]>(x) y = GlobalAveragePool(c)"),
+        parse("float[6000,96] x", "y = LayerNormalization(x, s)", weights="float[96] s"),
     ],
-    ids=["depthwise", "strided", "attention", "conv", "stem", "pointwise", "vector", "matmul"],
+    ids=[
+        "depthwise",
+        "strided",
+        "attention",
+        "conv",
+        "stem",
+        "pointwise",
+        "vector",
+        "matmul",
+        "mean",
+        "norm",
+    ],
 )
 def test_every_variant_that_tuning_may_pick_is_right(model):
     inputs = random_inputs(model)
@@ -116,3 +130,44 @@ def test_every_variant_that_tuning_may_pick_is_right(model):
                 [inputs[source.name] for source in entry.segment.sources], to_host=True
             )
             assert_close(got, expected, TOLERANCES["fp16"])
+
+
+@pytest.mark.parametrize("prefer", ["fastest", "cudnn"])
+@pytest.mark.parametrize("tune", ["off", "full"])
+def test_exact_gelu_is_never_the_tanh_one(prefer, tune):
+    """The two differ by 5% around -3, far more than float16 hides."""
+    body = "m = MatMul(x, w) s = Add(m, b) y = Gelu(s)"
+    model = parse(
+        "float16[4096,256] x", body, w=np.eye(256, dtype=np.float16), b=np.full(256, -2, np.float16)
+    )
+    x = np.random.default_rng(0).uniform(-1.5, -0.5, (4096, 256)).astype(np.float16)
+    expected = ACTIVATIONS["gelu"](x.astype(np.float64) - 2).astype(np.float16)
+    with Session(model, device="cuda", prefer=prefer, tune=tune) as session:
+        assert_close(session.run({"x": x})["y"], expected, 3e-3)
+
+
+@pytest.mark.parametrize("prefer", ["fastest", "cudnn"])
+def test_a_later_session_builds_nothing(prefer, tmp_path, monkeypatch):
+    monkeypatch.setenv("ONNX2CUDNN_CACHE_DIR", str(tmp_path))
+    body = "c = Conv(x, w, b) r = Relu(c) d = Conv(r, w) e = Elu(d) f = Flatten(e) y = MatMul(f, m)"
+    model = parse(
+        "float[2,16,4,4] x", body, weights="float[16,16,1,1] w, float[16] b, float[256,8] m"
+    )
+    runs = []
+    for _ in range(2):
+        builds = []
+        options = {
+            "precision": "fp16",
+            "prefer": prefer,
+            "progress": lambda *n, builds=builds: builds.append(n),
+        }
+        with Session(model, device="cuda", **options) as session:
+            runs.append(
+                (
+                    session.run(random_inputs(model))["y"].tobytes(),
+                    session.report().to_dict(),
+                    bool(builds),
+                )
+            )
+    assert runs[0][:2] == runs[1][:2]
+    assert (runs[0][2], runs[1][2]) == (True, False)

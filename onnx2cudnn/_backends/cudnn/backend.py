@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import threading
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from typing import Any
 
 from onnx2cudnn._backends.base import Declined, Effort, Plan
 from onnx2cudnn._backends.cudnn import recurrent
@@ -49,29 +48,67 @@ class CudnnBackend:
             self._idle_handles.append(handle)
 
     def build(self, partition: Partition, effort: Effort) -> list[Plan]:
-        if isinstance(partition.nodes[0].op, ops.Recurrent):
-            with self._borrowed_handle() as handle:
+        with self._borrowed_handle() as handle:
+            if isinstance(partition.nodes[0].op, ops.Recurrent):
                 return recurrent.plans(partition, effort, self._exact, handle, lambda: self._handle)
-        translation = Translation(partition)
+            translations = [Translation(partition)]
+            if effort.candidates > 1 and partition.stores_narrow:
+                if any(node.op.name == "gelu" for node in partition.nodes):
+                    translations.append(Translation(partition, quick_gelu=True))
+            plans: list[Plan] = []
+            for translation in translations:
+                try:
+                    for engine, plan in self._build(translation, handle, effort):
+                        label = f"{engine}{', quick GELU' * translation.quick_gelu}"
+                        plans.append(self._plan(partition, effort, translation, plan, label))
+                except Refusal as refusal:
+                    if not plans:
+                        raise Declined(f"cuDNN refused it: {refusal._summary}") from None
+            return plans
+
+    def restore(self, partition: Partition, effort: Effort, recipe: Any) -> Plan:
+        if isinstance(recipe, int):
+            return self.build(partition, effort)[recipe]
+        translation = Translation(partition, recipe["quick_gelu"])
+        if recipe["graph"] != str(translation.graph):
+            raise Declined("the plan is for another graph")
         with self._borrowed_handle() as handle:
             try:
-                built = self._build(translation, handle, effort)
-            except Refusal as refusal:
-                raise Declined(f"cuDNN refused it: {refusal._summary}") from None
-        plans = [
-            Plan(
-                str(engine),
-                functools.partial(self._bind, translation, plan),
-                plan.workspace_bytes,
-                translation.restaged,
-            )
-            for engine, plan in built
-        ]
-        op = partition.nodes[0].op
+                plan = ExecutionPlan.deserialised(handle, recipe["plan"])
+            except StatusError as error:
+                raise Declined(str(error)) from None
+        return self._plan(partition, effort, translation, plan, recipe["label"])
+
+    def _plan(
+        self,
+        partition: Partition,
+        effort: Effort,
+        translation: Translation,
+        built: ExecutionPlan,
+        label: str,
+    ) -> Plan:
+        def bind(addresses: Sequence[int], workspace: int) -> Launch:
+            by_tensor = {tensor: addresses[i] for tensor, i in translation.positions.items()}
+            return built.bind(self._handle, translation.graph, by_tensor, workspace)
+
+        def recipe() -> dict[str, Any]:
+            graph, quick_gelu = str(translation.graph), translation.quick_gelu
+            return {
+                "label": label,
+                "graph": graph,
+                "quick_gelu": quick_gelu,
+                "plan": built.serialised(),
+            }
+
+        plan, op = (
+            Plan(label, bind, built.workspace_bytes, translation.restaged, recipe),
+            partition.nodes[0].op,
+        )
         if isinstance(op, ops.Attention) and op.empty_rows:
-            filler = self._kernels.plan(empty_row_filler(partition, effort.specialise))
-            plans = [_followed_by(plan, filler) for plan in plans]
-        return plans
+            return plan.followed_by(
+                self._kernels.plan(empty_row_filler(partition, effort.specialise))
+            )
+        return plan
 
     def _build(
         self, translation: Translation, handle: Handle, effort: Effort
@@ -84,6 +121,7 @@ class CudnnBackend:
             if engine.compiles and not effort.specialise and not failures:
                 if shared := self._from_kernel_cache(translation, handle):
                     return [shared]
+            # Behind a precompiled engine, a compiled one is not worth its second.
             if built and engine.compiles and (compiled == effort.compilations or not compiled):
                 continue
             try:
@@ -122,31 +160,8 @@ class CudnnBackend:
         except (Refusal, StatusError):
             return None
 
-    def _bind(
-        self,
-        translation: Translation,
-        plan: ExecutionPlan,
-        addresses: Sequence[int],
-        workspace: int,
-    ) -> Launch:
-        by_tensor = {tensor: addresses[i] for tensor, i in translation.positions.items()}
-        return plan.bind(self._handle, translation.graph, by_tensor, workspace)
-
     def close(self) -> None:
         self._kernel_caches.clear()
         for handle in (*self._idle_handles, vars(self).get("_handle")):
             if handle:
                 handle.close()
-
-
-def _followed_by(first: Plan, second: Plan) -> Plan:
-    def bind(addresses: Sequence[int], workspace: int) -> Launch:
-        launches = [plan.bind(addresses, workspace) for plan in (first, second)]
-
-        def launch() -> None:
-            for step in launches:
-                step()
-
-        return launch
-
-    return dataclasses.replace(first, bind=bind)

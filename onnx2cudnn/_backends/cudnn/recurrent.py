@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
-from onnx2cudnn._backends.base import Declined, Effort, Plan
+from onnx2cudnn._backends.base import Declined, Effort, Plan, numbered
 from onnx2cudnn._device.gpu import Launch
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.types import (
@@ -45,4 +45,4 @@ def plans(
             built.append(
                 Plan(f"RNN, {algorithm}", functools.partial(bind, plan), plan.workspace_bytes)
             )
-    return built
+    return numbered(built)

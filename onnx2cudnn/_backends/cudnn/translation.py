@@ -32,7 +32,8 @@ Form: TypeAlias = Callable[[Value], tuple[Shape, Shape]]
 class Translation:
     """`positions` gives each stored tensor's place among the partition's operands."""
 
-    def __init__(self, partition: Partition) -> None:
+    def __init__(self, partition: Partition, quick_gelu: bool = False) -> None:
+        self.quick_gelu = quick_gelu
         self.graph = cudnn.Graph()
         self.positions: dict[cudnn.Tensor, int] = {}
         self.restaged: dict[int, Layout] = {}
@@ -74,6 +75,14 @@ class Translation:
                 ):
                     operands.reverse()
             return self.graph.pointwise(name, *operands)
+        if name == "gelu" and node.op.name == name and self.quick_gelu:
+            (x,), (*lower, highest) = operands, ops.pointwise.GELU_LOGIT
+            square = x * x
+            logit = square * highest
+            for coefficient in lower[:0:-1]:
+                logit = (logit + coefficient) * square
+            gated: cudnn.Tensor = x * self.graph.activation("sigmoid", (logit + lower[0]) * x)
+            return gated
         if node.op.name.endswith("_gradient"):
             return self.graph.activation_gradient(name, *operands)
         return self.graph.activation(name, *operands)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
-from onnx2cudnn._backends.base import Effort, Plan
+from onnx2cudnn._backends.base import Effort, Plan, numbered
 from onnx2cudnn._backends.kernels import attention, depthwise, mapping, product, rows, standalone
 from onnx2cudnn._backends.kernels.source import Generated, Operand
 from onnx2cudnn._device.gpu import Launch, Stream
@@ -25,7 +27,7 @@ def generate(partition: Partition, effort: Effort, architecture: int = 90) -> li
     if node and (generator := standalone.GENERATORS.get(type(node.op))):
         return [generator(partition, specialised)]
     if node and isinstance(node.op, ops.RowOp):
-        return [rows.generate(partition, specialised)]
+        return rows.variants(partition, specialised, effort.candidates)
     if node and isinstance(node.op, ops.Attention):
         counts = attention.warp_counts(node, specialised)[: effort.candidates]
         return [attention.generate(partition, specialised, warps) for warps in counts]
@@ -49,11 +51,13 @@ class KernelBackend:
         self._fault[:] = 0
 
     def build(self, partition: Partition, effort: Effort) -> list[Plan]:
-        return [*map(self.plan, generate(partition, effort, self._stream.gpu.architecture))]
+        return numbered(map(self.plan, generate(partition, effort, self._stream.gpu.architecture)))
+
+    def restore(self, partition: Partition, effort: Effort, recipe: Any) -> Plan:
+        return self.plan(generate(partition, effort, self._stream.gpu.architecture)[int(recipe)])
 
     def plan(self, generated: Generated) -> Plan:
         kernel = load_kernel(self._stream.gpu, generated.code, generated.shared_bytes)
-        earlier = [*map(self.plan, generated.earlier)]
 
         def bind(addresses: Sequence[int], workspace: int) -> Launch:
             own = {"fault": self._fault_memory.address, "workspace": workspace}
@@ -65,16 +69,11 @@ class KernelBackend:
                 else x
                 for x in generated.arguments
             ]
-            last = kernel.bind(self._stream, generated.blocks, generated.threads, arguments)
-            launches = [*(plan.bind(addresses, workspace) for plan in earlier), last]
+            return kernel.bind(self._stream, generated.blocks, generated.threads, arguments)
 
-            def launch_all() -> None:
-                for launch in launches:
-                    launch()
-
-            return launch_all if earlier else last
-
-        return Plan(generated.label, bind, generated.workspace_bytes, generated.restaged)
+        plans = [*map(self.plan, generated.earlier), Plan(generated.label, bind)]
+        joined = functools.reduce(Plan.followed_by, plans)
+        return Plan(generated.label, joined.bind, generated.workspace_bytes, generated.restaged)
 
     def raise_fault(self) -> None:
         """Raises what a kernel has reported since the last call. The stream must be idle."""

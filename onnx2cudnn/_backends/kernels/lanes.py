@@ -147,6 +147,11 @@ class Lanes:
                 value.source.dtype in FLOATS and op.dtype in INTEGERS and op.dtype.itemsize < 8
             )
             expression = f"{c_type(op.dtype)}({'i64' if through_int64 else register_type(value.source)}({operands[0]}))"
+        elif op.name == "gelu" and self.source.partition.stores_narrow:
+            x, logit = operands[0], ""
+            for coefficient in reversed(ops.pointwise.GELU_LOGIT):
+                logit = f"({logit} * ({x} * {x}) + {coefficient}f)" if logit else f"{coefficient}f"
+            expression = f"{x} * fn_sigmoid({x} * {logit})"
         elif op.name == "checked_index":
             expression = f"checked_index({', '.join(operands)}, {self.source.fault()})"
         else:

@@ -10,6 +10,7 @@ from onnx2cudnn._backends.kernels.lanes import Lanes, place, runs, vector_width
 from onnx2cudnn._backends.kernels.source import Generated, Source, register_type
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.types import (
+    FLOATS,
     compute_dtype,
     extremes,
 )
@@ -23,8 +24,25 @@ def _power_of_two_from(number: int) -> int:
     return 1 << max(number - 1, 0).bit_length()
 
 
-def generate(partition: Partition, specialised: bool) -> Generated:
-    return _RowKernel(partition, specialised).generate()
+def variants(partition: Partition, specialised: bool, most: int) -> list[Generated]:
+    """Likeliest first. Teams of other sizes are worth timing only on large tensors of floats."""
+    first = _RowKernel(partition, specialised)
+    kernels = [first]
+    if (
+        specialised
+        and first.x.size >= 1 << 19
+        and all(x.dtype in FLOATS for x in partition.operands)
+    ):
+        if first.lanes_in_row:
+            teams = (first.team // 2, first.team * 2, first.team // 4, first.team // 8)
+            shapes = [(team, 1) for team in teams if 2 <= team <= 1024]
+        else:
+            shapes = [(256, 2), (256, 4), (128, 4), (64, 4), (16, 16), (8, 32), (4, 32), (2, 64)]
+            # About eight steps a thread keep its loads in flight, and leave enough blocks.
+            shapes.sort(key=lambda shape: abs(math.log(first.steps / shape[0] / 8)))
+        others = [shape for shape in shapes if shape != (first.team, first.stride)]
+        kernels += [_RowKernel(partition, True, shape) for shape in others[: most * 2 // 3]]
+    return [kernel.generate() for kernel in kernels]
 
 
 class _RowKernel:
@@ -34,7 +52,9 @@ class _RowKernel:
     Otherwise each lane is a row of its own, and adjacent threads take adjacent rows.
     """
 
-    def __init__(self, partition: Partition, specialised: bool) -> None:
+    def __init__(
+        self, partition: Partition, specialised: bool, team: tuple[int, int] | None = None
+    ) -> None:
         assert partition.anchor and isinstance(partition.anchor.op, ops.RowOp)
         self.node, self.op = partition.anchor, partition.anchor.op
         self.source = source = Source(partition, specialised, "team")
@@ -53,26 +73,23 @@ class _RowKernel:
         self.row_lanes = 1 if self.lanes_in_row else self.width
         self.steps = self.length // (self.width if self.lanes_in_row else 1)
         self.rows = x.size // self.length // self.row_lanes
-        self._arrange_threads()
+        self.team, self.stride = team or self._usual_team()
+        self.threads = max(128, self.team * self.stride)
+        items = -(-self.steps // self.team)
+        self.items = items if specialised else max(4, _power_of_two_from(items))
         self.held: str | None = None
 
-    def _arrange_threads(self) -> None:
-        few = self.source.specialised and self.rows * 32 < _THREADS_TO_FILL_A_GPU
+    def _usual_team(self) -> tuple[int, int]:
+        """How many threads share a row, and how far apart they are in their block."""
+        specialised = self.source.specialised
         if self.lanes_in_row:
-            per_thread = 1 if few else 4
-            team = _power_of_two_from(-(-self.steps // per_thread))
-            least = min(32, _power_of_two_from(self.steps)) if self.source.specialised else 32
-            self.team, self.stride = min(max(team, least), 1024), 1
-            self.threads = max(128, self.team)
-        else:
-            self.threads = 512 if self.steps >= 512 else 256
-            columns = 8 if self.steps >= 32 else 64
-            self.stride = (
-                min(columns, _power_of_two_from(self.rows)) if self.source.specialised else columns
-            )
-            self.team = self.threads // self.stride
-        items = -(-self.steps // self.team)
-        self.items = items if self.source.specialised else max(4, _power_of_two_from(items))
+            few = specialised and self.rows * 32 < _THREADS_TO_FILL_A_GPU
+            team = _power_of_two_from(-(-self.steps // (1 if few else 4)))
+            least = min(32, _power_of_two_from(self.steps)) if specialised else 32
+            return min(max(team, least), 1024), 1
+        columns = 8 if self.steps >= 32 else 64
+        stride = min(columns, _power_of_two_from(self.rows)) if specialised else columns
+        return (512 if self.steps >= 512 else 256) // stride, stride
 
     def generate(self) -> Generated:
         source, rows_per_block = self.source, self.threads // self.team
@@ -102,7 +119,11 @@ class _RowKernel:
                 for y in source.partition.outputs:
                     if y not in self.node.outputs[1:]:
                         lanes.store(y)
-        return source.finish(self.op.name, -(-self.rows // rows_per_block), self.threads)
+        return source.finish(
+            f"{self.op.name}, {self.team} threads a row",
+            -(-self.rows // rows_per_block),
+            self.threads,
+        )
 
     @contextmanager
     def _elements(self, unrolled: bool = False) -> Iterator[Lanes]:

@@ -219,3 +219,7 @@ _DOMAINS = (
     | dict.fromkeys(("add", "sub", "mul", "div", "pow", "neg", "sign"), FLOATS | INTEGERS)
 )
 COMMUTATIVE = frozenset({"add", "mul", "min", "max", "and", "or", "xor", "equal"})
+
+# gelu(x) = x * sigmoid(x * p(x * x)) to a relative error of 6e-4, about one float16 step, for the
+# polynomial p with these coefficients, lowest first. It takes a third of the time of erf.
+GELU_LOGIT = (1.59375441, 0.0748791024, -7.97786226e-4, -4.12754389e-6, 2.95195719e-7)
