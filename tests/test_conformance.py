@@ -21,9 +21,6 @@ _RANDOM = "expects the very numbers that NumPy's generator drew"
 KNOWN_FAILURES = {
     "bernoulli.*|training_dropout(_default)?(_mask)?": _RANDOM,
     "image_decoder_.*": "decoding image files is not tensor work",
-    "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
-        "counts what a window overhangs the padding by, unlike the other tests and ONNX Runtime"
-    ),
     "dequantizepacked_empty": "the GGUF formats with blocks of over 32 are not implemented",
     "dft_inverse(_opset19)?": "expects the rounding error of a float32 FFT where the result is 0",
     "logsoftmax_small_log_probability_float(32|64)_.*_expanded.*": (
@@ -37,7 +34,11 @@ KNOWN_FAILURES = {
         ),
     }
     if _OLD_ONNX
-    else {}
+    else {
+        "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
+            "counts what a window overhangs the padding by, unlike the other tests and ONNX Runtime"
+        ),
+    }
 )
 
 
