@@ -63,8 +63,9 @@ def check_shape(info: TensorInfo, shape: Shape) -> None:
         ),
     ]
     advice = next((text for changed, text in remedies if _fits(changed, declared)), None)
+    given, wanted = describe_shape(shape), describe_shape(declared)
     raise InputError(
-        f"input {info.name!r} has shape {describe_shape(shape)}; the model takes {describe_shape(declared)}"
+        f"input {info.name!r} has shape {given}; the model takes {wanted}"
         + (f"\n  {advice}" if advice else "")
     )
 

@@ -70,7 +70,7 @@ def encode(path: Path, requests: int) -> None:
         if (request + 1) % (requests // 4) == 0:
             _, free, total = driver.cuMemGetInfo()
             click.echo(
-                f"  after {request + 1} requests the GPU holds {(total - free) / 1e6:.0f} MB, both runtimes together"
+                f"  after {request + 1} requests both runtimes hold {(total - free) / 1e6:.0f} MB"
             )
     race.show("MiniLM, a new shape after the first ten", list(first_seen.values())[10:])
     click.echo(f"  largest relative error {race.worst:.1e}")

@@ -34,9 +34,12 @@ _REMEMBERED_CHOICES = 4096
 
 def predict(partitions: Sequence[Partition], options: Options, hurried: bool) -> list[Step]:
     steps = []
+    choices: dict[Hashable, Choice] = {}
     for partition in partitions:
-        ways, why = rank(partition, options, hurried)
-        steps += Choice(ways[0], why).steps(partition)
+        if (choice := choices.get(partition.signature)) is None:
+            ways, why = rank(partition, options, hurried)
+            choice = choices[partition.signature] = Choice(ways[0], why)
+        steps += choice.steps(partition)
     return steps
 
 

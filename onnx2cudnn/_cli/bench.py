@@ -57,9 +57,8 @@ def bench(
     for key, title in (("host_inputs", "NumPy in, out"), ("device_inputs", "on the device")):
         if timing := result.get(key):
             percentiles = "  ".join(f"{name} {ms:.3f}" for name, ms in timing["latency_ms"].items())
-            click.echo(
-                f"{title}  {percentiles} ms  {timing['runs_per_second']:,.1f} runs/s over {timing['runs']} runs"
-            )
+            rate = f"{timing['runs_per_second']:,.1f} runs/s over {timing['runs']} runs"
+            click.echo(f"{title}  {percentiles} ms  {rate}")
     weights, arena = (
         format_bytes(result["memory"][f"{name}_bytes"]) for name in ("weights", "arena")
     )

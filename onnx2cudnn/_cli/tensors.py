@@ -44,7 +44,7 @@ def gather_inputs(
         array_name = name or _only_input(model, "--shape NAME=...")
         if array_name not in inputs or inputs[array_name].shape != shape:
             raise InputError(
-                f"--shape for {array_name!r} disagrees with -i; files carry their own shapes, so drop it"
+                f"--shape for {array_name!r} disagrees with -i; drop it, as a file has its own shape"
             )
     return inputs
 
@@ -86,7 +86,7 @@ def _read_file(path: Path) -> Array | dict[str, Array]:
         ) from None
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
         raise InputError(
-            f"'{path}' is not a whole .npy, .npz or .pb file of numbers; save the array with numpy.save"
+            f"'{path}' is not a whole .npy, .npz or .pb file of numbers; write it with np.save"
         ) from None
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
@@ -68,6 +68,11 @@ class OnnxNode:
     def reads(self) -> tuple[str, ...]:
         captured = (name for block in self.blocks for name in block.captures)
         return tuple(dict.fromkeys((*filter(None, self.inputs), *captured)))
+
+    @cached_property
+    def meaning(self) -> Hashable:
+        """Equal for nodes that compute the same from the same inputs."""
+        return id(self.lower), *self.attributes.items(), *map(bool, self.outputs)
 
     @cached_property
     def stepwise(self) -> bool:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
 
@@ -186,7 +186,7 @@ class Tracer(Builder):
     def _lower(self, node: OnnxNode, callers: tuple[str, ...]) -> None:
         self.origins, self._node = (*callers, node.name), node
         try:
-            results = node.lower(self, node, [*map(self._lookup, node.inputs)])
+            results = self._results(node, [*map(self._lookup, node.inputs)])
             require(not any(node.outputs[len(results) :]), "it names too many outputs")
         except Error as error:
             raise type(error)(f"{node}: {error}") from None
@@ -196,3 +196,16 @@ class Tracer(Builder):
             raise UnsupportedError(f"{node}: it needs a constant too large for memory") from None
         self.scope |= zip(node.outputs, results, strict=False)
         self.scope.pop("", None)
+
+    def _results(self, node: OnnxNode, items: list[Item]) -> Sequence[Item]:
+        """Most of a transformer's nodes are shape arithmetic, the same in every layer."""
+        if node.blocks or not all(type(item) is Constant for item in items):
+            return node.lower(self, node, items)
+        key, asked = (node.meaning, *items), self._asked
+        if known := self.pool.small_results.get(key):
+            return known
+        results = node.lower(self, node, items)
+        if all(type(result) is Constant for result in results):
+            self.pool.remember(key, cast(tuple[Constant, ...], tuple(results)))
+            self._asked = asked  # as when it is remembered
+        return results

@@ -41,12 +41,14 @@ class Builder:
         return self.emit_all(op, *inputs)[0]
 
     def emit_all(self, op: ops.Op, *inputs: Value) -> Sequence[Value]:
-        if inputs and all(type(x) is Constant for x in inputs):
+        if inputs and type(inputs[0]) is Constant and all(type(x) is Constant for x in inputs):
             return self.pool.fold(op, cast(tuple[Constant, ...], inputs))
         if node := self._nodes.get((op, inputs)):
             node.also_stands_for(self.origins)
         else:
             node = self._nodes[op, inputs] = Node(op, inputs, self.origins)
+        if all(x.size for x in node.outputs):
+            return node.outputs
         return [
             self.constant(np.empty(x.shape, x.dtype)) if 0 in x.shape else x for x in node.outputs
         ]

@@ -88,7 +88,7 @@ class ConstantPool:
 
     def __init__(self) -> None:
         self._constants: WeakValueDictionary[Hashable, Constant] = WeakValueDictionary()
-        self._small_folds: dict[Hashable, tuple[Constant, ...]] = {}
+        self.small_results: dict[Hashable, tuple[Constant, ...]] = {}
         # Keeps what passes examined but no program uses, such as a scale that was folded away.
         self._recent: deque[Constant] = deque(maxlen=4096)
 
@@ -102,7 +102,7 @@ class ConstantPool:
 
     def fold(self, op: Op, inputs: tuple[Constant, ...]) -> tuple[Constant, ...]:
         key = (op, inputs)
-        if known := self._small_folds.get(key):
+        if known := self.small_results.get(key):
             return known
         if (constant := self._constants.get(key)) is not None:
             return (constant,)
@@ -112,10 +112,15 @@ class ConstantPool:
             self._recent.append(constant)
             return (constant,)
         arrays = op.run([x.array for x in inputs], [t.dtype for t in types])
-        if len(self._small_folds) > 1 << 14:
-            self._small_folds.clear()
-        results = self._small_folds[key] = tuple(map(self.intern, arrays))
+        results = tuple(map(self.intern, arrays))
+        self.remember(key, results)
         return results
+
+    def remember(self, key: Hashable, results: tuple[Constant, ...]) -> None:
+        if len(self.small_results) > 1 << 14:
+            self.small_results.clear()
+        if all(result.size <= _SMALL for result in results):
+            self.small_results[key] = results
 
 
 def magnitude(array: Array) -> float:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
 from typing import NamedTuple
 
 from onnx2cudnn._ir.types import DType, Shape
@@ -19,7 +19,8 @@ class Layout(NamedTuple):
     offset: int = 0
 
     @staticmethod
-    def dense(dtype: DType, shape: Shape, order: Sequence[int] | None = None) -> Layout:
+    @functools.lru_cache(4096)
+    def dense(dtype: DType, shape: Shape, order: Shape | None = None) -> Layout:
         """A layout with no gaps. `order` lists the axes from outermost to innermost."""
         strides, step = [0] * len(shape), 1
         for axis in reversed(range(len(shape)) if order is None else order):
@@ -28,15 +29,13 @@ class Layout(NamedTuple):
                 step *= shape[axis]
         return Layout(dtype, tuple(strides))
 
-    def is_dense(self, shape: Shape, order: Sequence[int] | None = None) -> bool:
+    def is_dense(self, shape: Shape, order: Shape | None = None) -> bool:
         return self.strides == Layout.dense(self.dtype, shape, order).strides
 
     @property
     def order(self) -> Shape:
         """The axes from outermost to innermost. An axis that does not move keeps its place."""
-        moving = [axis for axis, stride in enumerate(self.strides) if stride]
-        ranked = iter(sorted(moving, key=lambda axis: -abs(self.strides[axis])))
-        return tuple(next(ranked) if stride else axis for axis, stride in enumerate(self.strides))
+        return _order(self.strides)
 
     @property
     def alignment(self) -> int:
@@ -72,6 +71,13 @@ class Layout(NamedTuple):
             if left > new[axis]:
                 runs.append([left // new[axis], strides[axis] * new[axis]])
         return self._replace(strides=tuple(strides))
+
+
+@functools.lru_cache(4096)
+def _order(strides: Shape) -> Shape:
+    moving = [axis for axis, stride in enumerate(strides) if stride]
+    ranked = iter(sorted(moving, key=lambda axis: -abs(strides[axis])))
+    return tuple(next(ranked) if stride else axis for axis, stride in enumerate(strides))
 
 
 def channels_last(rank: int) -> Shape:

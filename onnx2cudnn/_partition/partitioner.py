@@ -93,7 +93,7 @@ class _Partitioner:
             taken.append(last)
             closed = closed if waiting else len(taken)
         taken = taken[:closed]
-        # Attention scores pass through memory either way, and the softmax kernel needs no compiling.
+        # Attention scores pass through memory either way, and a softmax compiles far quicker.
         if taken and isinstance(anchor.op, ops.MatMul) and anchor.inputs[1].rank > 2:
             if any(isinstance(r.op, ops.Softmax) for r in self._readers(taken[-1].output)):
                 return

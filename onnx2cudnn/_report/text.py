@@ -38,7 +38,7 @@ def as_text(report: Mapping[str, Any]) -> str:
     memory = {
         name.removesuffix("_bytes"): format_bytes(size) for name, size in report["memory"].items()
     }
-    footer = "weights {weights}; arena {arena}, against {unshared} unshared; largest workspace {workspace}"
+    footer = "weights {weights}; arena {arena} ({unshared} unshared); largest workspace {workspace}"
     return "\n".join([*lines, "", *_table(partitions), "", footer.format(**memory)])
 
 

@@ -33,11 +33,9 @@ from onnx2cudnn.cudnn._tensor import Tensor, packed_strides
 Sizes: TypeAlias = int | Sequence[int]
 LayoutName: TypeAlias = Literal["row_major", "channels_last"]
 
-ARITHMETIC = {
-    name: Mode[name.upper()]
-    for name in "add sub mul div pow min max neg abs sqrt exp log sin cos tan erf floor ceil identity".split()
-}
-BINARY = frozenset("add sub mul div pow min max".split())
+BINARY = "add sub mul div pow min max".split()
+_UNARY = "neg abs sqrt exp log sin cos tan erf floor ceil identity".split()
+ARITHMETIC = {name: Mode[name.upper()] for name in BINARY + _UNARY}
 # Each activation's name in cuDNN, and the attribute and default of its parameter.
 ACTIVATIONS: dict[str, tuple[str, Attr | None, float]] = {
     "relu": ("RELU", None, 0),
@@ -90,7 +88,7 @@ class Graph(GraphCore):
         *,
         layout: LayoutName | Sequence[int] | None = None,
     ) -> Tensor:
-        """Has a result stored. By default it has the type of the first input, and its own layout."""
+        """Has a result stored. By default it has the first input's type, and its own layout."""
         expect(
             tensor._graph is self and tensor._role == "virtual",
             f"{tensor} is not a pending result of this graph",

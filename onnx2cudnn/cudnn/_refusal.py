@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _ENTRY = re.compile(r"CUDNN_STATUS_(\w+); Reason: (.*)")
 # Entries that only pass on another's failure, or that concern other GPUs.
-_NOISE = re.compile(r"ARCH_MISMATCH|[\w:>.-]+\([\w, ]*\)$|== status|global index -1")
+_NOISE = re.compile(r"ARCH_MISMATCH|[\w:>.-]+\([\w, ]*\)$|== status|: status$|global index -1")
 
 
 class Refusal(UnsupportedError):
@@ -78,7 +78,7 @@ def known_fault(graph: GraphCore) -> str | None:
             return "attention on tensors other than float16 or bfloat16 faults the GPU"
     if all(op.kind == Kind.OPERATION_POINTWISE for op in graph._operations):
         if len(merged := graph._merged_axes() or []) != 3 or merged[0]:
-            return "cuDNN's pointwise engine can leave results unwritten unless its operands form one matrix"
+            return "cuDNN can leave pointwise results unwritten unless the operands form one matrix"
     for x in _stored(graph):
         if sum(s * (n - 1) for s, n in zip(x.strides, x.shape, strict=True)) >= 1 << 31:
             return f"{x._name} spans 2^31 elements or more, which not every engine can index"
@@ -121,7 +121,7 @@ def _advice(graph: GraphCore, log: str) -> Iterator[str]:
             elif fused:
                 yield "pattern: a norm fuses only with an add before it"
     if not heavy and "one matrix" in log:
-        yield "layout: give pointwise operands one dense layout, and broadcast along only the first or the last axes"
+        yield "layout: use one dense layout, and broadcast along only the first or the last axes"
     for x in stored:
         if all(stride != 1 for stride in x.strides):
             yield f"layout: {x._name} needs an axis with stride 1"

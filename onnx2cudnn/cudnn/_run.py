@@ -101,10 +101,8 @@ class Plan:
                 raise Error("the plan is closed; build it again")
             for tensor in self._inputs:
                 array = np.asarray(inputs[tensor])
-                if (
-                    array.shape != tensor.shape
-                    or array.dtype.kind not in "biuf"
-                    and array.dtype != BFLOAT16
+                if array.shape != tensor.shape or (
+                    array.dtype.kind not in "biuf" and array.dtype != BFLOAT16
                 ):
                     raise InputError(f"{tensor!r} was given {array.dtype}{list(array.shape)}")
                 flat = np.zeros(_span(tensor).shape, tensor.dtype)

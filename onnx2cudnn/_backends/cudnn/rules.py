@@ -112,7 +112,7 @@ def _chain_objection(partition: Partition, options: Options) -> str | None:
     ):
         return "cuDNN's pointwise engine broadcasts only against a full-size operand"
     if len(broadcast_runs(y.shape, y.layout.order, [x.shape for x in partition.inputs])) > 2:
-        return "cuDNN's pointwise engine is reliable only on matrices, and these operands need more axes"
+        return "cuDNN's pointwise engine is reliable only on operands that merge into a matrix"
     return None
 
 
@@ -247,7 +247,7 @@ def _statistics_objection(partition: Partition, options: Options) -> str | None:
         or x.layout.dtype != node.output.layout.dtype
         or any(p.layout.dtype != FLOAT32 for p in affine)
     ):
-        return "cuDNN's batch norm needs several values a channel, float32 parameters, and no change of type"
+        return "cuDNN's batch norm needs a batch, float32 parameters and one storage type"
     return None
 
 

@@ -54,14 +54,16 @@ def tiles(node: Node, specialised: bool) -> list[Tile]:
     if not specialised:
         return [Tile(1, 2, half)]
     wide = 7 if width % 7 == 0 else 4
+    pair = min(lanes, 2)
+    square = Tile(7, 7, 1) if wide == 7 else Tile(4, 4, pair)
     large = [
+        Tile(4, 2, half),
+        Tile(2, 2, lanes),
+        square,
         Tile(2, wide, half),
         Tile(1, wide, half),
-        Tile(2, 2, lanes),
-        Tile(4, 2, half),
         Tile(1, 4, lanes),
-        Tile(wide, wide // 2 * 2 if wide == 4 else wide, min(lanes, 2) if wide == 4 else 1),
-        Tile(2, wide, min(lanes, 2)),
+        Tile(2, wide, pair),
         Tile(2, 2, half),
         Tile(wide, 1, half),
     ]
@@ -69,8 +71,8 @@ def tiles(node: Node, specialised: bool) -> list[Tile]:
         Tile(1, 1, half),
         Tile(1, 2, half),
         Tile(1, 1, lanes),
-        Tile(1, 1, min(lanes, 2)),
-        Tile(1, 2, min(lanes, 2)),
+        Tile(1, 1, pair),
+        Tile(1, 2, pair),
         Tile(2, 2, half),
     ]
     ranked = large + small if y.size >= 1 << 20 else small + large
@@ -114,9 +116,8 @@ def generate(partition: Partition, specialised: bool, tile: Tile) -> Generated:
     image = f"{source.pointer(x)} + {sample} * {size(math.prod(x.shape[1:]))} + {channel}"
     sizes = map(size, (*with_rank(x.shape[2:], 2), x.shape[1]))
     source.line("float sums[{}][{}][{}];".format(*tile))
-    source.line(
-        f"depthwise<{axes}>(sums, {image}, {source.pointer(w)} + {channel}, {', '.join((*corner, *sizes))});"
-    )
+    arguments = ", ".join((image, f"{source.pointer(w)} + {channel}", *corner, *sizes))
+    source.line(f"depthwise<{axes}>(sums, {arguments});")
 
     with source.block(f"EACH(row, {tile.rows}) EACH(column, {tile.columns})"):
         spatial = source.let(f"{top} + row"), source.let(f"{left} + column")

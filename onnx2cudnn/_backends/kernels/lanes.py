@@ -118,7 +118,7 @@ class Lanes:
         )
 
     def _address(self, value: Value, coordinates: Sequence[str], axis: int | None) -> str:
-        """The arguments of `load` or `store`: a pointer and, unless lanes form a vector, a stride."""
+        """For `load` or `store`: a pointer, and a stride unless lanes form a vector."""
         layout, size = value.layout, self.source.size
         moving = {
             i: stride for i, stride in enumerate(layout.strides) if stride and coordinates[i] != "0"
@@ -146,7 +146,8 @@ class Lanes:
             through_int64 = (
                 value.source.dtype in FLOATS and op.dtype in INTEGERS and op.dtype.itemsize < 8
             )
-            expression = f"{c_type(op.dtype)}({'i64' if through_int64 else register_type(value.source)}({operands[0]}))"
+            through = "i64" if through_int64 else register_type(value.source)
+            expression = f"{c_type(op.dtype)}({through}({operands[0]}))"
         elif op.name == "gelu" and self.source.partition.stores_narrow:
             x, logit = operands[0], ""
             for coefficient in reversed(ops.pointwise.GELU_LOGIT):

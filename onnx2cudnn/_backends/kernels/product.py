@@ -1,4 +1,4 @@
-"""Convolutions and matrix products that are too small, or too thin, for the libraries to do well."""
+"""Convolutions and matrix products that are too small or too thin for the libraries."""
 
 from __future__ import annotations
 
@@ -100,7 +100,7 @@ def problem_of(node: Node) -> Problem | None:
 
 
 def could_win(partition: Partition) -> bool:
-    """Whether arithmetic is a small enough part of the work. The libraries multiply twice as fast."""
+    """Whether arithmetic is a small part of the work. The libraries multiply twice as fast."""
     if not (p := problem_of(partition.nodes[0])):
         return False
     arithmetic = 2 * p.m * p.n * p.k / (_MULTIPROCESSORS * _FLOPS_PER_MULTIPROCESSOR)

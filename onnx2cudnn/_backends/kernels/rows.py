@@ -98,9 +98,8 @@ class _RowKernel:
             slot, member = f"threadIdx.x % {self.stride}", f"threadIdx.x / {self.stride}"
         self.member = source.let(member)
         # Threads past the last row repeat it, since every thread must reach each barrier.
-        row = source.let(
-            f"min(Index(Index(blockIdx.x) * {rows_per_block} + {slot}), {source.size(self.rows - 1)})"
-        )
+        wanted = source.let(f"Index(blockIdx.x) * {rows_per_block} + {slot}")
+        row = source.let(f"min({wanted}, {source.size(self.rows - 1)})")
         self.coordinates = ["0"] * self.x.rank
         place(source, self.coordinates, row, self.across, self.row_lanes)
         self.row = Lanes(
@@ -130,9 +129,11 @@ class _RowKernel:
         """Loops over this thread's share of the row."""
         source, steps = self.source, self.source.size(self.steps)
         if self.held or unrolled:
-            loop = f"EACH(item, {self.items}) if (const Index step = {self.member} + item * {self.team}; step < {steps})"
+            step = f"const Index step = {self.member} + item * {self.team}"
+            loop = f"EACH(item, {self.items}) if ({step}; step < {steps})"
         else:
-            loop = f'_Pragma("unroll 4") for (Index step = {self.member}; step < {steps}; step += {self.team})'
+            step = f"Index step = {self.member}"
+            loop = f'_Pragma("unroll 4") for ({step}; step < {steps}; step += {self.team})'
         with source.block(loop):
             coordinates = self.coordinates.copy()
             place(source, coordinates, "step", self.within, self.width // self.row_lanes)

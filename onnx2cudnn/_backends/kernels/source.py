@@ -65,7 +65,7 @@ def _header(name: str) -> str:
 
 
 class Source:
-    """Unless `specialised`, sizes and scalars are arguments, so that other shapes share the code."""
+    """Unless `specialised`, sizes and scalars are arguments, so that shapes share the code."""
 
     def __init__(self, partition: Partition, specialised: bool, *headers: str) -> None:
         self.partition, self.specialised = partition, specialised

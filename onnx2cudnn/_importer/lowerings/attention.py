@@ -22,7 +22,7 @@ from onnx2cudnn._ir.types import (
 
 
 def _split_heads(b: Tracer, x: Value, heads: int | None) -> Value:
-    """`[batch, length, heads * width]`, or what is already so, as `[batch, heads, length, width]`."""
+    """`[batch, length, heads * width]` as `[batch, heads, length, width]`."""
     if x.rank == 4:
         return x
     if x.rank != 3 or not heads or x.shape[2] % heads:

@@ -53,7 +53,7 @@ def _routed(b: Tracer, condition: Value, dy: Value) -> list[Value | None]:
 def gradient(
     b: Tracer, *inputs: Value, xs: tuple[str, ...], y: str, zs: tuple[str, ...] = ()
 ) -> tuple[Value, ...]:
-    """`inputs` give `xs` and `zs` their values, which need not be those that the graph gives them."""
+    """`inputs` give `xs` and `zs` their values, which may differ from those in the graph."""
     require(len(inputs) == len(xs + zs), "it needs one input for each of xs and zs")
     # Traced on stand-ins, so that constants do not fold and equal inputs stay apart.
     stand_ins = [Value(x.type) for x in inputs]

@@ -159,7 +159,7 @@ class _Layer:
     def stepped(
         self, step: Callable[[int, Value, Value, Value, list[Value]], list[Value]]
     ) -> tuple[Value, ...]:
-        """`step` takes the direction, the projected input, R transposed, R's bias and the states."""
+        """`step` takes the direction, the projected input, R.T, R's bias and the states."""
         b, (steps, _, _), (directions, batch, hidden) = self.b, self.x.shape, self.states[0].shape
         lengths = self.lengths and b.unsqueeze(b.cast(self.lengths, INT64), 1)
         if lengths:  # a negative length is moved to where an index, too, is out of range

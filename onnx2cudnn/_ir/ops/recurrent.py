@@ -32,8 +32,8 @@ class Recurrent(Op):
     """One layer over `x` of `[steps, batch, inputs]`.
 
     The states, `h` and for an LSTM `c`, are `[directions, batch, hidden]`; a second direction runs
-    backwards. The results are `[steps, batch, directions * hidden]`, zero past each sample's length,
-    and the last states.
+    backwards. The results are `[steps, batch, directions * hidden]`, zero past each sample's
+    length, and the last states.
 
     `weights` is one vector: each direction's input and recurrent matrices, then each direction's
     input and recurrent biases. An LSTM's gates are in the order input, forget, cell, output; a

@@ -81,7 +81,7 @@ def softmax(x: Array, axes: Shape) -> Any:
 
 @dataclass(frozen=True)
 class Norm(RowOp):
-    """Gives each row unit variance and, if `centred`, zero mean. Scale and bias are ops after it."""
+    """Gives each row unit variance and, if `centred`, zero mean. Scale and bias follow it."""
 
     kind = "norm"
     epsilon: float
