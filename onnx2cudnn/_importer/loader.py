@@ -34,8 +34,8 @@ from onnx2cudnn._ir.types import Array, TensorType, require
 OLDEST_OPSET = 7
 NEWEST_OPSET = 29
 _DEEPEST_NESTING = 32
-# ONNX Runtime writes these into the default domain, which does not have them.
-_UNOFFICIAL = ("SimplifiedLayerNormalization",)
+# ONNX Runtime writes these into the default domain, which lacks each up to the opset given.
+_UNOFFICIAL = {"LayerNormalization": 16, "SimplifiedLayerNormalization": NEWEST_OPSET}
 
 
 def load_model(source: files.ModelSource) -> Model:
@@ -196,7 +196,7 @@ class _Loader:
         opset = context.opsets.get(domain)
         if opset is None:
             raise ModelError("the model imports no opset for its domain")
-        standard = not domain and proto.op_type not in _UNOFFICIAL
+        standard = not domain and not 0 < opset <= _UNOFFICIAL.get(proto.op_type, 0)
         schema = _schema(proto.op_type, opset) if standard else None
         lowering = find_lowering(domain, proto.op_type, opset)
         if schema:

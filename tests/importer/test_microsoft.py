@@ -25,6 +25,11 @@ def test_fused_layers(device, body, outputs):
     check(parse("float[2,5,16] x, float[2,5,16] s", body, outputs, weights=weights), device)
 
 
+def test_layer_norm_in_an_opset_that_does_not_have_it(device):
+    body = "y = LayerNormalization(x, g, g)"
+    check(parse("float[2,5,16] x", body, weights="float[16] g", opset=11), device)
+
+
 def test_embedding(device):
     body = "y, n, z = com.microsoft.EmbedLayerNormalization(ids, mask, w, p, s, g, b, mask)"
     weights = "float[9,16] w, float[7,16] p, float[2,16] s, float[16] g, float[16] b"
