@@ -23,7 +23,7 @@ KNOWN_FAILURES = {
     "image_decoder_.*": "decoding image files is not tensor work",
     "dequantizepacked_empty": "the GGUF formats with blocks of over 32 are not implemented",
     "dft_inverse(_opset19)?": "expects the rounding error of a float32 FFT where the result is 0",
-    "logsoftmax_small_log_probability_float(32|64)_.*_expanded.*": (
+    "logsoftmax_small_log_probability_float(32|64)_.*_expanded(_ver18)?": (
         "the graph takes Log of a sum that has rounded to 1, and expects the exact result"
     ),
 } | (

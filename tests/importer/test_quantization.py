@@ -84,3 +84,11 @@ def test_packed_formats(device, name, size):
     model = parse(f"uint8[{x.size}] x", body, opset=29)
     expected = ReferenceEvaluator(model).run(None, {"x": x.ravel()})
     check(model, device, expected=expected, x=x.ravel())
+
+
+def test_products_that_onnx_runtime_has_fused(device):
+    body = """y = com.microsoft.DynamicQuantizeMatMul(x, w, ws, wz, bias)
+        q, s, zero = DynamicQuantizeLinear(x)
+        z = com.microsoft.MatMulIntegerToFloat(q, w, s, ws, zero, wz)"""
+    constants = {"w": codes(np.uint8, 16, 5), "ws": scales(5), "wz": codes(np.uint8, 5)}
+    check(parse("float[2,3,16] x", body, "y z", weights="float[5] bias", **constants), device)

@@ -6,6 +6,7 @@ import numpy as np
 
 from onnx2cudnn._importer.files import element_type
 from onnx2cudnn._importer.lowerings.convolution import AutoPad, add_bias, filter_size, window_over
+from onnx2cudnn._importer.lowerings.microsoft import DOMAIN, with_bias
 from onnx2cudnn._importer.registry import Ints, lowers
 from onnx2cudnn._importer.tracer import Tracer
 from onnx2cudnn._ir import ops
@@ -49,7 +50,7 @@ def _centred(b: Tracer, x: Value, zero: Value | None) -> Value:
 
 # `saturate` concerns only 8-bit floats, which `element_type` refuses.
 @lowers("QuantizeLinear")
-@lowers("QuantizeLinear", domain="com.microsoft")
+@lowers("QuantizeLinear", domain=DOMAIN)
 def quantize(
     b: Tracer,
     x: Value,
@@ -70,7 +71,7 @@ def quantize(
 
 
 @lowers("DequantizeLinear")
-@lowers("DequantizeLinear", domain="com.microsoft")
+@lowers("DequantizeLinear", domain=DOMAIN)
 def dequantize(
     b: Tracer,
     x: Value,
@@ -199,3 +200,32 @@ def quantized_conv(
     x_scale, y_scale, y_zero = (b.reshape(p, ()) for p in (x_scale, y_scale, y_zero))
     w_scale = _spread(b, w_scale, total, 1)
     return _requantized(b, add_bias(b, total, bias), x_scale, w_scale, y_scale, y_zero)
+
+
+@lowers("MatMulIntegerToFloat", domain=DOMAIN)
+def matmul_integer_to_float(
+    b: Tracer,
+    x: Value,
+    w: Value,
+    x_scale: Value,
+    w_scale: Value,
+    x_zero: Value | None = None,
+    w_zero: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
+    factor = b.mul(b.widen(_per_row(b, x_scale)), b.widen(_per_column(b, w_scale)))
+    total = b.cast(matmul_integer(b, x, w, x_zero, w_zero), factor.dtype)
+    return with_bias(b, b.cast(b.mul(total, factor), x_scale.dtype), bias)
+
+
+@lowers("DynamicQuantizeMatMul", domain=DOMAIN)
+def dynamic_quantize_matmul(
+    b: Tracer,
+    x: Value,
+    w: Value,
+    w_scale: Value,
+    w_zero: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
+    codes, scale, zero = dynamic_quantize(b, x)
+    return matmul_integer_to_float(b, codes, w, scale, w_scale, zero, w_zero, bias)
