@@ -22,7 +22,7 @@ SENTENCES = [
 
 
 def embed(session: onnx2cudnn.Session, tokenizer: Tokenizer, sentences: list[str]) -> np.ndarray:
-    encoded = tokenizer.encode_batch(sentences)  # the tokenizer's file pads them to one length
+    encoded = [tokenizer.encode(s) for s in sentences]  # its file pads them to one length
     mask = np.array([e.attention_mask for e in encoded])
     inputs = {
         "input_ids": [e.ids for e in encoded],
@@ -38,6 +38,8 @@ def embed(session: onnx2cudnn.Session, tokenizer: Tokenizer, sentences: list[str
 @click.option("--device", default="auto")
 def main(model: Path, device: str) -> None:
     tokenizer = Tokenizer.from_file(str(model.with_suffix(".tokenizer.json")))
+    if hasattr(tokenizer, "compile"):  # tokenizers 1.0 encodes only in this form
+        tokenizer = tokenizer.compile()
     with onnx2cudnn.Session(model, device=device, precision="fp16") as session:
         scores = embed(session, tokenizer, SENTENCES) @ embed(session, tokenizer, [QUESTION])[0]
     print(QUESTION)
