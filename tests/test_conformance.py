@@ -40,6 +40,12 @@ KNOWN_FAILURES = {
         ),
     }
 )
+# These fail on a GPU only.
+KNOWN_GPU_FAILURES = {
+    "attention_4d_(fp16|causal_fp16(_expanded)?|gqa_with_past_and_present_fp16_expanded)": (
+        "allows one float16 step, and fused attention rounds its weights before normalising them"
+    ),
+}
 
 
 def _has_supported_type(declared):
@@ -90,8 +96,11 @@ def _parameter(name):
 
 
 @pytest.mark.parametrize("name", [*map(_parameter, CASES)])
-def test_node(device, name):
+def test_node(device, name, request):
     case = CASES[name]
+    for names, why in KNOWN_GPU_FAILURES.items() if device == "cuda" else ():
+        if re.fullmatch(names, name):
+            request.applymarker(pytest.mark.xfail(reason=why, strict=True, raises=AssertionError))
     for inputs, outputs in case.data_sets:
         got, expected = (
             onnx_backend.run_model(case.model, _arrays(inputs), device),

@@ -44,7 +44,7 @@ def gather_inputs(
         array_name = name or _only_input(model, "--shape NAME=...")
         if array_name not in inputs or inputs[array_name].shape != shape:
             raise InputError(
-                f"--shape for {array_name!r} disagrees with -i; drop it, as a file has its own shape"
+                f"--shape for {array_name!r} disagrees with -i; drop it, as files have shapes"
             )
     return inputs
 

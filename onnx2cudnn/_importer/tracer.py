@@ -201,7 +201,7 @@ class Tracer(Builder):
         """Most of a transformer's nodes are shape arithmetic, the same in every layer."""
         if node.blocks or not all(type(item) is Constant for item in items):
             return node.lower(self, node, items)
-        key, asked = (node.meaning, *items), self._asked
+        key, asked = (node.meaning, *cast(list[Constant], items)), self._asked
         if known := self.pool.small_results.get(key):
             return known
         results = node.lower(self, node, items)
