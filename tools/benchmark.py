@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+import numpy as np
 import torch
 import torch._inductor.config
 import zoo
@@ -68,30 +69,36 @@ def replayed(module: Callable[..., torch.Tensor], inputs: list[torch.Tensor]) ->
     return synchronised(graph.replay), lambda: output
 
 
-def onnxruntime_runners(
-    name: str, path: Path, inputs: dict[str, torch.Tensor], like: torch.Tensor
-) -> Iterator[tuple[str, Runner]]:
-    """With IO binding and a CUDA graph; with and without NHWC, or its transformer optimiser."""
+def onnxruntime_model(name: str, path: Path) -> bytes | None:
+    """In fp16, after the transformer optimiser where that applies. None with no CUDA provider."""
     try:
         import onnxruntime as ort
     except ImportError:
-        return
+        return None
     if "CUDAExecutionProvider" not in ort.get_available_providers():
-        return
+        return None
     import onnx
     from onnxruntime.transformers import float16, optimizer
 
-    ort.set_default_logger_severity(3)
     transformer = name in ("bert", "vit")
     model = (
         optimizer.optimize_model(str(path), name, opt_level=0).model
         if transformer
         else onnx.load(path)
     )
-    content = float16.convert_float_to_float16(model).SerializeToString()
+    return float16.convert_float_to_float16(model).SerializeToString()
+
+
+def onnxruntime_runners(
+    name: str, content: bytes, inputs: dict[str, torch.Tensor], like: torch.Tensor
+) -> Iterator[tuple[str, Runner]]:
+    """With IO binding and a CUDA graph, and for convolutions both with and without NHWC."""
+    import onnxruntime as ort
+
+    ort.set_default_logger_severity(3)
     fed = {key: x.half() if x.is_floating_point() else x for key, x in inputs.items()}
-    for nhwc in (False,) if transformer else (False, True):
-        options = {"enable_cuda_graph": name != "lstm", "prefer_nhwc": nhwc}
+    for nhwc in (False,) if name in ("bert", "vit", "lstm") else (False, True):
+        options = {"enable_cuda_graph": int(name != "lstm"), "prefer_nhwc": int(nhwc)}
         session = ort.InferenceSession(content, providers=[("CUDAExecutionProvider", options)])
         binding, output = (
             session.io_binding(),
@@ -99,7 +106,8 @@ def onnxruntime_runners(
         )
         for key, x in (*fed.items(), ("output", output)):
             bind = binding.bind_output if x is output else binding.bind_input
-            bind(key, "cuda", 0, str(x.dtype).removeprefix("torch."), x.shape, x.data_ptr())
+            dtype = np.float16 if x.is_floating_point() else np.int64
+            bind(key, "cuda", 0, dtype, tuple(x.shape), x.data_ptr())
         torch.cuda.synchronize()
         yield (
             "onnxruntime",
@@ -117,6 +125,11 @@ def measure(row: str, settings: dict[str, Any], prepared: Any, turn: Any) -> dic
         try:
             specimen, path = zoo.load(name, trained=False), Path(scratch) / "model.onnx"
             specimen.export(path)
+            try:
+                peer_model = onnxruntime_model(name, path)
+            except Exception as error:
+                peer_model = None
+                click.echo(f"{row}: ONNX Runtime could not convert it: {error!r:.400}", err=True)
             inputs = {key: x.cuda() for key, x in specimen.inputs(int(batch)).items()}
             half_inputs = [*map(halved, inputs.values())]
             expected = specimen.module.cuda()(*inputs.values())
@@ -146,16 +159,20 @@ def measure(row: str, settings: dict[str, Any], prepared: Any, turn: Any) -> dic
                 "eager",
                 (synchronised(lambda: module(*half_inputs)), lambda: module(*half_inputs)),
             )
-            yield from onnxruntime_runners(name, path, inputs, expected)
+            if peer_model:
+                yield from onnxruntime_runners(name, peer_model, inputs, expected)
 
         times: dict[str, float] = {}
         errors: dict[str, float] = {}
         with turn:
-            for title, (run, output) in runners():
-                run()
-                errors[title] = ((output().float() - expected).norm() / expected.norm()).item()
-                if errors[title] <= LARGEST_ERROR:
-                    times[title] = min(median_ms(run), times.get(title, float("inf")))
+            try:
+                for title, (run, output) in runners():
+                    run()
+                    errors[title] = ((output().float() - expected).norm() / expected.norm()).item()
+                    if errors[title] <= LARGEST_ERROR:
+                        times[title] = min(median_ms(run), times.get(title, float("inf")))
+            except Exception as error:  # the runners before it still count
+                click.echo(f"{row} stopped after {list(errors)}: {error!r:.400}", err=True)
     return {"row": row, "ms": times, "errors": errors, "gpu": torch.cuda.get_device_name()}
 
 
