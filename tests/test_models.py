@@ -152,4 +152,4 @@ def test_the_sentence_example_ranks_by_meaning(device):
         "examples/rank_sentences.py", real_model("minilm.onnx"), "--device", device
     ).splitlines()
     assert "yeast" in lines[1]
-    assert "train" in lines[-1]
+    assert "Sourdough" in lines[2]

@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw
 
 from examples import speak
 from onnx2cudnn import Session
-from tests.support import ROOT, assert_close, onnxruntime_session, real_model
+from tests.support import ROOT, assert_close, onnxruntime_session, real_model, relative_error
 
 
 def outputs_of_both(model, device, runs, precision="fp32"):
@@ -23,12 +23,18 @@ def outputs_of_both(model, device, runs, precision="fp32"):
 
 
 def test_quantized_minilm(device):
-    """A last-bit difference moves some activations a whole step, so directions are compared."""
+    """A last-bit difference moves an activation a whole step, and every later rounding with it.
+
+    So the yardstick is the quantisation's own error, which is its distance from the float model.
+    """
     ids = np.array([[101, 1996, 4248, 2829, 4419, 14523, 1012, 102], [101, 7592, 102] + [0] * 5])
     inputs = {"input_ids": ids, "attention_mask": ids.clip(0, 1), "token_type_ids": ids * 0}
     [([got], [expected])] = outputs_of_both(real_model("minilm-quantized.onnx"), device, [inputs])
-    lengths = np.linalg.norm(got, axis=2) * np.linalg.norm(expected, axis=2)
-    assert ((got * expected).sum(2) / lengths)[ids > 0].min() > 0.99
+    (exact,) = onnxruntime_session(real_model("minilm.onnx")).run(None, inputs)
+    got, expected, exact = (y[ids > 0] for y in (got, expected, exact))
+    noise = relative_error(expected, exact)
+    assert relative_error(got, expected) < noise
+    assert relative_error(got, exact) < 1.2 * noise
 
 
 def test_piper_without_its_noise(device):

@@ -7,6 +7,7 @@ then timed by the host's clock around a synchronised run. The figure is the medi
 from __future__ import annotations
 
 import copy
+import gc
 import json
 import multiprocessing
 import statistics
@@ -165,6 +166,8 @@ def measure(row: str, settings: dict[str, Any], prepared: Any, turn: Any) -> dic
         times: dict[str, float] = {}
         errors: dict[str, float] = {}
         with turn:
+            gc.collect()  # a collection over the compiler's objects would take longer than a run
+            gc.freeze()
             try:
                 for title, (run, output) in runners():
                     run()

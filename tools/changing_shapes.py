@@ -30,12 +30,23 @@ def timed(
     return outputs
 
 
+def relative_error(got: np.ndarray, expected: np.ndarray) -> float:
+    return float(np.linalg.norm(got - expected) / np.linalg.norm(expected))
+
+
 def spread(times: list[float]) -> str:
     return "median {:.2f} ms, p90 {:.2f}, most {:.0f}".format(*np.percentile(times, [50, 90, 100]))
 
 
 class Race:
-    def __init__(self, path: Path) -> None:
+    """With `logits`, results are compared about their mean, which softmax ignores.
+
+    GPT-2's logits share an offset of up to -100, whose rounding error remains where it is near 0.
+    """
+
+    def __init__(self, path: Path, logits: bool = False) -> None:
+        self.logits, self.worst_raw = logits, 0.0
+        onnxruntime.set_default_logger_severity(3)
         self.session = onnx2cudnn.Session(path, device="cuda", precision="fp16")
         providers = [("CUDAExecutionProvider", {"use_tf32": 0})]
         on_gpu = providers[0][0] in onnxruntime.get_available_providers()
@@ -47,7 +58,9 @@ class Race:
     def run(self, inputs: Arrays) -> list[np.ndarray]:
         got = timed(lambda x: list(self.session.run(x).values()), inputs, self.ours)
         expected = timed(lambda x: self.peer.run(None, x), inputs, self.theirs)
-        error = np.linalg.norm(got[0] - expected[0]) / np.linalg.norm(expected[0])
+        pair = got[0], expected[0]
+        self.worst_raw = max(self.worst_raw, relative_error(*pair))
+        error = relative_error(*(y - y.mean(-1, keepdims=True) if self.logits else y for y in pair))
         if not error <= LARGEST_ERROR:
             raise click.ClickException(f"a result is off by {error:.1e}")
         self.worst = max(self.worst, error)
@@ -77,7 +90,7 @@ def encode(path: Path, requests: int) -> None:
 
 
 def decode(path: Path, tokens: int) -> None:
-    race = Race(path)
+    race = Race(path, logits=True)
     for round_, title in enumerate(("first", "second")):
         ids, past = (
             np.int64([[464, 3290, 3332, 319, 262]]),
@@ -92,7 +105,7 @@ def decode(path: Path, tokens: int) -> None:
             ids = logits[:, -1:].argmax(-1)
         start = round_ * (tokens + 1) + 1
         race.show(f"DistilGPT-2, a token the {title} time", range(start, start + tokens))
-    click.echo(f"  largest relative error {race.worst:.1e}")
+    click.echo(f"  largest relative error {race.worst:.1e}, or {race.worst_raw:.1e} with the mean")
 
 
 @click.command(help=__doc__)

@@ -43,6 +43,12 @@ def predict(partitions: Sequence[Partition], options: Options, hurried: bool) ->
     return steps
 
 
+def _handicapped(seconds: float, pieces: int) -> float:
+    """Pieces timed apart look better than they are: in a model each also costs a launch, and the
+    value between them evicts others from the cache."""
+    return seconds if pieces == 1 else seconds * 1.15 + 1e-6
+
+
 class _Contest:
     """The ways still open to one partition."""
 
@@ -205,7 +211,8 @@ class Selector:
                 for piece, plans in pieces
             ]
         seconds = {way: sum(time for time, _ in timed) for way, timed in fastest.items()}
-        winner, why = min(seconds, key=seconds.__getitem__), contest.why_not_cudnn
+        winner = min(seconds, key=lambda way: _handicapped(seconds[way], len(viable[way])))
+        why = contest.why_not_cudnn
         if seconds[winner] == math.inf:
             return None
         for way in filter(contest.is_whole_cudnn, seconds):

@@ -78,6 +78,8 @@ class WeightStore(Generic[T]):
             for c, layout in weights
             if c.size >= 1 << 16 and layout not in self._stored.get(c, ())
         ]
+        if not missing:
+            return
         count = min(len(os.sched_getaffinity(0)), 8)
         with ThreadPoolExecutor(count) as threads:
             for start in range(0, len(missing), 2 * count):  # in batches, to bound host memory

@@ -148,3 +148,13 @@ def test_max_pool_indices(device, shape):
         f"y, i = MaxPool<kernel_shape={[3] * rank}, strides={[2] * rank}, pads={[1] * 2 * rank}>(x)"
     )
     check(parse(f"float[{dims(shape)}] x", body, "y i"), device)
+
+
+@pytest.mark.parametrize("operand", ["1,24,7,9", "3,24,1,1", "3,1,7,9", "1,1,1,9"])
+def test_tails_that_broadcast_in_unusual_ways(device, operand):
+    body = "c = Conv(x, w, b) g = Gelu(c) s = Add(g, t) y = Conv(s, w)"
+    model = parse(
+        "float[3,24,7,9] x", body, weights=f"float[24,24,1,1] w, float[24] b, float[{operand}] t"
+    )
+    check(model, device, "fp16")
+    assert "reliably fuses only" in partitions(model, precision="fp16", prefer="cudnn")[1]["reason"]

@@ -6,7 +6,7 @@ import dataclasses
 import math
 from collections.abc import Callable
 
-from onnx2cudnn._backends.epilogue import Epilogue, match_affine, match_epilogue
+from onnx2cudnn._backends.epilogue import Epilogue, is_vector_along, match_affine, match_epilogue
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import (
     Constant,
@@ -116,9 +116,15 @@ def _chain_objection(partition: Partition, options: Options) -> str | None:
     return None
 
 
-def _tail_objection(partition: Partition) -> str | None:
-    if not _operands_lie_alike(partition, partition.nodes[0].output):
+def _tail_objection(partition: Partition, channel_axis: int) -> str | None:
+    anchor = partition.nodes[0]
+    y = anchor.output
+    if not _operands_lie_alike(partition, y):
         return "cuDNN fuses only operands that lie in the same order as the result"
+    # It offers engines for other broadcasts too, but they cannot be relied on.
+    for x in (x for node in partition.tail for x in node.inputs if x in partition.inputs):
+        if x.size not in (1, y.size) and not is_vector_along(x, y, channel_axis):
+            return "cuDNN reliably fuses only full-size operands, scalars and one value a channel"
     return None
 
 
@@ -144,7 +150,7 @@ def _conv_objection(partition: Partition, options: Options) -> str | None:
         return "cuDNN has no quick engine for this tail on a grouped convolution"
     if y.shape[1] * y.layout.dtype.itemsize % 16:
         return "cuDNN has no quick engine for this tail on unaligned channels"
-    return _tail_objection(partition)
+    return _tail_objection(partition, 1)
 
 
 def _matmul_objection(partition: Partition, options: Options) -> str | None:
@@ -159,14 +165,7 @@ def _matmul_objection(partition: Partition, options: Options) -> str | None:
         for x in node.inputs
     ):
         return "cuDNN takes no repeated operand of a batched product"
-    merged = slice(-1 if node.inputs[1].rank == 2 else -2)
-    for x in partition.inputs:
-        if x not in node.inputs and with_rank(x.shape, y.rank)[merged] not in (
-            y.shape[merged],
-            (1,) * len(y.shape[merged]),
-        ):
-            return "cuDNN cannot broadcast an operand over only some of the batch axes"
-    return _tail_objection(partition)
+    return _tail_objection(partition, y.rank - 1)
 
 
 def _pool_objection(partition: Partition, options: Options) -> str | None:
