@@ -12,24 +12,16 @@ from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import (
     Constant,
     Weight,
-    magnitude,
 )
 from onnx2cudnn._ir.graph import Graph, Node, Value
 from onnx2cudnn._ir.layout import Layout, channels_last
 from onnx2cudnn._ir.types import (
-    FLOAT32,
-    NARROW_FLOATS,
     DType,
     Shape,
     with_rank,
 )
 from onnx2cudnn._options import Options
-from onnx2cudnn._passes.precision import (
-    LARGEST_SAFE_CONSTANT,
-    narrow_dtype,
-    narrow_values,
-    tensor_core_operands,
-)
+from onnx2cudnn._passes.precision import narrow_dtype, narrow_values, tensor_core_operands
 
 _HEADS_INSIDE_TOKENS = (0, 2, 1, 3)
 
@@ -116,7 +108,6 @@ class _Assigner:
         self._new: dict[Value, Value] = {}
         self._copies: dict[tuple[Value, Layout], Value] = {}
         self._epilogues: set[Value] = set()  # new values that a tensor core op could write itself
-        self._normalised: set[Value] = set()  # narrow norms, before and after their scale
 
     def run(self) -> Graph:
         graph = self._graph
@@ -161,9 +152,6 @@ class _Assigner:
             )
         if operands or (isinstance(op, ops.Elementwise) and self._epilogues.intersection(inputs)):
             self._epilogues.add(node.output)
-        narrow_norm = isinstance(op, ops.Norm) and inputs[0].layout.dtype in NARROW_FLOATS
-        if narrow_norm or (op.name == "mul" and self._normalised.intersection(inputs)):
-            self._normalised.add(node.output)
         return node
 
     def _place_view(self, old: Node, op: ops.View) -> Node:
@@ -197,13 +185,6 @@ class _Assigner:
             if other in self._epilogues and other.layout.dtype == self._storage(node.output):
                 order = other.layout.order if x.rank == other.rank else _row_major(x)
                 return self._dense(x, other.layout.dtype, order)
-        # A norm reads its scale and bias for every row, so their width matters as the data's does.
-        if (
-            any(other in self._normalised for other in beside)
-            and x.fact(magnitude) < LARGEST_SAFE_CONSTANT
-        ):
-            if x.dtype == FLOAT32:
-                return self._dense(x, self._storage(node.output), _row_major(x))
         return self._dense(x, x.dtype, _row_major(x))
 
     def _result_order(self, node: Node, inputs: list[Value]) -> Shape:

@@ -22,7 +22,7 @@ from onnx2cudnn._options import Options
 # The ops that run on tensor cores. Their tensors all have one storage type.
 TENSOR_CORE_OPS = (ops.Conv, ops.ConvTranspose, ops.MatMul, ops.Attention, ops.Recurrent)
 
-LARGEST_SAFE_CONSTANT = 3e4  # half of float16's range, leaving room for what is added to it
+_LARGEST_SAFE_CONSTANT = 3e4  # half of float16's range, leaving room for what is added to it
 _GROWING = frozenset(
     {"exp", "pow", "sinh", "cosh", "tan", "reduce_sum", "reduce_prod", "cumulative"}
 )
@@ -55,7 +55,7 @@ def narrow_values(graph: Graph) -> set[Value]:
 
     def is_large(x: Value) -> bool:
         if isinstance(x, Constant):
-            return x.dtype == FLOAT32 and not x.fact(magnitude) <= LARGEST_SAFE_CONSTANT
+            return x.dtype == FLOAT32 and not x.fact(magnitude) <= _LARGEST_SAFE_CONSTANT
         return x in large
 
     for node in graph.nodes:

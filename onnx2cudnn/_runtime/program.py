@@ -33,28 +33,8 @@ class Program:
             if step.workspace_bytes:
                 self.lifetimes[step] = Lifetime(step.workspace_bytes, index, index)
         self._extend(graph.outputs, len(steps))
-        # A pointwise kernel overwrites an operand that dies with it, which keeps both in the cache.
-        buffers = dict(self.lifetimes)
-        homes: dict[Value, Value] = {}
-        for index, step in enumerate(steps):
-            if x := self._overwritable(step, index):
-                (y,), home = step.partition.outputs, homes.get(x, x)
-                buffers[home] = buffers[home]._replace(last=buffers.pop(y).last)
-                homes[y] = home
-        offsets, self.arena_bytes = plan_offsets(list(buffers.values()))
-        self.offsets = dict(zip(buffers, offsets, strict=True))
-        self.offsets |= {y: self.offsets[home] for y, home in homes.items()}
-
-    def _overwritable(self, step: Step, index: int) -> Value | None:
-        partition, y = step.partition, step.partition.outputs[0]
-        if partition.anchor or step.backend != "kernel":
-            return None
-        roots = [x.root for x in partition.inputs]
-        for x in partition.inputs:
-            if x.node and roots.count(x) == 1 and (x.shape, x.layout) == (y.shape, y.layout):
-                if self.lifetimes[x].last == index:
-                    return x
-        return None
+        offsets, self.arena_bytes = plan_offsets(list(self.lifetimes.values()))
+        self.offsets = dict(zip(self.lifetimes, offsets, strict=True))
 
     def _extend(self, values: Iterable[Value], last: int) -> None:
         for root in (x.root for x in values if not isinstance(x, Weight)):

@@ -1,14 +1,11 @@
 import itertools
 
 import numpy as np
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onnx2cudnn import Session
 from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._runtime.planner import Lifetime, plan_offsets
-from tests.support import check, parse
 
 lifetimes = st.builds(
     lambda n, a, b: Lifetime(n, min(a, b), max(a, b)),
@@ -49,17 +46,3 @@ def test_a_reshape_is_a_view_exactly_when_it_is_in_numpy(sizes, order, new):
         assert layout.strides == tuple(
             s * (n > 1) for s, n in zip(reshaped.strides, new, strict=True)
         )
-
-
-@pytest.mark.parametrize(
-    ("last", "shared"), [("Softmax(e)", True), ("Concat<axis=0>(e, m)", False)]
-)
-def test_a_pointwise_kernel_overwrites_only_what_dies_with_it(device, last, shared):
-    body = f"m = MatMul(x, w) e = Asinh(m) y = {last}"
-    model = parse("float[8,8] x", body, weights="float[8,8] w")
-    check(model, device)
-    with Session(model, device=device, precision="fp32", tune="off") as session:
-        session.report()
-        (program,) = (entry.program for entry in session._runner._entries.values())
-    product, pointwise = (step.partition.outputs[0] for step in program.steps[:2])
-    assert (program.offset(product) == program.offset(pointwise)) == shared

@@ -12,12 +12,10 @@ from onnx2cudnn._backends.epilogue import match_affine
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import (
     Constant,
-    Weight,
 )
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.layout import Layout, channels_last
 from onnx2cudnn._ir.types import (
-    FLOAT32,
     DType,
     Shape,
     with_rank,
@@ -170,12 +168,6 @@ class Translation:
             dtype = first.dtype  # the fused engine takes no scale wider than its input
         else:
             data = self._input(x, form)
-            if affine.bias and affine.bias.layout.dtype != affine.scale.layout.dtype:
-                dtype = (
-                    FLOAT32
-                    if all(isinstance(p, Weight) for p in (affine.scale, affine.bias))
-                    else None
-                )
         scale = self._input(affine.scale, form, dtype)
         bias = self._input(affine.bias, form, dtype) if affine.bias else None
         geometry: dict[str, Any] = {"axis": 1, "epsilon": op.epsilon}
