@@ -77,7 +77,7 @@ def _function_objection(node: Node) -> str | None:
     if name.removesuffix("_gradient") not in FUNCTION_NAMES:
         return f"cuDNN has no pointwise {name}"
     if name in ("sin", "cos", "tan"):
-        return f"cuDNN's {name} is a hardware approximation, less exact than float32"
+        return "cuDNN's trigonometry is less exact than float32"
     if name.startswith(("leaky_relu", "elu")) and scalar(node.inputs[-1]) is None:
         return f"cuDNN's {name} takes a single parameter, not a tensor"
     if isinstance(node.inputs[0], Constant) and name not in (
