@@ -40,11 +40,7 @@ class Choice:
     plans: Sequence[Plan | None] = (None, None)
 
     def steps(self, partition: Partition) -> list[Step]:
-        why = (
-            ""
-            if self.way.backend == "cudnn" and self.way.length == len(partition.nodes)
-            else self.why_not_cudnn
-        )
+        why = "" if self.way.is_whole_cudnn(partition) else self.why_not_cudnn
         return [
             Step(piece, backend, "; ".join(filter(None, (why, piece.reason))), plan)
             for (piece, backend), plan in zip(self.way.pieces(partition), self.plans, strict=False)

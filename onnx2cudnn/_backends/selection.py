@@ -64,9 +64,6 @@ class _Contest:
         self.untried = [way for way in self.untried if way not in ways]
         return ways
 
-    def is_whole_cudnn(self, way: Way) -> bool:
-        return way.backend == "cudnn" and way.length == len(self.partition.nodes)
-
 
 _Job: TypeAlias = tuple[Hashable, BackendName]
 
@@ -192,7 +189,7 @@ class Selector:
                 for piece, backend in way.pieces(contest.partition)
             ]
             if declined := next((r for _, r in results if isinstance(r, Declined)), None):
-                if contest.is_whole_cudnn(way) or not contest.why_not_cudnn:
+                if way.is_whole_cudnn(contest.partition) or not contest.why_not_cudnn:
                     contest.why_not_cudnn = str(declined)
             else:
                 viable[way] = [(piece, r) for piece, r in results if isinstance(r, list)]
@@ -215,7 +212,7 @@ class Selector:
         why = contest.why_not_cudnn
         if seconds[winner] == math.inf:
             return None
-        for way in filter(contest.is_whole_cudnn, seconds):
+        for way in (way for way in seconds if way.is_whole_cudnn(contest.partition)):
             ours, cudnn = seconds[winner] * 1e6, seconds[way] * 1e6
             why = f"timed at {ours:.1f} us, against {cudnn:.1f} us as one cuDNN plan"
         return Choice(winner, why, [plan for _, plan in fastest[winner]])

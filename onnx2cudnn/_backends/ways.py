@@ -32,6 +32,9 @@ class Way:
     length: int
     contender: bool = True
 
+    def is_whole_cudnn(self, partition: Partition) -> bool:
+        return self.backend == "cudnn" and self.length == len(partition.nodes)
+
     def pieces(self, partition: Partition) -> list[tuple[Partition, BackendName]]:
         if self.length == len(partition.nodes):
             return [(partition, self.backend)]
@@ -88,12 +91,10 @@ def rank(partition: Partition, options: Options, hurried: bool = False) -> Ranki
         ways, why = [kernel], f"a generated kernel also runs at memory speed, and {_COMPILING}"
 
     if objection:
-        return Ranking([w for w in ways if (w.backend, w.length) != ("cudnn", whole)], objection)
+        return Ranking([w for w in ways if not w.is_whole_cudnn(partition)], objection)
     if options.prefer == "cudnn":
         others = [
-            dataclasses.replace(w, contender=False)
-            for w in ways
-            if (w.backend, w.length) != ("cudnn", whole)
+            dataclasses.replace(w, contender=False) for w in ways if not w.is_whole_cudnn(partition)
         ]
         return Ranking([fused, *others], "")
     return Ranking(ways, why)

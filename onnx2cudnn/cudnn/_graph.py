@@ -4,19 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from onnx2cudnn._errors import InputError, ModelError
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.layout import channels_last
 from onnx2cudnn._ir.types import (
     BOOL,
-    FLOAT64,
-    FLOATS,
     INT32,
     DType,
     Shape,
@@ -28,33 +23,23 @@ from onnx2cudnn.cudnn._core import GraphCore, Nested, expect
 from onnx2cudnn.cudnn._enums import Attr, Kind, Mode, NormMode, Type
 from onnx2cudnn.cudnn._library import data_type
 from onnx2cudnn.cudnn._run import Plan
+from onnx2cudnn.cudnn._settings import (
+    ARITHMETIC,
+    BINARY,
+    PROPAGATE_NAN,
+    LayoutName,
+    Sizes,
+    activation_settings,
+    convolution_settings,
+    factor_setting,
+    float_type,
+    per_axis,
+    pointwise_settings,
+    positions_of,
+    strides_of,
+    window_of,
+)
 from onnx2cudnn.cudnn._tensor import Tensor, packed_strides
-
-Sizes: TypeAlias = int | Sequence[int]
-LayoutName: TypeAlias = Literal["row_major", "channels_last"]
-
-BINARY = "add sub mul div pow min max".split()
-_UNARY = "neg abs sqrt exp log sin cos tan erf floor ceil identity".split()
-ARITHMETIC = {name: Mode[name.upper()] for name in BINARY + _UNARY}
-# Each activation's name in cuDNN, and the attribute and default of its parameter.
-ACTIVATIONS: dict[str, tuple[str, Attr | None, float]] = {
-    "relu": ("RELU", None, 0),
-    "leaky_relu": ("RELU", Attr.POINTWISE_RELU_LOWER_CLIP_SLOPE, 0.01),
-    "sigmoid": ("SIGMOID", None, 0),
-    "tanh": ("TANH", None, 0),
-    "elu": ("ELU", Attr.POINTWISE_ELU_ALPHA, 1.0),
-    "softplus": ("SOFTPLUS", None, 0),
-    "swish": ("SWISH", Attr.POINTWISE_SWISH_BETA, 1.0),
-    "gelu": ("GELU", None, 0),
-    "gelu_tanh": ("GELU_APPROX_TANH", None, 0),
-}
-_PROPAGATE_NAN = (Type.NAN_PROPOGATION, 1)
-
-
-def _per_axis(sizes: Sizes, rank: int) -> list[int]:
-    result = [sizes] * rank if isinstance(sizes, int) else list(sizes)
-    expect(len(result) == rank, f"{sizes} does not have one entry for each of {rank} spatial axes")
-    return result
 
 
 class Graph(GraphCore):
@@ -77,7 +62,7 @@ class Graph(GraphCore):
         """Declares an input. `layout` may also give strides, in elements."""
         shape = tuple(shape)
         expect(shape and min(shape) > 0, f"cuDNN takes no tensor of shape {shape}")
-        tensor = self._new(shape, self._dtype(dtype), self._strides(shape, layout), "input")
+        tensor = self._new(shape, float_type(dtype), strides_of(shape, layout), "input")
         tensor._name = name or tensor._name
         return tensor
 
@@ -95,14 +80,14 @@ class Graph(GraphCore):
         )
         tensor._role = "output"
         fixed = tensor._fixed_dtype
-        tensor.dtype = self._dtype(
+        tensor.dtype = float_type(
             (self._tensors[0].dtype if fixed is None else fixed) if dtype is None else dtype
         )
         expect(
             fixed is None or fixed == tensor.dtype, f"{tensor._name} can only be stored as {fixed}"
         )
         if layout is not None:
-            tensor.strides = self._strides(tensor.shape, layout)
+            tensor.strides = strides_of(tensor.shape, layout)
         self._outputs.append(tensor)
         return tensor
 
@@ -126,8 +111,8 @@ class Graph(GraphCore):
         """
         expect(x.shape[1] % w.shape[1] == 0, f"the channels of {w} do not divide those of {x}")
         expect(onto or not beta, "beta needs a tensor, `onto`, to scale")
-        window = self._window(w.shape[2:], stride, dilation, padding, end_padding)
-        y = self._result((x.shape[0], w.shape[0], *self._positions(window, x.shape[2:])), x)
+        window = window_of(w.shape[2:], stride, dilation, padding, end_padding)
+        y = self._result((x.shape[0], w.shape[0], *positions_of(window, x.shape[2:])), x)
         self._add(
             "conv",
             Kind.OPERATION_CONVOLUTION_FORWARD,
@@ -136,9 +121,9 @@ class Graph(GraphCore):
                 Attr.OPERATION_CONVOLUTION_FORWARD_X: x,
                 Attr.OPERATION_CONVOLUTION_FORWARD_W: w,
                 Attr.OPERATION_CONVOLUTION_FORWARD_Y: y,
-                Attr.OPERATION_CONVOLUTION_FORWARD_CONV_DESC: self._convolution(window, y, flip),
-                Attr.OPERATION_CONVOLUTION_FORWARD_ALPHA: self._factor(alpha, y),
-                Attr.OPERATION_CONVOLUTION_FORWARD_BETA: self._factor(beta, y),
+                Attr.OPERATION_CONVOLUTION_FORWARD_CONV_DESC: convolution_settings(window, y, flip),
+                Attr.OPERATION_CONVOLUTION_FORWARD_ALPHA: factor_setting(alpha, y),
+                Attr.OPERATION_CONVOLUTION_FORWARD_BETA: factor_setting(beta, y),
             },
         )
         if beta and onto:
@@ -158,9 +143,9 @@ class Graph(GraphCore):
         dilation: Sizes = 1,
     ) -> Tensor:
         """The data gradient of `conv` on an input whose spatial axes are `size`."""
-        window = self._window(w.shape[2:], stride, dilation, padding, end_padding)
+        window = window_of(w.shape[2:], stride, dilation, padding, end_padding)
         expect(
-            self._positions(window, tuple(size)) == x.shape[2:],
+            positions_of(window, tuple(size)) == x.shape[2:],
             f"convolving {size} does not give {x}",
         )
         y = self._result((x.shape[0], w.shape[1] * groups, *size), x)
@@ -172,9 +157,11 @@ class Graph(GraphCore):
                 Attr.OPERATION_CONVOLUTION_BWD_DATA_DY: x,
                 Attr.OPERATION_CONVOLUTION_BWD_DATA_W: w,
                 Attr.OPERATION_CONVOLUTION_BWD_DATA_DX: y,
-                Attr.OPERATION_CONVOLUTION_BWD_DATA_CONV_DESC: self._convolution(window, y, False),
-                Attr.OPERATION_CONVOLUTION_BWD_DATA_ALPHA: self._factor(1, y),
-                Attr.OPERATION_CONVOLUTION_BWD_DATA_BETA: self._factor(0, y),
+                Attr.OPERATION_CONVOLUTION_BWD_DATA_CONV_DESC: convolution_settings(
+                    window, y, False
+                ),
+                Attr.OPERATION_CONVOLUTION_BWD_DATA_ALPHA: factor_setting(1, y),
+                Attr.OPERATION_CONVOLUTION_BWD_DATA_BETA: factor_setting(0, y),
             },
         )
 
@@ -189,14 +176,14 @@ class Graph(GraphCore):
         stride: Sizes = 1,
     ) -> Tensor:
         """`mean` counts the padding, and `mean_inside` does not."""
-        window = self._window(_per_axis(size, len(x.shape) - 2), stride, 1, padding, end_padding)
-        y = self._result((*x.shape[:2], *self._positions(window, x.shape[2:])), x)
+        window = window_of(per_axis(size, len(x.shape) - 2), stride, 1, padding, end_padding)
+        y = self._result((*x.shape[:2], *positions_of(window, x.shape[2:])), x)
         mode, fill = {"max": (3, 1), "mean": (2, 0), "mean_inside": (4, 0)}[function]
         resample = {
             Attr.RESAMPLE_MODE: (Type.RESAMPLE_MODE, mode),
             Attr.RESAMPLE_PADDING_MODE: (Type.PADDING_MODE, fill),
             Attr.RESAMPLE_COMP_TYPE: data_type(y.dtype),
-            Attr.RESAMPLE_NAN_PROPAGATION: _PROPAGATE_NAN,
+            Attr.RESAMPLE_NAN_PROPAGATION: PROPAGATE_NAN,
             Attr.RESAMPLE_SPATIAL_DIMS: window.rank,
             Attr.RESAMPLE_WINDOW_DIMS: list(window.size),
             Attr.RESAMPLE_STRIDES: list(window.strides),
@@ -252,14 +239,14 @@ class Graph(GraphCore):
 
         `parameter` is leaky ReLU's slope, ELU's alpha or swish's beta.
         """
-        stem, settings = self._activation(function, parameter)
+        stem, settings = activation_settings(function, parameter)
         return self._pointwise(function, Mode[f"{stem}_FWD"], [x], settings)
 
     def activation_gradient(
         self, function: str, x: Tensor, dy: Tensor, parameter: float | None = None
     ) -> Tensor:
         """The gradient at an activation's input `x`, from the gradient `dy` at its result."""
-        stem, settings = self._activation(function, parameter)
+        stem, settings = activation_settings(function, parameter)
         expect(x.shape == dy.shape, f"{x} and {dy} differ in shape")
         dx = self._result(x.shape, x)
         return self._add(
@@ -270,7 +257,7 @@ class Graph(GraphCore):
                 Attr.OPERATION_POINTWISE_XDESC: x,
                 Attr.OPERATION_POINTWISE_DYDESC: dy,
                 Attr.OPERATION_POINTWISE_DXDESC: dx,
-                Attr.OPERATION_POINTWISE_PW_DESCRIPTOR: self._mode(
+                Attr.OPERATION_POINTWISE_PW_DESCRIPTOR: pointwise_settings(
                     Mode[f"{stem}_BWD"], dx.dtype, settings
                 ),
             },
@@ -473,7 +460,9 @@ class Graph(GraphCore):
             {
                 **dict(zip(slots, inputs, strict=False)),
                 Attr.OPERATION_POINTWISE_YDESC: y,
-                Attr.OPERATION_POINTWISE_PW_DESCRIPTOR: self._mode(mode, y.dtype, settings or {}),
+                Attr.OPERATION_POINTWISE_PW_DESCRIPTOR: pointwise_settings(
+                    mode, y.dtype, settings or {}
+                ),
             },
         )
 
@@ -528,80 +517,3 @@ class Graph(GraphCore):
             *statistics,
         )
         return y, *statistics
-
-    @staticmethod
-    def _dtype(dtype: DTypeLike) -> DType:
-        expect(np.dtype(dtype) in FLOATS, f"a tensor must hold floats, not {np.dtype(dtype)}")
-        return np.dtype(dtype)
-
-    @staticmethod
-    def _strides(shape: Shape, layout: LayoutName | Sequence[int]) -> Shape:
-        if isinstance(layout, str):
-            expect(layout in ("row_major", "channels_last"), f"no layout is named {layout!r}")
-            last = layout == "channels_last" and len(shape) > 2
-            return packed_strides(shape, channels_last(len(shape)) if last else range(len(shape)))
-        expect(
-            len(layout) == len(shape) and min(layout) > 0, f"{layout} are not strides for {shape}"
-        )
-        return tuple(layout)
-
-    @staticmethod
-    def _window(
-        size: Sequence[int], stride: Sizes, dilation: Sizes, before: Sizes, after: Sizes | None
-    ) -> ops.Window:
-        fields = size, stride, dilation, before, before if after is None else after
-        values = [tuple(_per_axis(sizes, len(size))) for sizes in fields]
-        expect(
-            size and min(map(min, values[:3])) > 0,
-            "a window's sizes, strides and dilations must be positive",
-        )
-        return ops.Window(*values)
-
-    @staticmethod
-    def _positions(window: ops.Window, spatial: Shape) -> Shape:
-        with suppress(ModelError):
-            if min(positions := window.positions(spatial)) > 0:
-                return positions
-        raise InputError(f"a window of {window.extent} does not fit in an input of {spatial}")
-
-    @staticmethod
-    def _convolution(window: ops.Window, y: Tensor, flip: bool) -> Nested:
-        return Nested(
-            Kind.CONVOLUTION,
-            {
-                Attr.CONVOLUTION_COMP_TYPE: data_type(y.dtype),
-                Attr.CONVOLUTION_CONV_MODE: (Type.CONVOLUTION_MODE, int(not flip)),
-                Attr.CONVOLUTION_SPATIAL_DIMS: window.rank,
-                Attr.CONVOLUTION_DILATIONS: list(window.dilations),
-                Attr.CONVOLUTION_FILTER_STRIDES: list(window.strides),
-                Attr.CONVOLUTION_PRE_PADDINGS: list(window.before),
-                Attr.CONVOLUTION_POST_PADDINGS: list(window.after),
-            },
-        )
-
-    @staticmethod
-    def _factor(number: float, y: Tensor) -> tuple[Type, float]:
-        return Type.DOUBLE if y.dtype == FLOAT64 else Type.FLOAT, number
-
-    @staticmethod
-    def _mode(mode: Mode, compute: DType, settings: Mapping[Attr, Any]) -> Nested:
-        return Nested(
-            Kind.POINTWISE,
-            {
-                Attr.POINTWISE_MODE: (Type.POINTWISE_MODE, mode),
-                Attr.POINTWISE_MATH_PREC: data_type(compute),
-                Attr.POINTWISE_NAN_PROPAGATION: _PROPAGATE_NAN if mode == Mode.RELU_FWD else None,
-                **settings,
-            },
-        )
-
-    @staticmethod
-    def _activation(function: str, parameter: float | None) -> tuple[str, dict[Attr, Any]]:
-        expect(
-            function in ACTIVATIONS,
-            f"no activation is named {function!r}: {', '.join(ACTIVATIONS)}",
-        )
-        stem, attribute, default = ACTIVATIONS[function]
-        expect(attribute or parameter is None, f"{function} takes no parameter")
-        number = default if parameter is None else parameter
-        return stem, {attribute: (Type.DOUBLE, number)} if attribute else {}

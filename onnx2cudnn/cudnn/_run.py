@@ -63,7 +63,7 @@ class Plan:
         self._lock = threading.Lock()
         self._stream = Stream(open_gpu(device))
         self._handle = Handle(self._stream)
-        stored = [x for x in graph._tensors if x._role in ("input", "output")]
+        stored = [x for x in graph._tensors if x._is_stored]
         self._memory = {x: DeviceMemory(self._stream.gpu, _span(x).nbytes) for x in stored}
         self._workspaces: list[DeviceMemory] = []
         if graph._accumulated:

@@ -23,7 +23,7 @@ from onnx2cudnn._ir.types import (
 )
 from onnx2cudnn._options import Options
 from onnx2cudnn._partition.partition import Partition
-from onnx2cudnn.cudnn._graph import ACTIVATIONS, ARITHMETIC
+from onnx2cudnn.cudnn._settings import ACTIVATIONS, ARITHMETIC
 from onnx2cudnn.cudnn._tensor import broadcast_runs
 
 FUNCTION_NAMES = {name: name for name in (*ARITHMETIC, *ACTIVATIONS)} | {

@@ -22,7 +22,7 @@ from onnx2cudnn._ir.types import (
 )
 from onnx2cudnn._partition.partition import Partition
 from onnx2cudnn._passes.layout import matrix_strides
-from onnx2cudnn.cudnn._graph import ARITHMETIC
+from onnx2cudnn.cudnn._settings import ARITHMETIC
 from onnx2cudnn.cudnn._tensor import packed_strides
 
 # The shape and strides that a stored value has in cuDNN's graph.

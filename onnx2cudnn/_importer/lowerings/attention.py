@@ -21,16 +21,18 @@ from onnx2cudnn._ir.types import (
 )
 
 
-def _split_heads(b: Tracer, x: Value, heads: int | None) -> Value:
+def split_heads(b: Tracer, x: Value, count: int | None) -> Value:
     """`[batch, length, heads * width]` as `[batch, heads, length, width]`."""
-    if x.rank == 4:
-        return x
-    if x.rank != 3 or not heads or x.shape[2] % heads:
-        raise ModelError(f"{x.type} cannot be split into {heads} heads")
-    return b.transpose(b.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), (0, 2, 1, 3))
+    if x.rank != 3 or not count or x.shape[2] % count:
+        raise ModelError(f"{x.type} cannot be split into {count} heads")
+    return b.transpose(b.reshape(x, (*x.shape[:2], count, x.shape[2] // count)), (0, 2, 1, 3))
 
 
-def _join_heads(b: Tracer, x: Value) -> Value:
+def _as_heads(b: Tracer, x: Value, count: int | None) -> Value:
+    return x if x.rank == 4 else split_heads(b, x, count)
+
+
+def join_heads(b: Tracer, x: Value) -> Value:
     batch, heads, length, width = x.shape
     return b.reshape(b.transpose(x, (0, 2, 1, 3)), (batch, length, heads * width))
 
@@ -84,7 +86,7 @@ def attention(
 ) -> tuple[Value, ...]:
     """The softmax is never narrower than float32, whatever `softmax_precision` allows."""
     joined, dtype = q.rank == 3, q.dtype
-    q, k, v = _split_heads(b, q, q_num_heads), *(_split_heads(b, x, kv_num_heads) for x in (k, v))
+    q, k, v = _as_heads(b, q, q_num_heads), *(_as_heads(b, x, kv_num_heads) for x in (k, v))
     require((past_key is None) == (past_value is None), "past keys and values go together")
     offset: Value = b.constant(0, INT64)
     if past_key and past_value:
@@ -115,7 +117,7 @@ def attention(
         weights = b.where(b.apply("equal", b.reduce("max", bias, [-1]), -math.inf), 0, weights)
     y = b.cast(b.matmul(b.cast(weights, v.dtype), _repeat_heads(b, v, shape[1])), dtype)
     shown = b.cast((raw, capped, scores, weights)[qk_matmul_output_mode], dtype)
-    return _join_heads(b, y) if joined else y, k, v, shown
+    return join_heads(b, y) if joined else y, k, v, shown
 
 
 @lowers("RotaryEmbedding", since=23)
@@ -130,7 +132,7 @@ def rotary_embedding(
     num_heads: int | None = None,
     rotary_embedding_dim: int = 0,
 ) -> Value:
-    heads = _split_heads(b, x, num_heads)
+    heads = _as_heads(b, x, num_heads)
     turned = rotary_embedding_dim or heads.shape[3]
     part, rest = b.split(heads, 3, [turned, heads.shape[3] - turned])
     if position_ids:
@@ -144,4 +146,4 @@ def rotary_embedding(
     signs = b.along(b.constant([-1, 1], x.dtype), pair_axis, 5)
     crossed = b.mul(b.mul(b.slice(pairs, pair_axis, range(1, -1, -1)), sin), signs)
     y = b.concat([b.reshape(b.add(b.mul(pairs, cos), crossed), part.shape), rest], 3)
-    return _join_heads(b, y) if x.rank == 3 else y
+    return join_heads(b, y) if x.rank == 3 else y

@@ -6,6 +6,7 @@ import math
 from typing import Literal
 
 from onnx2cudnn._errors import UnsupportedError
+from onnx2cudnn._importer.lowerings.attention import join_heads, split_heads
 from onnx2cudnn._importer.lowerings.microsoft import DOMAIN, with_bias
 from onnx2cudnn._importer.registry import Ints, lowers
 from onnx2cudnn._importer.tracer import Tracer
@@ -14,12 +15,6 @@ from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import (
     require,
 )
-
-
-def _heads(b: Tracer, x: Value, count: int) -> Value:
-    """`[batch, length, hidden]` as `[batch, heads, length, width]`."""
-    require(x.rank == 3 and x.shape[2] % count == 0, f"{x.type} does not hold {count} heads")
-    return b.move_axis(b.reshape(x, (*x.shape[:2], count, x.shape[2] // count)), 2, 1)
 
 
 def _visible(b: Tracer, mask: Value, batch: int, queries: int, keys: int) -> Value:
@@ -46,7 +41,7 @@ def _attend(
     causal: int,
     hidden_score: float,
 ) -> Value:
-    (batch, heads, queries, width), keys = q.shape, k.shape[2]
+    (batch, _, queries, width), keys = q.shape, k.shape[2]
     if mask and batch:
         padding = b.where(
             _visible(b, mask, batch, queries, keys), b.constant(0, q.dtype), hidden_score
@@ -58,7 +53,7 @@ def _attend(
         bias = b.where(ahead, -math.inf, bias or b.constant(0, q.dtype))
     scores = b.mul(b.matmul(q, b.move_axis(k, 3, 2)), scale or width**-0.5)
     y = b.matmul(b.emit(ops.Softmax((3,)), with_bias(b, scores, bias)), v)
-    return b.reshape(b.move_axis(y, 1, 2), (batch, queries, heads * v.shape[3]))
+    return join_heads(b, y)
 
 
 @lowers("Attention", domain=DOMAIN)
@@ -82,7 +77,7 @@ def packed_attention(
 ) -> tuple[Value, ...]:
     projected = with_bias(b, b.matmul(x, w), bias)
     sizes = qkv_hidden_sizes or (w.shape[1] // 3,) * 3
-    q, k, v = (_heads(b, part, num_heads) for part in b.split(projected, 2, sizes))
+    q, k, v = (split_heads(b, part, num_heads) for part in b.split(projected, 2, sizes))
     if past:
         k, v = (b.concat([b.select(past, 0, i), new], 2) for i, new in enumerate((k, v)))
     y = _attend(b, q, k, v, mask, attention_bias, scale, unidirectional, mask_filter_value)
@@ -116,7 +111,7 @@ def multi_head_attention(
     biases = b.split(bias, 0, (hidden, hidden, bias.size - 2 * hidden)) if bias else [None] * 3
     # Keys and values that come already cut into heads have had their bias added.
     q, k, v = (
-        x if x.rank == 4 else _heads(b, with_bias(b, x, shift), num_heads)
+        x if x.rank == 4 else split_heads(b, with_bias(b, x, shift), num_heads)
         for x, shift in zip(parts, biases, strict=True)
     )
     require(bool(past_key) == bool(past_value), "past keys and values must come together")
