@@ -1,6 +1,7 @@
 """The options that shape compilation."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 from onnx2cudnn._errors import InputError
@@ -16,9 +17,20 @@ class Options:
     tune: Tune = "quick"
     prefer: Prefer = "fastest"
     architecture: int = 90  # the GPU's compute capability; predictions are for Hopper
+    # Left out of the repr, which keys the tuning cache: a partition's own key has its types.
+    keep_fp32: tuple[str, ...] = field(default=(), repr=False)  # ONNX node names, sorted
 
     def __post_init__(self) -> None:
         for name, kind in (("precision", Precision), ("tune", Tune), ("prefer", Prefer)):
             if (given := getattr(self, name)) not in get_args(kind):
                 choices = ", ".join(map(repr, get_args(kind)))
                 raise InputError(f"{name} is {given!r}; choose from {choices}")
+        object.__setattr__(self, "keep_fp32", _node_names(self.keep_fp32))
+
+
+def _node_names(given: object) -> tuple[str, ...]:
+    if isinstance(given, Iterable) and not isinstance(given, str | bytes):
+        names = list(given)
+        if all(isinstance(name, str) for name in names):
+            return tuple(sorted(set(names)))
+    raise InputError(f"keep_fp32 is {given!r}; give a list of node names")

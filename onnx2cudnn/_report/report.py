@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
+from onnx2cudnn._backends.choice import Step
 from onnx2cudnn._ir.layout import BUFFER_ALIGNMENT
 from onnx2cudnn._ir.types import (
     round_up,
@@ -22,12 +24,17 @@ class Report:
     __module__ = "onnx2cudnn"
 
     def __init__(
-        self, parts: Sequence[Program | HostStep], precision: str, predicted: bool
+        self,
+        parts: Sequence[Program | HostStep],
+        precision: str,
+        predicted: bool,
+        measured: Mapping[Step, Mapping[str, float]] = MappingProxyType({}),
     ) -> None:
         self._parts, self._precision, self._predicted = parts, precision, predicted
+        self._measured = measured
 
     def to_dict(self) -> dict[str, Any]:
-        entries = (entry for part in self._parts for entry in _entries(part))
+        entries = (entry for part in self._parts for entry in _entries(part, self._measured))
         return {
             "format": _FORMAT,
             "precision": self._precision,
@@ -40,7 +47,9 @@ class Report:
         return as_text(self.to_dict())
 
 
-def _entries(part: Program | HostStep) -> Iterator[dict[str, Any]]:
+def _entries(
+    part: Program | HostStep, measured: Mapping[Step, Mapping[str, float]]
+) -> Iterator[dict[str, Any]]:
     if isinstance(part, HostStep):
         node = part.node
         yield {
@@ -53,7 +62,7 @@ def _entries(part: Program | HostStep) -> Iterator[dict[str, Any]]:
         return
     for step in part.steps:
         nodes, result = step.partition.nodes, step.partition.outputs[-1]
-        entry = {
+        entry: dict[str, Any] = {
             "kind": step.partition.kind,
             "backend": step.backend,
             "ops": [node.op.name for node in nodes],
@@ -62,11 +71,9 @@ def _entries(part: Program | HostStep) -> Iterator[dict[str, Any]]:
             "dtype": str(result.layout.dtype),
             "shape": list(result.shape),
         }
-        yield entry | (
-            {"engine": step.plan.engine, "workspace_bytes": step.workspace_bytes}
-            if step.plan
-            else {}
-        )
+        if step.plan:
+            entry |= {"engine": step.plan.engine, "workspace_bytes": step.workspace_bytes}
+        yield {**entry, **measured.get(step, {})}
 
 
 def _memory(programs: Sequence[Program]) -> dict[str, int]:
