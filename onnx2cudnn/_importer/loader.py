@@ -21,6 +21,7 @@ from onnx2cudnn._importer.model import (
     Definition,
     Item,
     ItemType,
+    Metadata,
     Model,
     OnnxNode,
     TensorInfo,
@@ -53,8 +54,27 @@ def load_model(source: files.ModelSource) -> Model:
         defaulted=tuple(x for x in inputs if x.name in main.constants),
         outputs=main.declared_outputs,
         main=main,
+        metadata=_metadata(proto),
         pool=loader.pool,
     )
+
+
+def _metadata(model: onnx.ModelProto) -> Metadata:
+    return Metadata(
+        producer_name=_text(model.producer_name),
+        producer_version=_text(model.producer_version),
+        graph_name=_text(model.graph.name),
+        domain=_text(model.domain),
+        description=_text(model.doc_string),
+        graph_description=_text(model.graph.doc_string),
+        version=model.model_version,
+        properties={_text(entry.key): _text(entry.value) for entry in model.metadata_props},
+    )
+
+
+def _text(field: str | bytes) -> str:
+    """Protobuf gives a string field as bytes where it is not UTF-8."""
+    return field if isinstance(field, str) else field.decode(errors="replace")
 
 
 def _domain(name: str) -> str:

@@ -120,6 +120,20 @@ class Block:
         return tuple(name for name in self.last_read if name not in own)
 
 
+@dataclass(frozen=True)
+class Metadata:
+    """What a model's file says about itself. `properties` are its `metadata_props`."""
+
+    producer_name: str
+    producer_version: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    properties: Mapping[str, str]
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     """`defaulted` lists the inputs that have an initializer, and so need not be fed."""
@@ -128,4 +142,5 @@ class Model:
     defaulted: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     main: Block
+    metadata: Metadata
     pool: ConstantPool = field(repr=False)

@@ -3,6 +3,7 @@ import onnx
 import pytest
 
 from onnx2cudnn import ModelError, Session, UnsupportedError
+from onnx2cudnn._importer.loader import load_model
 from tests.support import check, parse, random_inputs
 
 
@@ -129,3 +130,12 @@ def test_an_initializer_listed_as_an_input_is_a_default(device):
         assert [info.name for info in session.inputs] == ["x"]
         assert session.run({"x": [1, 1], "w": [5, 6]})["y"].tolist() == [5, 6]
         assert session.run({"x": [1, 1]})["y"].tolist() == [2, 3]
+
+
+def test_metadata_is_kept_even_where_it_is_not_utf8():
+    model = dense()
+    model.producer_name, model.model_version, model.doc_string = "maker", 3, "caf\u00e9"
+    onnx.helper.set_model_props(model, {"names": "{0: 'cat'}"})
+    metadata = load_model(model.SerializeToString().replace(b"\xc3\xa9", b"\xe9!")).metadata
+    assert (metadata.producer_name, metadata.graph_name, metadata.version) == ("maker", "g", 3)
+    assert (metadata.description, metadata.properties) == ("caf\ufffd!", {"names": "{0: 'cat'}"})
