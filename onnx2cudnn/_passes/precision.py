@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import dataclasses
+import difflib
+from collections.abc import Collection, Iterator, Sequence
 
+from onnx2cudnn._errors import InputError
+from onnx2cudnn._importer.model import Block, OnnxNode
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import (
     Constant,
@@ -34,6 +38,30 @@ def narrow_dtype(options: Options) -> DType | None:
     return {"fp16": FLOAT16, "bf16": BFLOAT16}.get(options.precision)
 
 
+def nodes_within(block: Block) -> Iterator[OnnxNode]:
+    """A block's nodes, and those of its branches, loops and functions."""
+    for node in block.nodes:
+        yield node
+        for inner in node.blocks:
+            yield from nodes_within(inner)
+
+
+def resolve_kept_nodes(options: Options, main: Block) -> Options:
+    """Checks the names in `keep_fp32`, and adds the nodes inside any that has a body."""
+    kept = set(options.keep_fp32)
+    nodes = list(nodes_within(main)) if kept else []
+    names = {node.name for node in nodes}
+    for name in sorted(kept - names):
+        writers = [node.name for node in nodes if name in node.outputs]
+        close = writers or difflib.get_close_matches(name, names, 1)
+        hint = f"did you mean {close[0]!r}?" if close else "`report --json` lists the names"
+        raise InputError(f"there is no node {name!r} to keep in fp32\n  {hint}")
+    for node in nodes:
+        if node.name in kept:
+            kept.update(inner.name for block in node.blocks for inner in block.nodes)
+    return dataclasses.replace(options, keep_fp32=tuple(kept))
+
+
 def tensor_core_operands(node: Node) -> Sequence[Value]:
     """All operands but attention's mask."""
     if not isinstance(node.op, TENSOR_CORE_OPS):
@@ -41,12 +69,14 @@ def tensor_core_operands(node: Node) -> Sequence[Value]:
     return node.inputs[:3] if isinstance(node.op, ops.Attention) else node.inputs
 
 
-def narrow_values(graph: Graph) -> set[Value]:
+def narrow_values(graph: Graph, keep_fp32: Collection[str] = ()) -> set[Value]:
     """The results that are stored narrow: tensor core results, what follows, and what feeds them.
 
     Left wide are values that may overflow (exponentials, squares, sums, masks, converted
     integers), values that become indices or angles, and the last steps to the model's outputs.
+    The results of the nodes in `keep_fp32` count as values that may overflow.
     """
+    named = frozenset(keep_fp32)
     activations: set[Value] = set()
     epilogues: set[Value] = set()  # tensor core results, and pointwise functions of them
     large: set[Value] = set()
@@ -66,9 +96,14 @@ def narrow_values(graph: Graph) -> set[Value]:
         from_integers = isinstance(op, ops.Cast) and inputs[0].dtype.itemsize > 2
         if from_integers or (op.name not in _BOUNDED and all(x in counted for x in variables)):
             counted.add(y)
+        # Fused attention exists only in 16 bits. Attention that is kept was never fused.
+        if not named.isdisjoint(node.origins) and not isinstance(op, ops.Attention):
+            large.update(node.outputs)
         if operands := tensor_core_operands(node):
-            if y not in counted and not any(
-                isinstance(x, Constant) and is_large(x) for x in operands
+            if (
+                y not in large
+                and y not in counted
+                and not any(isinstance(x, Constant) and is_large(x) for x in operands)
             ):
                 activations.update(node.outputs)
                 epilogues.update(node.outputs)
