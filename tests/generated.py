@@ -1,191 +1,431 @@
-"""Seeded random graphs, with odd sizes, shared values, and inner values as outputs."""
+"""Random graphs with odd and empty sizes, shared values, and inner values as outputs.
+
+Every decision goes through `choose(n)`, which gives a number below `n`. Hypothesis supplies that
+and shrinks towards 0, so the plainest option comes first. A seed can supply it too.
+"""
 
 import math
+import random
+from dataclasses import dataclass
 
 import numpy as np
+import onnx
+from onnx import helper, numpy_helper
 
-from tests.support import dims, parse
+from tests.support import random_array
 
-_CHANNELS = [1, 3, 4, 5, 8, 12, 16]
+_OPSET = 22
+_LARGEST = 60_000  # elements in a value
+_ODD_CHANNELS = [1, 3, 4, 5, 8, 12, 16]
+# Multiples of 8 run on tensor cores, in tiles that these fill or leave ragged.
+_WIDE_CHANNELS = [8, 16, 24, 32, 40, 64, 72, 96, 128, 136, 192, 256, 264, 384]
+
+
+@dataclass(frozen=True)
+class Case:
+    model: onnx.ModelProto
+    inputs: dict
+    precision: str  # a session's, or "half" for the model converted to float16
+    listing: str
+
+    def __repr__(self):
+        return f"# {self.precision}\n{self.listing}"
+
+
+def generate(choose):
+    return _Grower(choose).case()
+
+
+def from_seed(seed):
+    return generate(random.Random(seed).randrange)
+
+
+def _broadcasts_to(small, shape):
+    pairs = zip(small[::-1], shape[::-1], strict=False)
+    return len(small) <= len(shape) and all(a in (1, b) for a, b in pairs)
+
+
+class _Abandoned(Exception):
+    """The step does not suit the value that it was given."""
+
+
+def _need(condition):
+    if not condition:
+        raise _Abandoned
 
 
 class _Grower:
-    def __init__(self, seed):
-        self.random = np.random.default_rng(seed)
-        self.lines, self.constants, self.inputs = [], {}, []
-        self.shapes = {}
-        for _ in range(self.pick([1, 2])):
-            self.feed(
-                (
-                    self.pick([1, 2, 3]),
-                    self.pick(_CHANNELS),
-                    self.pick([1, 4, 7]),
-                    self.pick([2, 5, 8]),
-                )
-            )
+    def __init__(self, choose):
+        self.choose, self.random = choose, np.random.default_rng(0)
+        self.wide = self.pick([False, False, True])
+        self.channels = _WIDE_CHANNELS if self.wide else _ODD_CHANNELS
+        self.nodes, self.constants, self.inputs, self.types = [], {}, {}, {}
+        self.values = []  # what later steps may read
 
     def pick(self, options):
-        return options[self.random.integers(len(options))]
+        return options[self.choose(len(options))]
 
-    def feed(self, shape):
-        self.shapes[name := f"x{len(self.inputs)}"] = shape
-        self.inputs.append(f"float[{dims(shape)}] {name}")
+    def case(self):
+        for _ in range(self.pick([1, 1, 2])):
+            self.values.append(self.feed(self.first_shape()))
+        fed = len(self.values)
+        steps = [self.unary, self.binary, self.binary, self.conv, self.matmul] * 3
+        steps += [self.conv, self.matmul] * (8 if self.wide else 1)
+        steps += [self.transpose, self.reshape, self.slice, self.concat, self.pool, self.norm] * 2
+        steps += [self.reduce, self.softmax, self.spelled_out, self.pad, self.expand, self.gather]
+        steps += [self.split, self.select, self.resize, self.conv_transpose, self.attention]
+        for _ in range(self.pick([1, 3, 5, 7] if self.wide else [1, 4, 8, 12, 16])):
+            x = self.pick(self.values[-1:] * 8 + self.values[-4:] + self.values)
+            try:
+                self.values.append(self.pick(steps)(x, self.shape(x)))
+            except _Abandoned:
+                self.values.append(self.unary(x, self.shape(x)))
+        inner = [self.pick(self.values[fed:]) for _ in range(self.pick([0, 0, 1, 2]))]
+        outputs = dict.fromkeys([self.values[-1], *inner])
+        narrow = ["fp16"] * 5 + ["half", "bf16", "tf32"]
+        precision = self.pick(narrow if self.wide else ["fp32"] * 8 + narrow)
+        return Case(self.model(outputs), self.inputs, precision, self.listing(outputs))
+
+    def first_shape(self):
+        batch, channels = self.pick([1, 2, 3] * 6 + [0]), self.pick(self.channels)
+        image = (batch, channels, self.pick([1, 4, 7, 9]), self.pick([2, 5, 8]))
+        tokens = (batch, self.pick([1, 5, 16, 33, 50]), channels)
+        others = [tokens[1:], (batch, channels, 11), (batch, min(channels, 16), 3, 4, 5)]
+        return self.pick([image] * 5 + [tokens] * 3 + others)
+
+    def model(self, outputs):
+        inputs, outputs = (
+            [helper.make_value_info(name, self.types[name]) for name in names]
+            for names in (self.inputs, outputs)
+        )
+        graph = helper.make_graph(self.nodes, "g", inputs, outputs, self.constants.values())
+        opsets = [helper.make_opsetid("", _OPSET)]
+        return helper.make_model(graph, opset_imports=opsets, ir_version=10)
+
+    def listing(self, outputs):
+        def shown(name):
+            if name in self.constants and math.prod(self.shape(name)) <= 8:
+                return " ".join(str(numpy_helper.to_array(self.constants[name])).split())
+            return name and f"{name}{list(self.shape(name))}"
+
+        def line(node):
+            attributes = (f"{a.name}={helper.get_attribute_value(a)}" for a in node.attribute)
+            arguments = ", ".join([*map(shown, node.input), *attributes])
+            return f"{', '.join(map(shown, node.output))} = {node.op_type}({arguments})"
+
+        return "\n".join([*map(line, self.nodes), f"return {', '.join(outputs)}"])
+
+    # Values
+
+    def shape(self, name):
+        return tuple(d.dim_value for d in self.types[name].tensor_type.shape.dim)
+
+    def axis(self, shape):
+        _need(shape)
+        return self.choose(len(shape))
+
+    def declare(self, prefix, array):
+        name, code = f"{prefix}{len(self.types)}", helper.np_dtype_to_tensor_dtype(array.dtype)
+        self.types[name] = helper.make_tensor_type_proto(code, array.shape)
         return name
 
-    def constant(self, value):
-        self.constants[name := f"c{len(self.constants)}"] = value
+    def feed(self, shape, dtype=np.float32):
+        return self.given(random_array(self.random, np.dtype(dtype), shape))
+
+    def given(self, array):
+        self.inputs[name := self.declare("x", array)] = array
         return name
+
+    def constant(self, data, dtype=np.int64):
+        name = self.declare("c", array := np.asarray(data, dtype))
+        self.constants[name] = numpy_helper.from_array(array, name)
+        return name
+
+    def number(self, value):
+        return self.constant(value, np.float32)
 
     def weight(self, shape, fan_in=1):
-        return self.constant(
-            np.asarray(self.random.standard_normal(shape) / math.sqrt(fan_in), np.float32)
+        _need(math.prod(shape) <= 8 * _LARGEST)
+        array = self.random.standard_normal(shape, np.float32) / math.sqrt(max(fan_in, 1))
+        return self.pick([self.number] * 11 + [self.given])(np.asarray(array))
+
+    def emit(self, op, *operands, results=1, **attributes):
+        names = [f"v{len(self.types) + i}" for i in range(results)]
+        node = helper.make_node(op, operands, names, **attributes)
+        known = {x: self.constants[x] for x in operands if x in self.constants}
+        self.types |= onnx.shape_inference.infer_node_outputs(
+            onnx.defs.get_schema(op, _OPSET),
+            node,
+            {x: self.types[x] for x in operands if x},
+            {x: tensor for x, tensor in known.items() if tensor.data_type == tensor.INT64},
+        )
+        _need(math.prod(self.shape(names[0])) <= 2 * _LARGEST)
+        self.nodes.append(node)
+        self.values += names[1:]
+        return names[0]
+
+    def beside(self, shape):
+        """A value that broadcasts to `shape`."""
+        fitting = [x for x in self.values if _broadcasts_to(self.shape(x), shape)]
+        if (
+            kind := self.pick(["shared", "shared", "scalar", "vector", "vector", "any"])
+        ) == "shared":
+            return self.pick(fitting[::-1]) if fitting else self.feed(shape)
+        if kind == "scalar" or not shape:
+            return self.number(self.pick([0.5, -1.5, 0, 1]))
+        axis = self.pick([min(1, len(shape) - 1), len(shape) - 1, self.axis(shape)])
+        if kind == "vector":
+            return self.weight((shape[axis],) + (1,) * (len(shape) - axis - 1))
+        return self.weight(tuple(self.pick([n, 1]) for n in shape[self.pick([0, axis]) :]))
+
+    # Steps. Each is continuous, so that a rounding error cannot flip a result.
+
+    def unary(self, x, shape):
+        plain = "Relu Relu Tanh Sigmoid Neg Abs HardSwish HardSigmoid Gelu LeakyRelu Elu Softplus Erf Identity"
+        if (op := self.pick([*plain.split(), "Clip"])) == "Clip":
+            return self.emit(op, x, self.number(self.pick([0, -1])), self.number(self.pick([6, 1])))
+        return self.emit(op, x)
+
+    def binary(self, x, shape):
+        op = self.pick(["Add", "Add", "Add", "Mul", "Mul", "Sub", "Max", "Min", "Div", "PRelu"])
+        other = self.beside(shape)
+        if op == "Div":
+            other = self.emit("Add", self.emit("Abs", other), self.number(0.5))
+        return self.emit(
+            op, *self.pick([(x, other), (x, other) if op in ("PRelu", "Div") else (other, x)])
         )
 
-    def emit(self, shape, op, *operands):
-        self.shapes[name := f"v{len(self.lines)}"] = tuple(shape)
-        self.lines.append(f"{name} = {op}({', '.join(operands)})")
+    def select(self, x, shape):
+        mask = self.feed(tuple(self.pick([n, 1]) for n in shape), np.bool_)
+        return self.emit("Where", mask, *self.pick([list, reversed])([x, self.beside(shape)]))
 
-    def grow(self):
-        names = list(self.shapes)
-        x = self.pick(names[-1:] * 6 + names[-4:] + names)
-        steps = [self.unary, self.binary, self.binary, self.conv, self.conv, self.matmul, self.pool]
-        steps += [self.rows, self.transpose, self.reshape, self.slice, self.concat, self.pad]
-        self.pick(steps)(x, self.shapes[x], self.random.integers(len(self.shapes[x])))
+    def window(self, shape, sizes):
+        _need(3 <= len(shape) <= 5 and all(shape[1:]))
+        rank, size = len(shape) - 2, self.pick(sizes)
+        kernel = [self.pick([size] * 5 + [1, 2]) for _ in range(rank)]
+        pads = [k // 2 for k in kernel] * 2
+        if self.pick([False, False, True]):
+            pads = [self.choose(k) for k in kernel * 2]
+        strides = [self.pick([1, 1, 1, 2])] * (rank - 1)
+        strides.append(self.pick(strides * 5 + [1, 2, 3]))
+        return {"kernel_shape": kernel, "pads": pads, "strides": strides}
 
-    def unary(self, x, shape, axis):
-        self.emit(
-            shape,
-            self.pick(["Relu", "Tanh", "Sigmoid", "Neg", "HardSwish", "Gelu", "LeakyRelu"]),
-            x,
-        )
+    def dilated(self, shape, window):
+        rank, step = len(shape) - 2, self.pick([1] * 5 + [2])
+        for i, size in enumerate(window["kernel_shape"]):
+            _need(shape[2 + i] + sum(window["pads"][i::rank]) > (size - 1) * step)
+        return window | {"dilations": [step] * rank}
 
-    def binary(self, x, shape, axis):
-        smaller = tuple(self.pick([n, 1]) for n in shape[self.pick([0, axis]) :])
-        along = (shape[axis],) + (1,) * (len(shape) - axis - 1)
-        fitting = [
-            n
-            for n, s in self.shapes.items()
-            if len(s) <= len(shape)
-            and all(a in (1, b) for a, b in zip(s[::-1], shape[::-1], strict=False))
+    def grouping(self, inputs):
+        groups = self.pick([1] * 5 + [inputs, inputs, math.gcd(inputs, 2), math.gcd(inputs, 4)])
+        if groups == inputs > 1:
+            return groups, self.pick([1, 1, 1, 2])
+        return groups, -(-self.pick(self.channels) // groups)
+
+    def conv(self, x, shape):
+        window = self.dilated(shape, self.window(shape, [1, 1, 3, 3, 5]))
+        groups, each = self.grouping(shape[1])
+        taps = (shape[1] // groups, *window["kernel_shape"])
+        w = self.weight((groups * each, *taps), math.prod(taps))
+        bias = [self.weight((groups * each,)) for _ in range(self.choose(2))]
+        return self.emit("Conv", x, w, *bias, group=groups, **window)
+
+    def conv_transpose(self, x, shape):
+        window = self.window(shape, [2, 3, 4])
+        window["pads"] = [
+            min(p, (k - 1) // 2)
+            for p, k in zip(window["pads"], window["kernel_shape"] * 2, strict=True)
         ]
-        other = self.pick(
-            [
-                self.weight(smaller),
-                self.weight(along),
-                self.weight(()),
-                self.pick(fitting),
-                self.pick(fitting),
-            ]
-        )
-        self.emit(
-            shape,
-            self.pick(["Add", "Add", "Mul", "Mul", "Sub", "Max"]),
-            *self.pick([(x, other), (other, x)]),
-        )
+        groups, each = self.grouping(shape[1])
+        w = self.weight((shape[1], each, *window["kernel_shape"]), shape[1])
+        bias = [self.weight((groups * each,)) for _ in range(self.choose(2))]
+        return self.emit("ConvTranspose", x, w, *bias, group=groups, **window)
 
-    def conv(self, x, shape, axis):
-        if len(shape) in (3, 4):
-            size, stride, rank = self.pick([1, 3]), self.pick([1, 1, 2]), len(shape) - 2
-            groups = self.pick([1, 1, shape[1]])
-            channels = self.pick(_CHANNELS) if groups == 1 else groups
-            w = self.weight(
-                (channels, shape[1] // groups) + (size,) * rank, shape[1] // groups * size**rank
-            )
-            op = f"Conv<group={groups}, strides={[stride] * rank}, pads={[size // 2] * 2 * rank}>"
-            self.emit(
-                (shape[0], channels, *(-(-n // stride) for n in shape[2:])),
-                op,
+    def pool(self, x, shape):
+        window = self.window(shape, [2, 3])
+        op = self.pick(["MaxPool", "AveragePool"] * 2 + ["GlobalAveragePool", "GlobalMaxPool"])
+        if op.startswith("Global"):
+            _need(shape[0])
+            return self.emit(op, x)
+        window = self.dilated(shape, window)
+        if window["dilations"][0] > 1:  # a window could hold padding alone
+            _need(min(shape[2:]) > 2)
+        if op == "AveragePool":
+            window["count_include_pad"] = self.choose(2)
+        return self.emit(op, x, ceil_mode=self.choose(2), **window)
+
+    def matmul(self, x, shape):
+        _need(shape and shape[-1])
+        depth, columns = shape[-1], self.pick(self.channels if self.wide else [1, 3, 8, 16, 70])
+        kind = self.pick(["weights"] * 5 + ["gemm", "batched", "left", "vector", "square"])
+        if kind == "gemm" and len(shape) == 2:
+            w, bias = self.weight((columns, depth), depth), self.weight((columns,))
+            return self.emit(
+                "Gemm",
                 x,
                 w,
-                *[self.weight(channels)] * self.pick([0, 1]),
+                bias,
+                transB=1,
+                alpha=self.pick([1.0, 0.5]),
+                beta=self.pick([1.0, 2.0]),
             )
-
-    def matmul(self, x, shape, axis):
-        columns = self.pick([1, 3, 8, 16, 70])
-        batch = self.pick([(), (), shape[:-2]])
-        self.emit(
-            (*shape[:-1], columns),
+        if kind == "left" and len(shape) > 1 and all(shape):
+            return self.emit("MatMul", self.weight((columns, shape[-2]), shape[-2]), x)
+        if kind == "square" and len(shape) > 1:
+            return self.emit("Div", self.emit("MatMul", x, self.swapped(x)), self.number(depth))
+        batch = tuple(self.pick([n, 1]) for n in shape[:-2]) if kind == "batched" else ()
+        y = self.emit(
             "MatMul",
             x,
-            self.weight((*batch, shape[-1], columns), shape[-1]),
+            self.weight((depth,) if kind == "vector" else (*batch, depth, columns), depth),
         )
+        return self.emit("Add", y, self.weight(self.shape(y)[-1:])) if self.choose(2) else y
 
-    def pool(self, x, shape, axis):
-        if len(shape) == 4:
-            op = self.pick(["MaxPool", "AveragePool"])
-            self.emit(shape, f"{op}<kernel_shape=[3,3], pads=[1,1,1,1]>", x)
+    def swapped(self, x):
+        rank = len(self.shape(x))
+        return self.emit("Transpose", x, perm=[*range(rank - 2), rank - 1, rank - 2])
 
-    def rows(self, x, shape, axis):
-        kind = self.pick(["ReduceMean", "ReduceMax", "Softmax", "LayerNormalization"])
-        if kind.startswith("Reduce"):
-            self.emit((*shape[:axis], 1, *shape[axis + 1 :]), kind, x, self.constant([axis]))
-        elif kind == "Softmax":
-            self.emit(shape, f"Softmax<axis={axis}>", x)
-        else:  # a large epsilon keeps a nearly constant row from magnifying rounding errors
-            self.emit(
-                shape,
-                f"{kind}<axis={axis}, epsilon=0.5>",
-                x,
-                *(self.weight(shape[axis:]) for _ in "sb"),
+    def attention(self, x, shape):
+        _need(len(shape) == 3 and all(shape))
+        batch, length, depth = shape
+        heads, width = self.pick([1, 2, 3]), self.pick([8, 16, 40, 64, 5])
+
+        def projected():
+            y = self.emit("MatMul", x, self.weight((depth, heads * width), depth))
+            y = self.emit("Reshape", y, self.constant([batch, length, heads, width]))
+            return self.emit("Transpose", y, perm=[0, 2, 1, 3])
+
+        scores = self.emit("MatMul", projected(), self.swapped(projected()))
+        scores = self.emit("Mul", scores, self.number(width**-0.5))
+        if (mask := self.pick([None, "causal", "bias", "padding"])) == "causal":
+            scores = self.emit(
+                "Where", self.constant(np.tri(length), np.bool_), scores, self.number(-np.inf)
             )
+        elif mask == "bias":
+            scores = self.emit("Add", scores, self.weight((heads, length, length)))
+        elif mask == "padding":
+            seen = np.arange(length) <= self.random.integers(length, size=(batch, 1, 1, 1))
+            scores = self.emit("Add", scores, self.given(np.float32(np.where(seen, 0, -1e4))))
+        y = self.emit("MatMul", self.emit("Softmax", scores), projected())
+        y = self.emit("Transpose", y, perm=[0, 2, 1, 3])
+        return self.emit("Reshape", y, self.constant([batch, length, heads * width]))
 
-    def transpose(self, x, shape, axis):
-        order = self.random.permutation(len(shape)).tolist()
-        self.emit([shape[i] for i in order], f"Transpose<perm={order}>", x)
+    def reduce(self, x, shape):
+        axes = sorted({self.axis(shape), self.axis(shape)})
+        _need(all(shape[axis] for axis in axes))
+        op = self.pick(["ReduceMean", "ReduceMax", "ReduceMin", "ReduceSum", "ReduceL2", "CumSum"])
+        if op == "CumSum":
+            return self.emit(op, x, self.constant(axes[0]), reverse=self.choose(2))
+        return self.emit(op, x, self.constant(axes), keepdims=self.pick([1, 0]))
 
-    def reshape(self, x, shape, axis):
+    def softmax(self, x, shape):
+        return self.emit(self.pick(["Softmax", "Softmax", "LogSoftmax"]), x, axis=self.axis(shape))
+
+    def norm(self, x, shape):
+        _need(len(shape) > 1 and all(shape))
+        op = self.pick(["LayerNormalization", "BatchNormalization", "InstanceNormalization"])
+        epsilon = self.pick([0.5, 1e-2])
+        if op == "LayerNormalization":
+            axis = self.pick([len(shape) - 1, self.axis(shape)])
+            affine = [self.weight(shape[axis:]) for _ in range(self.pick([2, 1]))]
+            return self.emit(op, x, *affine, axis=axis, epsilon=epsilon)
+        _need(len(shape) > 2)
+        channels = shape[1:2]
+        operands = [self.weight(channels), self.weight(channels)]
+        if op == "BatchNormalization":
+            operands += [self.weight(channels), self.number(self.random.uniform(0.5, 2, channels))]
+        return self.emit(op, x, *operands, epsilon=epsilon)
+
+    def spelled_out(self, x, shape):
+        """What the passes recognise, or nearly that, with inner values that others may read."""
+
+        def emit(op, *operands):
+            self.values.append(self.emit(op, *operands))
+            return self.values[-1]
+
+        kind = self.pick(["silu", "gelu", "layernorm", "rmsnorm", "softmax"])
+        if kind == "silu":
+            return self.emit("Mul", x, emit("Sigmoid", x))
+        if kind == "gelu":
+            gate = emit("Erf", emit("Div", x, self.number(self.pick([2**0.5, 2**0.5, 1.5]))))
+            return self.emit(
+                "Mul", emit("Mul", x, emit("Add", gate, self.number(1))), self.number(0.5)
+            )
+        _need(all(shape))
+        axes = self.constant([self.axis(shape)])
+        other_axes = self.pick([axes, axes, axes, self.constant([self.axis(shape)])])
+        if kind == "softmax":
+            weights = emit("Exp", emit("Sub", x, emit("ReduceMax", x, axes)))
+            return self.emit("Div", weights, emit("ReduceSum", weights, axes))
+        if kind == "layernorm":
+            x = emit("Sub", x, emit("ReduceMean", x, other_axes))
+        variance = emit("ReduceMean", emit("Pow", x, self.number(2)), axes)
+        return self.emit("Div", x, emit("Sqrt", emit("Add", variance, self.number(0.1))))
+
+    def transpose(self, x, shape):
+        _need(shape)
+        left = list(range(len(shape)))
+        return self.emit("Transpose", x, perm=[left.pop(self.choose(len(left))) for _ in shape])
+
+    def reshape(self, x, shape):
+        axis = self.axis(shape)
         merged = (*shape[:axis], math.prod(shape[axis : axis + 2]), *shape[axis + 2 :])
-        factor = self.pick([d for d in (1, 2, 3, 4) if shape[axis] % d == 0])
+        factor = self.pick([d for d in (1, 2, 3, 4, 8) if shape[axis] % d == 0])
         split = (*shape[:axis], factor, shape[axis] // factor, *shape[axis + 1 :])
-        new = self.pick([merged, split]) if len(shape) < 5 else merged
-        self.emit(new, "Reshape", x, self.constant(list(new)))
+        new = self.pick([merged, split, shape[::-1]]) if len(shape) < 6 else merged
+        return self.emit("Reshape", x, self.constant(new), allowzero=1)
 
-    def slice(self, x, shape, axis):
-        start, step = int(self.random.integers(shape[axis])), self.pick([1, 1, 2, -1])
-        size = len(range(shape[axis])[start::step])
-        self.emit(
-            (*shape[:axis], size, *shape[axis + 1 :]),
-            "Slice",
-            x,
-            *(self.constant([n]) for n in (start, step * 9999, axis, step)),
+    def slice(self, x, shape):
+        axis, step = self.axis(shape), self.pick([1, 1, 1, 2, -1, -2])
+        _need(shape[axis])
+        start = self.choose(shape[axis])
+        end = self.pick([step * 9999] * 4 + [self.choose(shape[axis] + 1)])
+        return self.emit("Slice", x, *(self.constant([n]) for n in (start, end, axis, step)))
+
+    def split(self, x, shape):
+        axis = self.axis(shape)
+        first = self.choose(shape[axis] + 1)
+        return self.emit(
+            "Split", x, self.constant([first, shape[axis] - first]), axis=axis, results=2
         )
 
-    def concat(self, x, shape, axis):
-        rest = (shape[:axis], shape[axis + 1 :])
-        other = self.pick(
-            [
-                n
-                for n, s in self.shapes.items()
-                if len(s) == len(shape) and (s[:axis], s[axis + 1 :]) == rest
-            ]
+    def concat(self, x, shape):
+        axis = self.axis(shape)
+
+        def outline(shape):
+            return len(shape), shape[:axis], shape[axis + 1 :]
+
+        fitting = [y for y in self.values if outline(self.shape(y)) == outline(shape)]
+        fitting.append(self.weight((*shape[:axis], self.pick([1, 3, 8]), *shape[axis + 1 :])))
+        pieces = [self.pick(fitting) for _ in range(self.pick([1, 2]))]
+        pieces.insert(self.choose(2), x)
+        return self.emit("Concat", *pieces, axis=axis)
+
+    def pad(self, x, shape):
+        axis, mode = self.axis(shape), self.pick(["constant", "constant", "edge", "reflect"])
+        _need(mode == "constant" or (all(shape) and shape[axis] > 3))
+        widths = self.constant([self.pick([0, 1]), self.pick([0, 3])])
+        fill = self.number(self.pick([0, 0, 2]))
+        return self.emit("Pad", x, widths, fill, self.constant([axis]), mode=mode)
+
+    def expand(self, x, shape):
+        if shape and self.choose(2):
+            return self.emit("Tile", x, self.constant([self.pick([1, 1, 2]) for _ in shape]))
+        _need(all(shape))
+        grown = [self.pick([1, 3]) if n == 1 else n for n in shape]
+        return self.emit("Expand", x, self.constant([2] * (len(shape) < 4) + grown))
+
+    def gather(self, x, shape):
+        axis = self.axis(shape)
+        _need(shape[axis] and len(shape) < 6)
+        indices = self.random.integers(
+            -shape[axis], shape[axis], self.pick([(), (2,), (5,), (2, 3)])
         )
-        self.emit(
-            (*rest[0], shape[axis] + self.shapes[other][axis], *rest[1]),
-            f"Concat<axis={axis}>",
-            x,
-            other,
+        return self.emit(
+            "Gather", x, self.pick([self.constant, self.given])(np.asarray(indices)), axis=axis
         )
 
-    def pad(self, x, shape, axis):
-        widths = [self.pick([0, 1]), self.pick([0, 3])]
-        self.emit(
-            (*shape[:axis], shape[axis] + sum(widths), *shape[axis + 1 :]),
-            "Pad",
-            x,
-            self.constant(widths),
-            "",
-            self.constant([axis]),
-        )
-
-
-def generated_model(seed):
-    grower = _Grower(seed)
-    length = grower.pick([4, 8, 14])
-    while len(grower.lines) < length:
-        grower.grow()
-    outputs = dict.fromkeys(
-        [f"v{length - 1}", f"v{grower.pick(range(length))}"][: grower.pick([1, 2])]
-    )
-    return parse(
-        ", ".join(grower.inputs), "\n".join(grower.lines), " ".join(outputs), **grower.constants
-    )
+    def resize(self, x, shape):
+        _need(len(shape) == 4 and all(shape))
+        sizes = self.constant([*shape[:2], *(n * self.pick([2, 1, 4]) for n in shape[2:])])
+        return self.emit("Resize", x, "", "", sizes, mode=self.pick(["nearest", "linear"]))

@@ -30,8 +30,12 @@ def has_libcuda():
     return True
 
 
+def programs(session):
+    return [entry.program for entry in session._runner._entries.values()]
+
+
 def steps(session):
-    return [step for entry in session._runner._entries.values() for step in entry.program.steps]
+    return [step for program in programs(session) for step in program.steps]
 
 
 def compile_kernels(session, efforts=(EFFORTS["off"], HURRIED), architecture=90):

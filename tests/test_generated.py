@@ -1,9 +1,68 @@
+import itertools
+
+import numpy as np
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
-from tests.generated import generated_model
-from tests.support import check
+from tests import generated, offline
+from tests.differential import build_offline, compare, distance, open_session
+from tests.support import TOLERANCES, parse, random_inputs
+
+seeded = settings(derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_generated_graphs_match_onnxruntime(device, seed):
-    check(generated_model(seed), device, ("fp32", "fp16")[seed % 2])
+@st.composite
+def cases(draw):
+    return generated.generate(lambda count: draw(st.integers(0, count - 1)))
+
+
+@settings(seeded, max_examples=300)
+@given(cases(), st.booleans())
+def test_generated_graphs_match_onnxruntime(case, open_shapes):
+    compare(case, "cpu", open_shapes=open_shapes)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(30))
+def test_generated_graphs_match_onnxruntime_on_the_gpu(seed):
+    compare(generated.from_seed(seed), "cuda", open_shapes=seed % 2)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_nvrtc_and_cudnn_accept_generated_graphs(seed):
+    build_offline(generated.from_seed(seed), prefer=("fastest", "cudnn")[seed % 2])
+
+
+@settings(seeded, max_examples=150)
+@given(cases())
+def test_no_step_writes_over_a_value_that_is_still_needed(case):
+    """Replays the steps, branches and all, with no help from the planner's own lifetimes."""
+    with open_session(case, "cpu") as session:
+        session.prepare()
+        for program in offline.programs(session):
+
+            def span(value, program=program):
+                low, high = value.layout.reach(value.shape)
+                start, width = program.offset(value), value.layout.dtype.itemsize
+                assert 0 <= start + low * width < start + (high + 1) * width <= program.arena_bytes
+                return slice(start + low * width, start + (high + 1) * width)
+
+            writer, names = np.zeros(program.arena_bytes, np.int32), {}
+            steps = [(step.partition.inputs, step.partition.outputs) for step in program.steps]
+            for read, written in [((), program.inputs), *steps, (program.outputs, ())]:
+                for y in written:
+                    writer[span(y)] = names[y] = len(names) + 1
+                for x in itertools.chain(read, written):
+                    assert x.root not in names or (writer[span(x)] == names[x.root]).all()
+
+
+def test_one_wrong_element_among_many_is_noticed():
+    expected = np.ones(1 << 20, np.float32)
+    for wrong in (1.1, np.nan):
+        assert not distance(np.r_[wrong, expected[1:]], expected) <= TOLERANCES["fp16"]
+
+
+def test_a_graph_that_magnifies_rounding_is_judged_by_that():
+    model = parse("float[64] x", "a = Mul(x, k) y = Sub(a, x)", k=1.001)
+    assert compare(generated.Case(model, random_inputs(model), "half", ""), "cpu") == "sensitive"

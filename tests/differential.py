@@ -1,0 +1,124 @@
+"""Runs a generated case, and judges the results by ONNX Runtime's."""
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from onnx2cudnn import Session
+from tests import offline
+from tests.support import TOLERANCES, onnxruntime_session, relative_error, with_open_shapes
+
+# How far one rounding can move a value: relative to it, and near zero. Float32's is four
+# roundings, as its functions and sums are not exact to the last bit.
+_ROUNDING = {
+    "fp32": (2**-22, 2**-24),
+    "tf32": (2**-11, 2**-24),
+    "fp16": (2**-11, 2**-24),
+    "bf16": (2**-8, 2**-24),
+}
+
+
+def open_session(case, device, *, open_shapes=False, tune="off", prefer="fastest"):
+    model = _in_float16(case.model) if case.precision == "half" else case.model
+    model = with_open_shapes(model) if open_shapes else model
+    precision = case.precision.replace("half", "fp16")
+    return Session(model, device=device, precision=precision, tune=tune, prefer=prefer)
+
+
+def build_offline(case, **build):
+    """Compiles the case's kernels and puts its partitions before cuDNN, with no GPU."""
+    with open_session(case, "cpu", **build) as session:
+        session.run(case.inputs)
+        offline.compile_kernels(session)
+        offline.ask_cudnn(session)
+    return "built"
+
+
+def compare(case, device, **build):
+    """Gives "close", or "sensitive" where the graph magnifies rounding errors past the tolerance.
+
+    Such a graph is held to four times what rounding does to ONNX Runtime's own results.
+    """
+    expected = onnxruntime_session(case.model).run(None, case.inputs)
+    half, precision = case.precision == "half", case.precision.replace("half", "fp16")
+    with open_session(case, device, **build) as session:
+        # On a GPU, the last run is a CUDA graph.
+        runs = [session.run(case.inputs) for _ in range(1 if device == "cpu" else 3)]
+    verdict = "close"
+    for position, wanted in enumerate(expected):
+        name = case.model.graph.output[position].name
+        for got in (run[name] for run in runs):
+            assert (got.dtype, got.shape) == (np.float16 if half else np.float32, wanted.shape)
+            if not (error := distance(got, wanted)) <= TOLERANCES[precision]:
+                noise = _effect_of_rounding(case, position, wanted, *_ROUNDING[precision])
+                assert error <= 4 * noise, (
+                    f"{name} is off by {error:.2g}; rounding explains {noise:.2g}"
+                )
+                verdict = "sensitive"
+    return verdict
+
+
+def distance(got, expected):
+    """The relative L2 error or, so that one wrong element shows, a quarter of the largest."""
+    finite = np.isfinite(expected)
+    if not np.array_equal(got[~finite], expected[~finite], equal_nan=True):
+        return np.inf
+    got, expected = got[finite].astype(np.float64), expected[finite].astype(np.float64)
+    worst = np.abs(got - expected).max(initial=0) / np.abs(expected).max(initial=1e-30)
+    return np.maximum(relative_error(got, expected), worst / 4)
+
+
+def _copy(model):
+    return onnx.ModelProto.FromString(model.SerializeToString())
+
+
+def _in_float16(model):
+    graph = (model := _copy(model)).graph
+    for tensor in (x.type.tensor_type for x in (*graph.input, *graph.output)):
+        if tensor.elem_type == onnx.TensorProto.FLOAT:
+            tensor.elem_type = onnx.TensorProto.FLOAT16
+    for tensor in graph.initializer:
+        if tensor.data_type == tensor.FLOAT:
+            narrow = numpy_helper.to_array(tensor).astype(np.float16)
+            tensor.CopyFrom(numpy_helper.from_array(narrow, tensor.name))
+    return model
+
+
+def _effect_of_rounding(case, position, exact, relative, absolute):
+    """How far an output moves, at most in 16 draws, when every operand is jittered."""
+    graph = (model := _copy(case.model)).graph
+    others = {x.name for x in graph.initializer if x.data_type != x.FLOAT}
+    others |= {name for name, array in case.inputs.items() if array.dtype != np.float32} | {""}
+    nodes = []
+
+    def emit(op, *operands, **attributes):
+        nodes.append(helper.make_node(op, operands, [f"jitter{len(nodes)}"], **attributes))
+        return nodes[-1].output[0]
+
+    def jittered(x):
+        factor, shift = (
+            emit(
+                "RandomUniformLike",
+                x,
+                low=middle - spread,
+                high=middle + spread,
+                seed=float(len(nodes)),
+            )
+            for middle, spread in ((1.0, relative), (0.0, absolute))
+        )
+        return emit("Add", emit("Mul", x, factor), shift)
+
+    for node in case.model.graph.node:
+        exempt = 1 if node.op_type == "Pow" else len(node.input)  # an exponent stays whole
+        operands = [
+            x if x in others or i >= exempt else jittered(x) for i, x in enumerate(node.input)
+        ]
+        nodes.append(helper.make_node(node.op_type, operands, node.output))
+        nodes[-1].attribute.extend(node.attribute)
+    graph.output[position].name = jittered(graph.output[position].name)
+    del graph.node[:]
+    graph.node.extend(nodes)
+    session = onnxruntime_session(model)
+    noise = max(distance(session.run(None, case.inputs)[position], exact) for _ in range(16))
+    assert np.isfinite(noise), "the graph is not continuous"
+    return noise
