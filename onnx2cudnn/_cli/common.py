@@ -21,7 +21,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def notice(text: str) -> None:
-    click.echo(printable(text), err=True)
+    """A message's own later lines are indented, so any other line break came with a name."""
+    click.echo("\n".join(map(printable, re.split(r"\n(?=  )", text))), err=True)
 
 
 def print_json(document: Any) -> None:
@@ -59,15 +60,24 @@ input_option = click.option(
 
 
 def model_options(command: F) -> F:
+    """An option that is not given is None, so that a compiled model's own applies."""
+
     def choice(name: str, kind: Any, default: str, text: str) -> Callable[[F], F]:
         return click.option(
-            name, type=click.Choice(get_args(kind)), default=default, show_default=True, help=text
+            name, type=click.Choice(get_args(kind)), help=f"{text}  [default: {default}]"
         )
 
     for decorate in (
         json_option,
         choice("--prefer", Prefer, "fastest", "With cudnn, all that cuDNN accepts runs on it."),
         choice("--tune", Tune, "quick", "How many candidates to time."),
+        click.option(
+            "--keep-fp32",
+            multiple=True,
+            callback=lambda _, __, names: names or None,
+            metavar="NODE",
+            help="A node that stays in float32 under fp16 and bf16.",
+        ),
         choice("--precision", Precision, "tf32", "How a float32 model computes."),
         click.option(
             "--device",
@@ -98,6 +108,7 @@ def open_session(model: str, **options: Any) -> Iterator[Session]:
 
     from onnx2cudnn._session import Session
 
+    options = {name: value for name, value in options.items() if value is not None}
     columns = *Progress.get_default_columns()[:2], MofNCompleteColumn()
     bar = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
     task = bar.add_task("building plans")

@@ -15,7 +15,7 @@ _TIMING = re.compile(r"timed at [\d.]+ us, against [\d.]+ us as one cuDNN plan")
 
 def printable(text: str) -> str:
     """Escapes what a terminal would obey, since names come from the model."""
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def format_bytes(count: float) -> str:
