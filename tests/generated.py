@@ -74,7 +74,7 @@ class _Grower:
         steps += [self.transpose, self.reshape, self.slice, self.concat, self.pool, self.norm] * 2
         steps += [self.reduce, self.softmax, self.spelled_out, self.pad, self.expand, self.gather]
         steps += [self.split, self.select, self.resize, self.conv_transpose, self.attention]
-        for _ in range(self.pick([1, 3, 5, 7] if self.wide else [1, 4, 8, 12, 16])):
+        for _ in range(1 + self.choose(8 if self.wide else 24)):
             x = self.pick(self.values[-1:] * 8 + self.values[-4:] + self.values)
             try:
                 self.values.append(self.pick(steps)(x, self.shape(x)))
