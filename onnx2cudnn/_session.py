@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import io
 import os
 import re
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from onnx2cudnn import _inputs
+from onnx2cudnn import _compiled, _inputs
 from onnx2cudnn._backends.selection import Progress
 from onnx2cudnn._compiler import compile_graph
 from onnx2cudnn._device.array import DeviceArray, borrow, is_on_device
@@ -42,14 +43,18 @@ from onnx2cudnn._runtime.runner import Runner
 class Session:
     """A model, ready to run. Several threads may share it; their runs take turns.
 
+    An option that is not given comes from the compiled model, or else has its default. A session
+    pickles as its model, weights included, and its options.
+
     Args:
-        model: A path, the bytes of a model, or an `onnx.ModelProto`.
+        model: A path, the bytes of a model, or an `onnx.ModelProto`. It may be a compiled model.
         device: "cuda" or "cuda:N"; "cpu" for the NumPy executor; or "auto" for the GPU if there
             is one, and otherwise the CPU with a warning.
-        precision: How float32 models compute: "fp32", "tf32", "fp16" or "bf16".
-        tune: "off" follows heuristics, with the same bits on every run. "quick" and "full" time
-            the candidates.
-        prefer: "fastest", or "cudnn" to run on cuDNN all that it accepts.
+        precision: How float32 models compute: "fp32", "tf32" (default), "fp16" or "bf16".
+        tune: "off" follows heuristics, with the same bits on every run. "quick" (default) and
+            "full" time the candidates.
+        prefer: "fastest" (default), or "cudnn" to run on cuDNN all that it accepts.
+        keep_fp32: The names of ONNX nodes that stay in float32 under "fp16" and "bf16".
         progress: Called with the number of plans built so far and their total.
     """
 
@@ -60,12 +65,23 @@ class Session:
         model: ModelSource,
         *,
         device: str = "auto",
-        precision: Precision = "tf32",
-        tune: Tune = "quick",
-        prefer: Prefer = "fastest",
+        precision: Precision | None = None,
+        tune: Tune | None = None,
+        prefer: Prefer | None = None,
+        keep_fp32: Collection[str] | None = None,
         progress: Progress | None = None,
     ) -> None:
-        self._options = options = Options(precision, tune, prefer)
+        self._origin, self._device = _compiled.Origin(model), device
+        model, stored = _compiled.unpack(model)
+        given: dict[str, Any] = {
+            "precision": precision,
+            "tune": tune,
+            "prefer": prefer,
+            "keep_fp32": keep_fp32,
+        }
+        self._options = options = dataclasses.replace(
+            stored.options, **{name: value for name, value in given.items() if value is not None}
+        )
         self._model = load_model(model)
         self._accepted = {info.name: info for info in (*self._model.inputs, *self._model.defaulted)}
         self._required = {info.name for info in self._model.inputs if not info.optional}
@@ -138,6 +154,13 @@ class Session:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._process is None:
+            raise Error("the session is closed; open a new one")
+        _compiled.pack(content := io.BytesIO(), *self._origin.read())
+        options = _compiled.given_options(self._options)
+        return functools.partial(Session, device=self._device, **options), (content.getvalue(),)
 
     def _check_usable(self) -> None:
         if self._process is None:

@@ -1,0 +1,201 @@
+"""A model with all its data and its settings in one ZIP file. See docs/compiled-models.md."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import struct
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+import onnx
+from google.protobuf.message import DecodeError, Message
+
+from onnx2cudnn._errors import Error, InputError, ModelError
+from onnx2cudnn._importer import files
+from onnx2cudnn._ir.types import Shape
+from onnx2cudnn._options import Options
+
+_FORMAT = 1
+_MANIFEST, _MODEL = "onnx2cudnn.json", "model.onnx"
+_NAME_OFFSET = 30  # of the first member's name in a ZIP file
+_SMALLEST_DETACHED = 1 << 16
+# What zipfile, json, protobuf and our own checks raise on a damaged file.
+_DAMAGE = (
+    zipfile.BadZipFile,
+    DecodeError,
+    InputError,
+    struct.error,
+    ArithmeticError,
+    AttributeError,
+    EOFError,
+    LookupError,
+    OSError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`target` names what `choices` were tuned on. It is None where nothing was compiled."""
+
+    options: Options = field(default_factory=Options)
+    shapes: Sequence[Mapping[str, Shape]] = ()
+    target: str | None = None
+    choices: Mapping[str, Any] = field(default_factory=dict)
+
+
+def given_options(options: Options) -> dict[str, Any]:
+    """The options that a user chooses, as arguments of a session."""
+    return {name: getattr(options, name) for name in ("precision", "tune", "prefer", "keep_fp32")}
+
+
+class Origin:
+    """Where a session's model came from, so that it can be read again to be stored or sent."""
+
+    def __init__(self, source: files.ModelSource) -> None:
+        self._source, self._stamp = source, None
+        if isinstance(source, onnx.ModelProto):
+            self._source = _copy(source)  # the caller may go on to change theirs
+        elif isinstance(source, bytearray | memoryview):
+            self._source = bytes(source)
+        elif isinstance(source, str | os.PathLike):
+            self._source, self._stamp = Path(source).absolute(), _stamp(Path(source))
+
+    def read(self) -> tuple[onnx.ModelProto, Path | None, Settings]:
+        """A model that may be changed, the folder of its external data, and its settings."""
+        source = self._source
+        if isinstance(source, Path) and _stamp(source) != self._stamp:
+            raise ModelError(f"'{source}' has changed or gone since it was opened; open it again")
+        source, settings = unpack(_copy(source) if isinstance(source, onnx.ModelProto) else source)
+        return *files.read_model(source), settings
+
+
+def _copy(model: onnx.ModelProto) -> onnx.ModelProto:
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    return copy
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_size, status.st_mtime_ns
+
+
+def _tensors(message: Message) -> Iterator[onnx.TensorProto]:
+    """Every tensor in a model, wherever it is nested."""
+    if isinstance(message, onnx.TensorProto):
+        yield message
+    elif not isinstance(message, onnx.ValueInfoProto):
+        for descriptor, value in message.ListFields():
+            if descriptor.message_type:
+                for part in (value,) if isinstance(value, Message) else value:
+                    yield from _tensors(part)
+
+
+def pack(file: IO[bytes], model: onnx.ModelProto, folder: Path | None, settings: Settings) -> None:
+    """Moves large tensors out of `model` into members of their own, so it may pass 2 GB."""
+    manifest = {
+        "format": _FORMAT,
+        "options": given_options(settings.options),
+        "shapes": settings.shapes,
+        "target": settings.target,
+        "choices": settings.choices,
+    }
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr(zipfile.ZipInfo(_MANIFEST), json.dumps(manifest))
+        for number, tensor in enumerate(_tensors(model)):
+            if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                content = files.read_tensor(tensor, folder).tobytes()
+            elif len(content := tensor.raw_data) < _SMALLEST_DETACHED:
+                continue
+            archive.writestr(zipfile.ZipInfo(name := f"tensors/{number}"), content)
+            tensor.ClearField("raw_data")
+            tensor.ClearField("external_data")
+            tensor.external_data.add(key="location", value=name)
+            tensor.data_location = onnx.TensorProto.EXTERNAL
+        archive.writestr(zipfile.ZipInfo(_MODEL), model.SerializeToString())
+
+
+def write(path: Path, model: onnx.ModelProto, folder: Path | None, settings: Settings) -> None:
+    """Writes the file whole, or not at all."""
+    draft = path.parent / f".onnx2cudnn-{os.urandom(8).hex()}.draft"
+    try:
+        file = draft.open("xb")
+        try:
+            with file:
+                pack(file, model, folder, settings)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise Error(f"cannot write '{path}': {error.strerror}") from None
+
+
+def unpack(source: files.ModelSource) -> tuple[files.ModelSource, Settings]:
+    """The model in a compiled file, and its settings. Any other source passes through."""
+    if not _is_compiled(source):
+        return source, Settings()
+    path = Path(source) if isinstance(source, str | os.PathLike) else None
+    subject = f"'{path}'" if path else "the compiled model"
+    try:
+        with zipfile.ZipFile(path or io.BytesIO(source)) as archive:  # type: ignore[arg-type]
+            manifest = json.loads(_member(archive, _MANIFEST))
+            if manifest["format"] > _FORMAT:
+                raise ModelError(
+                    f"{subject} has format {manifest['format']}, and this release reads up to "
+                    f"{_FORMAT}; upgrade onnx2cudnn"
+                )
+            model = onnx.ModelProto.FromString(_member(archive, _MODEL))
+            for tensor in _tensors(model):
+                if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                    (location,) = tensor.external_data
+                    tensor.raw_data = _member(archive, location.value)
+                    tensor.ClearField("external_data")
+                    tensor.ClearField("data_location")
+            return model, _settings(manifest)
+    except _DAMAGE:
+        raise ModelError(f"{subject} is cut off or damaged; copy or compile it again") from None
+
+
+def _is_compiled(source: files.ModelSource) -> bool:
+    size = _NAME_OFFSET + len(_MANIFEST)
+    if isinstance(source, bytes | bytearray | memoryview):
+        start = bytes(source[:size])
+    elif isinstance(source, str | os.PathLike) and os.path.isfile(source):
+        try:
+            with open(source, "rb") as file:
+                start = file.read(size)
+        except OSError:  # the importer says why
+            return False
+    else:
+        return False
+    return start.startswith(b"PK\3\4") and start[_NAME_OFFSET:] == _MANIFEST.encode()
+
+
+def _member(archive: zipfile.ZipFile, name: str) -> bytes:
+    """Reading checks the CRC. Nothing is compressed, so no member outgrows the file."""
+    member = archive.getinfo(name)
+    if member.compress_type != zipfile.ZIP_STORED or member.compress_size > archive.start_dir:
+        raise zipfile.BadZipFile
+    return archive.read(member)
+
+
+def _settings(manifest: Mapping[str, Any]) -> Settings:
+    shapes = [
+        {name: tuple(map(int, shape)) for name, shape in each.items()}
+        for each in manifest["shapes"]
+    ]
+    options, choices = Options(**manifest["options"]), dict(manifest["choices"])
+    return Settings(options, shapes, manifest["target"], choices)
