@@ -48,10 +48,11 @@ def rules(options: Options) -> list[Rule]:
     if options.architecture < 80:
         return []
     narrow = narrow_dtype(options) is not None
-    return [Rule(["matmul"], functools.partial(fuse_attention, narrow=narrow))]
+    kept = frozenset(options.keep_fp32)
+    return [Rule(["matmul"], functools.partial(fuse_attention, narrow=narrow, kept=kept))]
 
 
-def fuse_attention(b: Rewriter, node: Node, narrow: bool) -> Value | None:
+def fuse_attention(b: Rewriter, node: Node, narrow: bool, kept: frozenset[str]) -> Value | None:
     weights, v = node.inputs
     weights, guarded = _unguarded(_unwrapped(weights))
     if weights.op != ops.Softmax((weights.rank - 1,)) or v.rank not in (3, 4):
@@ -63,6 +64,11 @@ def fuse_attention(b: Rewriter, node: Node, narrow: bool) -> Value | None:
     (q, q_scale), (keys, k_scale) = (_unscaled(b, x) for x in scores.product.node.inputs)
     scale = q_scale * k_scale
 
+    parts = scores.product, *(result for result, _ in scores.steps), weights, node.inputs[0]
+    if kept and narrow and v.dtype == FLOAT32:
+        origins_inside = (name for x in parts if x.node for name in x.node.origins)
+        if not kept.isdisjoint([*b.origins, *origins_inside]):
+            return None  # fused attention exists only in 16 bits
     sixteen_bits = v.dtype in NARROW_FLOATS or (narrow and v.dtype == FLOAT32)
     widths_suit = all(x.shape[-1] % 8 == 0 and x.shape[-1] <= _WIDEST_HEAD for x in (q, v))
     if not (sixteen_bits and widths_suit and b.is_exclusive(node.inputs[0])):
@@ -91,7 +97,7 @@ def fuse_attention(b: Rewriter, node: Node, narrow: bool) -> Value | None:
             [_prepared(b, b.expand(mask, with_axis(mask.shape, 3, shape[3])))],
             origins,
         )
-    b.absorb(scores.product, *(result for result, _ in scores.steps), weights, node.inputs[0])
+    b.absorb(*parts)
     return b.reshape(b.emit(op, q, k, v, *masks), node.output.shape)
 
 
