@@ -162,3 +162,14 @@ def sample_inputs(model: Model, shapes: Mapping[str, Shape]) -> dict[str, Any]:
             ).astype(dtype)
             samples[info.name] = [array] if info.kind == "sequence" else array
     return samples
+
+
+def flattened(outputs: Mapping[str, Any]) -> dict[str, Array]:
+    """A sequence's elements become NAME.0, NAME.1 and so on. An empty optional is left out."""
+    flat: dict[str, Array] = {}
+    for name, output in outputs.items():
+        if isinstance(output, list):
+            flat |= {f"{name}.{index}": element for index, element in enumerate(output)}
+        elif output is not None:
+            flat[name] = output
+    return flat

@@ -16,6 +16,7 @@ from onnx2cudnn._cli.common import notice
 from onnx2cudnn._errors import Error, InputError
 from onnx2cudnn._importer.files import read_tensor_file
 from onnx2cudnn._importer.model import Model
+from onnx2cudnn._inputs import flattened as flattened
 from onnx2cudnn._ir.types import BFLOAT16, Array, Shape
 
 
@@ -63,7 +64,7 @@ def _read_argument(model: Model, argument: str) -> dict[str, Array]:
     if not name and "=" in argument and not os.path.exists(argument):
         name = argument.partition("=")[0]
     path = Path(argument.removeprefix(f"{name}=")).expanduser()
-    content = _read_file(path)
+    content = read_file(path)
     if not isinstance(content, dict):
         return {name or _only_input(model, f"-i NAME={argument}"): content}
     if not name:
@@ -73,7 +74,7 @@ def _read_argument(model: Model, argument: str) -> dict[str, Array]:
     raise InputError(f"'{path}' holds {', '.join(map(repr, content))}, and no {name!r}")
 
 
-def _read_file(path: Path) -> Array | dict[str, Array]:
+def read_file(path: Path) -> Array | dict[str, Array]:
     try:
         if path.suffix.lower() == ".pb":
             return read_tensor_file(path)
@@ -88,17 +89,6 @@ def _read_file(path: Path) -> Array | dict[str, Array]:
         raise InputError(
             f"'{path}' is not a whole .npy, .npz or .pb file of numbers; write it with np.save"
         ) from None
-
-
-def flattened(outputs: Mapping[str, Any]) -> dict[str, Array]:
-    """A sequence's elements become NAME.0, NAME.1 and so on. An empty optional is left out."""
-    flat: dict[str, Array] = {}
-    for name, output in outputs.items():
-        if isinstance(output, list):
-            flat |= {f"{name}.{index}": element for index, element in enumerate(output)}
-        elif output is not None:
-            flat[name] = output
-    return flat
 
 
 def write_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
