@@ -86,39 +86,32 @@ def _in_float16(model):
 
 def _effect_of_rounding(case, position, exact, relative, absolute):
     """How far an output moves, at most in 16 draws, when every operand is jittered."""
-    graph = (model := _copy(case.model)).graph
-    others = {x.name for x in graph.initializer if x.data_type != x.FLOAT}
-    others |= {name for name, array in case.inputs.items() if array.dtype != np.float32} | {""}
-    nodes = []
-
-    def emit(op, *operands, **attributes):
-        nodes.append(helper.make_node(op, operands, [f"jitter{len(nodes)}"], **attributes))
-        return nodes[-1].output[0]
+    graph = (model := onnx.shape_inference.infer_shapes(case.model)).graph
+    shapes = {x.name: x.dims for x in graph.initializer if x.data_type == x.FLOAT}
+    for x in (*graph.input, *graph.value_info, *graph.output):
+        if (tensor := x.type.tensor_type).elem_type == onnx.TensorProto.FLOAT:
+            shapes[x.name] = [d.dim_value for d in tensor.shape.dim]
+    nodes, noises = [], {}
 
     def jittered(x):
-        factor, shift = (
-            emit(
-                "RandomUniformLike",
-                x,
-                low=middle - spread,
-                high=middle + spread,
-                seed=float(len(nodes)),
-            )
-            for middle, spread in ((1.0, relative), (0.0, absolute))
-        )
-        return emit("Add", emit("Mul", x, factor), shift)
+        shape = shapes[x]
+        for op, bounds in (("Mul", (1 - relative, 1 + relative)), ("Add", (-absolute, absolute))):
+            noises[noise := f"noise{len(noises)}"] = *bounds, shape
+            graph.input.append(helper.make_tensor_value_info(noise, onnx.TensorProto.FLOAT, shape))
+            nodes.append(helper.make_node(op, [x, noise], [x := f"after_{noise}"]))
+        return x
 
     for node in case.model.graph.node:
-        exempt = 1 if node.op_type == "Pow" else len(node.input)  # an exponent stays whole
-        operands = [
-            x if x in others or i >= exempt else jittered(x) for i, x in enumerate(node.input)
-        ]
-        nodes.append(helper.make_node(node.op_type, operands, node.output))
+        count = 1 if node.op_type == "Pow" else len(node.input)  # an exponent stays whole
+        operands = [jittered(x) if x in shapes else x for x in node.input[:count]]
+        nodes.append(helper.make_node(node.op_type, operands + node.input[count:], node.output))
         nodes[-1].attribute.extend(node.attribute)
     graph.output[position].name = jittered(graph.output[position].name)
     del graph.node[:]
     graph.node.extend(nodes)
-    session = onnxruntime_session(model)
-    noise = max(distance(session.run(None, case.inputs)[position], exact) for _ in range(16))
-    assert np.isfinite(noise), "the graph is not continuous"
-    return noise
+    session, random, effect = onnxruntime_session(model), np.random.default_rng(0), 0
+    for _ in range(16):
+        drawn = {name: np.asarray(random.uniform(*how), np.float32) for name, how in noises.items()}
+        effect = max(effect, distance(session.run(None, case.inputs | drawn)[position], exact))
+    assert np.isfinite(effect), "the graph is not continuous"
+    return effect
