@@ -9,15 +9,17 @@ import os
 import re
 import threading
 import warnings
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+import weakref
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal
 
 import numpy as np
 
 from onnx2cudnn import _compiled, _inputs
 from onnx2cudnn._backends.selection import Progress
 from onnx2cudnn._compiler import compile_graph
-from onnx2cudnn._device.array import DeviceArray, borrow, is_on_device
+from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._device.gpu import open_gpu
 from onnx2cudnn._errors import DeviceError, Error, InputError
 from onnx2cudnn._importer.files import ModelSource
@@ -28,16 +30,22 @@ from onnx2cudnn._ir.constants import (
     Constant,
 )
 from onnx2cudnn._ir.types import (
+    DTYPES,
     FLOAT32,
     TensorType,
 )
 from onnx2cudnn._options import Options, Precision, Prefer, Tune
+from onnx2cudnn._passes.precision import resolve_kept_nodes
 from onnx2cudnn._report.report import Report
 from onnx2cudnn._runtime.control import Datum
 from onnx2cudnn._runtime.cpu import CpuExecutor
+from onnx2cudnn._runtime.exchange import Exchange, GpuExchange, tensors_in
 from onnx2cudnn._runtime.executor import Executor, Tensor
 from onnx2cudnn._runtime.gpu import GpuExecutor
-from onnx2cudnn._runtime.runner import Runner
+from onnx2cudnn._runtime.runner import Runner, Shortcut
+
+_MOST_SHORTCUTS = 64
+_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 
 
 class Session:
@@ -85,12 +93,18 @@ class Session:
         self._model = load_model(model)
         self._accepted = {info.name: info for info in (*self._model.inputs, *self._model.defaulted)}
         self._required = {info.name for info in self._model.inputs if not info.optional}
+        options = resolve_kept_nodes(options, self._model.main)
         self._executor = executor = _open_executor(device, options, progress)
         options = executor.options
         build = functools.partial(compile_graph, self._model.pool, options, executor)
         self._runner = Runner(self._model, executor, options, build)
         self._lock = threading.Lock()
-        self._process: int | None = os.getpid()  # None once closed
+        self._exchange = (
+            GpuExchange(executor) if isinstance(executor, GpuExecutor) else Exchange(executor)
+        )
+        self._shortcuts: dict[Hashable, Shortcut] = {}  # by the inputs' names and types
+        self._state: Literal["open", "closed", "forked"] = "open"
+        _sessions.add(self)
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -110,27 +124,46 @@ class Session:
             else "cpu"
         )
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        outputs: Mapping[str, Any] | None = None,
+        stream: Any = None,
+    ) -> dict[str, Any]:
         """Runs the model, and gives its outputs in order. They belong to the caller.
 
-        Outputs are NumPy arrays, unless an input is on the GPU: then they are `DeviceArray`s.
+        Outputs are NumPy arrays, unless an input is on the GPU or `stream` is given: then they are
+        `DeviceArray`s.
+
+        Args:
+            inputs: Arrays, or tensors on the GPU, by name.
+            outputs: Buffers for some of the outputs, by name. They are filled and returned.
+            stream: A CUDA stream. The run follows the work queued on it and precedes what is queued
+                later, and `run` does not wait for it. An index out of range is then raised by
+                `synchronize`, `close` or a later run.
         """
-        self._check_usable()
-        executor = self._executor
-        with self._lock, executor:
+        exchange = self._exchange
+        with self._lock:
             self._check_usable()
-            feeds = self._accept(inputs)
-            on_device = any(type(x) is DeviceArray for x in feeds.values())
-            results = self._runner.run(self._model.main, feeds, to_host=not on_device)
-            shared = {
-                id(x) for fed in feeds.values() for x in (fed if type(fed) is list else (fed,))
-            }
-            outputs = {
-                info.name: self._hand_over(result, on_device, shared)
-                for info, result in zip(self._model.outputs, results, strict=True)
-            }
-            executor.finish()
-        return outputs
+            with self._executor:
+                try:
+                    if stream is None:
+                        results = self._run(inputs, outputs, on_device=False)
+                        exchange.finish()
+                    else:
+                        handle = exchange.follow(stream)
+                        results = self._run(inputs, outputs, on_device=True)
+                        exchange.hand_off(handle, results.values())
+                except BaseException:
+                    exchange.abandon()
+                    raise
+        return results
+
+    def synchronize(self) -> None:
+        """Waits for the runs that were given a stream, and raises any error that they met."""
+        with self._in_use():
+            self._exchange.finish()
 
     def prepare(self, shapes: Mapping[str, Sequence[int]] | None = None) -> None:
         """Builds and tunes for these input shapes now, so that no later run has to."""
@@ -142,10 +175,15 @@ class Session:
 
     def close(self) -> None:
         """Frees the session's memory and plans. Outputs stay valid."""
-        if self._process == os.getpid():
-            with self._lock, self._executor:
-                if self._process is not None:
-                    self._process = None
+        with self._lock:
+            if self._state != "open":
+                return
+            self._state = "closed"
+            with self._executor:
+                try:
+                    self._exchange.finish()
+                finally:
+                    self._shortcuts.clear()
                     self._runner.clear()
                     self._executor.close()
 
@@ -156,17 +194,28 @@ class Session:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._process is None:
-            raise Error("the session is closed; open a new one")
+        if self._state == "closed":
+            self._check_usable()
         _compiled.pack(content := io.BytesIO(), *self._origin.read())
         options = _compiled.given_options(self._options)
         return functools.partial(Session, device=self._device, **options), (content.getvalue(),)
 
     def _check_usable(self) -> None:
-        if self._process is None:
+        if self._state == "closed":
             raise Error("the session is closed; open a new one")
-        if isinstance(self._executor, GpuExecutor) and self._process != os.getpid():
+        if self._state == "forked":
             raise DeviceError("a GPU session does not survive a fork; use the 'spawn' start method")
+
+    @contextmanager
+    def _in_use(self) -> Iterator[None]:
+        with self._lock:
+            self._check_usable()
+            with self._executor:
+                try:
+                    yield
+                except BaseException:
+                    self._exchange.abandon()
+                    raise
 
     def _plan(self, shapes: Mapping[str, Sequence[int]] | None, thorough: bool) -> Report:
         resolved = _inputs.resolve_shapes(self._model, shapes or {})
@@ -175,18 +224,81 @@ class Session:
             info = self._accepted[name]
             tensor = TensorType(FLOAT32 if info.dtype is None else info.dtype, shape)
             types[name] = (tensor,) if info.kind == "sequence" else tensor
-        self._check_usable()
-        with self._lock, self._executor:
-            self._check_usable()
+        with self._in_use():
             parts = self._runner.plan(
                 types, lambda: _inputs.sample_inputs(self._model, resolved), thorough
             )
         return Report(parts, self._options.precision, self._executor.predicts)
 
-    def _accept(self, inputs: Mapping[str, Any]) -> dict[str, Datum]:
+    def _run(
+        self, inputs: Mapping[str, Any], outputs: Mapping[str, Any] | None, on_device: bool
+    ) -> dict[str, Any]:
+        """Inputs of the names and types that an earlier run took as they were need no checks."""
         if type(inputs) is not dict and not isinstance(inputs, Mapping):
             example = ", ".join(f"{info.name!r}: array" for info in self.inputs)
             raise InputError(f"inputs must map names to arrays, as in {{{example}}}")
+        given: dict[str, Any] = {}
+        types: list[Hashable] = []
+        for name, x in inputs.items():
+            if type(x) is np.ndarray:
+                types.append((name, x.dtype, x.shape))
+            elif borrowed := self._borrow(name, x):
+                x, on_device = borrowed, True
+                types.append((name, *borrowed._type))
+            else:
+                types.append(None)
+            given[name] = x
+        if outputs is None and (shortcut := self._shortcuts.get(tuple(types))):
+            return self._runner.repeat(shortcut, given, not on_device)
+
+        feeds = self._accept(given)
+        results = self._run_checked(feeds, {} if outputs is None else outputs, on_device)
+        unchanged = None not in types and all(feeds[name] is x for name, x in given.items())
+        if unchanged and not outputs and (shortcut := self._runner.shortcut(feeds)):
+            if len(self._shortcuts) == _MOST_SHORTCUTS:
+                self._shortcuts.clear()
+            self._shortcuts[tuple(types)] = shortcut
+        return results
+
+    def _run_checked(
+        self, feeds: dict[str, Datum], outputs: Mapping[str, Any], on_device: bool
+    ) -> dict[str, Any]:
+        exchange, main, fed = self._exchange, self._model.main, tensors_in(feeds.values())
+        on_device = on_device or any(type(x) is DeviceArray for x in fed)
+        buffers = self._accept_buffers(outputs, feeds)
+        computed = self._runner.run(main, feeds, to_host=not on_device and not buffers)
+        results = dict(zip(main.outputs, computed, strict=True))
+        contents = [_content_for(buffer, name, results[name]) for name, buffer in buffers.items()]
+        for buffer, content in zip(buffers.values(), contents, strict=True):
+            exchange.fill(buffer, content)
+        shared = set(map(id, fed))
+        return {
+            name: outputs[name] if name in buffers else exchange.hand_over(y, on_device, shared)
+            for name, y in results.items()
+        }
+
+    def _accept_buffers(
+        self, outputs: Mapping[str, Any], feeds: Mapping[str, Datum]
+    ) -> dict[str, Tensor]:
+        if not isinstance(outputs, Mapping):
+            raise InputError("outputs must map names to buffers")
+        buffers: dict[str, Tensor] = {}
+        if not outputs:
+            return buffers
+        others = {f"input {name!r}": tensors_in([x]) for name, x in feeds.items()}
+        for name, given in outputs.items():
+            if name not in (names := self._model.main.outputs):
+                gives = ", ".join(map(repr, names))
+                raise InputError(f"there is no output {name!r}; the model gives {gives}")
+            title = f"the buffer for output {name!r}"
+            try:
+                buffers[name] = self._exchange.buffer(given, others)
+            except InputError as error:
+                raise InputError(f"{title}: {error}") from None
+            others[title] = [buffers[name]]
+        return buffers
+
+    def _accept(self, inputs: Mapping[str, Any]) -> dict[str, Datum]:
         if inputs.keys() != self._required:
             _inputs.check_names(self._model, inputs)
         feeds: dict[str, Datum] = {}
@@ -206,34 +318,44 @@ class Session:
         return feeds
 
     def _tensor(self, info: TensorInfo, given: Any) -> Tensor:
-        if type(given) is np.ndarray or not is_on_device(given):
+        tensor = None if type(given) is np.ndarray else self._borrow(info.name, given)
+        if tensor is None:
             return _inputs.host_array(info, given)
-        if not isinstance(self._executor, GpuExecutor):
-            raise InputError(
-                f"input {info.name!r} is on a GPU, and the session on the CPU; move one of them"
-            )
-        try:
-            tensor = borrow(given, self._executor.stream)
-        except (InputError, BufferError) as error:
-            raise InputError(f"input {info.name!r}: {error}") from None
-        if info.dtype is not None and tensor.dtype != info.dtype:
+        if tensor.dtype not in (DTYPES if info.dtype is None else {info.dtype}):
             raise _inputs.wrong_type(info, tensor.dtype)
         return tensor
 
-    def _hand_over(self, result: Datum, on_device: bool, shared: set[int]) -> Any:
-        """`result` where the caller wants it, copied if anything else refers to it."""
-        if result is None or isinstance(result, list):
-            return result and [self._hand_over(x, on_device, shared) for x in result]
-        if type(result) is (DeviceArray if on_device else np.ndarray) and id(result) not in shared:
-            shared.add(id(result))
-            return result
-        tensor = result.array if isinstance(result, Constant) else result
-        if not on_device:
-            return self._executor.to_host(tensor).copy()
-        assert isinstance(self._executor, GpuExecutor)
-        copy = self._executor.allocate(TensorType(tensor.dtype, tensor.shape))
-        self._executor.write(copy._address, tensor)
-        return copy
+    def _borrow(self, name: str, given: Any) -> DeviceArray | None:
+        try:
+            return self._exchange.borrow(given)
+        except InputError as error:
+            raise InputError(f"input {name!r}: {error}") from None
+
+    def _to_device(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        with self._in_use():
+            feeds = self._accept(inputs)
+            moved = {name: self._exchange.hand_over(x, True, set()) for name, x in feeds.items()}
+            self._exchange.finish()
+        return moved
+
+
+def _content_for(buffer: Tensor, name: str, result: Datum) -> Tensor:
+    if result is None or isinstance(result, list):
+        raise InputError(f"output {name!r} is not a tensor, so it takes no buffer")
+    held, needed = (TensorType(x.dtype, x.shape) for x in (buffer, result))
+    if held != needed:
+        raise InputError(f"output {name!r} is {needed}, and its buffer is {held}")
+    return result.array if isinstance(result, Constant) else result
+
+
+def _after_fork() -> None:
+    for session in _sessions:
+        session._lock = threading.Lock()  # the thread that held it is not in the child
+        if session._state == "open" and session.device != "cpu":
+            session._state = "forked"
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def _open_executor(device: str, options: Options, progress: Progress | None) -> Executor:

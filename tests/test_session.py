@@ -50,6 +50,80 @@ def test_results_belong_to_the_caller(device):
     assert (second["c"].tolist(), second["s"].tolist()) == ([1], [2])
 
 
+def test_a_repeated_run_still_checks_what_differs(device):
+    model = parse("float[n] a, float[n] b", "z = Sub(a, b) y = Div(a, b)", "y z")
+    a, b = np.float32([6, 8]), np.float32([2, 4])
+    with Session(model, device=device) as session:
+        for inputs in 3 * [{"a": a, "b": b}, {"b": b, "a": a}, {"a": a, "b": b.astype(">f8")}]:
+            got = session.run(inputs)
+            assert [(name, y.tolist()) for name, y in got.items()] == [("y", [3, 2]), ("z", [4, 4])]
+        assert len(session._shortcuts) == 2
+        with pytest.raises(InputError, match="has type int32"):
+            session.run({"a": a, "b": b.astype(np.int32)})
+
+
+def test_results_go_to_the_callers_buffers(device):
+    model = parse("float[2] x", "y = Neg(x) z = Abs(y) s = Shape(x)", "y z x s")
+    buffers = {"s": np.zeros(1, np.int64), "x": np.zeros(2, "f"), "y": np.zeros(2, "f")}
+    with Session(model, device=device) as session:
+        for n in range(4):
+            got = session.run({"x": np.float32([n, -1])}, outputs=buffers)
+            assert all(got[name] is buffer for name, buffer in buffers.items())
+            assert [y.tolist() for y in got.values()] == [[-n, 1], [n, 1], [n, -1], [2]]
+
+
+MEMORY = np.arange(8, dtype=np.float32)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "message"),
+    [
+        ({"w": MEMORY[2:4]}, "there is no output 'w'; the model gives 'y', 'z'"),
+        (
+            {"y": MEMORY[2:4], "z": MEMORY[4:7]},
+            r"'z' is float32\[2\], and its buffer is float32\[3\]",
+        ),
+        ({"y": np.zeros(2)}, r"its buffer is float64\[2\]"),
+        ({"y": MEMORY[4::2]}, "the buffer for output 'y': it must be contiguous"),
+        ({"y": np.frombuffer(bytes(8), np.float32)}, "read-only"),
+        ({"y": MEMORY[1:3]}, "shares memory with input 'x'"),
+        ({"y": MEMORY[2:4], "z": MEMORY[3:5]}, "shares memory with the buffer for output 'y'"),
+        ({"y": [0.0, 0.0]}, "must be a NumPy array or a tensor on the GPU"),
+        ([MEMORY], "outputs must map names to buffers"),
+    ],
+)
+def test_a_bad_buffer_is_refused_before_any_is_written(device, outputs, message):
+    session = Session(parse("float[2] x", "y = Neg(x) z = Exp(x)", "y z"), device=device)
+    with session, pytest.raises(InputError, match=message):
+        session.run({"x": MEMORY[:2]}, outputs=outputs)
+    assert MEMORY.tolist() == list(range(8))
+
+
+def test_the_cpu_has_no_streams():
+    with pytest.raises(InputError, match="the session is on the CPU"):
+        Session(IMAGES, device="cpu").run({"pixels": np.zeros((1, 3, 4, 5))}, stream=0)
+
+
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        np.asarray,
+        np.asfortranarray,
+        lambda x: x[:, ::-1],
+        lambda x: np.broadcast_to(x[:, :1], x.shape),
+    ],
+)
+def test_large_arrays_arrive_whole(device, arrange):
+    random = np.random.default_rng(0)
+    with Session(
+        parse("float[1,1031,1549] x", "y = Neg(x) z = ReduceMax(x)", "y z"), device=device
+    ) as session:
+        for _ in range(3):
+            x = arrange(random.standard_normal((1, 1031, 1549), np.float32))
+            y, z = session.run({"x": x}).values()
+            assert np.array_equal(y, -x) and z.item() == x.max()
+
+
 def test_threads_share_a_session(device):
     with Session(parse("float[n] x", "y = Add(x, x)"), device=device) as session:
         inputs = [np.full(1 + i % 3, i, np.float32) for i in range(200)]

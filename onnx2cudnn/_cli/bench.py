@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from onnx2cudnn._cli import common
 from onnx2cudnn._report.text import format_bytes
-
-if TYPE_CHECKING:
-    from onnx2cudnn._session import Session
 
 _WARM_UP_RUNS = 3
 
@@ -40,12 +37,12 @@ def bench(
         session.run(inputs)
         result: dict[str, Any] = {
             "device": common.describe_device(session),
-            "precision": options["precision"],
+            "precision": session._options.precision,
             "build_seconds": time.perf_counter() - start,
             "host_inputs": _measure(lambda: session.run(inputs), runs),
         }
         if session.device != "cpu":
-            resident = _on_device(session, inputs)
+            resident = session._to_device(inputs)
             result["device_inputs"] = _measure(lambda: session.run(resident), runs)
         fed = {name: (x[0] if isinstance(x, list) else x).shape for name, x in inputs.items()}
         result["memory"] = session.report(fed).to_dict()["memory"]
@@ -63,19 +60,6 @@ def bench(
         format_bytes(result["memory"][f"{name}_bytes"]) for name in ("weights", "arena")
     )
     click.echo(f"memory         weights {weights}, arena {arena}")
-
-
-def _on_device(session: Session, inputs: dict[str, Any]) -> dict[str, Any]:
-    import numpy as np
-
-    with session._executor:
-        typed = session._accept(inputs)
-        moved = {
-            name: session._hand_over(x, True, set()) if isinstance(x, np.ndarray) else x
-            for name, x in typed.items()
-        }
-        session._executor.finish()
-    return moved
 
 
 def _measure(run: Callable[[], object], runs: int | None) -> dict[str, Any]:

@@ -44,12 +44,12 @@ def run(
     if output:
         tensors.write_outputs(output, outputs)
     summaries = [{"name": name, **_summary(array)} for name, array in outputs.items()]
-    device = common.describe_device(session)
+    device, precision = common.describe_device(session), session._options.precision
     if as_json:
         common.print_json(
             {
                 "device": device,
-                "precision": options["precision"],
+                "precision": precision,
                 "seconds": seconds,
                 "outputs": summaries,
             }
@@ -64,7 +64,7 @@ def run(
                 "  ".join([f"{summary['name']}: {summary['dtype']}{summary['shape']}", *facts])
             )
         )
-    click.echo(f"ran on {device} in {options['precision']}: {seconds:.3f} s, building included")
+    click.echo(f"ran on {device} in {precision}: {seconds:.3f} s, building included")
 
 
 def _summary(array: Array) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
@@ -10,6 +11,8 @@ from onnx2cudnn._device.driver import check, cu, device_count
 from onnx2cudnn._errors import DeviceError
 
 _OLDEST_ARCHITECTURE = 75
+_SUCCESS, _NOT_READY = cu.CUresult.CUDA_SUCCESS, cu.CUresult.CUDA_ERROR_NOT_READY
+_UNTIMED = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
 
 
 class Gpu:
@@ -29,11 +32,23 @@ class Gpu:
             )
         self.memory_bytes: int = check(cu.cuDeviceTotalMem(self._device))
         self._context = check(cu.cuDevicePrimaryCtxRetain(self._device))
+        self._capturing = threading.Lock()
 
     def attribute(self, name: str) -> int:
         which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         value: int = check(cu.cuDeviceGetAttribute(which, self._device))
         return value
+
+    def mark(self) -> Event | None:
+        """An event after all that any stream has queued. None while that would spoil a capture."""
+        if not self._capturing.acquire(blocking=False):
+            return None
+        try:
+            event = Event(self)
+            check(cu.cuCtxRecordEvent(self._context, event.handle))
+            return event
+        finally:
+            self._capturing.release()
 
     def __enter__(self) -> None:
         check(cu.cuCtxPushCurrent(self._context))
@@ -71,26 +86,57 @@ class Resource:
 Launch: TypeAlias = Callable[[], None]
 
 
+class Event(Resource):
+    def __init__(self, gpu: Gpu) -> None:
+        super().__init__(gpu, check(cu.cuEventCreate(_UNTIMED)), cu.cuEventDestroy)
+
+    def has_passed(self) -> bool:
+        result = cu.cuEventQuery(self.handle)
+        return result[0] != _NOT_READY and check(result) is None
+
+    def synchronize(self) -> None:
+        check(cu.cuEventSynchronize(self.handle))
+
+    def hold_back(self, stream_handle: Any) -> None:
+        """Makes a stream's later work wait for this event. The host does not wait."""
+        check(cu.cuStreamWaitEvent(stream_handle, self.handle, 0))
+
+
 class Stream(Resource):
     def __init__(self, gpu: Gpu) -> None:
         with gpu:
             handle = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+            self._followed = Event(gpu)
         super().__init__(gpu, handle, cu.cuStreamDestroy)
         self.address = int(handle)
 
     def synchronize(self) -> None:
         check(cu.cuStreamSynchronize(self.handle))
 
+    def mark(self) -> Event:
+        """An event after all that is queued."""
+        event = Event(self.gpu)
+        check(cu.cuEventRecord(event.handle, self.handle))
+        return event
+
+    def follow(self, other_handle: int) -> None:
+        """Makes later work wait for what another stream has queued."""
+        # An idle stream is the usual case, and asking is cheaper than a trip through the device.
+        if cu.cuStreamQuery(other_handle)[0] != _SUCCESS:
+            check(cu.cuEventRecord(self._followed.handle, other_handle))
+            self._followed.hold_back(self.handle)
+
     def capture(self, launches: Iterable[Launch]) -> CapturedGraph:
         """Records `launches` as a CUDA graph, and runs none of them."""
         # Relaxed, so that another thread or a finaliser may allocate and free meanwhile.
         relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        check(cu.cuStreamBeginCapture(self.handle, relaxed))
-        try:
-            for launch in launches:
-                launch()
-        finally:
-            ended = cu.cuStreamEndCapture(self.handle)
+        with self.gpu._capturing:
+            try:
+                check(cu.cuStreamBeginCapture(self.handle, relaxed))
+                for launch in launches:
+                    launch()
+            finally:
+                ended = cu.cuStreamEndCapture(self.handle)
         graph = check(ended)
         try:
             return CapturedGraph(self, check(cu.cuGraphInstantiate(graph, 0)))

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+from collections import deque
 
 import numpy as np
 
 from onnx2cudnn._device.driver import OutOfMemory, check, cu
-from onnx2cudnn._device.gpu import Gpu, Resource, Stream
+from onnx2cudnn._device.gpu import Event, Gpu, Resource, Stream
 from onnx2cudnn._ir.types import (
     Array,
     TensorType,
@@ -70,37 +71,61 @@ def download(stream: Stream, address: int, type: TensorType) -> Array:
 
 
 class MemoryPool:
-    """Recycles the blocks of one stream's results, since freeing one would stall the device."""
+    """Recycles the blocks of one stream's results, since freeing one would stall the device.
 
-    _MOST_IDLE = 16  # blocks of each size
+    Another library may give a block back while it still has reads of it queued, on a stream that it
+    never named or has destroyed. Such a block waits behind a fence: an event after every stream.
+    """
 
-    def __init__(self, gpu: Gpu) -> None:
-        self._gpu = gpu
+    _SPARE_BYTES = 256 << 20  # for each size of block, both idle and behind fences
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
         self._idle: dict[int, list[DeviceMemory]] = {}
+        self._returned: list[DeviceMemory] = []
+        self._fenced: deque[tuple[Event, list[DeviceMemory]]] = deque()
 
     def take(self, nbytes: int) -> Loan:
         size = 1 << max(nbytes - 1, 511).bit_length()
         idle = self._idle.setdefault(size, [])
+        if self._fenced and not idle:
+            self._reclaim(most_fences=min(max(self._SPARE_BYTES // size, 2), 256))
         try:
-            return Loan(idle.pop() if idle else DeviceMemory(self._gpu, size), self)
+            return Loan(idle.pop() if idle else DeviceMemory(self._stream.gpu, size), self)
         except OutOfMemory:
             self.clear()
-            return Loan(DeviceMemory(self._gpu, nbytes), self)
+            return Loan(DeviceMemory(self._stream.gpu, nbytes), self)
 
-    def give_back(self, memory: DeviceMemory) -> None:
-        idle = self._idle.get(memory.nbytes)
-        if idle is not None and len(idle) < self._MOST_IDLE:
+    def give_back(self, memory: DeviceMemory, exported: bool) -> None:
+        """Any thread may call this, at any time."""
+        if (idle := self._idle.get(memory.nbytes)) is None:
+            return
+        if exported:
+            self._returned.append(memory)
+        elif len(idle) < max(self._SPARE_BYTES // memory.nbytes, 16):
             idle.append(memory)
 
+    def fence(self) -> None:
+        if (count := len(self._returned)) and (event := self._stream.gpu.mark()):
+            self._fenced.append((event, [self._returned.pop(0) for _ in range(count)]))
+
+    def _reclaim(self, most_fences: int) -> None:
+        fenced = self._fenced
+        while fenced and (fenced[0][0].has_passed() or len(fenced) > most_fences):
+            event, blocks = fenced.popleft()
+            event.hold_back(self._stream.handle)
+            for memory in blocks:
+                self.give_back(memory, exported=False)
+
     def clear(self) -> None:
-        self._idle = {}
+        self._idle, self._returned, self._fenced = {}, [], deque()
 
 
 class Loan:
-    __slots__ = ("_memory", "_pool", "address")
+    __slots__ = ("_memory", "_pool", "address", "exported")
 
     def __init__(self, memory: DeviceMemory, pool: MemoryPool) -> None:
-        self._memory, self._pool, self.address = memory, pool, memory.address
+        self._memory, self._pool, self.address, self.exported = memory, pool, memory.address, False
 
     def __del__(self) -> None:
-        self._pool.give_back(self._memory)
+        self._pool.give_back(self._memory, self.exported)

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from weakref import WeakSet
+
+import numpy as np
 
 from onnx2cudnn._backends.choice import Step
 from onnx2cudnn._backends.selection import Progress, Selector
 from onnx2cudnn._device import memory
 from onnx2cudnn._device.array import DeviceArray
-from onnx2cudnn._device.gpu import CapturedGraph, Gpu, Launch, Stream
-from onnx2cudnn._device.memory import DeviceMemory, MemoryPool, PinnedMemory
+from onnx2cudnn._device.gpu import CapturedGraph, Event, Gpu, Launch, Stream
+from onnx2cudnn._device.memory import DeviceMemory, MemoryPool
+from onnx2cudnn._device.staging import Staging
+from onnx2cudnn._errors import Error, InputError
 from onnx2cudnn._ir.constants import (
     Weight,
 )
@@ -21,7 +25,6 @@ from onnx2cudnn._ir.layout import BUFFER_ALIGNMENT, Layout
 from onnx2cudnn._ir.types import (
     Array,
     TensorType,
-    round_up,
 )
 from onnx2cudnn._options import Options
 from onnx2cudnn._partition.partition import Partition
@@ -46,9 +49,9 @@ class GpuExecutor:
         )
         self._arena: DeviceMemory | None = None
         self._executables: WeakSet[_GpuExecutable] = WeakSet()
-        self._pool = MemoryPool(gpu)
-        self._staging: PinnedMemory | None = None
-        self._staged_bytes = 0  # in use by copies that may not have finished
+        self.pool = MemoryPool(self.stream)
+        self._staging = Staging(self.stream)
+        self._left_running = False  # whether a run has returned that no one has waited for
 
     def __enter__(self) -> None:
         self.gpu.__enter__()
@@ -73,47 +76,31 @@ class GpuExecutor:
         return self._arena.address
 
     def _release_arena(self) -> None:
+        if self._left_running:
+            self.stream.synchronize()
         for executable in self._executables:
             executable.unbind()
-        if self._arena:
-            self._arena.close()
-            self._arena = None
-
-    def _stage(self, types: Sequence[TensorType]) -> list[tuple[int, Array]]:
-        """An address and a view of page-locked memory for each type, valid until the next call."""
-        offsets = [0, *itertools.accumulate(round_up(t.nbytes, BUFFER_ALIGNMENT) for t in types)]
-        if self._staging is None or self._staged_bytes + offsets[-1] > self._staging.nbytes:
-            needed = self._staged_bytes + offsets[-1]
-            self.finish()
-            if self._staging is None or self._staging.nbytes < max(
-                offsets[-1], min(needed, 64 << 20)
-            ):
-                self._staging = None
-                self._staging = PinnedMemory(self.gpu, max(needed * 5 // 4, 1 << 20))
-        start, staging = self._staged_bytes, self._staging
-        self._staged_bytes += offsets[-1]
-        return [
-            (staging.address + start + at, staging.view(t, start + at))
-            for t, at in zip(types, offsets, strict=False)
-        ]
+        arena, self._arena = self._arena, None
+        if arena:
+            arena.close()
 
     def write(self, address: int, tensor: Tensor) -> None:
         if isinstance(tensor, DeviceArray):
             memory.copy(self.stream, address, tensor._address, tensor._type.nbytes)
         elif tensor.size:
-            ((staged, view),) = self._stage([TensorType(tensor.dtype, tensor.shape)])
-            view[...] = tensor
-            memory.copy(self.stream, address, staged, tensor.nbytes)
+            self._staging.upload(address, tensor)
 
     def read(self, sources: Sequence[tuple[int, TensorType]]) -> list[Array]:
-        slots = self._stage([type for _, type in sources])
-        for (address, type), (staged, _) in zip(sources, slots, strict=True):
-            memory.copy(self.stream, staged, address, type.nbytes)
-        self.finish()
-        return [view.copy() for _, view in slots]
+        transfers = [(address, np.empty(type.shape, type.dtype)) for address, type in sources]
+        self.read_into(transfers)
+        return [array for _, array in transfers]
+
+    def read_into(self, transfers: Sequence[tuple[int, Array]]) -> None:
+        self._staging.download(transfers)
+        self._raise_fault()
 
     def allocate(self, type: TensorType) -> DeviceArray:
-        loan = self._pool.take(type.nbytes)
+        loan = self.pool.take(type.nbytes)
         return DeviceArray(self.gpu, loan.address, type, loan)
 
     def to_host(self, tensor: Tensor) -> Array:
@@ -131,16 +118,46 @@ class GpuExecutor:
         return result
 
     def finish(self) -> None:
-        self.stream.synchronize()
-        self._staged_bytes = 0
-        self._selector.kernels.raise_fault()
+        self._staging.drain()
+        self._raise_fault()
+
+    def leave_running(self) -> Event:
+        """Ends a run without waiting. A later call raises its fault."""
+        self._left_running = True
+        return self.stream.mark()
+
+    def poll(self) -> None:
+        """Raises a fault that a run left running has met by now."""
+        if self._left_running:
+            try:
+                self._selector.kernels.raise_fault()
+            except InputError as fault:
+                self._left_running = False
+                raise InputError(f"{fault}, in an earlier run on a stream") from None
+
+    def abandon(self) -> None:
+        """Waits for a failed run, and forgets its fault unless that may be an earlier run's."""
+        with suppress(Error):
+            self._staging.drain()
+            if not self._left_running:
+                self._selector.kernels.raise_fault()
+
+    def _raise_fault(self) -> None:
+        uncertain, self._left_running = self._left_running, False
+        try:
+            self._selector.kernels.raise_fault()
+        except InputError as fault:
+            where = ", perhaps in an earlier run on a stream" if uncertain else ""
+            raise InputError(f"{fault}{where}") from None
 
     def close(self) -> None:
         self._release_arena()
-        for resource in (*self.weights.drain(), self._staging, self._selector, self.stream):
-            if resource:
-                resource.close()
-        self._pool.clear()
+        for weight in self.weights.drain():
+            weight.close()
+        self._staging.close()
+        self._selector.close()
+        self.stream.close()
+        self.pool.clear()
 
 
 class _GpuExecutable:
@@ -162,10 +179,10 @@ class _GpuExecutable:
         self._in_place: dict[tuple[int, ...], CapturedGraph] = {}
 
     def unbind(self) -> None:
-        for graph in filter(None, (self._graph, *self._in_place.values())):
+        graphs = [self._graph, *self._in_place.values()]
+        self._launches, self._graph, self._in_place = None, None, {}
+        for graph in filter(None, graphs):
             graph.close()
-        self._launches = self._graph = None
-        self._in_place.clear()
 
     def launches(self) -> list[Launch]:
         """One for each step."""

@@ -45,6 +45,14 @@ class _Entry:
     recent_runs: deque[int] = field(default_factory=lambda: deque(maxlen=_RETURNS))
 
 
+class Shortcut(NamedTuple):
+    """A model that is one finished program, for inputs of certain names and types."""
+
+    executable: Executable
+    sources: Sequence[str]  # the input that each of the program's inputs is
+    outputs: Sequence[tuple[str, int]]  # and the program's output that each output is
+
+
 def signature(datum: Datum) -> Signature:
     if datum is None or isinstance(datum, Constant):
         return datum
@@ -111,6 +119,28 @@ class Runner:
             }
             live |= zip(node.outputs, control.run_stepwise(self, node, scope), strict=False)
             position, answers = position + 1, ()
+
+    def shortcut(self, live: Mapping[str, Datum]) -> Shortcut | None:
+        """A way to repeat the run just made on `live`, if it needs nothing but its program."""
+        main = self._model.main
+        entry = self._entries.get(((main, 0, 0), (), *((n, signature(x)) for n, x in live.items())))
+        if not entry or entry.provisional or entry.segment.end < len(main.nodes):
+            return None
+        segment = entry.segment
+        sources = [x.name for x in segment.sources if type(x) is Incoming and x.element is None]
+        places = [(name, at) for name in main.outputs if type(at := segment.live.get(name)) is int]
+        distinct = len({at for _, at in places}) == len(main.outputs) > 0
+        if not distinct or len(sources) < len(segment.sources):
+            return None
+        return Shortcut(entry.executable, sources, places)
+
+    def repeat(
+        self, shortcut: Shortcut, inputs: Mapping[str, Tensor], to_host: bool
+    ) -> dict[str, Tensor]:
+        executable, sources, outputs = shortcut
+        results = executable.run([inputs[name] for name in sources], to_host)
+        self._runs[self._model.main, 0, 0] += 1
+        return {name: results[at] for name, at in outputs}
 
     def read(self, datum: Datum) -> Array:
         if datum is None or isinstance(datum, list):

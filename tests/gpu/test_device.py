@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from onnx2cudnn import DeviceArray, DeviceError, InputError, Session
+from onnx2cudnn import DeviceError, Session
 from onnx2cudnn._backends.base import EFFORTS
 from onnx2cudnn._backends.choice import Step
 from onnx2cudnn._runtime.program import Program
@@ -9,38 +9,6 @@ from tests.cudnn.references import ACTIVATIONS
 from tests.support import TOLERANCES, assert_close, onnxruntime_session, parse, random_inputs
 
 pytestmark = pytest.mark.gpu
-
-
-def test_tensors_stay_on_the_device():
-    torch = pytest.importorskip("torch")
-    x = torch.randn(3, 5, device="cuda")
-    with Session(parse("float[3,5] x", "y = Neg(x)", "y x"), device="cuda") as session:
-        outputs = session.run({"x": x})
-        again = session.run({"x": outputs["y"]})["y"]
-        with pytest.raises(InputError, match="has type float16"):
-            session.run({"x": x.half()})
-    assert isinstance(outputs["y"], DeviceArray)
-    assert torch.equal(torch.from_dlpack(outputs["y"]), -x)
-    assert torch.from_dlpack(outputs["x"]).data_ptr() != x.data_ptr()
-    np.testing.assert_array_equal(again.numpy(), x.cpu().numpy())
-
-
-def test_tensors_that_keep_their_addresses_are_used_in_place():
-    torch = pytest.importorskip("torch")
-    body = "y = Neg(x) flat = Flatten<axis=0>(y) a, b = Split<num_outputs=2>(y) z = Exp(b)"
-    x = torch.empty(4, 8, device="cuda")
-    with Session(parse("float[4,8] x", body, "y flat b z"), device="cuda") as session:
-        for _ in range(12):
-            got = session.run({"x": x.normal_()})
-            for name, expected in {
-                "y": -x,
-                "flat": -x.view(1, 32),
-                "b": -x[2:],
-                "z": (-x[2:]).exp(),
-            }.items():
-                assert_close(got[name].numpy(), expected.cpu().numpy(), 1e-6)
-        (entry,) = session._runner._entries.values()
-        assert entry.executable._in_place
 
 
 def test_a_gpu_that_is_not_there():
