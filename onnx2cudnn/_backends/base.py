@@ -47,18 +47,22 @@ class Plan:
     restaged: Mapping[int, Layout] = field(default_factory=dict)
     # Gives JSON data from which `Backend.restore` makes this plan again, with no search.
     recipe: Callable[[], Any] = lambda: None
+    # Binds a launch that does the same from the end of its tensors to their start.
+    bind_backwards: Callable[[Sequence[int], int], Launch] | None = None
 
     def followed_by(self, other: Plan) -> Plan:
         def bind(addresses: Sequence[int], workspace: int) -> Launch:
-            first, second = (plan.bind(addresses, workspace) for plan in (self, other))
+            return in_turn([plan.bind(addresses, workspace) for plan in (self, other)])
 
-            def launch() -> None:
-                first()
-                second()
+        return dataclasses.replace(self, bind=bind, bind_backwards=None)
 
-            return launch
 
-        return dataclasses.replace(self, bind=bind)
+def in_turn(launches: Sequence[Launch]) -> Launch:
+    def launch() -> None:
+        for each in launches:
+            each()
+
+    return launches[0] if len(launches) == 1 else launch
 
 
 def numbered(plans: Iterable[Plan]) -> list[Plan]:

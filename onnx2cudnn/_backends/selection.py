@@ -15,6 +15,7 @@ from onnx2cudnn._backends.base import EFFORTS, HURRIED, Backend, BackendName, De
 from onnx2cudnn._backends.choice import Choice, SavedChoices, Step
 from onnx2cudnn._backends.cublas import CublasBackend
 from onnx2cudnn._backends.cudnn.backend import CudnnBackend
+from onnx2cudnn._backends.direction import alternate_directions
 from onnx2cudnn._backends.kernels.backend import KernelBackend
 from onnx2cudnn._backends.timing import Stopwatch
 from onnx2cudnn._backends.ways import Way, rank
@@ -99,11 +100,11 @@ class Selector:
             choices[kind] = self._choices[examples[kind].signature, hurried] = choice
         while len(self._choices) > _REMEMBERED_CHOICES:
             self._choices.popitem(last=False)
-        return [
+        return alternate_directions(
             step
             for kind, p in zip(kinds, partitions, strict=True)
             for step in choices[kind].steps(p)
-        ]
+        )
 
     def _choose(
         self, partitions: Mapping[int, Partition], effort: Effort, progress: Progress | None

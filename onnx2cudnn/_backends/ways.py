@@ -9,7 +9,7 @@ from typing import NamedTuple
 from onnx2cudnn._backends import cublas
 from onnx2cudnn._backends.base import BackendName
 from onnx2cudnn._backends.cudnn import rules
-from onnx2cudnn._backends.kernels import depthwise, product
+from onnx2cudnn._backends.kernels import depthwise, lstm, pipeline, product, wgmma
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.types import (
     FLOATS,
@@ -49,12 +49,18 @@ class Ranking(NamedTuple):
     why_not_cudnn: str  # why cuDNN, on the whole partition, is not the first way
 
 
+def _own_product_could_win(partition: Partition, options: Options) -> bool:
+    if options.architecture == wgmma.ARCHITECTURE and pipeline.work_of(partition):
+        return True
+    return options.architecture >= 80 and product.could_win(partition)
+
+
 def rank(partition: Partition, options: Options, hurried: bool = False) -> Ranking:
     """The last way never fails. When `hurried`, ways that need no compiling come first."""
     whole, anchor = len(partition.nodes), partition.anchor
     objection = rules.objection(partition, options)
     fused, kernel = Way("cudnn", whole), Way("kernel", whole)
-    reserve = Way("kernel", whole, options.architecture >= 80 and product.could_win(partition))
+    reserve = Way("kernel", whole, _own_product_could_win(partition, options))
     floats = partition.nodes[0].output.dtype in FLOATS
 
     if anchor and isinstance(anchor.op, ops.MatMul) and floats:
@@ -84,7 +90,8 @@ def rank(partition: Partition, options: Options, hurried: bool = False) -> Ranki
         else:
             ways, why = [fused, *splits, reserve], ""
     elif anchor and isinstance(anchor.op, ops.Recurrent):
-        ways, why = [fused], ""
+        own = options.architecture >= 80 and not hurried and lstm.accepts(anchor)
+        ways, why = [fused, *[kernel] * own], ""
     elif anchor and isinstance(anchor.op, ops.Attention):
         ways, why = ([kernel], _NEW_SHAPE) if hurried else ([fused, kernel], "")
     else:

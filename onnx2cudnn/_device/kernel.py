@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,7 +28,8 @@ def compile_cubin(source: str, architecture: int) -> bytes:
     key = f"cubin sm_{architecture} nvrtc {nvrtc_version()}\n{source}"
     if cubin := _cache.load(key):
         return cubin
-    options = [f"-arch=sm_{architecture}".encode(), b"-std=c++17", b"-default-device", b"-w"]
+    target = "sm_90a" if architecture == 90 else f"sm_{architecture}"  # wgmma is Hopper's alone
+    options = [f"-arch={target}".encode(), b"-std=c++17", b"-default-device", b"-w"]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     try:
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
@@ -55,10 +57,16 @@ class Kernel(Resource):
                 limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 check(cu.cuFuncSetAttribute(self._function, limit, shared_bytes))
 
-    def bind(self, stream: Stream, blocks: int, threads: int, arguments: Sequence[int]) -> Launch:
-        """Each argument is the bits of a parameter of at most 8 bytes."""
-        slots = np.array([argument & (1 << 64) - 1 for argument in arguments], np.uint64)
-        table = np.arange(slots.ctypes.data, slots.ctypes.data + slots.nbytes, 8, dtype=np.uint64)
+    def bind(
+        self, stream: Stream, blocks: int, threads: int, arguments: Sequence[int | bytes]
+    ) -> Launch:
+        """An integer is the bits of a parameter of at most 8 bytes."""
+        parts = [
+            x if isinstance(x, bytes) else (x % (1 << 64)).to_bytes(8, "little") for x in arguments
+        ]
+        slots = np.frombuffer(b"".join(parts), np.uint8)
+        starts = itertools.accumulate(map(len, parts), initial=slots.ctypes.data)
+        table = np.fromiter(starts, np.uint64)
         config = cu.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1

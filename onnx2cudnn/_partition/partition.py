@@ -55,6 +55,10 @@ class Partition:
         return self.inputs + self.outputs
 
     @property
+    def moved_bytes(self) -> int:
+        return sum(x.size * x.layout.dtype.itemsize for x in self.operands)
+
+    @property
     def stores_narrow(self) -> bool:
         return all(y.layout.dtype in NARROW_FLOATS for y in self.outputs)
 

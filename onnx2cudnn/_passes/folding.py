@@ -1,8 +1,9 @@
-"""Folds scales, shifts and padding into convolutions and matrix products."""
+"""Folds scales, shifts, padding and strides into convolutions and matrix products."""
 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 
 from onnx2cudnn._ir import ops
@@ -110,4 +111,25 @@ def fold_padding(b: Rewriter, node: Node) -> Value | None:
     return b.emit(ops.Conv(window, conv.groups), x.source, w)
 
 
-RULES = [fold_scale, fold_shift, fold_padding]
+@rule("conv")
+def gather_patches(b: Rewriter, node: Node) -> Value | None:
+    """conv(x, w)  ->  a 1x1 conv of x's patches, where windows tile an image of few channels."""
+    conv, (x, w) = node.op, node.inputs
+    assert isinstance(conv, ops.Conv)
+    window, (batch, channels, *spatial) = conv.window, x.shape
+    depth, counts, rank = math.prod(w.shape[1:]), node.output.shape[2:], window.rank
+    tiled = window.size == window.strides == window.extent and not any(window.before + window.after)
+    whole = [n * k for n, k in zip(counts, window.size, strict=True)] == spatial
+    if not (tiled and whole and conv.groups == 1 and channels % 8 and depth % 8 == 0):
+        return None
+    cut = b.reshape(x, (batch, channels, *itertools.chain(*zip(counts, window.size, strict=True))))
+    patches = b.transpose(cut, (0, 1, *range(3, cut.rank, 2), *range(2, cut.rank, 2)))
+    ones, zeros = (1,) * rank, (0,) * rank
+    return b.emit(
+        ops.Conv(ops.Window(ones, ones, ones, zeros, zeros), 1),
+        b.reshape(b.emit(ops.Copy(), patches), (batch, depth, *counts)),
+        b.reshape(w, (w.shape[0], depth, *ones)),
+    )
+
+
+RULES = [fold_scale, fold_shift, fold_padding, gather_patches]

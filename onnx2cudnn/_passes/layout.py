@@ -103,7 +103,7 @@ class _Assigner:
     def __init__(self, graph: Graph, options: Options) -> None:
         self._graph = graph
         self._narrow_dtype = narrow_dtype(options)
-        self._narrow = narrow_values(graph) if self._narrow_dtype else set()
+        self._narrow = narrow_values(graph, options.keep_fp32) if self._narrow_dtype else set()
         self._wishes = _wishes(graph)
         self._new: dict[Value, Value] = {}
         self._copies: dict[tuple[Value, Layout], Value] = {}

@@ -1,16 +1,22 @@
-"""Calls into the attention kernel."""
+"""Calls into the attention kernels."""
 
 from __future__ import annotations
 
 import math
 
+from onnx2cudnn._backends.kernels import wgmma
 from onnx2cudnn._backends.kernels.source import Generated, Source, c_type
+from onnx2cudnn._device.tensor_map import TensorMap
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.types import (
     FLOAT32,
+    round_up,
 )
 from onnx2cudnn._partition.partition import Partition
+
+_MOST_SHORT_KEYS = 256
+_SHORT_BLOCKS = 400  # about as many as run at once
 
 
 def _heads(source: Source, x: Value) -> str:
@@ -50,6 +56,68 @@ def generate(partition: Partition, specialised: bool, warps: int) -> Generated:
     source.line(f"attend<{', '.join(map(str, form))}>({', '.join(arguments)});")
     return source.finish(
         f"attention, {warps} warps", batch * heads * -(-queries // (16 * warps)), 32 * warps
+    )
+
+
+def short_variants(partition: Partition) -> list[Generated]:
+    """On wgmma, likeliest first. There are none unless keys are few and heads narrow."""
+    node = partition.nodes[0]
+    op, (q, k, v, *mask) = node.op, node.inputs
+    assert isinstance(op, ops.Attention)
+    batch, heads, queries, width = q.shape
+    if k.shape[2] > _MOST_SHORT_KEYS or not width == v.shape[3] <= 64 or not op.scale > 0:
+        return []
+    if mask and mask[0].layout.strides[2]:
+        return []
+    tiles = -(-queries // 64)
+    counts = {1, min(2, tiles), min(4, tiles)}
+    ranked = sorted(counts, key=lambda n: abs(math.log(batch * heads * tiles / n / _SHORT_BLOCKS)))
+    return [_short(partition, op, count) for count in ranked]
+
+
+def _short(partition: Partition, op: ops.Attention, tiles: int) -> Generated:
+    node = partition.nodes[0]
+    source = Source(partition, True, "mma", "hopper", "attention", "short_attention")
+    (q, k, v, *mask), kind = node.inputs, c_type(node.output.layout.dtype)
+    batch, heads, queries, width = q.shape
+    pitch, keys = round_up(width, 32), round_up(k.shape[2], 16)
+    form = {
+        "heads": heads,
+        "heads_per_key": heads // k.shape[1],
+        "queries": queries,
+        "keys": k.shape[2],
+        "width": width,
+        "pitch": pitch,
+        "tiles": tiles,
+        "causal": op.causal,
+        "masked": len(mask),
+        "empty": (None, "nan", "zero").index(op.empty_rows),
+    }
+    score = wgmma.instruction("score", keys, kind, a_in_registers=True)
+    mix = wgmma.instruction("mix", pitch, kind, a_in_registers=True, b_by_rows=True)
+    source.constants("Form", form, score + mix)
+
+    def mapped(x: Value, rows: int) -> str:
+        strides = tuple(stride or 8 for stride in x.layout.strides[2::-1])
+        return source.tensor_map(x, TensorMap(x.shape[::-1], strides, (pitch, rows, 1, 1)))
+
+    arguments = (
+        _heads(source, q),
+        mapped(k, keys),
+        mapped(v, keys),
+        _heads(source, mask[0]) if mask else "{}",
+        mapped(node.output, 16),
+        source.block_index,
+        source.number(op.scale, FLOAT32),
+    )
+    source.line(f"attend_at_once<Form>({', '.join(arguments)});")
+    return source.finish(
+        f"attention on wgmma, {64 * tiles} queries a block",
+        batch * heads * -(-queries // (64 * tiles)),
+        128,
+        (2 * keys + 64) * pitch * 2 + keys * 4 + 16,
+        awaits=False,
+        blocks_at_once=3 if keys <= 208 else 2,
     )
 
 

@@ -150,9 +150,10 @@ class Lanes:
             expression = f"{c_type(op.dtype)}({through}({operands[0]}))"
         elif op.name == "gelu" and self.source.partition.stores_narrow:
             x, logit = operands[0], ""
-            for coefficient in reversed(ops.pointwise.GELU_LOGIT):
+            for natural in reversed(ops.pointwise.GELU_LOGIT):
+                coefficient = -natural / math.log(2)
                 logit = f"({logit} * ({x} * {x}) + {coefficient}f)" if logit else f"{coefficient}f"
-            expression = f"{x} * fn_sigmoid({x} * {logit})"
+            expression = f"{x} * reciprocal(1.f + power_of_two({x} * {logit}))"
         elif op.name == "checked_index":
             expression = f"checked_index({', '.join(operands)}, {self.source.fault()})"
         else:

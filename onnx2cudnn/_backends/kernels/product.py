@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from onnx2cudnn._backends.kernels.lanes import Lanes, place, runs
@@ -50,6 +51,16 @@ class Problem(NamedTuple):
     pad_top: int = 0
     pad_left: int = 0
     padded: int = 0
+    interleaved: int = 1
+
+    @property
+    def is_matrix(self) -> bool:
+        return (
+            self.k == self.channels
+            and self.width == self.out_width == self.m
+            and self.height == 1
+            and not self.padded
+        )
 
 
 class Tiling(NamedTuple):
@@ -72,6 +83,23 @@ class Tiling(NamedTuple):
 
     def blocks(self, problem: Problem) -> int:
         return -(-problem.m // self.rows) * -(-problem.n // self.columns) * self.split
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.columns} tiles" + f", K split {self.split} ways" * (
+            self.split > 1
+        )
+
+    def finish(self, source: Source, label: str, blocks: int, prefetches: bool = True) -> Generated:
+        threads = 32 * self.warps_down * self.warps_across
+        return source.finish(
+            label,
+            blocks,
+            threads,
+            self.shared_bytes,
+            self.split,
+            awaits=False,
+            prefetches=prefetches,
+        )
 
 
 def problem_of(node: Node) -> Problem | None:
@@ -96,7 +124,7 @@ def problem_of(node: Node) -> Problem | None:
     (height, width), (out_height, out_width) = (with_rank(v.shape[2:], 2) for v in (x, y))
     sizes = m, n, k, channels, channels, width, out_width, height, out_height, window.size[-1]
     spacing = *with_rank(window.strides, 2), *with_rank(window.dilations, 2)
-    return Problem._make((*sizes, *spacing, *(0, *window.before)[-2:], int(padded)))
+    return Problem._make((*sizes, *spacing, *(0, *window.before)[-2:], int(padded), 1))
 
 
 def could_win(partition: Partition) -> bool:
@@ -104,7 +132,7 @@ def could_win(partition: Partition) -> bool:
     if not (p := problem_of(partition.nodes[0])):
         return False
     arithmetic = 2 * p.m * p.n * p.k / (_MULTIPROCESSORS * _FLOPS_PER_MULTIPROCESSOR)
-    memory = sum(x.size * x.layout.dtype.itemsize for x in partition.operands) / _MEMORY_BYTES
+    memory = partition.moved_bytes / _MEMORY_BYTES
     return arithmetic < max(memory, 4000) or p.channels < 32
 
 
@@ -157,42 +185,36 @@ def _estimate(problem: Problem, t: Tiling) -> float:
     return each * (max(loading, multiplying) + 0.3 * min(loading, multiplying) + waiting / together)
 
 
-def generate(partition: Partition, problem: Problem, tiling: Tiling) -> Generated:
-    node, source = partition.nodes[0], Source(partition, True, "mma", "product")
-    y = node.output
-    axis = y.rank - 1 if isinstance(node.op, ops.MatMul) else 1
-    for title, constants in (("Problem", problem), ("Tiling", tiling)):
-        fields = ", ".join(
-            f"{name.upper()} = {number}" for name, number in constants._asdict().items()
-        )
-        source.declare(f"struct {title} {{ static constexpr int {fields}; }};")
-    tail_operands = [
-        x
-        for x in partition.operands
-        if x in partition.outputs or any(x in n.inputs for n in partition.tail)
-    ]
+def channel_axis(node: Node) -> int:
+    return node.output.rank - 1 if isinstance(node.op, ops.MatMul) else 1
+
+
+def lanes_at_result(source: Source, width: int) -> Lanes:
+    """The lanes from row `m` and column `n` of the product on."""
+    partition = source.partition
+    y, axis = partition.nodes[0].output, channel_axis(partition.nodes[0])
+    used = {x for node in partition.tail for x in node.inputs}.union(partition.outputs)
+    operands = [x for x in partition.operands if x in used]
+    coordinates = ["n" if i == axis else "0" for i in range(y.rank)]
+    rows = runs(y.shape, (i for i in range(y.rank) if i != axis), operands)
+    place(source, coordinates, "m", rows, 1)
+    return Lanes(source, coordinates, axis, width)
+
+
+def call(source: Source, function: str, problem: Problem, tiling: Mapping[str, int]) -> None:
+    """Calls a kernel that hands its sums to the tail eight channels at a time."""
+    node = source.partition.nodes[0]
+    source.constants("Problem", problem._asdict())
+    source.constants("Tiling", tiling)
     with source.block("auto finish = [&](Index m, Index n, float (&sums)[8])", "};"):
-        coordinates = ["n" if i == axis else "0" for i in range(y.rank)]
-        place(
-            source,
-            coordinates,
-            "m",
-            runs(y.shape, (i for i in range(y.rank) if i != axis), tail_operands),
-            1,
-        )
-        lanes = Lanes(source, coordinates, axis, 8)
-        lanes.known[y] = "sums"
-        lanes.store(partition.outputs[0])
-    source.line(f"product<Problem, Tiling>({', '.join(map(source.pointer, node.inputs))}, finish);")
-    label = f"product, {tiling.rows}x{tiling.columns} tiles" + f", K split {tiling.split} ways" * (
-        tiling.split > 1
-    )
-    threads = 32 * tiling.warps_down * tiling.warps_across
-    return source.finish(
-        label,
-        tiling.blocks(problem),
-        threads,
-        tiling.shared_bytes,
-        cluster=tiling.split,
-        awaits=False,
-    )
+        lanes = lanes_at_result(source, 8)
+        lanes.known[node.output] = "sums"
+        lanes.store(source.partition.outputs[0])
+    x, w = map(source.pointer, node.inputs)
+    source.line(f"{function}<Problem, Tiling>({x}, {w}, {source.block_index}, finish);")
+
+
+def generate(partition: Partition, problem: Problem, tiling: Tiling) -> Generated:
+    source = Source(partition, True, "mma", "product")
+    call(source, "product", problem, tiling._asdict())
+    return tiling.finish(source, f"product, {tiling}", tiling.blocks(problem))

@@ -98,7 +98,7 @@ class _RowKernel:
             slot, member = f"threadIdx.x % {self.stride}", f"threadIdx.x / {self.stride}"
         self.member = source.let(member)
         # Threads past the last row repeat it, since every thread must reach each barrier.
-        wanted = source.let(f"Index(blockIdx.x) * {rows_per_block} + {slot}")
+        wanted = source.let(f"{source.block_index} * {rows_per_block} + {slot}")
         row = source.let(f"min({wanted}, {source.size(self.rows - 1)})")
         self.coordinates = ["0"] * self.x.rank
         place(source, self.coordinates, row, self.across, self.row_lanes)
@@ -119,7 +119,8 @@ class _RowKernel:
                     if y not in self.node.outputs[1:]:
                         lanes.store(y)
         return source.finish(
-            f"{self.op.name}, {self.team} threads a row",
+            f"{self.op.name}, {self.team} threads a row"
+            + f", {self.stride} apart" * (self.stride > 1),
             -(-self.rows // rows_per_block),
             self.threads,
         )

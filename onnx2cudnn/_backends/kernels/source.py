@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from onnx2cudnn._device.tensor_map import TensorMap
 from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.layout import Layout
@@ -29,13 +30,14 @@ _MOST_PREFETCHED = 8 << 20
 
 
 class Operand(NamedTuple):
-    """An argument that is the address of one of the partition's operands."""
+    """An argument that is the address of one of the partition's operands, or a map of it."""
 
     position: int
+    map: TensorMap | None = None
 
 
-# An operand, the bits of a number, or one of the session's own addresses.
-Argument: TypeAlias = Operand | int | Literal["fault", "workspace"]
+# An operand, the bits of a number, or what is known only when a launch is bound.
+Argument: TypeAlias = Operand | int | Literal["fault", "workspace", "repetition", "backwards"]
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Generated:
     restaged: Mapping[int, Layout]
     workspace_bytes: int
     earlier: tuple[Generated, ...] = ()  # kernels to launch first, on the same workspace
+    repetitions: int = 1
 
 
 def c_type(dtype: DType) -> str:
@@ -87,6 +90,10 @@ class Source:
     def declare(self, text: str) -> None:
         """Adds code before the kernel."""
         self._declarations.append(text)
+
+    def constants(self, title: str, numbers: Mapping[str, int], more: str = "") -> None:
+        fields = ", ".join(f"{name.upper()} = {number:d}" for name, number in numbers.items())
+        self.declare(f"struct {title} {{ static constexpr int {fields}; {more}}};")
 
     def line(self, text: str) -> None:
         self._lines.append("  " * self._depth + text)
@@ -128,17 +135,30 @@ class Source:
         )
         return f"p{position}"
 
+    def tensor_map(self, value: Value, map: TensorMap) -> str:
+        operand = Operand(self.partition.operands.index(value), map)
+        self._parameters[f"const __grid_constant__ TensorMap {(name := self.name('t'))}"] = operand
+        return name
+
     def fault(self) -> str:
         self._parameters["i64* fault"] = "fault"
         return "fault"
+
+    def setting(self, name: Literal["repetition", "backwards"]) -> str:
+        self._parameters[f"int {name}"] = name
+        return name
 
     def workspace(self, nbytes: int) -> str:
         self.workspace_bytes = nbytes
         self._parameters["char* workspace"] = "workspace"
         return "workspace"
 
+    @property
+    def block_index(self) -> str:
+        return f"Index({self.setting('backwards')} ? gridDim.x - 1 - blockIdx.x : blockIdx.x)"
+
     def thread_index(self, threads: int) -> str:
-        return self.let(f"Index(blockIdx.x) * {threads} + threadIdx.x")
+        return self.let(f"{self.block_index} * {threads} + threadIdx.x")
 
     def unravel(self, index: str, sizes: Sequence[int]) -> list[str]:
         """The coordinates of a flat index, the last of which changes fastest."""
@@ -157,12 +177,16 @@ class Source:
         shared_bytes: int = 0,
         cluster: int = 1,
         awaits: bool = True,
+        blocks_at_once: int | None = None,
+        prefetches: bool = True,
     ) -> Generated:
-        """Unless the kernel `awaits` its predecessor at the start, its own code must."""
-        prefetches = [*self._prefetches()]
-        attributes = f"__launch_bounds__({threads})" + f" __cluster_dims__({cluster})" * (
-            cluster > 1
-        )
+        """Unless the kernel `awaits` its predecessor at the start, its own code must.
+
+        A multiprocessor's registers are shared out among `blocks_at_once`.
+        """
+        fetching = [*self._prefetches()] if prefetches else []
+        attributes = f"__launch_bounds__({threads}, {blocks_at_once or 0})"
+        attributes += f" __cluster_dims__({cluster})" * (cluster > 1)
         code = "\n".join(
             [
                 *map(_header, self._headers),
@@ -170,7 +194,7 @@ class Source:
                 f"using Count = u{self._index_bits};",
                 *self._declarations,
                 f'extern "C" __global__ void {attributes} run({", ".join(self._parameters)}) {{',
-                *prefetches,
+                *fetching,
                 "  await_predecessor();" * awaits,
                 *self._lines,
                 "}",

@@ -13,6 +13,13 @@ struct Heads {
 enum class EmptyRows { impossible, nan, zero };
 constexpr float HIDDEN = -0x1p120f;  // stands for -inf in a mask
 
+// What a row's weighted sum is multiplied by, given its total weight and its highest score.
+template <EmptyRows EMPTY>
+float row_factor(float total, float peak) {
+  if (EMPTY != EmptyRows::impossible && peak == HIDDEN) return EMPTY == EmptyRows::zero ? 0.f : INF - INF;
+  return reciprocal(total);
+}
+
 // Writes what the graph gives for queries that see no key. One warp checks one row of the mask.
 template <EmptyRows EMPTY, class T>
 void fill_empty_rows(Heads<const float> mask, Heads<T> out, int mask_batches, int mask_heads,
@@ -41,11 +48,6 @@ void fetch_tile(T (&tile)[TILE][PITCH], const T* first, i64 row_stride, int rows
     bool inside = row < rows && column < WIDTH;
     start_copy<16>(&tile[row][column], inside ? first + row * row_stride + column : first, inside);
   }
-}
-
-inline float power_of_two(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
 }
 
 // Each warp takes 16 queries. In a fragment, a thread holds rows `lane / 4` and 8 below it, and the
@@ -106,7 +108,6 @@ void attend(Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<const fl
         highest = fmaxf(highest, score);
       }
       EACH(i, 2) highest = fmaxf(highest, __shfl_xor_sync(~0u, highest, 1 << i));
-      constexpr float LOG2_E = 1.4426950408889634f;
       float shrink = power_of_two((peak[half] - highest) * LOG2_E);
       peak[half] = highest;
       total[half] *= shrink;
@@ -131,8 +132,7 @@ void attend(Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<const fl
 
   EACH(half, 2) {
     EACH(i, 2) total[half] += __shfl_xor_sync(~0u, total[half], 1 << i);
-    float factor = 1.f / total[half];
-    if (EMPTY != EmptyRows::impossible && peak[half] == HIDDEN) factor = EMPTY == EmptyRows::zero ? 0.f : INF - INF;
+    float factor = row_factor<EMPTY>(total[half], peak[half]);
     if (warp_start + lane / 4 + half * 8 < queries) EACH(n, VALUE_WIDTH / 8)
       *reinterpret_cast<u32*>(out.at(batch, head, rows[half]) + n * 8 + pair) =
           pack(T(), sums[n][half * 2] * factor, sums[n][half * 2 + 1] * factor);

@@ -15,6 +15,7 @@ struct f16 {
   u16 bits;
   f16() = default;
   explicit f16(float x) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x)); }
+  static f16 from_bits(u16 bits) { f16 x; x.bits = bits; return x; }
   operator float() const {
     float x;
     asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
@@ -33,6 +34,7 @@ struct bf16 {
     bits = x != x ? 0x7fff : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
 #endif
   }
+  static bf16 from_bits(u16 bits) { bf16 x; x.bits = bits; return x; }
   operator float() const { return __uint_as_float(u32(bits) << 16); }
 };
 

@@ -3,9 +3,10 @@
 //
 // `Problem` gives M results by N channels, over K = window taps x CHANNELS. `Tiling` gives a block
 // ROWS x COLUMNS of them, in steps of DEPTH. A cluster of SPLIT blocks shares a tile's K.
+// Adjacent columns come from INTERLEAVED equal parts of the weights in turn.
 
 template <class Problem, class Tiling, class T, class Finish>
-void product(const T* x, const T* w, Finish finish) {
+void product(const T* x, const T* w, u32 block, Finish finish) {
   using P = Problem;
   constexpr int ROWS = Tiling::ROWS, COLUMNS = Tiling::COLUMNS, DEPTH = Tiling::DEPTH, SPLIT = Tiling::SPLIT;
   constexpr int STEPS = Tiling::STEPS, STAGES = Tiling::STAGES, BUFFERS = STAGES < STEPS ? STAGES : STEPS;
@@ -24,7 +25,7 @@ void product(const T* x, const T* w, Finish finish) {
   if constexpr (SPLIT > 1) asm volatile("barrier.cluster.arrive.relaxed.aligned;");
 
   constexpr int TILES_ACROSS = (P::N + COLUMNS - 1) / COLUMNS;
-  int part = blockIdx.x % SPLIT, tile = blockIdx.x / SPLIT;
+  int part = blockIdx.x % SPLIT, tile = block / SPLIT;
   int first_row = tile / TILES_ACROSS * ROWS, first_column = tile % TILES_ACROSS * COLUMNS;
   int own_row = threadIdx.x / (DEPTH / CHUNK), own_k = threadIdx.x % (DEPTH / CHUNK) * CHUNK;
 
@@ -53,10 +54,11 @@ void product(const T* x, const T* w, Finish finish) {
     int k = (part * STEPS + step) * DEPTH + own_k;
     EACH(round, W_ROUNDS) {
       int row = round * ROWS_AT_ONCE + own_row;
-      bool inside = k < P::K && first_column + row < P::N;
+      u32 n = first_column + row, channel = n % P::INTERLEAVED * (P::N / P::INTERLEAVED) + n / P::INTERLEAVED;
+      bool inside = k < P::K && n < P::N;
       if (COLUMNS % ROWS_AT_ONCE == 0 || row < COLUMNS)
         start_copy<CHUNK * 2, (P::M > 1 << 15)>(&tiles[step % BUFFERS][ROWS + row][own_k],
-                                                w + (inside ? (first_column + row) * P::K + k : 0), inside);
+                                                w + (inside ? channel * P::K + k : 0), inside);
     }
   };
 

@@ -1,0 +1,115 @@
+"""Convolutions and matrix products on Hopper's wgmma and copy engine, with any pointwise tail."""
+
+from __future__ import annotations
+
+from onnx2cudnn._backends.epilogue import is_vector_along
+from onnx2cudnn._backends.kernels import product, wgmma
+from onnx2cudnn._backends.kernels.pipeline_tilings import Tiling, Work
+from onnx2cudnn._backends.kernels.source import Generated, Source, c_type
+from onnx2cudnn._device.tensor_map import TensorMap, Windows
+from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.constants import Weight
+from onnx2cudnn._ir.graph import Node, Value
+from onnx2cudnn._ir.types import with_rank
+from onnx2cudnn._partition.partition import Partition
+
+_INSTRUCTIONS = {"gelu": 14, "gelu_tanh": 14, "silu": 14, "sigmoid": 14, "tanh": 20, "erf": 25}
+
+
+def work_of(partition: Partition, multiprocessors: int = 132) -> Work | None:
+    """None where the kernel cannot run `partition`."""
+    node = partition.nodes[0]
+    problem = product.problem_of(node)
+    if not problem or problem.channels % 8 or not _lies_as_sums(partition.outputs[0], node):
+        return None
+    if not problem.is_matrix and not _windows(node):
+        return None
+    cost = 2 + sum(_INSTRUCTIONS.get(later.op.name, 1) for later in partition.tail)
+    return Work(problem, _residual(partition) is not None, cost, multiprocessors)
+
+
+def _lies_as_sums(x: Value, node: Node) -> bool:
+    y = node.output
+    return (x.shape, x.layout[:2]) == (y.shape, y.layout[:2]) and x.layout.alignment >= 16
+
+
+def _windows(node: Node) -> Windows | None:
+    """None where the window is beyond the copy engine."""
+    assert isinstance(node.op, ops.Conv)
+    window = node.op.window
+    lower = tuple(-n for n in window.before[::-1])
+    upper = tuple(n - k + 1 for n, k in zip(window.after, window.extent, strict=True))[::-1]
+    if max(map(abs, lower + upper + window.extent)) > 127 or max(window.strides) > 8:
+        return None
+    return Windows((*lower, 0)[:2], (*upper, 0)[:2], with_rank(window.strides, 2)[::-1])
+
+
+def _residual(partition: Partition) -> Value | None:
+    """An operand of the tail that the copy engine can fetch."""
+    read = (x for node in partition.tail for x in node.inputs if x in partition.inputs)
+    return next((x for x in read if _lies_as_sums(x, partition.nodes[0])), None)
+
+
+def _bias(partition: Partition) -> Value | None:
+    """A vector that the sums can start from, as the tail only adds it to them."""
+    node, tail = partition.nodes[0], partition.tail
+    y = node.output
+    if not tail or tail[0].op.name != "add" or sum(n.inputs.count(y) for n in tail) > 1:
+        return None
+    other = tail[0].inputs[tail[0].inputs[0] is y]
+    along = isinstance(other, Weight) and is_vector_along(other, y, product.channel_axis(node))
+    return other if along and y in tail[0].inputs else None
+
+
+def generate(partition: Partition, work: Work, tiling: Tiling) -> Generated:
+    node, p = partition.nodes[0], work.problem
+    source = Source(partition, True, "mma", "hopper", "pipeline")
+    (x, w), y, result = node.inputs, node.output, partition.outputs[0]
+    bias, residual, kind = _bias(partition), _residual(partition), c_type(y.layout.dtype)
+    source.constants("Problem", p._asdict())
+    more = {
+        "registers": tiling.registers,
+        "windowed": not p.is_matrix,
+        "residual": work.residual,
+    }
+    multiply = wgmma.instruction("multiply_add", tiling.columns, kind)
+    source.constants("Tiling", tiling._asdict() | more, multiply)
+
+    with source.block("auto bias = [&](Index n)", "};"):
+        source.line("float first[2] = {};")
+        if bias:
+            source.line(f"load(first, {source.pointer(bias)} + n);")
+        source.line("return float2{first[0], first[1]};")
+    pairs = "const float (&sums)[2], const float (&residual)[2]"
+    with source.block(f"auto finish = [&](Index m, Index n, {pairs})", "};"):
+        lanes = product.lanes_at_result(source, 2)
+        lanes.known[partition.tail[0].output if bias else y] = "sums"
+        if residual:
+            lanes.known[residual] = "residual"
+        source.line("return float2{{{0}[0], {0}[1]}};".format(lanes.get(result)))
+
+    box = tiling.depth, tiling.rows
+    if p.is_matrix:
+        inputs = TensorMap((p.k, p.m), (p.pixel_stride,), box)
+    else:
+        line = p.width * p.channels
+        sizes = p.channels, p.width, p.height, x.shape[0]
+        inputs = TensorMap(sizes, (p.channels, line, p.height * line), box, _windows(node))
+    own = tiling.depth, 1, tiling.columns // tiling.share
+    weights = TensorMap((p.channels, p.k // p.channels, p.n), (p.channels, p.k), own)
+    results = TensorMap((p.n, p.m), (p.n,), (tiling.box, 16))
+    maps = (x, inputs), (w, weights), (result, results), (residual or result, results)
+    arguments = ", ".join(source.tensor_map(*pair) for pair in maps)
+    source.line("extern __shared__ __align__(1024) char shared[];")
+    members = f"{{}}, shared, {source.setting('backwards')}"
+    source.line(f"Pipeline<Problem, Tiling, {kind}>{{{members}}}.run({arguments}, bias, finish);")
+    cluster = tiling.share * tiling.split
+    return source.finish(
+        f"wgmma, {tiling}",
+        tiling.clusters * cluster,
+        tiling.threads,
+        tiling.shared_bytes,
+        cluster=cluster,
+        awaits=False,
+        blocks_at_once=1 if tiling.registers else None,
+    )

@@ -1,0 +1,163 @@
+"""The ways that the wgmma kernel can divide a product, and a model of how long each takes."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from onnx2cudnn._backends.kernels.product import Problem
+from onnx2cudnn._ir.types import round_up
+
+_MOST_SHARED = 227 << 10
+_HALF_OF_SHARED = 113 << 10  # leaves room for the next kernel to start
+_SPARE_REGISTERS = 40  # what a thread needs beside its sums
+_COLUMNS = (32, 64, 96, 128, 160, 192, 256)
+# Warpgroups in a team, slabs of 64 rows in a warpgroup, and teams.
+_CREWS = ((1, 1, 1), (2, 1, 1), (3, 1, 1), (2, 2, 1), (1, 1, 2), (1, 2, 2), (1, 1, 3), (2, 1, 2))
+
+
+class Work(NamedTuple):
+    """A problem, what follows its sums, and the GPU that runs it."""
+
+    problem: Problem
+    residual: bool
+    tail_cost: int  # instructions for each result
+    multiprocessors: int
+
+    @property
+    def depth(self) -> int:
+        channels = self.problem.channels
+        return 32 if round_up(channels, 32) * 1.2 < round_up(channels, 64) else 64
+
+    @property
+    def steps(self) -> int:
+        p = self.problem
+        return p.k // p.channels * -(-p.channels // self.depth)
+
+
+class Tiling(NamedTuple):
+    """The constants of `Tiling` in pipeline.cuh."""
+
+    groups: int
+    slabs: int
+    teams: int
+    columns: int
+    depth: int
+    resident: int
+    share: int
+    split: int
+    box: int
+    clusters: int = 0
+    stages: int = 0
+    buffers: int = 0
+    shared_bytes: int = 0
+
+    @property
+    def rows(self) -> int:
+        return self.groups * self.slabs * 64
+
+    @property
+    def warpgroups(self) -> int:
+        return self.groups * self.teams
+
+    @property
+    def registers(self) -> int:
+        """What each computing thread grows to, at the loaders' expense; 0 if it need not."""
+        even = min(512 // (self.warpgroups + 1) // 8 * 8, 248)
+        if self.slabs * self.columns // 2 + _SPARE_REGISTERS <= even:
+            return 0
+        return (even * (self.warpgroups + 1) - 32) // self.warpgroups // 8 * 8
+
+    @property
+    def threads(self) -> int:
+        return self.warpgroups * 128 + (128 if self.registers else 64)
+
+    def tiles(self, problem: Problem) -> int:
+        return -(-problem.m // (self.rows * self.share)) * -(-problem.n // self.columns)
+
+    def __str__(self) -> str:
+        notes = {
+            f"{self.teams} x {self.groups} warpgroups": True,
+            f"{self.stages} stages": True,
+            "resident weights": self.resident,
+            "shared weights": self.share > 1,
+            f"K split {self.split} ways": self.split > 1,
+        }
+        return ", ".join((f"{self.rows}x{self.columns} tiles", *filter(notes.get, notes)))
+
+
+@functools.lru_cache(256)
+def tilings(work: Work) -> list[Tiling]:
+    """Likeliest first."""
+    found = {
+        str(fitted): fitted
+        for outline in _outlines(work)
+        for budget in (_MOST_SHARED, _HALF_OF_SHARED)
+        if (fitted := _fitted(work, outline, budget))
+    }
+    return sorted(found.values(), key=lambda tiling: (estimate(work, tiling), tiling))
+
+
+def _outlines(work: Work) -> Iterator[Tiling]:
+    p = work.problem
+    whole = round_up(p.n, 16)
+    widths = {n for n in (*_COLUMNS, whole) if n <= min(whole, 256)}
+    for (groups, slabs, teams), columns in itertools.product(_CREWS, widths):
+        box = 64 if columns % 64 == 0 or columns == whole > 32 else 32
+        plain = Tiling(groups, slabs, teams, columns, work.depth, 0, 1, 1, box)
+        if slabs * columns // 2 + _SPARE_REGISTERS > (plain.registers or 255):
+            continue
+        if plain.rows - 64 >= p.m:
+            continue
+        across, tiles = -(-p.n // columns), plain.tiles(p)
+        if tiles > (teams - 1) * work.multiprocessors:
+            yield plain._replace(clusters=min(tiles, work.multiprocessors))
+            if tiles > work.multiprocessors >= across:
+                yield plain._replace(resident=1, clusters=work.multiprocessors // across * across)
+            if p.m > plain.rows and work.steps > 2:
+                paired = plain._replace(share=2)
+                yield paired._replace(clusters=min(paired.tiles(p), work.multiprocessors // 2))
+        for split in (2, 3, 4, 6, 8) if teams == slabs == 1 else ():
+            if work.steps % split == 0 and tiles * split <= work.multiprocessors:
+                yield plain._replace(split=split, clusters=tiles)
+
+
+def _fitted(work: Work, t: Tiling, budget: int) -> Tiling | None:
+    """`t` with as many stages and buffers as fit in `budget` bytes of shared memory."""
+    steps, rounds = work.steps // t.split, -(-t.tiles(work.problem) // t.clusters)
+    if budget < _MOST_SHARED and rounds > 1:
+        return None
+    owners, boxes = -(-t.warpgroups * 4 // t.split), -(-t.columns // t.box) * t.slabs
+    weights, buffer = t.columns * t.depth * 2, owners * 16 * t.box * 2
+    stage = t.rows * t.depth * 2 + weights * (not t.resident)
+    partials = owners * (t.split - 1) * t.slabs * 16 * t.columns * 4
+    fixed = weights * steps * t.resident + partials + 1024
+    least = boxes if work.residual else min(boxes, 2)
+    stages = min((budget - fixed - least * buffer) // stage, steps * rounds, 12)
+    if stages < min(3, steps * rounds):
+        return None
+    buffers = min(boxes, (budget - fixed - stages * stage) // buffer)
+    total = fixed + stages * stage + buffers * buffer
+    return t._replace(stages=stages, buffers=buffers, shared_bytes=total)
+
+
+def estimate(work: Work, t: Tiling) -> float:
+    """In cycles."""
+    p, steps = work.problem, work.steps // t.split
+    rounds, blocks = -(-t.tiles(p) // t.clusters), t.clusters * t.share * t.split
+    multiplying = steps * t.rows / 64 * t.depth / 16 * max(t.columns / 2, 16 + t.columns / 4)
+    loaded = steps * (t.rows + t.columns / t.share * (not t.resident)) * t.depth * 2
+    stored = t.rows * t.columns * 2 * (1 + work.residual) / t.split
+    rate = min(60, 42 * work.multiprocessors / blocks)
+    waiting = steps * 900 / max(t.stages - 1, 1)
+    looping = max(multiplying, loaded / rate, waiting)
+    issued = t.slabs * t.columns / 2 * work.tail_cost
+    finishing = issued * max(t.groups, 1.6) + 150 * t.slabs * -(-t.columns // t.box) + 300
+    finishing += (t.split > 1) * (500 + t.rows * t.columns * 4 / 30)
+    each = max(
+        looping, (looping + finishing) / t.teams, (loaded + stored) / rate, issued * t.groups
+    )
+    starting = 700 * (t.shared_bytes > _HALF_OF_SHARED) + 300 * (t.share > 1)
+    return starting + looping + finishing + (rounds - 1) * each

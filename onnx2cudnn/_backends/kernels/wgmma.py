@@ -1,0 +1,27 @@
+"""Writes out Hopper's matrix instruction, which names each of its sums."""
+
+ARCHITECTURE = 90
+
+
+def instruction(
+    name: str, columns: int, kind: str, a_in_registers: bool = False, b_by_rows: bool = False
+) -> str:
+    """A static member `name(sums, a, b, adds)`. Unless it `adds`, it overwrites the sums.
+
+    `b` is a descriptor, and so is `a` by default. K is innermost in both, unless `b_by_rows`.
+    """
+    count = columns // 2
+    sums = [f'"+f"(d[{i}])' for i in range(count)]
+    a = [f'"r"(a[{i}])' for i in range(4)] if a_in_registers else ['"l"(a)']
+    *slots, b, adds = (f"%{i}" for i in range(count + len(a) + 2))
+    d, first = ",".join(slots[:count]), ",".join(slots[count:])
+    operands = f"{{{first}}}, {b}, p, 1, 1" if a_in_registers else f"{first}, {b}, p, 1, 1, 0"
+    text = (
+        f"{{ .reg .pred p; setp.ne.b32 p, {adds}, 0; wgmma.mma_async.sync.aligned"
+        f".m64n{columns}k16.f32.{kind}.{kind} {{{d}}}, {operands}, {b_by_rows:d}; }}"
+    )
+    parameter = "const u32 (&a)[4]" if a_in_registers else "u64 a"
+    return (
+        f"static void {name}(float (&d)[{count}], {parameter}, u64 b, int adds = 1) {{\n"
+        f'  asm volatile("{text}" : {",".join(sums)} : {",".join(a)}, "l"(b), "r"(adds));\n}}\n'
+    )

@@ -1,0 +1,72 @@
+"""Describes tensors of 16-bit values to Hopper's copy engine."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from typing import NamedTuple
+
+from onnx2cudnn._device.driver import check, cu
+from onnx2cudnn._ir.types import Shape
+
+_ITEM_BYTES = 2
+_MAP_BYTES = 128
+_LAST_DRIVER_THAT_MISMARKS = 13010
+
+
+class Windows(NamedTuple):
+    """How far the first and last windows' corners are from the image's, and their spacing."""
+
+    lower: Shape
+    upper: Shape
+    strides: Shape
+
+
+class TensorMap(NamedTuple):
+    """Every field lists the innermost axis first. `strides` is in elements, and omits that axis.
+
+    One copy moves a `box`, whose rows are swizzled in shared memory. With `windows`, the tensor is
+    channels-last images, and a box is so many channels of one tap of so many windows.
+    """
+
+    sizes: Shape
+    strides: Shape
+    box: Shape
+    windows: Windows | None = None
+
+    def encoded(self, address: int) -> bytes:
+        tensor = (
+            cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            len(self.sizes),
+            address,
+            [cu.cuuint64_t(size) for size in self.sizes],
+            [cu.cuuint64_t(stride * _ITEM_BYTES) for stride in self.strides],
+        )
+        manner = (
+            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            cu.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{self.box[0] * _ITEM_BYTES}B"],
+            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+        if self.windows:
+            lower, upper, strides = self.windows
+            steps = _words((1, *strides, 1))
+            result = cu.cuTensorMapEncodeIm2col(*tensor, lower, upper, *self.box, steps, *manner)
+        else:
+            steps = _words((1,) * len(self.sizes))
+            result = cu.cuTensorMapEncodeTiled(*tensor, _words(self.box), steps, *manner)
+        content = bytearray(ctypes.string_at(check(result).getPtr(), _MAP_BYTES))
+        if self.windows and self.sizes[-1] * self.strides[-1] * _ITEM_BYTES < 128 << 10:
+            if _driver_version() <= _LAST_DRIVER_THAT_MISMARKS:
+                content[10] &= ~0x20  # a flag that suits only larger images; CUTLASS clears it too
+        return bytes(content)
+
+
+def _words(numbers: Shape) -> list[object]:
+    return [cu.cuuint32_t(number) for number in numbers]
+
+
+@functools.cache
+def _driver_version() -> int:
+    version: int = check(cu.cuDriverGetVersion())
+    return version
