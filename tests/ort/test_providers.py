@@ -1,0 +1,111 @@
+"""What providers and options mean here, where that differs from ONNX Runtime."""
+
+import sys
+
+import numpy as np
+import pytest
+
+import onnx2cudnn
+import onnx2cudnn.ort as ort
+from tests.ort.test_interface import BIAS, CPU, CUDA, X, adder
+from tests.support import has_gpu
+
+pytestmark = pytest.mark.filterwarnings("ignore:running on the CPU")
+
+
+def settings(**attributes):
+    options = ort.SessionOptions()
+    for name, value in attributes.items():
+        setattr(options, name, value)
+    return options
+
+
+@pytest.mark.parametrize(
+    ("provider", "options", "expected"),
+    [
+        (CUDA, {"cudnn_conv_algo_search": "HEURISTIC", "use_tf32": True}, "tf32 quick fastest"),
+        (CUDA, {"use_tf32": False}, "fp32 quick fastest"),
+        (CUDA, {"precision": "bf16", "tune": "off", "prefer": "cudnn"}, "bf16 off cudnn"),
+        ("TensorrtExecutionProvider", {"trt_fp16_enable": 1}, "fp16 quick fastest"),
+        ("TensorrtExecutionProvider", {"trt_bf16_enable": "True"}, "bf16 quick fastest"),
+    ],
+)
+def test_provider_options_reach_the_session(provider, options, expected):
+    for arguments in ([(provider, options), CPU], None), ([provider, CPU], [options, {}]):
+        session = ort.InferenceSession(adder(), None, *arguments)
+        chosen = session._session._options
+        assert f"{chosen.precision} {chosen.tune} {chosen.prefer}" == expected
+        assert session.get_providers() == ort.get_available_providers()
+
+
+def test_deterministic_compute_does_not_tune():
+    session = ort.InferenceSession(adder(), settings(use_deterministic_compute=True))
+    assert session._session._options.tune == "off"
+    assert session.get_providers() == ort.get_available_providers()
+
+
+def test_what_is_left_undone_is_said():
+    with pytest.warns(UserWarning, match="no option 'precison'") as caught:
+        ort.InferenceSession(adder(), providers=[(CUDA, {"precison": "fp16"})])
+    assert caught[0].filename == __file__
+    with pytest.warns(UserWarning, match="no argument 'provider'"):
+        ort.InferenceSession(adder(), provider=[CPU])
+    for name, value in ("enable_profiling", True), ("optimized_model_filepath", "out.onnx"):
+        with pytest.warns(UserWarning, match=f"no file for {name}"):
+            ort.InferenceSession(adder(), settings(**{name: value}), [CPU])
+    with pytest.raises(onnx2cudnn.UnsupportedError, match="store them in the model"):
+        ort.SessionOptions().add_initializer("bias", ort.OrtValue.ortvalue_from_numpy(BIAS))
+
+
+@pytest.mark.parametrize("options", [{"precision": "fp8"}, {"user_compute_stream": "mine"}])
+def test_a_wrong_option_is_an_input_error(options):
+    with pytest.raises(onnx2cudnn.InputError, match=repr(*options.values())):
+        ort.InferenceSession(adder(), providers=[(CUDA, options)])
+
+
+def test_install_checks_its_options_before_it_changes_anything():
+    with pytest.raises(ort.InvalidArgument, match="'fp8'"):
+        ort.install(precision="fp8")
+    assert sys.modules["onnxruntime"].InferenceSession is not ort.InferenceSession
+
+
+@pytest.mark.skipif(has_gpu(), reason="needs a machine with no GPU")
+def test_asking_for_a_gpu_that_is_not_there():
+    with pytest.warns(RuntimeWarning, match="running on the CPU"):
+        assert ort.InferenceSession(adder(), providers=[CUDA]).get_providers() == [CPU]
+    strict = ort.SessionOptions()
+    strict.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    with pytest.raises(ort.EPFail):
+        ort.InferenceSession(adder(), strict, [CUDA])
+    with pytest.raises(onnx2cudnn.DeviceError):
+        ort.OrtValue.ortvalue_from_numpy(X, "cuda")
+
+
+@pytest.mark.gpu
+def test_a_device_id_past_the_last_gpu():
+    with pytest.raises(ort.EPFail, match="cuda:99"):
+        ort.InferenceSession(adder(), providers=[(CUDA, {"device_id": 99})])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("own_stream", [False, True])
+def test_pytorch_tensors_bound_by_address(own_stream):
+    torch = pytest.importorskip("torch")
+    stream = torch.cuda.Stream() if own_stream else torch.cuda.default_stream()
+    options = {"user_compute_stream": str(stream.cuda_stream)} if own_stream else {}
+    session = ort.InferenceSession(adder(), providers=[(CUDA, options)])
+    binding = session.io_binding()
+    with torch.cuda.stream(stream):
+        x, y = torch.zeros(2, 2, 3, device="cuda")
+        binding.bind_input("x", "cuda", 0, np.float32, x.shape, x.data_ptr())
+        binding.bind_output("y", "cuda", 0, np.float32, y.shape, y.data_ptr())
+        for step in range(20):
+            torch.cuda._sleep(2_000_000)  # a run that did not wait would read the last step's x
+            x.fill_(step)
+            session.run_with_iobinding(binding)
+            assert y.tolist() == [(step + BIAS).tolist()] * 2
+
+        (value,) = session.run_with_ort_values(["y"], {"x": ort.OrtValue.from_dlpack(y)})
+        taken = torch.from_dlpack(value)
+        assert taken.data_ptr() == value.data_ptr()
+        assert taken.tolist() == [(19 + 2 * BIAS).tolist()] * 2
