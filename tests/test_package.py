@@ -1,16 +1,20 @@
 """The package as users install it, and the README as they read it."""
 
+import importlib.util
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, has_gpu
 
 DIGITS, DIGIT = (ROOT / "models" / name for name in ("digits.onnx", "digit.npy"))
+THIS_CHECKOUT = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
 
 
 def call(*command, **options):
@@ -41,13 +45,53 @@ def test_installed_outside_the_checkout(source, tmp_path):
         site / "bin" / "onnx2cudnn", "run", DIGITS, "-i", DIGIT, **outside
     )
     assert "conv + add + relu" in call(site / "bin" / "onnx2cudnn", "report", DIGITS, **outside)
-    for pattern in ("py.typed", "*.cuh"):
+    for pattern in ("py.typed", "*.cuh", "*.html", "*.css", "*.js"):
         shipped, written = (
             {path.name for path in (base / "onnx2cudnn").rglob(pattern)} for base in (site, ROOT)
         )
         assert shipped == written
 
 
-def test_the_python_in_the_readme_runs():
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    assert call(sys.executable, "-c", code, cwd=ROOT).startswith("8\n")
+def readme_blocks(language):
+    text = (ROOT / "README.md").read_text()
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
+@pytest.fixture
+def clone(tmp_path):
+    """Stands for the top of a clone, so that what the README writes is thrown away."""
+    for name in ("examples", "models"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    return tmp_path
+
+
+def test_the_commands_in_the_readme_run(clone):
+    """In order, as one may read what another wrote."""
+    lines = "".join(readme_blocks("sh")).replace("\\\n", "").splitlines()
+    run_by_ci = (ROOT / ".ci" / "run").read_text().splitlines()
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    prelude = f'python() {{ {shlex.quote(sys.executable)} "$@"; }}; onnx2cudnn() {{ python -m onnx2cudnn "$@"; }}'
+    printed = ""
+    for line in lines:
+        match shlex.split(line, comments=True):
+            case ["pip", "install", package]:  # tools/sample.sh makes a real install
+                assert set(re.fullmatch(r"\.\[(.+)\]", package)[1].split(",")) <= extras.keys()
+            case [script] if script in run_by_ci:
+                assert os.access(ROOT / script, os.X_OK)
+            case _:
+                printed += call("bash", "-euc", f"{prelude}; {line}", cwd=clone, env=THIS_CHECKOUT)
+    assert "top 5 at [8, " in printed
+
+
+@pytest.mark.parametrize("position", range(len(readme_blocks("python"))))
+def test_the_python_in_the_readme_runs(position, clone):
+    code = readme_blocks("python")[position]
+    if re.search(r"cuda|CUDA", code) and not has_gpu():
+        pytest.skip("needs a GPU")
+    for package in re.findall(r"^(?:import|from) (\w+)", code, re.MULTILINE):
+        if not importlib.util.find_spec(package):
+            pytest.skip(f"needs {package}")
+    printed = call(sys.executable, "-c", code, cwd=clone, env=THIS_CHECKOUT)
+    assert position > 0 or printed.startswith("8\n")
