@@ -12,6 +12,7 @@ import warnings
 import weakref
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -19,9 +20,10 @@ import numpy as np
 from onnx2cudnn import _compiled, _inputs
 from onnx2cudnn._backends.selection import Progress
 from onnx2cudnn._compiler import compile_graph
+from onnx2cudnn._device import nvtx
 from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._device.gpu import open_gpu
-from onnx2cudnn._errors import DeviceError, Error, InputError
+from onnx2cudnn._errors import DeviceError, Error, InputError, ModelError
 from onnx2cudnn._importer.files import ModelSource
 from onnx2cudnn._importer.loader import load_model
 from onnx2cudnn._importer.model import TensorInfo
@@ -32,6 +34,7 @@ from onnx2cudnn._ir.constants import (
 from onnx2cudnn._ir.types import (
     DTYPES,
     FLOAT32,
+    Shape,
     TensorType,
 )
 from onnx2cudnn._options import Options, Precision, Prefer, Tune
@@ -42,7 +45,9 @@ from onnx2cudnn._runtime.cpu import CpuExecutor
 from onnx2cudnn._runtime.exchange import Exchange, GpuExchange, tensors_in
 from onnx2cudnn._runtime.executor import Executor, Tensor
 from onnx2cudnn._runtime.gpu import GpuExecutor
-from onnx2cudnn._runtime.runner import Runner, Shortcut
+from onnx2cudnn._runtime.profile import Profiler
+from onnx2cudnn._runtime.program import Program
+from onnx2cudnn._runtime.runner import HostStep, Runner, Shortcut
 
 _MOST_SHORTCUTS = 64
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
@@ -68,6 +73,7 @@ class Session:
 
     __module__ = "onnx2cudnn"
 
+    @nvtx.ranged("open")
     def __init__(
         self,
         model: ModelSource,
@@ -94,7 +100,8 @@ class Session:
         self._accepted = {info.name: info for info in (*self._model.inputs, *self._model.defaulted)}
         self._required = {info.name for info in self._model.inputs if not info.optional}
         options = resolve_kept_nodes(options, self._model.main)
-        self._executor = executor = _open_executor(device, options, progress)
+        executor, why_cpu = _open_executor(device, options, progress)
+        self._executor = executor
         options = executor.options
         build = functools.partial(compile_graph, self._model.pool, options, executor)
         self._runner = Runner(self._model, executor, options, build)
@@ -105,6 +112,15 @@ class Session:
         self._shortcuts: dict[Hashable, Shortcut] = {}  # by the inputs' names and types
         self._state: Literal["open", "closed", "forked"] = "open"
         _sessions.add(self)
+
+        self._shapes = stored.shapes
+        self._prepared = [self._resolve_stored(shapes) for shapes in stored.shapes]
+        if notes := [*filter(None, (why_cpu, self._why_rebuilt(stored)))]:
+            warnings.warn("\n  ".join(notes), RuntimeWarning, stacklevel=2)
+        if isinstance(executor, GpuExecutor):
+            executor.saved.bundled = stored.choices
+            for shapes in stored.shapes:
+                self.prepare(shapes)
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -124,6 +140,7 @@ class Session:
             else "cpu"
         )
 
+    @nvtx.ranged("run")
     def run(
         self,
         inputs: Mapping[str, Any],
@@ -167,11 +184,43 @@ class Session:
 
     def prepare(self, shapes: Mapping[str, Sequence[int]] | None = None) -> None:
         """Builds and tunes for these input shapes now, so that no later run has to."""
-        self._plan(shapes, thorough=True)
+        resolved = self._resolve(shapes)
+        with self._in_use():
+            self._plan(resolved, thorough=True)
+            if resolved not in self._prepared:
+                self._prepared.append(resolved)
 
-    def report(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Report:
-        """What runs for these input shapes, and why. An open first dimension defaults to 1."""
-        return self._plan(shapes, thorough=False)
+    def report(
+        self, shapes: Mapping[str, Sequence[int]] | None = None, *, profile: bool = False
+    ) -> Report:
+        """What runs for these input shapes, and why. An open first dimension defaults to 1.
+
+        With `profile`, each partition is timed on the GPU and set against the card's roofline.
+        """
+        resolved, executor, measured = self._resolve(shapes), self._executor, {}
+        if profile and not isinstance(executor, GpuExecutor):
+            raise DeviceError("profiling needs a GPU, and this session is on the CPU")
+        with self._in_use():
+            parts = self._plan(resolved, thorough=profile)
+            if profile and isinstance(executor, GpuExecutor):
+                profiler, sample = Profiler(executor), _inputs.sample_inputs(self._model, resolved)
+                for program, inputs in self._runner.inputs_of_programs(sample).items():
+                    measured.update(profiler.measure(program, inputs))
+        return Report(parts, self._options.precision, executor.predicts, measured)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a compiled model: one file that a session opens with no tuning.
+
+        It is for the shapes that have been given to `prepare`, or else for the model's own.
+        """
+        if not self._prepared:
+            self.prepare()
+        model, folder, _ = self._origin.read()
+        with self._in_use():
+            executor = self._executor
+            choices = executor.saved.bundle() if isinstance(executor, GpuExecutor) else {}
+            settings = _compiled.Settings(self._options, [*self._prepared], self._target, choices)
+        _compiled.write(Path(path), model, folder, settings)
 
     def close(self) -> None:
         """Frees the session's memory and plans. Outputs stay valid."""
@@ -217,18 +266,34 @@ class Session:
                     self._exchange.abandon()
                     raise
 
-    def _plan(self, shapes: Mapping[str, Sequence[int]] | None, thorough: bool) -> Report:
-        resolved = _inputs.resolve_shapes(self._model, shapes or {})
+    @property
+    def _target(self) -> str:
+        return self._executor.saved.target if isinstance(self._executor, GpuExecutor) else "the CPU"
+
+    def _why_rebuilt(self, stored: _compiled.Settings) -> str | None:
+        if stored.target not in (None, self._target):
+            return f"the model was compiled for {stored.target}, and is rebuilt for {self._target}"
+        if stored.choices and stored.options != self._options:
+            return "the model was compiled with other options, and is rebuilt"
+        return None
+
+    def _resolve(self, shapes: Mapping[str, Sequence[int]] | None) -> dict[str, Shape]:
+        return _inputs.resolve_shapes(self._model, shapes or next(iter(self._shapes), {}))
+
+    def _resolve_stored(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+        try:
+            return _inputs.resolve_shapes(self._model, shapes)
+        except InputError as error:
+            raise ModelError(f"the compiled model is damaged: {error}") from None
+
+    def _plan(self, resolved: Mapping[str, Shape], thorough: bool) -> list[Program | HostStep]:
         types: dict[str, Signature] = {}
         for name, shape in resolved.items():
             info = self._accepted[name]
             tensor = TensorType(FLOAT32 if info.dtype is None else info.dtype, shape)
             types[name] = (tensor,) if info.kind == "sequence" else tensor
-        with self._in_use():
-            parts = self._runner.plan(
-                types, lambda: _inputs.sample_inputs(self._model, resolved), thorough
-            )
-        return Report(parts, self._options.precision, self._executor.predicts)
+        sample = functools.partial(_inputs.sample_inputs, self._model, resolved)
+        return self._runner.plan(types, sample, thorough)
 
     def _run(
         self, inputs: Mapping[str, Any], outputs: Mapping[str, Any] | None, on_device: bool
@@ -358,9 +423,12 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
-def _open_executor(device: str, options: Options, progress: Progress | None) -> Executor:
+def _open_executor(
+    device: str, options: Options, progress: Progress | None
+) -> tuple[Executor, str | None]:
+    """Also says why, where the CPU stands in for a GPU."""
     if device == "cpu":
-        return CpuExecutor(options)
+        return CpuExecutor(options), None
     if not (named := re.fullmatch(r"auto|cuda(?::(\d{1,4}))?", str(device))):
         raise InputError(f"device is {device!r}; choose from 'auto', 'cuda', 'cuda:N', 'cpu'")
     try:
@@ -370,8 +438,7 @@ def _open_executor(device: str, options: Options, progress: Progress | None) -> 
     except DeviceError as error:
         if device != "auto":
             raise DeviceError(f"{error}\n  or run without a GPU, with device 'cpu'") from None
-        warnings.warn(f"running on the CPU, slowly: {error}", RuntimeWarning, stacklevel=3)
-        return CpuExecutor(options)
+        return CpuExecutor(options), f"running on the CPU, slowly: {error}"
     if options.precision == "bf16" and gpu.architecture < 80:
         raise DeviceError(f"{gpu.name} has no bfloat16; use precision 'fp16'")
-    return executor
+    return executor, None

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
+import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
+from weakref import WeakValueDictionary
 
 from onnx2cudnn import __version__, _cache
 from onnx2cudnn._backends import cublas
@@ -14,6 +16,7 @@ from onnx2cudnn._backends.base import EFFORTS, Backend, BackendName, Declined, P
 from onnx2cudnn._backends.ways import Way, rank
 from onnx2cudnn._device.gpu import Gpu
 from onnx2cudnn._device.kernel import nvrtc_version
+from onnx2cudnn._errors import DeviceError
 from onnx2cudnn._options import Options
 from onnx2cudnn._partition.partition import Partition
 from onnx2cudnn.cudnn import _library
@@ -48,37 +51,74 @@ class Choice:
 
 
 class SavedChoices:
-    """Keyed by the partition, the options, the kind of GPU and every library's version."""
+    """Keyed by the partition, the options, and `target`: the kind of GPU and the libraries.
+
+    They come from `bundled`, which a compiled model fills, or else from the cache on disk.
+    """
 
     def __init__(self, gpu: Gpu, options: Options, backends: Mapping[BackendName, Backend]) -> None:
         self._options, self._backends = options, backends
-        versions = __version__, _library.version(), cublas.version(), nvrtc_version()
-        self._context = (
-            f"choice {versions} {gpu.name} {gpu.attribute('MULTIPROCESSOR_COUNT')} {options}"
+        self.target = (
+            f"{gpu.name} ({gpu.attribute('MULTIPROCESSOR_COUNT')} SMs), onnx2cudnn {__version__}, "
+            f"cuDNN {_library.version()}, cuBLASLt {cublas.version()}, NVRTC {nvrtc_version()}"
         )
+        self.bundled: Mapping[str, Any] = {}
+        self._in_use: WeakValueDictionary[str, Choice] = WeakValueDictionary()
 
     def _key(self, partition: Partition) -> str:
-        return f"{self._context} {partition.signature!r}"
+        text = f"choice {self.target} {self._options} {partition.signature!r}"
+        return hashlib.sha256(text.encode()).hexdigest()
 
     def store(self, partition: Partition, choice: Choice) -> None:
-        with suppress(_library.StatusError):  # not every engine can be written down
-            recipes = [plan.recipe() for plan in choice.plans if plan]
-            entry = [dataclasses.astuple(choice.way), choice.why_not_cudnn, recipes]
-            _cache.store(self._key(partition), json.dumps(entry).encode())
+        self._in_use[key := self._key(partition)] = choice
+        if entry := written(choice):
+            _cache.store(key, json.dumps(entry).encode())
 
     def load(self, partition: Partition) -> Choice | None:
-        if not (content := _cache.load(self._key(partition))):
-            return None
-        fields, why, recipes = json.loads(content)
-        way, effort = Way(*fields), EFFORTS[self._options.tune]
-        if way not in rank(partition, self._options).ways:
-            return None
-        try:
-            pieces = zip(way.pieces(partition), recipes, strict=True)
-            return Choice(
-                way,
-                why,
-                [self._backends[name].restore(p, effort, recipe) for (p, name), recipe in pieces],
-            )
-        except (Declined, LookupError):
-            return None
+        key, context = self._key(partition), (partition, self._options, self._backends)
+        choice = restored(self.bundled[key], *context) if key in self.bundled else None
+        if not choice and (content := _cache.load(key)):
+            choice = restored(json.loads(content), *context)
+        if choice:
+            self._in_use[key] = choice
+        return choice
+
+    def bundle(self) -> dict[str, Any]:
+        """Every choice in use, as JSON data."""
+        entries = {key: written(self._in_use[key]) for key in sorted(self._in_use)}
+        return {key: entry for key, entry in entries.items() if entry}
+
+
+def written(choice: Choice) -> dict[str, Any] | None:
+    """None for the engines that cuDNN cannot write down."""
+    with suppress(_library.StatusError):
+        plans = [{"engine": plan.engine, "recipe": plan.recipe()} for plan in choice.plans if plan]
+        return {"way": repr(choice.way), "reason": choice.why_not_cudnn, "plans": plans}
+    return None
+
+
+def restored(
+    entry: Any, partition: Partition, options: Options, backends: Mapping[BackendName, Backend]
+) -> Choice | None:
+    """None unless today's code offers the same way, and makes the same engines from the recipes.
+
+    Other code may have written the entry, and a recipe may be no more than a place in a list.
+    """
+    try:
+        way = {repr(way): way for way in rank(partition, options).ways}[entry["way"]]
+        plans = []
+        for (piece, name), stored in zip(way.pieces(partition), entry["plans"], strict=True):
+            plans.append(backends[name].restore(piece, EFFORTS[options.tune], stored["recipe"]))
+            if plans[-1].engine != stored["engine"]:
+                return None
+        return Choice(way, str(entry["reason"]), plans)
+    except (
+        Declined,
+        DeviceError,
+        AttributeError,
+        LookupError,
+        OverflowError,
+        TypeError,
+        ValueError,
+    ):
+        return None

@@ -8,6 +8,7 @@ import click
 from onnx2cudnn import __version__
 from onnx2cudnn._cli.bench import bench
 from onnx2cudnn._cli.common import notice
+from onnx2cudnn._cli.compile import compile_model
 from onnx2cudnn._cli.doctor import doctor
 from onnx2cudnn._cli.report import report
 from onnx2cudnn._cli.run import run
@@ -27,7 +28,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[run, report, bench, doctor],
+    commands=[run, report, bench, compile_model, doctor],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__)

@@ -12,6 +12,7 @@ from onnx2cudnn._cli import common
 from onnx2cudnn._report.text import format_bytes
 
 _WARM_UP_RUNS = 3
+_MEASURES = "seconds", "flops", "bytes", "floor_seconds"
 
 
 @click.command()
@@ -19,11 +20,13 @@ _WARM_UP_RUNS = 3
 @click.option(
     "--runs", type=click.IntRange(1), help="How many runs to time.  [default: a second's worth]"
 )
+@click.option("--profile", is_flag=True, help="Time each partition against the roofline.")
 @common.model_options
 def bench(
     model: str,
     files: tuple[str, ...],
     runs: int | None,
+    profile: bool,
     shapes: dict[str, tuple[int, ...]],
     as_json: bool,
     **options: Any,
@@ -33,7 +36,8 @@ def bench(
 
     start = time.perf_counter()
     with common.open_session(model, **options) as session:
-        inputs = tensors.gather_inputs(session._model, files, shapes)
+        stored = {} if files else next(iter(session._shapes), {})
+        inputs = tensors.gather_inputs(session._model, files, shapes or stored)
         session.run(inputs)
         result: dict[str, Any] = {
             "device": common.describe_device(session),
@@ -45,7 +49,12 @@ def bench(
             resident = session._to_device(inputs)
             result["device_inputs"] = _measure(lambda: session.run(resident), runs)
         fed = {name: (x[0] if isinstance(x, list) else x).shape for name, x in inputs.items()}
-        result["memory"] = session.report(fed).to_dict()["memory"]
+        report = session.report(fed, profile=profile).to_dict()
+    result["memory"] = report["memory"]
+    if profile:
+        timed = [entry for entry in report["partitions"] if "seconds" in entry]
+        totals = {key: sum(entry[key] for entry in timed) for key in _MEASURES}
+        result["profile"] = {**totals, "partitions": timed}
     if as_json:
         common.print_json(result)
         return
@@ -60,6 +69,24 @@ def bench(
         format_bytes(result["memory"][f"{name}_bytes"]) for name in ("weights", "arena")
     )
     click.echo(f"memory         weights {weights}, arena {arena}")
+    if profile:
+        click.echo("\n" + _profile_table(result["profile"]))
+
+
+def _profile_table(profile: dict[str, Any]) -> str:
+    def figures(entry: dict[str, Any]) -> str:
+        seconds, flops, nbytes, floor = (entry[key] for key in _MEASURES)
+        return (
+            f"{seconds * 1e6:9.1f} {floor * 1e6:9.1f} {seconds / floor if floor else 0:8.1f} "
+            f"{flops / 1e9:9.3f} {nbytes / 1e6:9.2f}"
+        )
+
+    lines = ["   id   time us  floor us  x floor     GFLOP        MB  backend  ops and result"]
+    lines += [
+        f"{x['id']:5} {figures(x)}  {x['backend']:7}  {'+'.join(x['ops'])} {x['shape']}"
+        for x in profile["partitions"]
+    ]
+    return "\n".join([*lines, f"total {figures(profile)}"])
 
 
 def _measure(run: Callable[[], object], runs: int | None) -> dict[str, Any]:

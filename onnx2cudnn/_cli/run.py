@@ -37,7 +37,8 @@ def run(
     from onnx2cudnn._cli import tensors
 
     with common.open_session(model, **options) as session:
-        inputs = tensors.gather_inputs(session._model, files, shapes)
+        stored = {} if files else next(iter(session._shapes), {})
+        inputs = tensors.gather_inputs(session._model, files, shapes or stored)
         start = time.perf_counter()
         outputs = tensors.flattened(session.run(inputs))
         seconds = time.perf_counter() - start

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
+from onnx2cudnn._device import nvtx
 from onnx2cudnn._device.driver import check, cu, device_count
 from onnx2cudnn._errors import DeviceError
 
@@ -126,6 +127,7 @@ class Stream(Resource):
             check(cu.cuEventRecord(self._followed.handle, other_handle))
             self._followed.hold_back(self.handle)
 
+    @nvtx.ranged("capture")
     def capture(self, launches: Iterable[Launch]) -> CapturedGraph:
         """Records `launches` as a CUDA graph, and runs none of them."""
         # Relaxed, so that another thread or a finaliser may allocate and free meanwhile.

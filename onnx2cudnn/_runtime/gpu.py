@@ -11,7 +11,7 @@ import numpy as np
 
 from onnx2cudnn._backends.choice import Step
 from onnx2cudnn._backends.selection import Progress, Selector
-from onnx2cudnn._device import memory
+from onnx2cudnn._device import memory, nvtx
 from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._device.gpu import CapturedGraph, Event, Gpu, Launch, Stream
 from onnx2cudnn._device.memory import DeviceMemory, MemoryPool
@@ -44,6 +44,7 @@ class GpuExecutor:
         self.options = options
         with gpu:
             self._selector = Selector(self.stream, options)
+        self.saved = self._selector._saved
         self.weights: WeightStore[DeviceMemory] = WeightStore(
             functools.partial(memory.upload, self.stream)
         )
@@ -59,6 +60,7 @@ class GpuExecutor:
     def __exit__(self, *_: object) -> None:
         self.gpu.__exit__()
 
+    @nvtx.ranged("select plans")
     def select(self, partitions: Sequence[Partition], hurried: bool) -> list[Step]:
         return self._selector.select(partitions, hurried, self._progress)
 
@@ -186,12 +188,15 @@ class _GpuExecutable:
 
     def launches(self) -> list[Launch]:
         """One for each step."""
-        if self._launches is None:
-            self._executor.weights.prepare(self._program.weights())
-            self._base = self._executor.arena(self._program.arena_bytes)
-            self._inputs = [self._address(x, {}) for x in self._program.inputs]
-            self._outputs = [self._address(y, {}) for y in self._program.outputs]
-            self._launches = [self._bind(step, {}) for step in self._program.steps]
+        return self._bind_all() if self._launches is None else self._launches
+
+    @nvtx.ranged("upload and bind")
+    def _bind_all(self) -> list[Launch]:
+        self._executor.weights.prepare(self._program.weights())
+        self._base = self._executor.arena(self._program.arena_bytes)
+        self._inputs = [self._address(x, {}) for x in self._program.inputs]
+        self._outputs = [self._address(y, {}) for y in self._program.outputs]
+        self._launches = [self._bind(step, {}) for step in self._program.steps]
         return self._launches
 
     def _address(self, x: Value, outside: Mapping[Value, int], layout: Layout | None = None) -> int:
@@ -207,7 +212,11 @@ class _GpuExecutable:
             self._address(x, outside, restaged.get(i))
             for i, x in enumerate(step.partition.operands)
         ]
-        return step.plan.bind(addresses, self._base + self._program.offsets.get(step, 0))
+        launch = step.plan.bind(addresses, self._base + self._program.offsets.get(step, 0))
+        if nvtx.ENABLED:
+            node = step.partition.anchor or step.partition.nodes[0]
+            return nvtx.ranged(" ".join((node.op.name, *node.origins[:1])))(launch)
+        return launch
 
     def run(self, inputs: Sequence[Tensor], to_host: bool) -> Sequence[Tensor]:
         executor = self._executor

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
+from onnx2cudnn._device import nvtx
 from onnx2cudnn._errors import ModelError
 from onnx2cudnn._importer.model import Block, Model, OnnxNode
 from onnx2cudnn._importer.tracer import Answers, Draw, Incoming, Place, Segment, Signature, Tracer
@@ -75,6 +76,7 @@ class Runner:
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
         self._runs: dict[Hashable, int] = {}  # by the place in the model where a segment starts
         self._observed: dict[Program | HostStep, None] | None = None
+        self._fed: dict[Program, Sequence[Tensor]] | None = None
         self._thorough = False
         # Untuned results must not depend on the shapes that came before, so all are built alike.
         fixed = all(
@@ -95,6 +97,8 @@ class Runner:
             if segment.graph.outputs:
                 inputs = cast(list[Tensor], [_find(source, live, ()) for source in segment.sources])
                 results = entry.executable.run(inputs, to_host and finished)
+                if self._fed is not None:
+                    self._fed.setdefault(entry.program, inputs)
             asked = {
                 ordinal: _find(place, live, results) for ordinal, place in segment.questions.items()
             }
@@ -163,6 +167,16 @@ class Runner:
         finally:
             self._observed, self._thorough = None, False
 
+    def inputs_of_programs(self, live: dict[str, Datum]) -> dict[Program, Sequence[Tensor]]:
+        """Runs the model, and gives what each program was first fed."""
+        self._fed = {}
+        try:
+            self.run(self._model.main, live)
+            self.executor.finish()
+            return self._fed
+        finally:
+            self._fed = None
+
     def clear(self) -> None:
         self._entries.clear()
 
@@ -193,7 +207,8 @@ class Runner:
             if hurried is None:
                 hurried = runs > 0 and not self._thorough and not self.executor.predicts
             with _collector_paused():
-                segment = Tracer(self._model.pool).trace(block, position, live, answers)
+                trace = nvtx.ranged("trace")(Tracer(self._model.pool).trace)
+                segment = trace(block, position, live, answers)
                 entry = self._entries[key] = self._compile(segment, hurried)
             if len(self._entries) > _CACHED_PROGRAMS:
                 self._entries.popitem(last=False)
@@ -204,6 +219,7 @@ class Runner:
         entry.recent_runs.append(run)
         return len(entry.recent_runs) == _RETURNS and run - entry.recent_runs[0] < _RECENT_RUNS
 
+    @nvtx.ranged("compile")
     def _compile(self, segment: Segment, hurried: bool) -> _Entry:
         program = self._build(segment.graph, hurried)
         provisional = hurried and self._always_hurried is None

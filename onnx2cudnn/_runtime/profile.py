@@ -1,0 +1,179 @@
+"""Times each step where it stands in its program, and sets that against the card's roofline."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import statistics
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+
+from onnx2cudnn._backends.base import Effort
+from onnx2cudnn._backends.choice import Step
+from onnx2cudnn._backends.cublas import CublasBackend
+from onnx2cudnn._backends.timing import Stopwatch
+from onnx2cudnn._device import memory
+from onnx2cudnn._device.gpu import Launch
+from onnx2cudnn._device.memory import DeviceMemory
+from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.constants import Constant
+from onnx2cudnn._ir.graph import Node, Value
+from onnx2cudnn._ir.layout import Layout
+from onnx2cudnn._ir.types import FLOAT32, FLOATS, DType, TensorType
+from onnx2cudnn._partition.partition import Partition
+from onnx2cudnn._runtime.executor import Tensor
+from onnx2cudnn._runtime.gpu import GpuExecutor
+from onnx2cudnn._runtime.program import Program
+
+_WINDOW, _RUN_UP = 8, 2  # steps
+_BUDGET_SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 2.0, 3, 15
+_HEAD_START_SECONDS = 2e-4  # of queued work, so that the device never waits for the host
+_COPIED_BYTES = 512 << 20
+_PRODUCT = 8192, 4096, 4096
+
+
+def count_flops(partition: Partition) -> int:
+    """Two for each multiply-add of a product. All else is bound by memory, and counts as none."""
+    if not (node := partition.anchor):
+        return 0
+    shapes, results = [x.shape for x in node.inputs], node.output.size
+    match node.op:
+        case ops.MatMul():
+            return 2 * results * shapes[0][-1]
+        case ops.Conv():
+            return 2 * results * math.prod(shapes[1][1:])
+        case ops.ConvTranspose():
+            return 2 * node.inputs[0].size * math.prod(shapes[1][1:])
+        case ops.Attention(causal=causal):
+            (batch, heads, queries, width), (*_, keys, values) = shapes[0], shapes[2]
+            pairs = sum(min(i + 1, keys) for i in range(queries)) if causal else queries * keys
+            return 2 * batch * heads * pairs * (width + values)
+        case ops.Recurrent(lengths=lengths):
+            return 2 * sum(lengths) * node.inputs[1].size
+    return 0
+
+
+def count_bytes(partition: Partition) -> int:
+    """Each operand's distinct elements, once. A gather reads no more of a table than it gives."""
+    elements = {
+        x: math.prod(size for size, stride in zip(x.shape, x.layout.strides, strict=True) if stride)
+        for x in partition.operands
+    }
+    node = partition.anchor
+    if node and isinstance(node.op, ops.Gather | ops.GatherElements):
+        if (table := node.inputs[0]) in elements:
+            elements[table] = min(elements[table], node.output.size)
+    return sum(count * x.layout.dtype.itemsize for x, count in elements.items())
+
+
+def product_partition(dtype: DType) -> Partition:
+    rows, depth, columns = _PRODUCT
+    a, b = (Value(TensorType(dtype, shape)) for shape in ((rows, depth), (depth, columns)))
+    node = Node(ops.MatMul(), (a, b))
+    for x in (a, b, node.output):
+        x.layout = Layout.dense(dtype, x.shape)
+    return Partition((node,), node.outputs, "")
+
+
+class Profiler:
+    def __init__(self, executor: GpuExecutor) -> None:
+        self._executor, self._stream = executor, executor.stream
+        self._flop_rates: dict[DType, float] = {}
+
+    def measure(self, program: Program, inputs: Sequence[Tensor]) -> dict[Step, dict[str, float]]:
+        measured = {}
+        for step, seconds in zip(program.steps, self._time_steps(program, inputs), strict=True):
+            flops, nbytes = count_flops(step.partition), count_bytes(step.partition)
+            computing = flops and flops / self._flop_rate(_arithmetic(step.partition))
+            measured[step] = {
+                "seconds": seconds,
+                "flops": flops,
+                "bytes": nbytes,
+                "floor_seconds": max(computing, nbytes / self._byte_rate),
+            }
+        return measured
+
+    def _time_steps(self, program: Program, inputs: Sequence[Tensor]) -> list[float]:
+        """A step's time is what it adds to a CUDA graph of the few steps before it.
+
+        Everything earlier runs first, untimed, so that caches and data are as in a real run. Events
+        between the steps would keep them from overlapping, and whole prefixes are too noisy.
+        """
+        executor, stream = self._executor, self._stream
+        resident = [executor.stack([x]) for x in inputs]
+        steps = executor.load(program, capture=False).launches()
+        base = executor.arena(program.arena_bytes)
+
+        def feed() -> None:
+            memory.fill(stream, base, 0, 1)  # so that no graph is empty
+            for x, tensor in zip(program.inputs, resident, strict=True):
+                executor.write(base + program.offset(x), tensor)
+
+        launches: list[Launch] = [feed, *steps]
+        for launch in launches:
+            launch()
+        times: list[float] = []
+        with closing(stream.capture(launches)) as whole:
+            total = min(stream.time(whole) for _ in range(_FEWEST_ROUNDS))
+            affordable = int(_BUDGET_SECONDS / (total * len(launches)))
+            rounds = min(max(affordable, _FEWEST_ROUNDS), _MOST_ROUNDS)
+            for first in range(1, len(launches), _WINDOW):
+                start = max(first - _RUN_UP, 0)
+                shortfall = max(_HEAD_START_SECONDS - sum(times[: max(start - 1, 0)]), 0)
+                with ExitStack() as graphs:
+                    before: list[Launch] = [whole] * math.ceil(shortfall / total)
+                    if start:
+                        before.append(
+                            graphs.enter_context(closing(stream.capture(launches[:start])))
+                        )
+                    windows = [
+                        graphs.enter_context(closing(stream.capture(launches[start:end])))
+                        for end in range(first, min(first + _WINDOW, len(launches)) + 1)
+                    ]
+                    times += self._increments(before, windows, rounds)
+        executor.finish()
+        return times
+
+    def _increments(
+        self, before: Sequence[Launch], windows: Sequence[Launch], rounds: int
+    ) -> list[float]:
+        def timed(window: Launch) -> float:
+            for launch in before:
+                launch()
+            return self._stream.time(window)
+
+        samples = [[*map(timed, windows)] for _ in range(1 + rounds)][1:]  # the first warms up
+        medians = [*map(statistics.median, zip(*samples, strict=True))]
+        return [max(longer - shorter, 0.0) for shorter, longer in itertools.pairwise(medians)]
+
+    @functools.cached_property
+    def _byte_rate(self) -> float:
+        """Bytes read and written each second, by a copy far larger than the cache."""
+        half = _COPIED_BYTES // 2
+        with closing(DeviceMemory(self._stream.gpu, _COPIED_BYTES)) as scratch:
+            start = scratch.address
+            copy = functools.partial(memory.copy, self._stream, start + half, start, half)
+
+            def timed() -> float:
+                copy()  # a head start
+                return self._stream.time(copy)
+
+            return _COPIED_BYTES / min(timed() for _ in range(_MOST_ROUNDS))
+
+    def _flop_rate(self, dtype: DType) -> float:
+        """That of a large cuBLASLt product of random numbers."""
+        if dtype not in self._flop_rates:
+            product, stream = product_partition(dtype), self._stream
+            library = CublasBackend(stream, self._executor.options)
+            with closing(library), closing(Stopwatch(stream)) as stopwatch:
+                seconds = min(stopwatch.time(product, library.build(product, Effort(3, 0))))
+            self._flop_rates[dtype] = count_flops(product) / seconds
+        return self._flop_rates[dtype]
+
+
+def _arithmetic(partition: Partition) -> DType:
+    """The type in which a partition's product multiplies."""
+    assert partition.anchor
+    stored = (x.layout.dtype for x in partition.anchor.inputs if not isinstance(x, Constant))
+    return next((dtype for dtype in stored if dtype in FLOATS), FLOAT32)

@@ -1,0 +1,112 @@
+"""Sessions under load, interrupts and forks."""
+
+import gc
+import inspect
+import itertools
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+from onnx2cudnn import Session
+from tests.support import ROOT, assert_close, onnxruntime_session, parse
+
+
+def python(*arguments, **environment):
+    environment = os.environ | {"PYTHONPATH": str(ROOT)} | environment
+    done = subprocess.run(
+        [sys.executable, *arguments],
+        capture_output=True,
+        text=True,
+        cwd=ROOT,
+        env=environment,
+        timeout=100,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_a_little_stress(device):
+    printed = python(
+        "tools/stress.py", "--device", device, "--runs=400", "--cycles=3", "--no-pytorch"
+    )
+    assert printed.count(": 0 wrong") == 3
+
+
+@contextmanager
+def interrupted_at_call(number):
+    """Raises KeyboardInterrupt on that call of one of our functions. Gives what was raised."""
+    calls, raised, tracer = itertools.count(), [], sys.gettrace()
+
+    def trace(frame, *_):
+        code = frame.f_code
+        if (
+            f"{os.sep}onnx2cudnn{os.sep}" in code.co_filename
+            and not code.co_flags & inspect.CO_GENERATOR
+        ):
+            if next(calls) >= number and not in_finaliser(frame):
+                raise KeyboardInterrupt
+
+    def in_finaliser(frame):  # where Python would swallow it
+        return frame is not None and (
+            frame.f_code.co_name == "__del__" or in_finaliser(frame.f_back)
+        )
+
+    sys.settrace(trace)
+    try:
+        yield raised
+    except KeyboardInterrupt as interrupt:
+        raised.append(interrupt.with_traceback(None))
+    finally:
+        sys.settrace(tracer)
+        gc.enable()
+
+
+@pytest.mark.parametrize("earlier_runs", [0, 1, 4], ids=["building", "capturing", "running"])
+def test_an_interrupt_leaves_the_session_usable(device, earlier_runs):
+    model = parse("float[4,8] x", "m = MatMul(x, w) y = Softmax(m)", weights="float[8,8] w")
+    xs = np.random.default_rng(0).standard_normal((2, 4, 8), np.float32)
+    (expected,) = onnxruntime_session(model).run(None, {"x": xs[1]})
+    number = 0
+    while True:
+        with Session(model, device=device, precision="fp32", tune="off") as session:
+            for _ in range(earlier_runs):
+                session.run({"x": xs[0]})
+            with interrupted_at_call(number) as raised:
+                session.run({"x": xs[0]})
+            for _ in range(3):
+                assert_close(session.run({"x": xs[1]})["y"], expected, 1e-5)
+        if not raised:
+            break
+        number += 1 + number // 4
+    assert number > 8
+
+
+FORK = """
+import os, sys, numpy, onnx2cudnn
+session = onnx2cudnn.Session("models/digits.onnx", device=sys.argv[1], tune="off")
+def read():
+    try:
+        print(session.run({"image": numpy.load("models/digit.npy")})["logits"].argmax(), flush=True)
+    except onnx2cudnn.DeviceError as error:
+        print(error, flush=True)
+read()
+session._lock.acquire()  # as if another thread were in a run
+if child := os.fork():
+    session._lock.release()
+    print(os.waitpid(child, 0)[1], flush=True)
+read()
+session.close()
+"""
+
+
+def test_use_after_a_fork(device):
+    in_child = (
+        "8"
+        if device == "cpu"
+        else "a GPU session does not survive a fork; use the 'spawn' start method"
+    )
+    assert python("-c", FORK, device).splitlines() == ["8", in_child, "0", "8"]
