@@ -12,6 +12,7 @@ from onnx2cudnn._cli.compile import compile_model
 from onnx2cudnn._cli.doctor import doctor
 from onnx2cudnn._cli.report import report
 from onnx2cudnn._cli.run import run
+from onnx2cudnn._cli.verify import verify
 from onnx2cudnn._errors import Error
 
 
@@ -28,7 +29,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[run, report, bench, compile_model, doctor],
+    commands=[run, report, bench, verify, compile_model, doctor],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__)

@@ -108,7 +108,6 @@ def open_session(model: str, **options: Any) -> Iterator[Session]:
 
     from onnx2cudnn._session import Session
 
-    options = {name: value for name, value in options.items() if value is not None}
     columns = *Progress.get_default_columns()[:2], MofNCompleteColumn()
     bar = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
     task = bar.add_task("building plans")

@@ -47,6 +47,13 @@ class Report:
         return as_text(self.to_dict())
 
 
+def step_id(parts: Sequence[Program | HostStep], step: Step) -> int:
+    """The `id` that a report on `parts` gives to `step`."""
+    return [
+        s for part in parts for s in (part.steps if isinstance(part, Program) else [part])
+    ].index(step)
+
+
 def _entries(
     part: Program | HostStep, measured: Mapping[Step, Mapping[str, float]]
 ) -> Iterator[dict[str, Any]]:

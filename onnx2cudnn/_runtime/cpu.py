@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -83,6 +83,12 @@ class _CpuExecutable:
     program: Program
 
     def run(self, inputs: Sequence[Tensor], to_host: bool) -> Sequence[Tensor]:
+        for _ in self.steps(inputs):
+            pass
+        return [self.executor.view(self.program, y).copy() for y in self.program.outputs]
+
+    def steps(self, inputs: Sequence[Tensor]) -> Iterator[Step]:
+        """Pauses after each step."""
         view = functools.partial(self.executor.view, self.program)
         for x, array in zip(self.program.inputs, inputs, strict=True):
             view(x)[...] = array
@@ -95,4 +101,4 @@ class _CpuExecutable:
             with np.errstate(over="ignore", invalid="ignore"):
                 for y in step.partition.outputs:
                     view(y)[...] = computed[y]
-        return [view(y).copy() for y in self.program.outputs]
+            yield step

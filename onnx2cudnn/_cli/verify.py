@@ -1,0 +1,202 @@
+"""`onnx2cudnn verify`"""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from onnx2cudnn._cli import common
+from onnx2cudnn._errors import InputError
+from onnx2cudnn._report.text import printable
+
+if TYPE_CHECKING:
+    from onnx2cudnn._ir.types import Array
+    from onnx2cudnn._session import Session
+
+_FORMAT = 1
+_SYMPTOMS = {
+    "overflow": "its {stored_as} result is not finite, and the exact one peaks at {exact_peak:.3g}",
+    "drift": "its result has error {error:.2e}, and its inputs at most {input_error:.2e}",
+}
+_UNLOCATED = {
+    "elsewhere": [
+        "No partition drifts: an exact evaluation of the same program differs as well.",
+        "The reference may be for other inputs, or the model may draw random numbers, or magnify",
+        "float32's own rounding, as quantised models do. If not, it is a bug in onnx2cudnn.",
+    ],
+    "unsteady": [
+        "No partition drifts: run one step at a time, the model passes.",
+        "Unless it draws random numbers, that is a bug in onnx2cudnn.",
+    ],
+}
+
+
+def _check_tolerance(_: click.Context, __: click.Parameter, given: float | None) -> float | None:
+    if given is not None and not 0 <= given < float("inf"):
+        raise click.BadParameter(f"{given} is not a finite number, 0 or above")
+    return given
+
+
+@click.command()
+@common.input_option
+@click.option(
+    "-e",
+    "--expect",
+    multiple=True,
+    metavar="[NAME=]FILE",
+    help="A stored output to compare with, in the formats of -i.",
+)
+@click.option(
+    "--tolerance",
+    type=float,
+    callback=_check_tolerance,
+    help="The largest relative error that passes.  [default: by precision]",
+)
+@click.option("--no-suggest", is_flag=True, help="Do not search for options that mend a mismatch.")
+@common.model_options
+def verify(
+    model: str,
+    files: tuple[str, ...],
+    expect: tuple[str, ...],
+    tolerance: float | None,
+    no_suggest: bool,
+    shapes: dict[str, tuple[int, ...]],
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Compare MODEL's outputs with a reference, and find where they go wrong.
+
+    The reference is the stored outputs, else ONNX Runtime, else the CPU executor in fp32.
+    """
+    from rich.console import Console
+
+    from onnx2cudnn._cli import tensors
+    from onnx2cudnn._verify import comparison, shadow, verdict
+
+    with common.open_session(model, **options) as session:
+        inputs = session._accept(tensors.gather_inputs(session._model, files, shapes))
+        outputs = verdict.settled_outputs(session, inputs)
+        source, expected = _reference(model, session, inputs, expect)
+        precision = session._options.precision
+        if tolerance is None:
+            tolerance = comparison.default_tolerance(precision, outputs)
+        case = verdict.Case(model, session, inputs, expected, tolerance)
+        rows = verdict.compare(case, outputs)
+        passed, fault, suggestion = all(row["passed"] for row in rows), None, None
+        if not passed:
+            with Console(stderr=True).status("running step by step") as status:
+                trace = shadow.trace(session, inputs, tolerance)
+                fault = verdict.locate(case, trace)
+                if "partition" in fault and not no_suggest:
+                    suggestion = verdict.suggest(case, trace, status.update)
+    result = {
+        "format": _FORMAT,
+        "passed": passed,
+        "device": common.describe_device(session),
+        "precision": precision,
+        "reference": source,
+        "tolerance": tolerance,
+        "outputs": rows,
+        "fault": fault,
+        "suggestion": suggestion and suggestion | {"flags": _flags(suggestion)},
+    }
+    if as_json:
+        common.print_json(result)
+    else:
+        click.echo("\n".join(map(printable, _lines(result, searched=not no_suggest))))
+    click.get_current_context().exit(0 if passed else 1)
+
+
+def _reference(
+    model: str, session: Session, inputs: Mapping[str, Any], files: Sequence[str]
+) -> tuple[str, dict[str, Array]]:
+    from onnx2cudnn._inputs import flattened
+    from onnx2cudnn._verify import reference
+
+    if files:
+        return "stored outputs", _stored(session, files)
+    try:
+        source, outputs = reference.from_onnxruntime(model, inputs)
+    except reference.Unavailable as reason:
+        common.notice(f"{reason}\n  the CPU executor stands in, and shares any fault in import")
+        source, outputs = reference.from_cpu_executor(model, inputs)
+    return source, flattened(outputs)
+
+
+def _stored(session: Session, arguments: Sequence[str]) -> dict[str, Array]:
+    from onnx2cudnn._cli import tensors
+    from onnx2cudnn._ir.types import DTYPES
+
+    names = [info.name for info in session.outputs]
+    gives = f"the model gives {', '.join(map(repr, names))}"
+    stored: dict[str, Array] = {}
+    for argument in arguments:
+        name, _, path = ("", "", argument) if os.path.exists(argument) else argument.rpartition("=")
+        content = tensors.read_file(Path(path).expanduser())
+        if isinstance(content, dict) and name:
+            raise InputError(f"'{path}' names its own arrays; give it as -e {path}")
+        if not isinstance(content, dict) and not name and len(names) > 1:
+            raise InputError(f"name the output, as in -e NAME={path}; {gives}")
+        stored |= content if isinstance(content, dict) else {name or names[0]: content}
+    for name, array in stored.items():
+        if name not in names and name.rstrip("0123456789").removesuffix(".") not in names:
+            raise InputError(f"there is no output {name!r}; {gives}")
+        if array.dtype.newbyteorder("=") not in DTYPES:
+            raise InputError(f"the stored output {name!r} has type {array.dtype}; store numbers")
+    if not stored:
+        raise InputError(f"the stored outputs hold no array; {gives}")
+    if unchecked := [n for n in names if n not in stored and f"{n}.0" not in stored]:
+        common.notice(f"not checked, as nothing is stored for it: {', '.join(unchecked)}")
+    return stored
+
+
+def _flags(suggestion: Mapping[str, Any]) -> list[str]:
+    kept = (word for name in suggestion["keep_fp32"] for word in ("--keep-fp32", name))
+    return ["--precision", suggestion["precision"], *kept]
+
+
+def _quoted(word: str) -> str:
+    """For a shell, with no control character on the way through the terminal."""
+    if word.isprintable():
+        return shlex.quote(word)
+    return "$'" + printable(word.replace("\\", "\\\\").replace("'", "\\'")) + "'"
+
+
+def _lines(result: Mapping[str, Any], searched: bool) -> Iterator[str]:
+    yield "{precision} on {device}, against {reference}; tolerance {tolerance:g}".format(**result)
+    yield ""
+    width = max((len(printable(row["name"])) for row in result["outputs"]), default=0)
+    for row in result["outputs"]:
+        finding = row["problem"] or (
+            "error {error:.2e}, largest difference {largest_difference:.3g}; "
+            "passes with --tolerance {passing_tolerance:g}"
+        ).format(**{key: float("inf") if x is None else x for key, x in row.items()})
+        yield f"{'ok  ' if row['passed'] else 'FAIL'}  {printable(row['name']):{width}}  {finding}"
+    if not (fault := result["fault"]):
+        return
+    yield ""
+    if "partition" not in fault:
+        yield from _UNLOCATED[fault["kind"]]
+        return
+    yield from _fault_lines(fault)
+    if suggestion := result["suggestion"]:
+        yield ""
+        yield f"With these flags it was run again, and passed with error {suggestion['error']:.2e}:"
+        yield f"  {' '.join(map(_quoted, suggestion['flags']))}"
+    elif searched:
+        yield ""
+        yield "Neither --keep-fp32 nor --precision fp32 mends it."
+
+
+def _fault_lines(fault: Mapping[str, Any]) -> Iterator[str]:
+    partition = fault["partition"]
+    ops = " + ".join(partition["ops"])
+    yield f"First to {fault['kind']}: partition {partition['id']}, {ops} on {partition['backend']}"
+    yield f"  {_SYMPTOMS[fault['kind']].format(**fault)}"
+    for position, name in enumerate(partition["nodes"]):
+        yield f"  {'' if position else 'nodes:':6} {name}"

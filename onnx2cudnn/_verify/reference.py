@@ -1,0 +1,40 @@
+"""Where the right outputs come from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from onnx2cudnn import _compiled
+from onnx2cudnn._errors import Error
+from onnx2cudnn._session import Session
+
+
+class Unavailable(Error):
+    """ONNX Runtime is missing, or cannot run the model."""
+
+
+def from_onnxruntime(model: str, inputs: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Its name and the outputs. It runs the graph as written, on the CPU."""
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise Unavailable(f"ONNX Runtime does not load: {error}") from None
+
+    source: Any = _compiled.unpack(model)[0]
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 4
+    try:
+        source = source if isinstance(source, str) else source.SerializeToString()
+        session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+        results = session.run(None, dict(inputs))
+    except Exception as error:  # its errors share no base
+        raise Unavailable(f"ONNX Runtime cannot run the model: {error}".strip()) from None
+    names = (output.name for output in session.get_outputs())
+    return f"ONNX Runtime {onnxruntime.__version__}", dict(zip(names, results, strict=True))
+
+
+def from_cpu_executor(model: str, inputs: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    with Session(model, device="cpu", precision="fp32") as session:
+        return "the CPU executor in fp32", session.run(inputs)

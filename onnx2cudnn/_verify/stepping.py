@@ -1,0 +1,76 @@
+"""Runs a program one step at a time, on its device and in exact NumPy."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.constants import Constant, Weight
+from onnx2cudnn._ir.graph import Value
+from onnx2cudnn._ir.types import Array, TensorType, compute_dtype
+from onnx2cudnn._partition.partition import Partition
+from onnx2cudnn._runtime.cpu import CpuExecutor
+from onnx2cudnn._runtime.executor import Executor
+from onnx2cudnn._runtime.gpu import GpuExecutor
+from onnx2cudnn._runtime.program import Program
+
+
+def stored_results(
+    executor: Executor, program: Program, inputs: Sequence[Array]
+) -> Iterator[dict[Value, Array]]:
+    """What each step leaves in the arena, read back before the next one starts."""
+    if isinstance(executor, GpuExecutor):
+        return _on_gpu(executor, program, inputs)
+    assert isinstance(executor, CpuExecutor)
+    return _on_cpu(executor, program, inputs)
+
+
+def _on_cpu(
+    executor: CpuExecutor, program: Program, inputs: Sequence[Array]
+) -> Iterator[dict[Value, Array]]:
+    for step in executor.load(program, capture=False).steps(inputs):
+        yield {y: executor.view(program, y).copy() for y in step.partition.outputs}
+
+
+def _on_gpu(
+    executor: GpuExecutor, program: Program, inputs: Sequence[Array]
+) -> Iterator[dict[Value, Array]]:
+    launches = executor.load(program, capture=False).launches()
+    arena = executor.arena(program.arena_bytes)
+    for x, array in zip(program.inputs, inputs, strict=True):
+        executor.write(arena + program.offset(x), array)
+    for step, launch in zip(program.steps, launches, strict=True):
+        launch()
+        stored = step.partition.outputs
+        buffers = executor.read(
+            [(arena + program.offset(y), TensorType(y.layout.dtype, (y.size,))) for y in stored]
+        )
+        yield {y: unflattened(y, buffer) for y, buffer in zip(stored, buffers, strict=True)}
+
+
+def unflattened(y: Value, buffer: Array) -> Array:
+    """A stored value, from its elements in the order that they lie in memory."""
+    strides = [stride * buffer.itemsize for stride in y.layout.strides]
+    return np.ndarray(y.shape, buffer.dtype, buffer.view(np.uint8), 0, strides)
+
+
+def look_up(x: Value, known: Mapping[Value, Array]) -> Array:
+    """`x`, through any views of what is known. A weight comes as the model has it, unrounded."""
+    if x in known:
+        return known[x]
+    if isinstance(x, Constant | Weight):
+        return (x.constant if isinstance(x, Weight) else x).array
+    assert isinstance(x.op, ops.View)
+    return x.op.run([look_up(x.source, known)], [compute_dtype(x.dtype)])[0]
+
+
+def exact_results(partition: Partition, known: Mapping[Value, Array]) -> dict[Value, Array]:
+    """What `partition` gives with no narrow storage, no TF32 and no approximation."""
+    values = {x: look_up(x, known) for x in partition.inputs}
+    for node in partition.nodes:
+        operands = [look_up(x, values) for x in node.inputs]
+        results = node.op.run(operands, [compute_dtype(y.dtype) for y in node.outputs])
+        values.update(zip(node.outputs, results, strict=True))
+    return {y: values[y] for y in partition.outputs}
