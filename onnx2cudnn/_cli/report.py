@@ -1,23 +1,45 @@
 """`onnx2cudnn report`"""
 
 import warnings
+from pathlib import Path
 from typing import Any
 
 import click
 
 from onnx2cudnn._cli import common
+from onnx2cudnn._errors import Error
 
 
 @click.command()
+@click.option(
+    "--html",
+    "page",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Write a page with the graph and the arena, in place of the table.",
+)
 @common.model_options
-def report(model: str, shapes: dict[str, tuple[int, ...]], as_json: bool, **options: Any) -> None:
+def report(
+    model: str,
+    page: Path | None,
+    shapes: dict[str, tuple[int, ...]],
+    as_json: bool,
+    **options: Any,
+) -> None:
     """Show how MODEL is partitioned, and why each partition ends where it does."""
     from onnx2cudnn._cli import tensors
 
     warnings.filterwarnings("ignore", "running on the CPU")  # the report says that it predicts
     with common.open_session(model, **options) as session:
+        if page and page.exists() and page.samefile(model):
+            raise Error(f"'{page}' is the model itself; give --html another file")
         result = session.report(tensors.resolve_shapes(session._model, shapes))
+    if page:
+        try:
+            page.write_text(result.to_html(Path(model).name), "utf-8")
+        except OSError as error:
+            raise Error(f"cannot write '{page}': {error.strerror}") from None
+        common.notice(f"wrote '{page}'")
     if as_json:
         common.print_json(result.to_dict())
-    else:
+    elif not page:
         click.echo(result)

@@ -11,6 +11,7 @@ from onnx2cudnn._ir.layout import BUFFER_ALIGNMENT
 from onnx2cudnn._ir.types import (
     round_up,
 )
+from onnx2cudnn._report.html import as_html
 from onnx2cudnn._report.text import as_text
 from onnx2cudnn._runtime.program import Program
 from onnx2cudnn._runtime.runner import HostStep
@@ -19,7 +20,7 @@ _FORMAT = 1
 
 
 class Report:
-    """Prints as a table. `to_dict` gives the same in full, ready for JSON."""
+    """Prints as a table. `to_dict` gives the same in full, ready for JSON, and `to_html` a page."""
 
     __module__ = "onnx2cudnn"
 
@@ -42,6 +43,10 @@ class Report:
             "partitions": [{"id": number, **entry} for number, entry in enumerate(entries)],
             "memory": _memory([part for part in self._parts if isinstance(part, Program)]),
         }
+
+    def to_html(self, title: str = "Partition report") -> str:
+        """One page with the graph, the arena and any times. It needs no other file or network."""
+        return as_html(self.to_dict(), self._parts, title)
 
     def __str__(self) -> str:
         return as_text(self.to_dict())
