@@ -221,6 +221,19 @@ def test_an_overflow_that_does_no_harm_is_not_blamed(verify):
     assert (result["fault"]["kind"], result["suggestion"]["keep_fp32"]) == ("drift", ["B"])
 
 
+def test_only_some_values_of_an_output_overflow(verify):
+    model = parse("float[8,32] x", "a = MatMul(x, w) b = MatMul(a, w) y = Relu(b)", w=matrix(200))
+    result = verify(model, "--precision", "fp16")
+    assert result["outputs"][0]["problem"].endswith("of 256 values are not finite")
+    assert result["outputs"][0]["passing_tolerance"] is None
+    assert result["suggestion"]["keep_fp32"] == ["MatMul_1"]
+
+
+def test_a_mismatch_beside_infinities_that_belong(verify):
+    model = parse("float[8,32] x", "a = MatMul(x, w) r = Relu(a) y = Log(r)", w=matrix())
+    assert verify(model, "--precision", "fp16", "--tolerance", 1e-5)["fault"]["kind"] == "drift"
+
+
 def test_drift_that_changes_a_shape_is_located(verify):
     body = "a = MatMul(x, w) b = Add(a, offset) t = Transpose(b) p = MatMul(t, id) m = Greater(p, limit) y = NonZero(m)"
     model = parse(

@@ -44,11 +44,12 @@ class Reading:
 class Trace:
     parts: Sequence[Program | HostStep]
     readings: Sequence[Reading]
-    outputs: Mapping[str, Shadowed]
+    outputs: Mapping[str, Array]
+    culprits: Mapping[str, Reading | None]  # by output
     decision: Reading | None  # the culprit of the numbers that shapes and branches depended on
 
 
-class Shadowed(np.ndarray[Any, Any]):
+class _Shadowed(np.ndarray[Any, Any]):
     """A tensor on its way between segments, with its exact counterpart.
 
     `culprit` is where its error first passed the tolerance, and then stayed above it.
@@ -59,8 +60,8 @@ class Shadowed(np.ndarray[Any, Any]):
     culprit: Reading | None
 
     @staticmethod
-    def of(array: Array, exact: Array, error: float, culprit: Reading | None) -> Shadowed:
-        result = np.asarray(array).view(Shadowed)
+    def of(array: Array, exact: Array, error: float, culprit: Reading | None) -> _Shadowed:
+        result = np.asarray(array).view(_Shadowed)
         result.exact, result.error, result.culprit = exact, error, culprit
         return result
 
@@ -73,12 +74,12 @@ class Shadowed(np.ndarray[Any, Any]):
         return self.of(np.array(self, order=order), self.exact, self.error, self.culprit)
 
 
-def shadowed(tensor: Tensor | Constant) -> Shadowed:
+def _shadowed(tensor: Tensor | Constant) -> _Shadowed:
     """A tensor that no step computed is its own exact counterpart."""
-    if isinstance(tensor, Shadowed):
+    if isinstance(tensor, _Shadowed):
         return tensor
     array = tensor.array if isinstance(tensor, Constant) else np.asarray(tensor)
-    return Shadowed.of(array, array, 0, None)
+    return _Shadowed.of(array, array, 0, None)
 
 
 def first(readings: Iterable[Reading | None]) -> Reading | None:
@@ -100,7 +101,8 @@ def trace(session: Session, inputs: Mapping[str, Any], tolerance: float) -> Trac
     return Trace(
         list(parts),
         executor.readings,
-        {name: shadowed(y) for name, y in outputs.items()},
+        {name: np.asarray(_shadowed(y)) for name, y in outputs.items()},
+        {name: _shadowed(y).culprit for name, y in outputs.items()},
         first(executor.decisions),
     )
 
@@ -120,12 +122,12 @@ class _ShadowExecutor:
         return _ShadowExecutable(self, program)
 
     def to_host(self, tensor: Tensor) -> Array:
-        self.decisions.append(shadowed(tensor).culprit)
+        self.decisions.append(_shadowed(tensor).culprit)
         return np.asarray(tensor)
 
     def stack(self, tensors: Sequence[Tensor]) -> Tensor:
-        rows = [*map(shadowed, tensors)]
-        return Shadowed.of(
+        rows = [*map(_shadowed, tensors)]
+        return _Shadowed.of(
             np.stack([*map(np.asarray, rows)]),
             np.stack([row.exact for row in rows]),
             max(row.error for row in rows),
@@ -140,7 +142,7 @@ class _ShadowExecutable:
 
     def run(self, inputs: Sequence[Tensor], to_host: bool) -> Sequence[Tensor]:
         program, readings = self.program, self.executor.readings
-        live = dict(zip(program.inputs, map(shadowed, inputs), strict=True))
+        live = dict(zip(program.inputs, map(_shadowed, inputs), strict=True))
         results = stored_results(self.executor.real, program, [*map(np.asarray, inputs)])
         for index, (step, stored) in enumerate(zip(program.steps, results, strict=True)):
             read = {x.root: live[x.root] for x in step.partition.inputs if x.root in live}
@@ -156,15 +158,15 @@ class _ShadowExecutable:
                 suspects = [reading, *(t.culprit for t in read.values())]
                 allowed = self.executor.tolerance if y.dtype in FLOATS else 0
                 culprit = first(suspects) if error > allowed else None
-                live[y] = Shadowed.of(array, exact[y], error, culprit)
+                live[y] = _Shadowed.of(array, exact[y], error, culprit)
             for x in read:
                 if program.lifetimes[x].last == index:
                     del live[x]
         return [_output(y, live.get(y.root)) for y in program.outputs]
 
 
-def _output(y: Value, root: Shadowed | None) -> Array:
+def _output(y: Value, root: _Shadowed | None) -> Array:
     if root is None:
         return look_up(y, {})
     array = look_up(y, {y.root: np.asarray(root)}).astype(y.dtype, order="C")
-    return Shadowed.of(array, look_up(y, {y.root: root.exact}), root.error, root.culprit)
+    return _Shadowed.of(array, look_up(y, {y.root: root.exact}), root.error, root.culprit)

@@ -57,8 +57,7 @@ def locate(case: Case, trace: shadow.Trace) -> dict[str, Any]:
     wrong = [name for name, difference in found.items() if difference.error > case.tolerance]
     if not wrong:
         return {"kind": "unsteady"}
-    culprits = [trace.outputs[name].culprit for name in wrong if name in trace.outputs]
-    if not (culprit := shadow.first([*culprits, trace.decision])):
+    if not (culprit := shadow.first([*map(trace.culprits.get, wrong), trace.decision])):
         return {"kind": "elsewhere"}
     report = Report(trace.parts, case.session._options.precision, case.session.device == "cpu")
     return {
