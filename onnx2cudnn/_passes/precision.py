@@ -69,7 +69,7 @@ def tensor_core_operands(node: Node) -> Sequence[Value]:
     return node.inputs[:3] if isinstance(node.op, ops.Attention) else node.inputs
 
 
-def narrow_values(graph: Graph, keep_fp32: Collection[str] = ()) -> set[Value]:
+def narrow_values(graph: Graph, keep_fp32: Collection[str]) -> set[Value]:
     """The results that are stored narrow: tensor core results, what follows, and what feeds them.
 
     Left wide are values that may overflow (exponentials, squares, sums, masks, converted

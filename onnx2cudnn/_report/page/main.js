@@ -80,8 +80,8 @@ function details(partition) {
     partition.workspace_bytes ? fact("Workspace", formatBytes(partition.workspace_bytes)) : [],
     partition.seconds ? measurements(partition) : [],
     fact("Why", reason),
-    links("After", reads[id]),
-    links("Before", readers[id]),
+    links("Reads", reads[id]),
+    links("Read by", readers[id]),
     fact("Nodes", nodes.length ? formatCount(nodes.length) : "none of its own"),
   );
   return [html("h2", {}, `Partition ${id}: ${partition.kind}`), facts, html("ul", {}, names)];
