@@ -60,6 +60,17 @@ def test_names_from_a_model_cannot_drive_the_terminal(tmp_path):
     assert r"\x1b]0;owned\x07" in invoke("report", tmp_path / "m.onnx", "--device", "cpu").stdout
 
 
+@pytest.mark.parametrize("command", ["report", "run", "verify"])
+def test_a_name_cannot_start_a_line(tmp_path, command):
+    model, name = parse("float[2] x", "y = Relu(x)"), "a\nforged\r"
+    model.graph.node[0].name = model.graph.node[0].output[0] = model.graph.output[0].name = name
+    for op_type in ("Relu", "Unheard"):  # in results, and in an error
+        model.graph.node[0].op_type = op_type
+        onnx.save(model, tmp_path / "m.onnx")
+        printed = invoke(command, tmp_path / "m.onnx", "--device", "cpu").output
+        assert r"a\nforged\r" in printed and "\nforged" not in printed
+
+
 def test_bench(device):
     result = json.loads(invoke("bench", DIGITS, "--runs", 7, "--json", "--device", device).stdout)
     assert result["host_inputs"]["runs"] == 7

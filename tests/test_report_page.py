@@ -193,7 +193,9 @@ def test_times_are_shown_slowest_first(show):
         step: {"seconds": us * 1e-6, "flops": 8e6, "bytes": 2e6, "floor_seconds": 1e-6}
         for step, us in zip(steps, (2, 1, 4, 3), strict=True)
     }
-    page = show(onnx2cudnn.Report(parts, "tf32", False, measured))
+    report = onnx2cudnn.Report(parts, "tf32", False, measured)
+    assert "total us" in str(report) and " 4.0 " in str(report)
+    page = show(report)
     assert "10 \u00b5s" in page.inner_text("#summary")
     assert page.locator("#list .number").all_inner_texts() == ["2", "3", "0", "1"]
     page.locator("#list button").first.click()
@@ -225,6 +227,16 @@ def test_dark_follows_the_system(show):
             page.evaluate("() => +getComputedStyle(document.body).backgroundColor.match(/\\d+/)")
         )
     assert shades[0] > 200 > 50 > shades[1]
+
+
+def test_the_command_profiles_only_on_a_gpu(device, tmp_path):
+    flags = "--profile", "--json", "--tune", "off", "--html", tmp_path / "a.html"
+    result = invoke("report", DIGITS, "--device", device, *flags)
+    if device == "cpu":
+        assert result.exit_code == 1 and "profiling needs a GPU" in result.stderr
+    else:
+        assert sum(entry["seconds"] for entry in json.loads(result.stdout)["partitions"]) > 0
+        assert '"floor_seconds":' in (tmp_path / "a.html").read_text()
 
 
 def test_the_command_writes_the_page(tmp_path):

@@ -21,6 +21,7 @@ from tests.support import (
     parse,
     partitions,
     random_inputs,
+    with_open_shapes,
 )
 from tests.test_cli import DIGIT, DIGITS, invoke
 
@@ -274,6 +275,17 @@ def test_a_suggestion_keeps_what_was_already_kept(verify):
     assert (
         shlex.join(result["suggestion"]["flags"]) == "--precision fp16 --keep-fp32 C --keep-fp32 D"
     )
+
+
+def test_a_compiled_model_is_verified_with_its_own_options_and_shapes(device, tmp_path):
+    onnx.save(with_open_shapes(named(in_a_product())), source := tmp_path / "m.onnx")
+    flags, path = ("--device", device, "--tune", "off"), tmp_path / "m.compiled"
+    invoke("compile", source, "-o", path, "--shape", "8x32", "--precision", "fp16", *flags)
+    result = json.loads(invoke("verify", path, "--json", *flags).stdout)
+    assert result["reference"].startswith("ONNX Runtime")
+    assert result["fault"]["partition"]["shape"] == [8, 32]
+    assert invoke("verify", path, *result["suggestion"]["flags"], *flags).exit_code == 0
+    assert json.loads(invoke("report", path, "--json", *flags).stdout)["precision"] == "fp16"
 
 
 def test_nothing_is_suggested_where_the_model_itself_is_in_float16(verify, tmp_path):

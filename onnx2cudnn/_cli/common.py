@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
@@ -15,6 +15,7 @@ from onnx2cudnn._options import Precision, Prefer, Tune
 from onnx2cudnn._report.text import printable
 
 if TYPE_CHECKING:
+    from onnx2cudnn._ir.types import Shape
     from onnx2cudnn._session import Session
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -125,6 +126,16 @@ def open_session(model: str, **options: Any) -> Iterator[Session]:
     finally:
         if bar.live.is_started:
             bar.stop()
+
+
+def gather_inputs(
+    session: Session, files: Sequence[str], shapes: Mapping[str, Shape]
+) -> dict[str, Any]:
+    """With no file and no shape given, a compiled model's first shapes apply."""
+    from onnx2cudnn._cli import tensors
+
+    stored = {} if files else next(iter(session._shapes), {})
+    return tensors.gather_inputs(session._model, files, shapes or stored)
 
 
 def describe_device(session: Session) -> str:

@@ -17,10 +17,12 @@ from onnx2cudnn._errors import Error
     type=click.Path(dir_okay=False, path_type=Path),
     help="Write a page with the graph and the arena, in place of the table.",
 )
+@click.option("--profile", is_flag=True, help="Time each partition on the GPU.")
 @common.model_options
 def report(
     model: str,
     page: Path | None,
+    profile: bool,
     shapes: dict[str, tuple[int, ...]],
     as_json: bool,
     **options: Any,
@@ -32,7 +34,9 @@ def report(
     with common.open_session(model, **options) as session:
         if page and page.exists() and page.samefile(model):
             raise Error(f"'{page}' is the model itself; give --html another file")
-        result = session.report(tensors.resolve_shapes(session._model, shapes))
+        stored = next(iter(session._shapes), {})
+        resolved = tensors.resolve_shapes(session._model, shapes or stored)
+        result = session.report(resolved, profile=profile)
     if page:
         try:
             page.write_text(result.to_html(Path(model).name), "utf-8")

@@ -75,11 +75,10 @@ def verify(
     """
     from rich.console import Console
 
-    from onnx2cudnn._cli import tensors
     from onnx2cudnn._verify import comparison, shadow, verdict
 
     with common.open_session(model, **options) as session:
-        inputs = session._accept(tensors.gather_inputs(session._model, files, shapes))
+        inputs = session._accept(common.gather_inputs(session, files, shapes))
         outputs = verdict.settled_outputs(session, inputs)
         source, expected = _reference(model, session, inputs, expect)
         precision = session._options.precision

@@ -47,20 +47,16 @@ def _table(partitions: Sequence[Mapping[str, Any]]) -> Iterator[str]:
     for entry in partitions:
         reason = _TIMING.sub("timed as quicker than one cuDNN plan", entry["reason"])
         groups.setdefault((entry["backend"], _chain(entry["ops"]), reason), []).append(entry)
-    rows = [("count", "backend", "ops", "first at", "why")]
+    profiled = any("seconds" in entry for entry in partitions)
+    rows = [["count", *["total us"] * profiled, "backend", "ops", "first at", "why"]]
     for (backend, chain, reason), entries in groups.items():
         first = printable(next(iter(entries[0]["nodes"]), "-"))
-        rows.append(
-            (
-                str(len(entries)),
-                backend,
-                chain,
-                first if len(first) <= 28 else f"...{first[-25:]}",
-                reason,
-            )
-        )
-    widths = [min(32, max(len(row[column]) for row in rows)) for column in range(4)]
-    widths.append(max(36, shutil.get_terminal_size((140, 0)).columns - sum(widths) - 8))
+        first = first if len(first) <= 28 else f"...{first[-25:]}"
+        time = f"{sum(entry.get('seconds', 0) for entry in entries) * 1e6:.1f}"
+        rows.append([str(len(entries)), *[time] * profiled, backend, chain, first, reason])
+    widths = [min(32, max(map(len, column))) for column in zip(*rows, strict=True)][:-1]
+    taken = sum(widths) + 2 * len(widths)
+    widths.append(max(36, shutil.get_terminal_size((140, 0)).columns - taken))
     for row in rows:
         cells = [textwrap.wrap(cell, width) for cell, width in zip(row, widths, strict=True)]
         for line in itertools.zip_longest(*cells, fillvalue=""):

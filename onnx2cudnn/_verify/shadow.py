@@ -95,6 +95,7 @@ def trace(session: Session, inputs: Mapping[str, Any], tolerance: float) -> Trac
     )
     parts: dict[Program | HostStep, None] = {}
     runner._observed = parts
+    runner._runs = dict(session._runner._runs)  # so that what was not tuned is not tuned now
     with session._in_use():
         results = runner.run(session._model.main, session._accept(inputs), to_host=True)
     outputs = flattened({info.name: y for info, y in zip(session.outputs, results, strict=True)})

@@ -61,7 +61,7 @@ function measurements({ seconds, floor_seconds, flops, bytes }) {
   return [
     fact("Time", `${formatSeconds(seconds)}, ${formatShare(seconds, totalSeconds)} of all`),
     floor_seconds ? fact("Floor", formatSeconds(floor_seconds)) : [],
-    fact("Rate", rates.join(", ")),
+    seconds ? fact("Rate", rates.join(", ")) : [],
   ].flat();
 }
 
@@ -78,7 +78,7 @@ function details(partition) {
     fact("Ops", ops.join(" + ")),
     shape ? fact("Result", `${dtype}[${shape.join(", ")}]`) : [],
     partition.workspace_bytes ? fact("Workspace", formatBytes(partition.workspace_bytes)) : [],
-    partition.seconds ? measurements(partition) : [],
+    "seconds" in partition ? measurements(partition) : [],
     fact("Why", reason),
     links("Reads", reads[id]),
     links("Read by", readers[id]),
