@@ -10,29 +10,23 @@ import re
 import threading
 import warnings
 import weakref
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal
-
-import numpy as np
+from typing import Any, Literal, ParamSpec, TypeVar
 
 from onnx2cudnn import _compiled, _inputs
 from onnx2cudnn._backends.selection import Progress
 from onnx2cudnn._compiler import compile_graph
 from onnx2cudnn._device import nvtx
-from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._device.gpu import open_gpu
+from onnx2cudnn._dispatch import Dispatcher
 from onnx2cudnn._errors import DeviceError, Error, InputError, ModelError
 from onnx2cudnn._importer.files import ModelSource
 from onnx2cudnn._importer.loader import load_model
 from onnx2cudnn._importer.model import TensorInfo
 from onnx2cudnn._importer.tracer import Signature
-from onnx2cudnn._ir.constants import (
-    Constant,
-)
 from onnx2cudnn._ir.types import (
-    DTYPES,
     FLOAT32,
     Shape,
     TensorType,
@@ -40,17 +34,29 @@ from onnx2cudnn._ir.types import (
 from onnx2cudnn._options import Options, Precision, Prefer, Tune
 from onnx2cudnn._passes.precision import resolve_kept_nodes
 from onnx2cudnn._report.report import Report
-from onnx2cudnn._runtime.control import Datum
 from onnx2cudnn._runtime.cpu import CpuExecutor
-from onnx2cudnn._runtime.exchange import Exchange, GpuExchange, tensors_in
-from onnx2cudnn._runtime.executor import Executor, Tensor
+from onnx2cudnn._runtime.exchange import Exchange, GpuExchange
+from onnx2cudnn._runtime.executor import Executor
 from onnx2cudnn._runtime.gpu import GpuExecutor
 from onnx2cudnn._runtime.profile import Profiler
 from onnx2cudnn._runtime.program import Program
-from onnx2cudnn._runtime.runner import HostStep, Runner, Shortcut
+from onnx2cudnn._runtime.runner import HostStep, Runner
 
-_MOST_SHORTCUTS = 64
+P = ParamSpec("P")
+R = TypeVar("R")
+
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+
+
+def _explaining_memory_errors(method: Callable[P, R]) -> Callable[P, R]:
+    @functools.wraps(method)
+    def explained(*arguments: P.args, **keywords: P.kwargs) -> R:
+        try:
+            return method(*arguments, **keywords)
+        except MemoryError as error:
+            raise Error(f"out of host memory: {error}".removesuffix(": ")) from None
+
+    return explained
 
 
 class Session:
@@ -74,6 +80,7 @@ class Session:
     __module__ = "onnx2cudnn"
 
     @nvtx.ranged("open")
+    @_explaining_memory_errors
     def __init__(
         self,
         model: ModelSource,
@@ -97,26 +104,23 @@ class Session:
             stored.options, **{name: value for name, value in given.items() if value is not None}
         )
         self._model = load_model(model)
-        self._accepted = {info.name: info for info in (*self._model.inputs, *self._model.defaulted)}
-        self._required = {info.name for info in self._model.inputs if not info.optional}
         options = resolve_kept_nodes(options, self._model.main)
         executor, why_cpu = _open_executor(device, options, progress)
         self._executor = executor
-        options = executor.options
-        build = functools.partial(compile_graph, self._model.pool, options, executor)
-        self._runner = Runner(self._model, executor, options, build)
+        build = functools.partial(compile_graph, self._model.pool, executor.options, executor)
+        self._runner = Runner(self._model, executor, executor.options, build)
         self._lock = threading.Lock()
         self._exchange = (
             GpuExchange(executor) if isinstance(executor, GpuExecutor) else Exchange(executor)
         )
-        self._shortcuts: dict[Hashable, Shortcut] = {}  # by the inputs' names and types
+        self._dispatcher = Dispatcher(self._model, self._runner, self._exchange)
         self._state: Literal["open", "closed", "forked"] = "open"
         _sessions.add(self)
 
         self._shapes = stored.shapes
         self._prepared = [self._resolve_stored(shapes) for shapes in stored.shapes]
         if notes := [*filter(None, (why_cpu, self._why_rebuilt(stored)))]:
-            warnings.warn("\n  ".join(notes), RuntimeWarning, stacklevel=2)
+            warnings.warn("\n  ".join(notes), RuntimeWarning, stacklevel=3)
         if isinstance(executor, GpuExecutor):
             executor.saved.bundled = stored.choices
             for shapes in stored.shapes:
@@ -133,7 +137,7 @@ class Session:
 
     @property
     def device(self) -> str:
-        """ "cpu", or "cuda:N"."""
+        """Where it runs: "cpu", or "cuda:N"."""
         return (
             f"cuda:{self._executor.gpu.ordinal}"
             if isinstance(self._executor, GpuExecutor)
@@ -141,6 +145,7 @@ class Session:
         )
 
     @nvtx.ranged("run")
+    @_explaining_memory_errors
     def run(
         self,
         inputs: Mapping[str, Any],
@@ -166,11 +171,11 @@ class Session:
             with self._executor:
                 try:
                     if stream is None:
-                        results = self._run(inputs, outputs, on_device=False)
+                        results = self._dispatcher.run(inputs, outputs, on_device=False)
                         exchange.finish()
                     else:
                         handle = exchange.follow(stream)
-                        results = self._run(inputs, outputs, on_device=True)
+                        results = self._dispatcher.run(inputs, outputs, on_device=True)
                         exchange.hand_off(handle, results.values())
                 except BaseException:
                     exchange.abandon()
@@ -182,6 +187,7 @@ class Session:
         with self._in_use():
             self._exchange.finish()
 
+    @_explaining_memory_errors
     def prepare(self, shapes: Mapping[str, Sequence[int]] | None = None) -> None:
         """Builds and tunes for these input shapes now, so that no later run has to."""
         resolved = self._resolve(shapes)
@@ -190,6 +196,7 @@ class Session:
             if resolved not in self._prepared:
                 self._prepared.append(resolved)
 
+    @_explaining_memory_errors
     def report(
         self, shapes: Mapping[str, Sequence[int]] | None = None, *, profile: bool = False
     ) -> Report:
@@ -208,6 +215,7 @@ class Session:
                     measured.update(profiler.measure(program, inputs))
         return Report(parts, self._options.precision, executor.predicts, measured)
 
+    @_explaining_memory_errors
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a compiled model: one file that a session opens with no tuning.
 
@@ -232,7 +240,7 @@ class Session:
                 try:
                     self._exchange.finish()
                 finally:
-                    self._shortcuts.clear()
+                    self._dispatcher.clear()
                     self._runner.clear()
                     self._executor.close()
 
@@ -289,128 +297,18 @@ class Session:
     def _plan(self, resolved: Mapping[str, Shape], thorough: bool) -> list[Program | HostStep]:
         types: dict[str, Signature] = {}
         for name, shape in resolved.items():
-            info = self._accepted[name]
+            info = self._dispatcher.accepted[name]
             tensor = TensorType(FLOAT32 if info.dtype is None else info.dtype, shape)
             types[name] = (tensor,) if info.kind == "sequence" else tensor
         sample = functools.partial(_inputs.sample_inputs, self._model, resolved)
         return self._runner.plan(types, sample, thorough)
 
-    def _run(
-        self, inputs: Mapping[str, Any], outputs: Mapping[str, Any] | None, on_device: bool
-    ) -> dict[str, Any]:
-        """Inputs of the names and types that an earlier run took as they were need no checks."""
-        if type(inputs) is not dict and not isinstance(inputs, Mapping):
-            example = ", ".join(f"{info.name!r}: array" for info in self.inputs)
-            raise InputError(f"inputs must map names to arrays, as in {{{example}}}")
-        given: dict[str, Any] = {}
-        types: list[Hashable] = []
-        for name, x in inputs.items():
-            if type(x) is np.ndarray:
-                types.append((name, x.dtype, x.shape))
-            elif borrowed := self._borrow(name, x):
-                x, on_device = borrowed, True
-                types.append((name, *borrowed._type))
-            else:
-                types.append(None)
-            given[name] = x
-        if outputs is None and (shortcut := self._shortcuts.get(tuple(types))):
-            return self._runner.repeat(shortcut, given, not on_device)
-
-        feeds = self._accept(given)
-        results = self._run_checked(feeds, {} if outputs is None else outputs, on_device)
-        unchanged = None not in types and all(feeds[name] is x for name, x in given.items())
-        if unchanged and not outputs and (shortcut := self._runner.shortcut(feeds)):
-            if len(self._shortcuts) == _MOST_SHORTCUTS:
-                self._shortcuts.clear()
-            self._shortcuts[tuple(types)] = shortcut
-        return results
-
-    def _run_checked(
-        self, feeds: dict[str, Datum], outputs: Mapping[str, Any], on_device: bool
-    ) -> dict[str, Any]:
-        exchange, main, fed = self._exchange, self._model.main, tensors_in(feeds.values())
-        on_device = on_device or any(type(x) is DeviceArray for x in fed)
-        buffers = self._accept_buffers(outputs, feeds)
-        computed = self._runner.run(main, feeds, to_host=not on_device and not buffers)
-        results = dict(zip(main.outputs, computed, strict=True))
-        contents = [_content_for(buffer, name, results[name]) for name, buffer in buffers.items()]
-        for buffer, content in zip(buffers.values(), contents, strict=True):
-            exchange.fill(buffer, content)
-        shared = set(map(id, fed))
-        return {
-            name: outputs[name] if name in buffers else exchange.hand_over(y, on_device, shared)
-            for name, y in results.items()
-        }
-
-    def _accept_buffers(
-        self, outputs: Mapping[str, Any], feeds: Mapping[str, Datum]
-    ) -> dict[str, Tensor]:
-        if not isinstance(outputs, Mapping):
-            raise InputError("outputs must map names to buffers")
-        buffers: dict[str, Tensor] = {}
-        if not outputs:
-            return buffers
-        others = {f"input {name!r}": tensors_in([x]) for name, x in feeds.items()}
-        for name, given in outputs.items():
-            if name not in (names := self._model.main.outputs):
-                gives = ", ".join(map(repr, names))
-                raise InputError(f"there is no output {name!r}; the model gives {gives}")
-            title = f"the buffer for output {name!r}"
-            try:
-                buffers[name] = self._exchange.buffer(given, others)
-            except InputError as error:
-                raise InputError(f"{title}: {error}") from None
-            others[title] = [buffers[name]]
-        return buffers
-
-    def _accept(self, inputs: Mapping[str, Any]) -> dict[str, Datum]:
-        if inputs.keys() != self._required:
-            _inputs.check_names(self._model, inputs)
-        feeds: dict[str, Datum] = {}
-        for name, info in self._accepted.items():
-            given = inputs.get(name)
-            if given is None and info.optional:
-                feeds[name] = None
-            elif name not in inputs:
-                continue
-            elif info.kind == "tensor":
-                feeds[name] = tensor = self._tensor(info, given)
-                _inputs.check_shape(info, tensor.shape)
-            elif isinstance(given, list | tuple):
-                feeds[name] = [self._tensor(info, element) for element in given]
-            else:
-                raise InputError(f"input {name!r} is a sequence; give a list of arrays")
-        return feeds
-
-    def _tensor(self, info: TensorInfo, given: Any) -> Tensor:
-        tensor = None if type(given) is np.ndarray else self._borrow(info.name, given)
-        if tensor is None:
-            return _inputs.host_array(info, given)
-        if tensor.dtype not in (DTYPES if info.dtype is None else {info.dtype}):
-            raise _inputs.wrong_type(info, tensor.dtype)
-        return tensor
-
-    def _borrow(self, name: str, given: Any) -> DeviceArray | None:
-        try:
-            return self._exchange.borrow(given)
-        except InputError as error:
-            raise InputError(f"input {name!r}: {error}") from None
-
     def _to_device(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         with self._in_use():
-            feeds = self._accept(inputs)
+            feeds = self._dispatcher.accept(inputs)
             moved = {name: self._exchange.hand_over(x, True, set()) for name, x in feeds.items()}
             self._exchange.finish()
         return moved
-
-
-def _content_for(buffer: Tensor, name: str, result: Datum) -> Tensor:
-    if result is None or isinstance(result, list):
-        raise InputError(f"output {name!r} is not a tensor, so it takes no buffer")
-    held, needed = (TensorType(x.dtype, x.shape) for x in (buffer, result))
-    if held != needed:
-        raise InputError(f"output {name!r} is {needed}, and its buffer is {held}")
-    return result.array if isinstance(result, Constant) else result
 
 
 def _after_fork() -> None:

@@ -57,7 +57,7 @@ def test_a_repeated_run_still_checks_what_differs(device):
         for inputs in 3 * [{"a": a, "b": b}, {"b": b, "a": a}, {"a": a, "b": b.astype(">f8")}]:
             got = session.run(inputs)
             assert [(name, y.tolist()) for name, y in got.items()] == [("y", [3, 2]), ("z", [4, 4])]
-        assert len(session._shortcuts) == 2
+        assert len(session._dispatcher._shortcuts) == 2
         with pytest.raises(InputError, match="has type int32"):
             session.run({"a": a, "b": b.astype(np.int32)})
 
@@ -97,6 +97,13 @@ def test_a_bad_buffer_is_refused_before_any_is_written(device, outputs, message)
     with session, pytest.raises(InputError, match=message):
         session.run({"x": MEMORY[:2]}, outputs=outputs)
     assert MEMORY.tolist() == list(range(8))
+
+
+def test_running_out_of_host_memory_is_an_error(device):
+    with Session(parse("float[n] x", "y = Identity(x)"), device=device) as session:
+        with pytest.raises(onnx2cudnn.Error, match="out of host memory: Unable to allocate"):
+            session.run({"x": np.broadcast_to(np.float64(0), 1 << 46)})
+        assert session.run({"x": [1.0]})["y"].tolist() == [1]
 
 
 def test_the_cpu_has_no_streams():

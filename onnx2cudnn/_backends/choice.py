@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -86,6 +87,9 @@ class SavedChoices:
     def bundle(self) -> dict[str, Any]:
         """Every choice in use, as JSON data."""
         entries = {key: written(self._in_use[key]) for key in sorted(self._in_use)}
+        if lost := sum(entry is None for entry in entries.values()):
+            message = f"cuDNN cannot store {lost} of the plans, so opening the file will tune those"
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
         return {key: entry for key, entry in entries.items() if entry}
 
 

@@ -32,12 +32,9 @@ def bench(
     **options: Any,
 ) -> None:
     """Measure MODEL's latency, throughput, build time and memory."""
-    from onnx2cudnn._cli import tensors
-
     start = time.perf_counter()
     with common.open_session(model, **options) as session:
-        stored = {} if files else next(iter(session._shapes), {})
-        inputs = tensors.gather_inputs(session._model, files, shapes or stored)
+        inputs = common.gather_inputs(session, files, shapes)
         session.run(inputs)
         result: dict[str, Any] = {
             "device": common.describe_device(session),

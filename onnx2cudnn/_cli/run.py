@@ -37,8 +37,7 @@ def run(
     from onnx2cudnn._cli import tensors
 
     with common.open_session(model, **options) as session:
-        stored = {} if files else next(iter(session._shapes), {})
-        inputs = tensors.gather_inputs(session._model, files, shapes or stored)
+        inputs = common.gather_inputs(session, files, shapes)
         start = time.perf_counter()
         outputs = tensors.flattened(session.run(inputs))
         seconds = time.perf_counter() - start

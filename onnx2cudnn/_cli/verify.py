@@ -78,7 +78,7 @@ def verify(
     from onnx2cudnn._verify import comparison, shadow, verdict
 
     with common.open_session(model, **options) as session:
-        inputs = session._accept(common.gather_inputs(session, files, shapes))
+        inputs = session._dispatcher.accept(common.gather_inputs(session, files, shapes))
         outputs = verdict.settled_outputs(session, inputs)
         source, expected = _reference(model, session, inputs, expect)
         precision = session._options.precision

@@ -97,7 +97,7 @@ def trace(session: Session, inputs: Mapping[str, Any], tolerance: float) -> Trac
     runner._observed = parts
     runner._runs = dict(session._runner._runs)  # so that what was not tuned is not tuned now
     with session._in_use():
-        results = runner.run(session._model.main, session._accept(inputs), to_host=True)
+        results = runner.run(session._model.main, session._dispatcher.accept(inputs), to_host=True)
     outputs = flattened({info.name: y for info, y in zip(session.outputs, results, strict=True)})
     return Trace(
         list(parts),

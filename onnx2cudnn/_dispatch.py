@@ -1,0 +1,142 @@
+"""One call of a model: checks what the caller gives, and finds the shortest way to run it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from onnx2cudnn import _inputs
+from onnx2cudnn._device.array import DeviceArray
+from onnx2cudnn._errors import InputError
+from onnx2cudnn._importer.model import Model, TensorInfo
+from onnx2cudnn._ir.constants import Constant
+from onnx2cudnn._ir.types import DTYPES, TensorType
+from onnx2cudnn._runtime.control import Datum
+from onnx2cudnn._runtime.exchange import Exchange, tensors_in
+from onnx2cudnn._runtime.executor import Tensor
+from onnx2cudnn._runtime.runner import Runner, Shortcut
+
+_MOST_SHORTCUTS = 64
+
+
+class Dispatcher:
+    def __init__(self, model: Model, runner: Runner, exchange: Exchange) -> None:
+        self._model, self._runner, self._exchange = model, runner, exchange
+        self.accepted = {info.name: info for info in (*model.inputs, *model.defaulted)}
+        self._required = {info.name for info in model.inputs if not info.optional}
+        self._shortcuts: dict[Hashable, Shortcut] = {}  # by the inputs' names and types
+
+    def clear(self) -> None:
+        self._shortcuts.clear()
+
+    def run(
+        self, inputs: Mapping[str, Any], outputs: Mapping[str, Any] | None, on_device: bool
+    ) -> dict[str, Any]:
+        """Inputs of the names and types that an earlier run took as they were need no checks."""
+        if type(inputs) is not dict and not isinstance(inputs, Mapping):
+            example = ", ".join(f"{info.name!r}: array" for info in self._model.inputs)
+            raise InputError(f"inputs must map names to arrays, as in {{{example}}}")
+        given: dict[str, Any] = {}
+        types: list[Hashable] = []
+        for name, x in inputs.items():
+            if type(x) is np.ndarray:
+                types.append((name, x.dtype, x.shape))
+            elif borrowed := self._borrow(name, x):
+                x, on_device = borrowed, True
+                types.append((name, *borrowed._type))
+            else:
+                types.append(None)
+            given[name] = x
+        if outputs is None and (shortcut := self._shortcuts.get(tuple(types))):
+            return self._runner.repeat(shortcut, given, not on_device)
+
+        feeds = self.accept(given)
+        results = self._run_checked(feeds, {} if outputs is None else outputs, on_device)
+        unchanged = None not in types and all(feeds[name] is x for name, x in given.items())
+        if unchanged and not outputs and (shortcut := self._runner.shortcut(feeds)):
+            if len(self._shortcuts) == _MOST_SHORTCUTS:
+                self._shortcuts.clear()
+            self._shortcuts[tuple(types)] = shortcut
+        return results
+
+    def _run_checked(
+        self, feeds: dict[str, Datum], outputs: Mapping[str, Any], on_device: bool
+    ) -> dict[str, Any]:
+        exchange, main, fed = self._exchange, self._model.main, tensors_in(feeds.values())
+        on_device = on_device or any(type(x) is DeviceArray for x in fed)
+        buffers = self._accept_buffers(outputs, feeds)
+        computed = self._runner.run(main, feeds, to_host=not on_device and not buffers)
+        results = dict(zip(main.outputs, computed, strict=True))
+        contents = [_content_for(buffer, name, results[name]) for name, buffer in buffers.items()]
+        for buffer, content in zip(buffers.values(), contents, strict=True):
+            exchange.fill(buffer, content)
+        shared = set(map(id, fed))
+        return {
+            name: outputs[name] if name in buffers else exchange.hand_over(y, on_device, shared)
+            for name, y in results.items()
+        }
+
+    def _accept_buffers(
+        self, outputs: Mapping[str, Any], feeds: Mapping[str, Datum]
+    ) -> dict[str, Tensor]:
+        if not isinstance(outputs, Mapping):
+            raise InputError("outputs must map names to buffers")
+        buffers: dict[str, Tensor] = {}
+        if not outputs:
+            return buffers
+        others = {f"input {name!r}": tensors_in([x]) for name, x in feeds.items()}
+        for name, given in outputs.items():
+            if name not in (names := self._model.main.outputs):
+                gives = ", ".join(map(repr, names))
+                raise InputError(f"there is no output {name!r}; the model gives {gives}")
+            title = f"the buffer for output {name!r}"
+            try:
+                buffers[name] = self._exchange.buffer(given, others)
+            except InputError as error:
+                raise InputError(f"{title}: {error}") from None
+            others[title] = [buffers[name]]
+        return buffers
+
+    def accept(self, inputs: Mapping[str, Any]) -> dict[str, Datum]:
+        if inputs.keys() != self._required:
+            _inputs.check_names(self._model, inputs)
+        feeds: dict[str, Datum] = {}
+        for name, info in self.accepted.items():
+            given = inputs.get(name)
+            if given is None and info.optional:
+                feeds[name] = None
+            elif name not in inputs:
+                continue
+            elif info.kind == "tensor":
+                feeds[name] = tensor = self._tensor(info, given)
+                _inputs.check_shape(info, tensor.shape)
+            elif isinstance(given, list | tuple):
+                feeds[name] = [self._tensor(info, element) for element in given]
+            else:
+                raise InputError(f"input {name!r} is a sequence; give a list of arrays")
+        return feeds
+
+    def _tensor(self, info: TensorInfo, given: Any) -> Tensor:
+        tensor = None if type(given) is np.ndarray else self._borrow(info.name, given)
+        if tensor is None:
+            return _inputs.host_array(info, given)
+        if tensor.dtype not in (DTYPES if info.dtype is None else {info.dtype}):
+            raise _inputs.wrong_type(info, tensor.dtype)
+        return tensor
+
+    def _borrow(self, name: str, given: Any) -> DeviceArray | None:
+        try:
+            return self._exchange.borrow(given)
+        except InputError as error:
+            raise InputError(f"input {name!r}: {error}") from None
+
+
+def _content_for(buffer: Tensor, name: str, result: Datum) -> Tensor:
+    if result is None or isinstance(result, list):
+        raise InputError(f"output {name!r} is not a tensor, so it takes no buffer")
+    held, needed = (TensorType(x.dtype, x.shape) for x in (buffer, result))
+    if held != needed:
+        raise InputError(f"output {name!r} is {needed}, and its buffer is {held}")
+    return result.array if isinstance(result, Constant) else result
