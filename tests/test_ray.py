@@ -50,13 +50,14 @@ def test_options_beside_a_session_are_refused():
 
 
 @pytest.fixture
-def ray(tmp_path, monkeypatch):
+def ray(tmp_path_factory, monkeypatch):
     """Ray, with a cluster that talks only to itself. It counts two GPUs, real or not."""
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on Linux too: use loopback
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     # Even so, Ray asks the clouds' metadata services where it runs, unless it finds this file.
-    monkeypatch.setenv("HOME", str(tmp_path))
-    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+    home = tmp_path_factory.getbasetemp()  # one for the process, as Ray keeps its token there
+    monkeypatch.setenv("HOME", str(home))
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
     pytest.importorskip("ray.data")
     import ray
 
