@@ -63,9 +63,13 @@ class Tiling(NamedTuple):
         return self.groups * self.teams
 
     @property
+    def registers_at_launch(self) -> int:
+        return min(512 // (self.warpgroups + 1) // 8 * 8, 248)
+
+    @property
     def registers(self) -> int:
         """What each computing thread grows to, at the loaders' expense; 0 if it need not."""
-        even = min(512 // (self.warpgroups + 1) // 8 * 8, 248)
+        even = self.registers_at_launch
         if self.slabs * self.columns // 2 + _SPARE_REGISTERS <= even:
             return 0
         return (even * (self.warpgroups + 1) - 32) // self.warpgroups // 8 * 8
@@ -109,7 +113,8 @@ def _outlines(work: Work) -> Iterator[Tiling]:
         plain = Tiling(groups, slabs, teams, columns, work.depth, 0, 1, 1, box)
         if slabs * columns // 2 + _SPARE_REGISTERS > (plain.registers or 255):
             continue
-        if plain.rows - 64 >= p.m:
+        # One instruction's operands must fit in the registers that a thread starts with.
+        if columns // 2 + 32 > plain.registers_at_launch or plain.rows - 64 >= p.m:
             continue
         across, tiles = -(-p.n // columns), plain.tiles(p)
         if tiles > (teams - 1) * work.multiprocessors:
