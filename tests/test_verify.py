@@ -185,12 +185,12 @@ def test_rounding_that_a_later_step_magnifies_is_mended_at_its_source(device, ve
 
 def test_slow_drift_is_mended_by_some_layers(device, verify):
     model = named(slowly())
-    result = verify(model, "--precision", "bf16", "--tolerance", 0.015, device=device)
+    result = verify(model, "--precision", "bf16", "--tolerance", 0.03, device=device)
     fault = result["fault"]
     assert fault["kind"] == "drift"
-    assert fault["input_error"] <= 0.015 < fault["error"]
+    assert fault["input_error"] <= 0.03 < fault["error"]
     assert 0 < len(result["suggestion"]["keep_fp32"]) < 12
-    assert_mends(model, result["suggestion"], device, 0.015)
+    assert_mends(model, result["suggestion"], device, 0.03)
 
 
 def test_drift_is_followed_from_one_iteration_to_the_next(device, verify):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -9,6 +11,7 @@ from typing import Any
 
 from onnx2cudnn._inputs import flattened
 from onnx2cudnn._ir.types import Array
+from onnx2cudnn._options import Precision
 from onnx2cudnn._passes.precision import nodes_within
 from onnx2cudnn._report.report import Report, step_id
 from onnx2cudnn._session import Session
@@ -75,10 +78,11 @@ def suggest(
 ) -> dict[str, Any] | None:
     """Options under which a new session on the same device has passed."""
     options, device = case.session._options, case.session.device
-    errors: dict[tuple[str, frozenset[str]], float] = {}
+    trials = itertools.count(1)
 
-    def passes(precision: Any, added: frozenset[str]) -> bool:
-        announce(f"trial {len(errors) + 1}: {precision}, keeping {len(added)} more in fp32")
+    @functools.cache
+    def error_with(precision: Precision, added: frozenset[str]) -> float:
+        announce(f"trial {next(trials)}: {precision}, keeping {len(added)} more in fp32")
         with Session(
             case.model,
             device=device,
@@ -87,20 +91,24 @@ def suggest(
             prefer=options.prefer,
             keep_fp32=added.union(options.keep_fp32),
         ) as session:
-            errors[precision, added] = case.worst_error(settled_outputs(session, case.inputs))
-        return errors[precision, added] <= case.tolerance
+            return case.worst_error(settled_outputs(session, case.inputs))
+
+    def within(limit: float, added: frozenset[str]) -> bool:
+        return error_with(options.precision, added) <= limit
 
     nodes = [node.name for node in nodes_within(case.session._model.main) if not node.blocks]
     ranked = remedy.suspects(trace.readings, set(nodes).difference(options.keep_fp32))
-    if added := remedy.shortest_remedy(ranked, lambda names: passes(options.precision, names)):
-        in_order = [name for name in dict.fromkeys(nodes) if name in added]
-        return {
-            "precision": options.precision,
-            "keep_fp32": [*options.keep_fp32, *in_order],
-            "error": errors[options.precision, frozenset(added)],
-        }
-    if options.precision != "fp32" and passes("fp32", frozenset()):
-        return {"precision": "fp32", "keep_fp32": [], "error": errors["fp32", frozenset()]}
+    # Any change reshuffles the rounding, so a set that only just passes may do so by luck.
+    for limit in (case.tolerance / 2, case.tolerance):
+        if added := remedy.shortest_remedy(ranked, functools.partial(within, limit)):
+            in_order = [name for name in dict.fromkeys(nodes) if name in added]
+            return {
+                "precision": options.precision,
+                "keep_fp32": [*options.keep_fp32, *in_order],
+                "error": error_with(options.precision, frozenset(added)),
+            }
+    if options.precision != "fp32" and (error := error_with("fp32", frozenset())) <= case.tolerance:
+        return {"precision": "fp32", "keep_fp32": [], "error": error}
     return None
 
 

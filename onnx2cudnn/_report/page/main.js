@@ -31,7 +31,7 @@ function showSummary() {
   for (const [backend, name] of Object.entries(BACKENDS)) {
     const own = partitions.filter((partition) => partition.backend === backend);
     const seconds = secondsOf(own);
-    const note = formatCount(own.length) + (seconds ? `, ${formatShare(seconds, totalSeconds)} of the time` : "");
+    const note = formatCount(own.length) + (seconds ? ` \u00b7 ${formatShare(seconds, totalSeconds)} of the time` : "");
     if (own.length) byId("legend").append(html("li", {}, dot(backend), name, html("span", { class: "faint" }, note)));
   }
 }
@@ -48,7 +48,7 @@ function listRow({ id, backend, ops, nodes, seconds }) {
     dot(backend),
     html("span", {}, chain(ops, 23)),
     html("span", { class: "name" }, shortName(nodes[0] ?? "", profiled ? 15 : 23)),
-    seconds === undefined ? [] : html("span", {}, formatSeconds(seconds)),
+    seconds === undefined ? [] : html("span", { class: "time" }, formatSeconds(seconds)),
   ];
   return html("li", { class: backend }, link(id, {}, ...cells));
 }
