@@ -1,12 +1,14 @@
-"""Races onnx2cudnn against PyTorch and ONNX Runtime, in fp16, on one GPU.
+"""Races onnx2cudnn against PyTorch and ONNX Runtime on one GPU.
 
-Inputs are random and on the device. Each runner's output is checked against PyTorch in float32,
-then timed by the host's clock around a synchronised run. The figure is the median.
+Weights and inputs are random. Each runner's output is checked against PyTorch in float32, then
+timed by the host's clock around a synchronised run. The figure is the median. ROWS, such as
+resnet50:64, compile side by side, and then take turns at the GPU.
 """
 
 from __future__ import annotations
 
 import copy
+import functools
 import gc
 import json
 import multiprocessing
@@ -15,14 +17,16 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import click
-import numpy as np
+import peers
 import torch
 import torch._inductor.config
 import zoo
+from peers import Runner
 
 import onnx2cudnn
 
@@ -30,169 +34,163 @@ SUITE = (
     "resnet50:1 resnet50:64 mobilenet_v2:1 mobilenet_v2:64 efficientnet_b0:64 convnext_tiny:64 "
     "bert:1 bert:32 vit:1 vit:32"
 ).split()
+OURS = "onnx2cudnn"
 LARGEST_ERROR = 2e-2
-# Runs once and waits for the GPU; then gives the output.
-Runner = tuple[Callable[[], object], Callable[[], torch.Tensor]]
+Entrant = tuple[str, Callable[[], AbstractContextManager[Runner]]]
 
 
-def median_ms(run: Callable[[], object], seconds: float = 0.4) -> float:
-    for _ in range(10):
+def median_ms(run: Callable[[], object], seconds: float = 0.3) -> float:
+    for _ in range(5):
         run()
     times, deadline = [], time.perf_counter() + seconds
-    while len(times) < 30 or time.perf_counter() < deadline:
+    while len(times) < 20 or time.perf_counter() < deadline:
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)
     return statistics.median(times) * 1e3
 
 
-def synchronised(launch: Callable[[], object]) -> Callable[[], None]:
-    stream = torch.cuda.current_stream()
-
-    def run() -> None:
-        launch()
-        stream.synchronize()
-
-    return run
+def free_megabytes() -> float:
+    gc.collect()
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info()[0] / 1e6
 
 
-def halved(x: torch.Tensor) -> torch.Tensor:
-    x = x.half() if x.is_floating_point() else x
-    return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
+class _Built(Exception):
+    pass
 
 
-def replayed(module: Callable[..., torch.Tensor], inputs: list[torch.Tensor]) -> Runner:
-    for _ in range(3):
-        module(*inputs)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        output = module(*inputs)
-    return synchronised(graph.replay), lambda: output
+def build_candidates(path: Path, inputs: dict[str, Any], **options: Any) -> None:
+    """Fills the compilers' caches. It stops short of timing, which needs a quiet GPU."""
+
+    def stop(done: int, total: int) -> None:
+        if done == total:
+            raise _Built
+
+    with suppress(_Built), onnx2cudnn.Session(path, progress=stop, **options) as session:
+        session.run(inputs)
 
 
-def onnxruntime_model(name: str, path: Path) -> bytes | None:
-    """In fp16, after the transformer optimiser where that applies. None with no CUDA provider."""
-    try:
-        import onnxruntime as ort
-    except ImportError:
-        return None
-    if "CUDAExecutionProvider" not in ort.get_available_providers():
-        return None
-    import onnx
-    from onnxruntime.transformers import float16, optimizer
+class Row:
+    """Making one does all the compiling that can share the GPU."""
 
-    transformer = name in ("bert", "vit")
-    model = (
-        optimizer.optimize_model(str(path), name, opt_level=0).model
-        if transformer
-        else onnx.load(path)
-    )
-    return float16.convert_float_to_float16(model).SerializeToString()
-
-
-def onnxruntime_runners(
-    name: str, content: bytes, inputs: dict[str, torch.Tensor], like: torch.Tensor
-) -> Iterator[tuple[str, Runner]]:
-    """With IO binding and a CUDA graph, and for convolutions both with and without NHWC."""
-    import onnxruntime as ort
-
-    ort.set_default_logger_severity(3)
-    fed = {key: x.half() if x.is_floating_point() else x for key, x in inputs.items()}
-    for nhwc in (False,) if name in ("bert", "vit", "lstm") else (False, True):
-        options = {"enable_cuda_graph": int(name != "lstm"), "prefer_nhwc": int(nhwc)}
-        session = ort.InferenceSession(content, providers=[("CUDAExecutionProvider", options)])
-        binding, output = (
-            session.io_binding(),
-            torch.empty_like(like, dtype=torch.half, memory_format=torch.contiguous_format),
-        )
-        for key, x in (*fed.items(), ("output", output)):
-            bind = binding.bind_output if x is output else binding.bind_input
-            dtype = np.float16 if x.is_floating_point() else np.int64
-            bind(key, "cuda", 0, dtype, tuple(x.shape), x.data_ptr())
+    def __init__(self, row: str, folder: Path, settings: dict[str, Any]) -> None:
+        self.name, batch = row.split(":")
+        specimen, self.path = zoo.load(self.name, trained=False), folder / "model.onnx"
+        specimen.export(self.path)
+        self.inputs = {key: x.cuda() for key, x in specimen.inputs(int(batch)).items()}
+        self.expected = specimen.module.cuda()(*self.inputs.values())
+        self.options: dict[str, Any] = {"device": "cuda"}
+        self.profile: dict[str, dict[str, float]] = {}  # by the kind of partition
+        self.weight_megabytes = 0.0
+        self.entrants: list[Entrant] = [(OURS, self._ours)]
+        if settings["defaults"]:
+            self.inputs = {key: x.cpu().numpy() for key, x in self.inputs.items()}
+            peer = functools.partial(peers.onnxruntime_default, self.path, self.inputs)
+            self.entrants += [("onnxruntime", peer)] * peers.has_onnxruntime()
+        else:
+            self.options |= {"precision": "fp16", "tune": settings["tune"]}
+            self._enter_pytorch(specimen.module, settings["compile_mode"])
+            if settings["compile_mode"] == "default" and peers.has_onnxruntime():
+                self._enter_onnxruntime()
+        build_candidates(self.path, self.inputs, **self.options)
         torch.cuda.synchronize()
-        yield (
-            "onnxruntime",
-            (lambda s=session, b=binding: s.run_with_iobinding(b), lambda y=output: y),
-        )
+
+    def _enter_pytorch(self, module: torch.nn.Module, mode: str) -> None:
+        inputs = [*map(peers.halved, self.inputs.values())]
+        module = copy.deepcopy(module).half().to(memory_format=torch.channels_last)
+        self.weight_megabytes = sum(x.nbytes for x in module.parameters()) / 1e6
+        compiled = torch.compile(module, mode=mode)
+        # PyTorch keeps its choice of cuDNN engines by thread. This thread shares the GPU with
+        # other rows, so the engines are chosen again later, when the GPU is quiet.
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(torch.no_grad()(compiled), *inputs).result()
+        self.entrants.append(("torch.compile", lambda: peers.pytorch_graph(compiled, inputs)))
+        if self.name == "lstm":
+            self.entrants.append(("torch", lambda: peers.pytorch_eager(module, inputs)))
+
+    def _enter_onnxruntime(self) -> None:
+        content, shape = peers.for_onnxruntime(self.name, self.path), self.expected.shape
+        for settings in peers.onnxruntime_settings(self.name):
+            peer = functools.partial(peers.onnxruntime_bound, content, settings, self.inputs, shape)
+            self.entrants.append(("onnxruntime", peer))
+
+    @contextmanager
+    def _ours(self) -> Iterator[Runner]:
+        with onnx2cudnn.Session(self.path, **self.options) as session:
+            run = functools.partial(session.run, self.inputs)
+            yield Runner(run, lambda: run()["output"])
+            if "precision" in self.options:
+                shapes = {key: x.shape for key, x in self.inputs.items()}
+                for step in session.report(shapes, profile=True).to_dict()["partitions"]:
+                    kind = "depthwise" if "depthwise" in step["engine"] else step["kind"]
+                    totals = self.profile.setdefault(kind, {"ms": 0, "floor_ms": 0})
+                    totals["ms"] += step["seconds"] * 1e3
+                    totals["floor_ms"] += step["floor_seconds"] * 1e3
+
+    def race(self) -> dict[str, Any]:
+        """A runner's memory is what the device gets back when it goes."""
+        results: dict[str, dict[str, float]] = {}
+        for title, start in self.entrants:
+            try:
+                result = self._measure(start)
+            except Exception as error:  # the others still count
+                click.echo(f"{self.name}: {title} failed: {error!r:.400}", err=True)
+                continue
+            weights = self.weight_megabytes if title.startswith("torch") else 0  # they stay
+            result["megabytes"] = free_megabytes() - result.pop("free") + weights
+            results[title] = min(result, results.get(title, result), key=lambda r: r["ms"])
+        return {"runners": results, "profile": self.profile, "gpu": torch.cuda.get_device_name()}
+
+    def _measure(self, start: Callable[[], AbstractContextManager[Runner]]) -> dict[str, float]:
+        with start() as (run, output):
+            run()
+            got = torch.from_dlpack(output()).cuda().float()
+            error = ((got - self.expected).norm() / self.expected.norm()).item()
+            if not error <= LARGEST_ERROR:
+                raise ValueError(f"its output is off by {error:.1e}")
+            return {"error": error, "ms": median_ms(run), "free": free_megabytes()}
 
 
 @torch.no_grad()
-def measure(row: str, settings: dict[str, Any], prepared: Any, turn: Any) -> dict[str, Any]:
-    name, batch = row.split(":")
+def measure(name: str, settings: dict[str, Any], prepared: Any, turn: Any) -> dict[str, Any]:
     torch.set_num_threads(2)
     torch.backends.cudnn.benchmark = True
     torch._inductor.config.freezing = True
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            specimen, path = zoo.load(name, trained=False), Path(scratch) / "model.onnx"
-            specimen.export(path)
-            try:
-                peer_model = onnxruntime_model(name, path)
-            except Exception as error:
-                peer_model = None
-                click.echo(f"{row}: ONNX Runtime could not convert it: {error!r:.400}", err=True)
-            inputs = {key: x.cuda() for key, x in specimen.inputs(int(batch)).items()}
-            half_inputs = [*map(halved, inputs.values())]
-            expected = specimen.module.cuda()(*inputs.values())
-            module = copy.deepcopy(specimen.module).half().to(memory_format=torch.channels_last)
-            compiled = torch.compile(module, mode=settings["compile_mode"])
-            # PyTorch keeps its choice of cuDNN engines by thread. This thread shares the GPU with
-            # other rows, so the engines are chosen again below, when the GPU is quiet.
-            with ThreadPoolExecutor(1) as thread:
-                thread.submit(torch.no_grad()(compiled), *half_inputs).result()
-            torch.cuda.synchronize()
-        finally:
-            prepared.wait()
-
-        def runners() -> Iterator[tuple[str, Runner]]:
-            with onnx2cudnn.Session(
-                path, device="cuda", precision="fp16", tune=settings["tune"]
-            ) as session:
-                yield (
-                    "onnx2cudnn",
-                    (
-                        lambda: session.run(inputs),
-                        lambda: torch.from_dlpack(session.run(inputs)["output"]),
-                    ),
-                )
-            yield "compile + graph", replayed(compiled, half_inputs)
-            yield (
-                "eager",
-                (synchronised(lambda: module(*half_inputs)), lambda: module(*half_inputs)),
-            )
-            if peer_model:
-                yield from onnxruntime_runners(name, peer_model, inputs, expected)
-
-        times: dict[str, float] = {}
-        errors: dict[str, float] = {}
-        with turn:
+            row = Row(name, Path(scratch), settings)
             gc.collect()  # a collection over the compiler's objects would take longer than a run
             gc.freeze()
-            try:
-                for title, (run, output) in runners():
-                    run()
-                    errors[title] = ((output().float() - expected).norm() / expected.norm()).item()
-                    if errors[title] <= LARGEST_ERROR:
-                        times[title] = min(median_ms(run), times.get(title, float("inf")))
-            except Exception as error:  # the runners before it still count
-                click.echo(f"{row} stopped after {list(errors)}: {error!r:.400}", err=True)
-    return {"row": row, "ms": times, "errors": errors, "gpu": torch.cuda.get_device_name()}
+        finally:
+            prepared.wait()
+        with turn:
+            return {"row": name, **row.race()}
 
 
-@click.command()
+def speedup(result: dict[str, Any]) -> float | None:
+    times = {title: runner["ms"] for title, runner in result["runners"].items()}
+    ours = times.pop(OURS, None)
+    return min(times.values()) / ours if ours and times else None
+
+
+@click.command(help=__doc__)
 @click.argument("rows", nargs=-1)
 @click.option(
-    "--tune", type=click.Choice(["off", "quick", "full"]), default="quick", show_default=True
+    "--tune", type=click.Choice(["off", "quick", "full"]), default="full", show_default=True
 )
 @click.option(
     "--compile-mode",
     default="default",
-    show_default=True,
-    help="Such as max-autotune-no-cudagraphs.",
+    help="Race torch.compile alone in another mode, such as max-autotune-no-cudagraphs.",
+)
+@click.option(
+    "--defaults",
+    is_flag=True,
+    help="Race ONNX Runtime with default options and NumPy arrays, not fp16 device tensors.",
 )
 @click.option("--json", "json_path", type=Path, help="Also write the results here.")
 def main(rows: tuple[str, ...], json_path: Path | None, **settings: Any) -> None:
-    """Measures ROWS, such as resnet50:64. They compile side by side, and are timed in turn."""
     rows = rows or tuple(SUITE)
     context, results = multiprocessing.get_context("spawn"), []
     with context.Manager() as manager, ProcessPoolExecutor(len(rows), context) as pool:
@@ -203,21 +201,14 @@ def main(rows: tuple[str, ...], json_path: Path | None, **settings: Any) -> None
                 click.echo(f"{row} failed: {error!r}", err=True)
                 continue
             results.append(result := future.result())
-            times = result["ms"]
             cells = [
-                f"{title} {times[title]:.3f} ms"
-                if title in times
-                else f"{title} WRONG ({error:.1e})"
-                for title, error in result["errors"].items()
+                f"{title} {runner['ms']:.3f} ms, {runner['megabytes']:.0f} MB"
+                for title, runner in result["runners"].items()
             ]
-            peers = [ms for title, ms in times.items() if title != "onnx2cudnn"]
-            if peers and "onnx2cudnn" in times:
-                result["speedup"] = min(peers) / times["onnx2cudnn"]
-                cells.append(f"{result['speedup']:.2f}x the best peer")
-            click.echo(f"{row:20}" + " | ".join(cells))
+            click.echo(f"{row:20}{' | '.join(cells)} | {speedup(result) or 0:.2f}x")
     if json_path:
-        json_path.write_text(json.dumps(results, indent=1))
-    if len(speedups := [r["speedup"] for r in results if "speedup" in r]) < len(rows):
+        json_path.write_text(json.dumps(results, indent=1) + "\n")
+    if len(speedups := [*filter(None, map(speedup, results))]) < len(rows):
         raise click.ClickException("some rows failed")
     click.echo(f"geometric mean {statistics.geometric_mean(speedups):.2f}x on {results[0]['gpu']}")
 

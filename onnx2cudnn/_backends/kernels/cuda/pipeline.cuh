@@ -173,8 +173,7 @@ struct Pipeline : Tiling {
         EACH(piece, BOX / 16) if (Tiling::RESIDUAL && exists(piece)) load_fragments(pairs[piece], address(piece));
         EACH(piece, BOX / 16) if (exists(piece)) EACH(i, 4) {
           const int column = box * BOX + piece * 16 + i / 2 * 8, m = top + slab * 64 + i % 2 * 8 + lane / 4;
-          float both[2] = {sums[slab][column / 2 + i % 2 * 2], sums[slab][column / 2 + i % 2 * 2 + 1]};
-          pin(both);  // or the whole tail is computed before the first store, and spills
+          const float both[2] = {sums[slab][column / 2 + i % 2 * 2], sums[slab][column / 2 + i % 2 * 2 + 1]};
           const float added[2] = {T::from_bits(pairs[piece][i]), T::from_bits(pairs[piece][i] >> 16)};
           const float2 result = finish(min(m, P::M - 1), channel(column), both, added);
           pairs[piece][i] = pack(T(), result.x, result.y);

@@ -1,0 +1,103 @@
+"""Runs a model in PyTorch and in ONNX Runtime, each at its best."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+Module = Callable[..., torch.Tensor]
+_TRANSFORMERS = "bert", "vit"
+
+
+class Runner(NamedTuple):
+    run: Callable[[], object]  # once, and waits for the GPU
+    output: Callable[[], Any]
+
+
+def halved(x: torch.Tensor) -> torch.Tensor:
+    x = x.half() if x.is_floating_point() else x
+    return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
+
+
+def _synchronised(launch: Callable[[], object]) -> Callable[[], object]:
+    stream = torch.cuda.current_stream()
+    return lambda: (launch(), stream.synchronize())
+
+
+@contextmanager
+def pytorch_graph(module: Module, inputs: list[torch.Tensor]) -> Iterator[Runner]:
+    for _ in range(3):
+        module(*inputs)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = [module(*inputs)]
+    yield Runner(_synchronised(graph.replay), lambda: outputs[0])
+    outputs.clear()
+    graph.reset()
+
+
+@contextmanager
+def pytorch_eager(module: Module, inputs: list[torch.Tensor]) -> Iterator[Runner]:
+    run = functools.partial(module, *inputs)
+    yield Runner(_synchronised(run), run)
+
+
+def has_onnxruntime() -> bool:
+    import onnxruntime
+
+    onnxruntime.set_default_logger_severity(3)
+    return "CUDAExecutionProvider" in onnxruntime.get_available_providers()
+
+
+def for_onnxruntime(name: str, path: Path) -> bytes:
+    """In fp16, after the transformer optimiser where that applies."""
+    import onnx
+    from onnxruntime.transformers import float16, optimizer
+
+    if name in _TRANSFORMERS:
+        model = optimizer.optimize_model(str(path), name, opt_level=0).model
+    else:
+        model = onnx.load(path)
+    return float16.convert_float_to_float16(model).SerializeToString()
+
+
+def onnxruntime_settings(name: str) -> list[dict[str, int]]:
+    """Those that may be its fastest."""
+    if name == "lstm":
+        return [{}]
+    layouts = (0,) if name in _TRANSFORMERS else (0, 1)
+    return [{"enable_cuda_graph": 1, "prefer_nhwc": nhwc} for nhwc in layouts]
+
+
+@contextmanager
+def onnxruntime_bound(
+    content: bytes, settings: dict[str, int], inputs: dict[str, torch.Tensor], shape: torch.Size
+) -> Iterator[Runner]:
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(content, providers=[("CUDAExecutionProvider", settings)])
+    session.disable_fallback()
+    fed = {key: x.half() if x.is_floating_point() else x for key, x in inputs.items()}
+    binding, output = session.io_binding(), torch.empty(shape, dtype=torch.half, device="cuda")
+    for key, x in (*fed.items(), ("output", output)):
+        bind = binding.bind_output if x is output else binding.bind_input
+        dtype = np.float16 if x.is_floating_point() else np.int64
+        bind(key, "cuda", 0, dtype, tuple(x.shape), x.data_ptr())
+    torch.cuda.synchronize()
+    yield Runner(functools.partial(session.run_with_iobinding, binding), lambda: output)
+
+
+@contextmanager
+def onnxruntime_default(path: Path, inputs: dict[str, np.ndarray]) -> Iterator[Runner]:
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(path, providers=["CUDAExecutionProvider"])
+    session.disable_fallback()
+    run = functools.partial(session.run, None, inputs)
+    yield Runner(run, lambda: run()[0])
