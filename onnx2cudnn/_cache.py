@@ -5,9 +5,10 @@ from __future__ import annotations
 import hashlib
 import itertools
 import os
-import tempfile
 from contextlib import suppress
 from pathlib import Path
+
+from onnx2cudnn._atomic import replacing
 
 _CAPACITY = 1 << 30
 _WRITES_BETWEEN_TRIMS = 256
@@ -35,20 +36,15 @@ def load(key: str) -> bytes | None:
     except OSError:
         return None
     with suppress(OSError):
-        path.touch()
+        os.utime(path)
     return entry[32:] if entry[:32] == _checksum(key, entry[32:]) else None
 
 
 def store(key: str, content: bytes) -> None:
     with suppress(OSError):
         directory().mkdir(mode=0o700, parents=True, exist_ok=True)
-        handle, draft = tempfile.mkstemp(".draft", dir=directory())
-        try:
-            with os.fdopen(handle, "wb") as file:
-                file.write(_checksum(key, content) + content)
-            os.replace(draft, _path(key))
-        finally:
-            Path(draft).unlink(missing_ok=True)
+        with replacing(_path(key)) as file:
+            file.write(_checksum(key, content) + content)
         if next(_writes) % _WRITES_BETWEEN_TRIMS == 0:
             trim(_CAPACITY)
 

@@ -15,7 +15,7 @@ from typing import IO, Any
 import onnx
 from google.protobuf.message import DecodeError, Message
 
-from onnx2cudnn._errors import Error, InputError, ModelError
+from onnx2cudnn._errors import InputError, ModelError
 from onnx2cudnn._importer import files
 from onnx2cudnn._ir.types import Shape
 from onnx2cudnn._options import Options
@@ -124,23 +124,6 @@ def pack(file: IO[bytes], model: onnx.ModelProto, folder: Path | None, settings:
             tensor.external_data.add(key="location", value=name)
             tensor.data_location = onnx.TensorProto.EXTERNAL
         archive.writestr(zipfile.ZipInfo(_MODEL), model.SerializeToString())
-
-
-def write(path: Path, model: onnx.ModelProto, folder: Path | None, settings: Settings) -> None:
-    """Writes the file whole, or not at all."""
-    draft = path.parent / f".onnx2cudnn-{os.urandom(8).hex()}.draft"
-    try:
-        file = draft.open("xb")
-        try:
-            with file:
-                pack(file, model, folder, settings)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise Error(f"cannot write '{path}': {error.strerror}") from None
 
 
 def unpack(source: files.ModelSource) -> tuple[files.ModelSource, Settings]:

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, Literal, ParamSpec, TypeVar
 
 from onnx2cudnn import _compiled, _inputs
+from onnx2cudnn._atomic import output_file
 from onnx2cudnn._backends.selection import Progress
 from onnx2cudnn._compiler import compile_graph
 from onnx2cudnn._device import nvtx
@@ -228,7 +229,8 @@ class Session:
             executor = self._executor
             choices = executor.saved.bundle() if isinstance(executor, GpuExecutor) else {}
             settings = _compiled.Settings(self._options, [*self._prepared], self._target, choices)
-        _compiled.write(Path(path), model, folder, settings)
+        with output_file(Path(path)) as file:
+            _compiled.pack(file, model, folder, settings)
 
     def close(self) -> None:
         """Frees the session's memory and plans. Outputs stay valid."""

@@ -1,8 +1,13 @@
 import os
+import resource
+import subprocess
+import sys
 
 import pytest
 
 from onnx2cudnn import _cache
+from onnx2cudnn._device.kernel import compile_cubin
+from tests.support import ROOT
 
 
 @pytest.fixture(autouse=True)
@@ -34,3 +39,57 @@ def test_trimming_keeps_what_was_used_last(folder):
     _cache.load("a")
     _cache.trim(1000)
     assert [key for key in "abc" if _cache.load(key)] == ["a"]
+
+
+def test_a_full_disk_leaves_the_old_entry(folder):
+    _cache.store("key", b"old")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, before[1]))
+    try:
+        _cache.store("key", bytes(100_000))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert (_cache.load("key"), len(os.listdir(folder))) == (b"old", 1)
+
+
+@pytest.mark.skipif(os.getuid() == 0, reason="root may write anywhere")
+def test_a_read_only_cache_is_still_read(folder):
+    _cache.store("key", b"old")
+    folder.chmod(0o500)
+    _cache.store("key", b"new")
+    folder.chmod(0o700)
+    assert _cache.load("key") == b"old"
+
+
+@pytest.mark.parametrize("damage", [b"", b"\0" * 5000, "another entry", "a folder"])
+def test_a_kernel_compiles_past_any_damage(folder, damage):
+    source = 'extern "C" __global__ void run() {}'
+    cubin = compile_cubin(source, 90)
+    (entry,) = folder.iterdir()
+    entry.unlink()
+    if damage == "a folder":
+        entry.mkdir()
+    elif damage == "another entry":
+        _cache.store("other", b"content")
+        next(folder.iterdir()).rename(entry)
+    else:
+        entry.write_bytes(damage)
+    assert compile_cubin(source, 90) == cubin
+
+
+def test_racing_processes_read_whole_entries_or_none(folder):
+    script = """
+import sys
+from onnx2cudnn import _cache
+sys.stdin.read()
+for turn in range(200):
+    _cache.store("key", sys.argv[1].encode() * 100_000)
+    assert _cache.load("key") in (None, *(letter.encode() * 100_000 for letter in "abc"))
+    if turn % 16 == 0:
+        _cache.trim(0)"""
+    command = [sys.executable, "-c", script]
+    racers = [subprocess.Popen([*command, x], cwd=ROOT, stdin=subprocess.PIPE) for x in "abc"]
+    for racer in racers:
+        racer.stdin.close()
+    assert [racer.wait() for racer in racers] == [0, 0, 0]
+    assert len(os.listdir(folder)) <= 1

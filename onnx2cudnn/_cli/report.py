@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from onnx2cudnn._atomic import output_file
 from onnx2cudnn._cli import common
 from onnx2cudnn._errors import Error
 
@@ -38,10 +39,8 @@ def report(
         resolved = tensors.resolve_shapes(session._model, shapes or stored)
         result = session.report(resolved, profile=profile)
     if page:
-        try:
-            page.write_text(result.to_html(Path(model).name), "utf-8")
-        except OSError as error:
-            raise Error(f"cannot write '{page}': {error.strerror}") from None
+        with output_file(page) as file:
+            file.write(result.to_html(Path(model).name).encode(errors="replace"))
         common.notice(f"wrote '{page}'")
     if as_json:
         common.print_json(result.to_dict())
