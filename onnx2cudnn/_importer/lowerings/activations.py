@@ -8,6 +8,7 @@ from onnx2cudnn._importer.registry import lowers
 from onnx2cudnn._importer.tracer import Tracer
 from onnx2cudnn._ir.constants import scalar
 from onnx2cudnn._ir.graph import Value
+from onnx2cudnn._ir.types import FLOAT64, FLOATS
 
 
 @lowers("Clip", since=11)
@@ -59,8 +60,16 @@ def selu(
 
 @lowers("Celu")
 def celu(b: Tracer, x: Value, *, alpha: float = 1.0) -> Value:
-    bent = b.mul(b.sub(b.apply("exp", b.div(x, alpha)), 1), alpha)
-    return b.add(b.apply("relu", x), b.apply("min", bent, 0))
+    bent = b.mul(b.sub(b.apply("exp", b.div(b.widen(x), alpha)), 1), alpha)
+    return b.add(b.apply("relu", x), b.cast(b.apply("min", bent, 0), x.dtype))
+
+
+@lowers("Shrink")
+def shrink(b: Tracer, x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
+    """ONNX's own function would round the attributes to an integer input's type."""
+    y = b.widen(x) if x.dtype in FLOATS else b.cast(x, FLOAT64)
+    above = b.where(b.apply("less", lambd, y), b.sub(y, bias), 0)
+    return b.cast(b.where(b.apply("less", y, -lambd), b.add(y, bias), above), x.dtype)
 
 
 @lowers("HardSigmoid")
