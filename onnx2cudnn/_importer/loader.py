@@ -29,12 +29,12 @@ from onnx2cudnn._importer.model import (
 )
 from onnx2cudnn._importer.registry import find_lowering
 from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._ir import limits
 from onnx2cudnn._ir.constants import Constant, ConstantPool
 from onnx2cudnn._ir.types import Array, TensorType, require
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = 29
-_DEEPEST_NESTING = 32
 # ONNX Runtime writes these into the default domain, which lacks each up to the opset given.
 _UNOFFICIAL = {"LayerNormalization": 16, "SimplifiedLayerNormalization": NEWEST_OPSET}
 
@@ -44,6 +44,7 @@ def load_model(source: files.ModelSource) -> Model:
     loader = _Loader(proto.functions, folder)
     opsets = _opsets(proto.opset_import)
     require(opsets, "the model names no opset; it may be cut off")
+    loader.check_size(proto.graph)
     main = loader.graph(proto.graph, _Context(opsets))
     inputs = [loader.describe(x, "input") for x in proto.graph.input]
     loader.raise_problems()
@@ -90,12 +91,9 @@ class _Context:
     opsets: Mapping[str, int]
     arguments: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # of a function call
     prefix: str = ""
-    depth: int = 0
 
     def inside(self, node_name: str, **changes: Any) -> _Context:
-        if self.depth == _DEEPEST_NESTING:
-            raise ModelError(f"functions and subgraphs nest more than {_DEEPEST_NESTING} deep")
-        return dataclasses.replace(self, prefix=f"{node_name}/", depth=self.depth + 1, **changes)
+        return dataclasses.replace(self, prefix=f"{node_name}/", **changes)
 
 
 @dataclass(frozen=True)
@@ -114,6 +112,36 @@ class _Loader:
         self._functions = {(_domain(f.domain), f.name, f.overload): f for f in functions}
         self._folder = folder
         self._problems: dict[str, list[str]] = {}
+
+    def check_size(self, graph: onnx.GraphProto) -> None:
+        """Counts before it expands, as a few functions can stand for billions of nodes."""
+
+        @functools.cache
+        def called(key: tuple[str, str, str], depth: int) -> int:
+            function = self._functions[key]
+            return count(function.node, depth) + inside(function.attribute_proto, depth + 1)
+
+        def inside(attributes: Iterable[AttributeProto], depth: int) -> int:
+            return sum(count(a.g.node, depth) for a in attributes if a.type == a.GRAPH)
+
+        def count(nodes: Sequence[onnx.NodeProto], depth: int) -> int:
+            if depth > limits.DEEPEST_NESTING:
+                raise UnsupportedError(
+                    f"functions and subgraphs nest more than {limits.DEEPEST_NESTING} deep, "
+                    "or a function calls itself"
+                )
+            total = len(nodes)
+            for node in nodes if total <= limits.MOST_NODES else ():
+                total += inside(node.attribute, depth + 1)
+                if (key := (_domain(node.domain), node.op_type, node.overload)) in self._functions:
+                    total += called(key, depth + 1)
+            return total
+
+        if (total := count(graph.node, 0)) > limits.MOST_NODES:
+            raise UnsupportedError(
+                f"the model has {total:,} nodes, counting each function call in full, "
+                f"and the limit is {limits.MOST_NODES:,}"
+            )
 
     def raise_problems(self) -> None:
         problems, self._problems = self._problems, {}
@@ -137,13 +165,16 @@ class _Loader:
         if sequence := declared.HasField("sequence_type"):
             declared = declared.sequence_type.elem_type
         tensor, dtype, shape = declared.tensor_type, None, None
+        require(isinstance(info.name, str), f"the name of {role} {info.name!r} is not UTF-8")
         with self._noting_problems(f"{role} '{info.name}'"):
             if (kind := declared.WhichOneof("value")) not in ("tensor_type", None):
                 raise UnsupportedError(f"a value of {kind} is not supported")
             dtype = files.element_type(tensor.elem_type) if tensor.elem_type else None
         if tensor.HasField("shape"):
             shape = tuple(
-                d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None
+                d.dim_value
+                if d.HasField("dim_value") and d.dim_value >= 0
+                else _text(d.dim_param) or None
                 for d in tensor.shape.dim
             )
         return TensorInfo(info.name, dtype, shape, "sequence" if sequence else "tensor", optional)
@@ -226,6 +257,8 @@ class _Loader:
                 raise UnsupportedError(objections)
             return lowering
         if schema and (schema.has_function or schema.has_context_dependent_function):
+            # The definitions of the windows do arithmetic with this flag.
+            require(attributes.get("periodic", 1) in (0, 1), "periodic must be 0 or 1")
             return _Expansion(self._definer(schema, proto, name, attributes, context))
         raise UnsupportedError("the operator is not supported")
 
@@ -333,11 +366,16 @@ def _definition(
     if schema.has_function:
         version = nearest(schema.function_opset_versions)
         return onnx.FunctionProto.FromString(schema.get_function_with_opset_version(version))
-    body = schema.get_context_dependent_function_with_opset_version(
-        nearest(schema.context_dependent_function_opset_versions),
-        node.SerializeToString(),
-        [_type_proto(x).SerializeToString() for x in inputs],
-    )
+    try:
+        body = schema.get_context_dependent_function_with_opset_version(
+            nearest(schema.context_dependent_function_opset_versions),
+            node.SerializeToString(),
+            [_type_proto(x).SerializeToString() for x in inputs],
+        )
+    except Exception as error:  # whatever its C++ throws
+        raise ModelError(
+            f"ONNX does not define it for these inputs and attributes: {error}"
+        ) from None
     require(body, "ONNX does not define it for these inputs and attributes")
     return onnx.FunctionProto.FromString(body)
 

@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from onnx2cudnn._ir import limits
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.ops import Op
@@ -107,6 +108,7 @@ class ConstantPool:
         if (constant := self._constants.get(key)) is not None:
             return (constant,)
         types = op.results(*(x.type for x in inputs))
+        limits.check_constant(types[0].size)
         if len(types) == 1 and types[0].size > _SMALL:
             constant = self._constants[key] = Constant(types[0], (op, inputs))
             self._recent.append(constant)

@@ -9,6 +9,7 @@ import numpy as np
 from onnx2cudnn._importer.files import element_type
 from onnx2cudnn._importer.registry import Floats, Ints, lowers
 from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._ir import limits
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import (
@@ -68,6 +69,7 @@ def arange(b: Tracer, start: Array, limit: Array, delta: Array, *, stash_type: i
         0,
         -((first - last) // step) if start.dtype in INTEGERS else math.ceil((last - first) / step),
     )
+    limits.check_table(count)
     exact = element_type(stash_type) if start.dtype in NARROW_FLOATS else start.dtype
     steps = np.arange(count).astype(exact) * delta.astype(exact).ravel()
     return b.constant((start.astype(exact).ravel() + steps).astype(start.dtype))

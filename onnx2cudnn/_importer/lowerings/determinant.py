@@ -7,7 +7,7 @@ import math
 from onnx2cudnn._importer.lowerings.reductions import position_of
 from onnx2cudnn._importer.registry import lowers
 from onnx2cudnn._importer.tracer import Tracer
-from onnx2cudnn._ir import ops
+from onnx2cudnn._ir import limits, ops
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import (
     FLOAT64,
@@ -18,6 +18,7 @@ from onnx2cudnn._ir.types import (
 @lowers("Det")
 def determinant(b: Tracer, x: Value) -> Value:
     require(x.rank >= 2 and x.shape[-1] == x.shape[-2], f"{x.type} does not hold square matrices")
+    limits.check_primitives(x.shape[-1])
     batch = math.prod(x.shape[:-2])
     rest = b.reshape(b.cast(x, FLOAT64), (batch, *x.shape[-2:]))
     product = b.full((batch, 1, 1), 1, FLOAT64)

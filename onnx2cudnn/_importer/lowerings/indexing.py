@@ -11,7 +11,7 @@ from onnx2cudnn._errors import InputError
 from onnx2cudnn._importer.lowerings.convolution import window_over
 from onnx2cudnn._importer.registry import Ints, lowers
 from onnx2cudnn._importer.tracer import Tracer
-from onnx2cudnn._ir import ops
+from onnx2cudnn._ir import limits, ops
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.ops.movement import Combination
@@ -50,6 +50,7 @@ def flat_indices(b: Tracer, shape: Shape, indices: Value, batch_dims: int = 0) -
     require(batch_dims + indices.shape[-1] <= len(shape), "the indices have too many coordinates")
     batch, indices = shape[:batch_dims], b.cast(indices, INT64)
     require(indices.shape[:batch_dims] == batch, "the batch axes of data and indices differ")
+    limits.check_table(*batch)
     samples = np.arange(math.prod(batch)).reshape(batch + (1,) * (indices.rank - 1 - batch_dims))
     flat: Value = b.constant(samples, INT64)
     for i, size in enumerate(shape[batch_dims : batch_dims + indices.shape[-1]]):
@@ -207,6 +208,7 @@ def columns_to_image(
     count = math.prod(blocks)
     fits = x.rank == 3 and x.shape[1] % taps == 0 and x.shape[2] == count
     require(fits, f"{x.type} does not hold {count} blocks of {taps} elements")
+    limits.check_table(taps, *map(sum, zip(window.before, image_shape, window.after, strict=True)))
     nothing = taps * count  # the position of an added zero
     sources = window.padded(np.full((1, taps, *image_shape), nothing), nothing)
     for tap, (_, met) in enumerate(window.taps(blocks)):

@@ -10,6 +10,7 @@ import numpy as np
 from onnx2cudnn._importer.lowerings.indexing import scatter
 from onnx2cudnn._importer.registry import Floats, Ints, lowers
 from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._ir import limits
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import (
     FLOAT32,
@@ -38,7 +39,8 @@ def tf_idf(
     counts = []
     for n, (start, end) in enumerate(itertools.pairwise((*ngram_counts, len(pool_int64s))), 1):
         pool = b.constant(np.reshape(pool_int64s[start:end], (-1, 1, n)), INT64)
-        gaps = range(1, max_skip_count + 2 if n > 1 else 2)
+        gaps = range(1, min(max_skip_count, length) + 2 if n > 1 else 2)
+        limits.check_table(len(gaps), length, n)
         places = [
             range(first, first + n * gap, gap)
             for gap in gaps

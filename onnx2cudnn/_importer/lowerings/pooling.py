@@ -10,7 +10,7 @@ from onnx2cudnn._importer.lowerings.convolution import AutoPad, window_over
 from onnx2cudnn._importer.lowerings.reductions import lp_norm
 from onnx2cudnn._importer.registry import Ints, lowers
 from onnx2cudnn._importer.tracer import Tracer
-from onnx2cudnn._ir import ops
+from onnx2cudnn._ir import limits, ops
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import (
     INT64,
@@ -54,9 +54,11 @@ def max_pool(
 def _positions_of(b: Tracer, y: Value, x: Value, window: ops.Window, column_major: bool) -> Value:
     """The flat index in `x` of the first element of each window that equals its maximum."""
     spatial, plane = x.shape[2:], math.prod(x.shape[2:])
+    padded = b.pad(x, (0, 0, *window.before), (0, 0, *window.after))
+    limits.check_table(max(math.prod(padded.shape[2:]), math.prod(x.shape[:2])))
+    limits.check_primitives(math.prod(window.size))
     cells = np.arange(plane).reshape(spatial, order="F" if column_major else "C")
     cells = window.padded(cells[None, None], -1)
-    padded = b.pad(x, (0, 0, *window.before), (0, 0, *window.after))
     found = b.full(y.shape, -1, INT64)
     for _, met in reversed(list(window.taps(y.shape[2:]))):
         tap = padded

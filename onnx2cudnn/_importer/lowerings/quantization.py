@@ -9,7 +9,7 @@ from onnx2cudnn._importer.lowerings.convolution import AutoPad, add_bias, filter
 from onnx2cudnn._importer.lowerings.microsoft import DOMAIN, with_bias
 from onnx2cudnn._importer.registry import Ints, lowers
 from onnx2cudnn._importer.tracer import Tracer
-from onnx2cudnn._ir import ops
+from onnx2cudnn._ir import limits, ops
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import (
     FLOAT64,
@@ -33,6 +33,7 @@ def _spread(b: Tracer, parameter: Value, x: Value, axis: int, block_size: int = 
     expected = with_axis(x.shape, axis, -(-length // block_size)) if block_size else (length,)
     require(parameter.shape == expected, f"{parameter.type} does not suit axis {axis} of {x.type}")
     if block_size:
+        limits.check_table(length)
         return b.take(parameter, axis, np.arange(length) // block_size)
     return b.along(parameter, axis, x.rank)
 

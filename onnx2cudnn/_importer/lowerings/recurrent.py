@@ -11,7 +11,7 @@ import numpy as np
 from onnx2cudnn._errors import InputError, UnsupportedError
 from onnx2cudnn._importer.registry import Floats, lowers
 from onnx2cudnn._importer.tracer import Tracer
-from onnx2cudnn._ir import ops
+from onnx2cudnn._ir import limits, ops
 from onnx2cudnn._ir.constants import is_filled_with
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.ops.recurrent import GATE_ORDER, GATES, Cell
@@ -117,6 +117,7 @@ class _Layer:
 
     def on_cudnn(self, cell: Cell) -> tuple[Value, ...]:
         b, (steps, batch, _), (directions, _, hidden) = self.b, self.x.shape, self.states[0].shape
+        limits.check_table(steps, batch)
         lengths = b.known(self.lengths)[0] if self.lengths else np.full(batch, steps)
         if lengths.min() < 0 or lengths.max() > steps:
             raise InputError(f"sequence_lens {lengths.tolist()} must lie between 0 and {steps}")
@@ -168,6 +169,7 @@ class _Layer:
                 b.where(b.apply("less", lengths, 0), b.sub(lengths, steps + 1), lengths),
                 steps + 1,
             )
+        limits.check_primitives(directions * steps)
         outputs, finals = [], []
         for d in range(directions):
             w, r = (b.move_axis(b.select(m, 0, d), 0, 1) for m in (self.w, self.r))

@@ -11,7 +11,7 @@ import numpy as np
 from onnx2cudnn._errors import ModelError
 from onnx2cudnn._importer.registry import Ints, lowers
 from onnx2cudnn._importer.tracer import Tracer
-from onnx2cudnn._ir import ops
+from onnx2cudnn._ir import limits, ops
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import (
     FLOAT32,
@@ -48,6 +48,7 @@ class _Axis:
 
     def sources(self, mode: Coordinates) -> Array:
         """Where in the input each output position lies."""
+        limits.check_table(self.new)
         at = np.arange(self.new, dtype=np.float64)
         match mode:
             case "asymmetric":
@@ -164,6 +165,8 @@ def _resized_axes(
             raise ModelError("it needs sizes, or a positive scale for each axis")
         factors = scales.tolist()
         sizes = tuple(int(np.float32(n) * np.float32(s)) for n, s in zip(old, factors, strict=True))
+    require(min(sizes, default=0) >= 0, "sizes must not be negative")
+    limits.check_tensor(sizes)
     return [_Axis(*fields) for fields in zip(chosen, old, sizes, factors, crops, strict=True)]
 
 
@@ -180,6 +183,7 @@ def _filter(
 ) -> tuple[Array, Array]:
     """The positions that each output reads, and their weights: both `[outputs, taps]`."""
     reach = math.ceil((1 if mode == "linear" else 2) / stretch)
+    limits.check_table(len(sources), 2 * reach)
     taps = np.floor(sources).astype(np.int64)[:, None] + np.arange(1 - reach, reach + 1)
     d = np.abs(taps - sources[:, None]) * stretch
     if mode == "linear":
@@ -211,6 +215,7 @@ def _pick(b: Tracer, x: Value, nearest: dict[int, Array]) -> Value:
             x = b.take(x, axis, columns)
         else:
             height, width = x.shape[axis - 1 : axis + 1]
+            limits.check_table(len(rows), len(columns))
             merged = b.reshape(x, (*x.shape[: axis - 1], height * width, *x.shape[axis + 1 :]))
             x = b.take(merged, axis - 1, rows[:, None] * width + columns)
     return x

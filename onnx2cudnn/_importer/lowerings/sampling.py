@@ -12,7 +12,7 @@ import numpy as np
 from onnx2cudnn._importer.lowerings.convolution import add_bias, filter_size, window_over
 from onnx2cudnn._importer.registry import Ints, lowers
 from onnx2cudnn._importer.tracer import Tracer
-from onnx2cudnn._ir import ops
+from onnx2cudnn._ir import limits, ops
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import (
     BOOL,
@@ -167,6 +167,7 @@ def deformable_conv(
     out, taps, rank = window.positions(spatial), math.prod(window.size), window.rank
     expected = (batch, offset_group * taps * rank, *out)
     require(offset.shape == expected, f"offset {offset.type} must have shape {list(expected)}")
+    limits.check_table(taps, max(out))
     images, share = batch * offset_group, channels // offset_group
     offset = b.reshape(offset, (images, taps, rank, *out))
     axes = []

@@ -7,6 +7,7 @@ from onnx2cudnn._importer.files import element_type
 from onnx2cudnn._importer.model import Item, TensorInfo
 from onnx2cudnn._importer.registry import lowers
 from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._ir import limits
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import (
     BOOL,
@@ -67,6 +68,7 @@ def split_to_sequence(
         return b.split(x, axis, split.tolist())
     length, size = x.shape[axis], 1 if split is None else int(split)
     require(size > 0, "the size of a piece must be positive")
+    limits.check_primitives(length // size)
     pieces = b.split(x, axis, (min(size, length - start) for start in range(0, length, size)))
     return pieces if keepdims or split is not None else [b.squeeze(y, axis) for y in pieces]
 

@@ -11,6 +11,7 @@ import numpy as np
 from onnx2cudnn._importer.model import Item
 from onnx2cudnn._importer.registry import Ints, lowers
 from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._ir import limits
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import (
     broadcast,
@@ -92,7 +93,8 @@ def split(
 ) -> tuple[Value, ...]:
     axis = x.axis(axis)
     if not split:
-        total, count = x.shape[axis], num_outputs or len(wanted)
+        require(num_outputs in (None, len(wanted)), "num_outputs is not the number of outputs")
+        total, count = x.shape[axis], len(wanted)
         most = -(-total // count)
         split = tuple(max(0, min(most, total - i * most)) for i in range(count))
     return tuple(b.split(x, axis, split))
@@ -142,6 +144,7 @@ def pad(
         return b.pad(x, tuple(before), tuple(after), fill)
     for axis, widths in enumerate(zip(before, after, strict=True)):
         if any(widths):
+            limits.check_table(x.shape[axis] + sum(widths))
             x = b.take(x, axis, np.pad(np.arange(x.shape[axis]), widths, mode))
     return x
 

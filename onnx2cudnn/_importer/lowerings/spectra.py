@@ -10,6 +10,7 @@ import numpy as np
 from onnx2cudnn._importer.files import element_type
 from onnx2cudnn._importer.registry import lowers
 from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._ir import limits
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import (
@@ -99,6 +100,7 @@ def dft(
     natural = 2 * (x.shape[axis] - 1) if to_real else x.shape[axis]
     length = natural if dft_length is None else dft_length
     require(length > 0, "the length of the transform must be positive")
+    limits.check_table(length, 8)  # a prime length is padded to up to four times as many pairs
     y, half = b.move_axis(b.cast(x, FLOAT64), axis, along), length // 2 + 1
     if to_real:  # each bin that has a mirror image stands for it too
         counts = np.where(2 * np.arange(half) % length, 2.0, 1.0)
@@ -136,6 +138,7 @@ def stft(
     if frame_length is None:
         frame_length = window.size if window else x.shape[1]
     require(step > 0 and 0 < frame_length <= x.shape[1], f"no frame fits in {x.type}")
+    limits.check_table((x.shape[1] - frame_length) // step + 1, frame_length)
     starts = np.arange(0, x.shape[1] - frame_length + 1, step)
     frames = b.cast(b.take(x, 1, starts[:, None] + np.arange(frame_length)), FLOAT64)
     if window:
@@ -156,6 +159,7 @@ def mel_weight_matrix(
     output_datatype: int = 1,
 ) -> Value:
     require(min(bands, dft_length, sample_rate) > 0, "its sizes and rate must be positive")
+    limits.check_table(dft_length // 2 + 1, bands)
     lowest, highest = 2595 * np.log10(1 + np.array([low, high]) / 700)
     mels = lowest + np.arange(bands + 2) * (highest - lowest) / (bands + 2)
     edges = (dft_length + 1) * 700 * (10 ** (mels / 2595) - 1) // sample_rate

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from onnx2cudnn._ir import limits
 from onnx2cudnn._ir.types import Array, DType, TensorType, require, widened
 
 
@@ -31,7 +32,10 @@ class Op:
 
     def results(self, *inputs: TensorType) -> Sequence[TensorType]:
         inferred = self.infer(*inputs)
-        return inferred if isinstance(inferred, list) else (inferred,)
+        results = inferred if isinstance(inferred, list) else (inferred,)
+        for result in results:
+            limits.check_tensor(result.shape)
+        return results
 
     def run(self, inputs: Sequence[Array], dtypes: Sequence[DType]) -> list[Array]:
         """Evaluates the op, and rounds its results to `dtypes`."""
