@@ -14,9 +14,10 @@ import numpy as np
 
 from onnx2cudnn._errors import Error, ModelError, UnsupportedError
 from onnx2cudnn._importer.model import Block, Item, OnnxNode
+from onnx2cudnn._ir import limits
 from onnx2cudnn._ir.builder import Builder
 from onnx2cudnn._ir.constants import Constant, ConstantPool
-from onnx2cudnn._ir.graph import Graph, Value
+from onnx2cudnn._ir.graph import Graph, Lineage, Value
 from onnx2cudnn._ir.types import Array, TensorType, require
 
 # All that tracing may know of an item. A list of them, frozen, is a sequence.
@@ -103,14 +104,14 @@ class Tracer(Builder):
         """Lowers a branch or a function's body in place."""
         inner = {name: self._lookup(name) for name in block.captures}
         inner |= zip(block.inputs, arguments, strict=False)
-        outer = self.scope, self._block, self.origins
+        outer = self.scope, self._block, self.lineage
         self.scope, self._block = inner, block
         try:
             for node in block.nodes:
                 self._lower(node, outer[2])
             return tuple(map(self._lookup, block.outputs))
         finally:
-            self.scope, self._block, self.origins = outer
+            self.scope, self._block, self.lineage = outer
 
     def trace(
         self, block: Block, start: int, live: Mapping[str, Signature], answers: Answers
@@ -167,6 +168,7 @@ class Tracer(Builder):
         if isinstance(signature, Constant):
             return signature
         dtype, shape = signature
+        limits.check_tensor(shape)
         return Value(signature) if signature.size else self.constant(np.empty(shape, dtype))
 
     def _forget_answers(self) -> None:
@@ -183,8 +185,8 @@ class Tracer(Builder):
         assert self._block
         return self._block.constants.get(name)
 
-    def _lower(self, node: OnnxNode, callers: tuple[str, ...]) -> None:
-        self.origins, self._node = (*callers, node.name), node
+    def _lower(self, node: OnnxNode, callers: Lineage) -> None:
+        self.lineage, self._node = (*callers, node.name), node
         try:
             results = self._results(node, [*map(self._lookup, node.inputs)])
             require(not any(node.outputs[len(results) :]), "it names too many outputs")

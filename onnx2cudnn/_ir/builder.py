@@ -9,9 +9,9 @@ from typing import Any, TypeAlias, cast
 
 import numpy as np
 
-from onnx2cudnn._ir import ops
+from onnx2cudnn._ir import limits, ops
 from onnx2cudnn._ir.constants import Constant, ConstantPool
-from onnx2cudnn._ir.graph import Node, Value
+from onnx2cudnn._ir.graph import Lineage, Node, Value
 from onnx2cudnn._ir.ops.rows import Reduction
 from onnx2cudnn._ir.types import (
     INT64,
@@ -30,11 +30,11 @@ _pointwise = functools.cache(ops.Pointwise)
 
 
 class Builder:
-    """New nodes stand for the ONNX nodes in `origins`. An empty tensor is always a constant."""
+    """New nodes stand for the ONNX nodes in `lineage`. An empty tensor is always a constant."""
 
     def __init__(self, pool: ConstantPool) -> None:
         self.pool = pool
-        self.origins: tuple[str, ...] = ()
+        self.lineage: Lineage = ()
         self._nodes: dict[Hashable, Node] = {}
 
     def emit(self, op: ops.Op, *inputs: Value) -> Value:
@@ -44,9 +44,10 @@ class Builder:
         if inputs and type(inputs[0]) is Constant and all(type(x) is Constant for x in inputs):
             return self.pool.fold(op, cast(tuple[Constant, ...], inputs))
         if node := self._nodes.get((op, inputs)):
-            node.also_stands_for(self.origins)
+            node.lineage = (node.lineage, self.lineage)
         else:
-            node = self._nodes[op, inputs] = Node(op, inputs, self.origins)
+            limits.check_primitives(len(self._nodes) + 1)
+            node = self._nodes[op, inputs] = Node(op, inputs, self.lineage)
         if all(x.size for x in node.outputs):
             return node.outputs
         return [
@@ -66,6 +67,7 @@ class Builder:
 
     def positions(self, shape: Shape, axis: int, dtype: DType = INT64) -> Value:
         """The index along `axis`, shaped to broadcast against `shape`."""
+        limits.check_table(shape[axis])
         return self.along(self.constant(np.arange(shape[axis]), dtype), axis, len(shape))
 
     # Pointwise

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
+from typing import TypeAlias
 
 import networkx as nx
 
@@ -18,7 +19,18 @@ from onnx2cudnn._ir.types import TensorType
 class Value:
     """A tensor: a node's result, a graph input or a constant. Compared by identity."""
 
-    __slots__ = ("__weakref__", "dtype", "layout", "node", "op", "rank", "shape", "size", "type")
+    __slots__ = (
+        "__weakref__",
+        "_viewed",
+        "dtype",
+        "layout",
+        "node",
+        "op",
+        "rank",
+        "shape",
+        "size",
+        "type",
+    )
 
     layout: Layout  # set by the layout pass
 
@@ -28,6 +40,7 @@ class Value:
         self.rank, self.size = len(self.shape), math.prod(self.shape)
         self.node = node
         self.op: Op | None = node.op if node else None
+        self._viewed: Value | None = self.source.root if isinstance(self.op, View) else None
 
     @property
     def source(self) -> Value:
@@ -38,10 +51,7 @@ class Value:
     @property
     def root(self) -> Value:
         """The value whose memory this one is a view of, or itself."""
-        value = self
-        while isinstance(value.op, View):
-            value = value.source
-        return value
+        return self._viewed or self
 
     def axis(self, axis: int) -> int:
         """Resolves an axis that may count from the end."""
@@ -56,21 +66,42 @@ class Value:
 # A model repeats its layers, and each pass makes their nodes again.
 _results = functools.lru_cache(4096)(Op.results)
 
+# Names of ONNX nodes. Two lineages join by nesting, which takes no time however long they are.
+Lineage: TypeAlias = "tuple[str | Lineage, ...]"
+
+
+def names_in(lineage: Lineage) -> tuple[str, ...]:
+    """Each name once, in order."""
+    if len(lineage) == 1 and isinstance(lineage[0], str):
+        return (lineage[0],)
+    names: dict[str, None] = {}
+    pending: list[str | Lineage] = [lineage]
+    seen: set[int] = set()
+    while pending:
+        if isinstance(part := pending.pop(), str):
+            names[part] = None
+        elif id(part) not in seen:
+            seen.add(id(part))
+            pending += reversed(part)
+    return tuple(names)
+
 
 class Node:
-    """One use of a primitive. `origins` names the ONNX nodes that it stands for."""
+    """One use of a primitive."""
 
-    __slots__ = ("inputs", "op", "origins", "output", "outputs")
+    __slots__ = ("inputs", "lineage", "op", "output", "outputs")
 
-    def __init__(self, op: Op, inputs: Sequence[Value], origins: tuple[str, ...] = ()) -> None:
+    def __init__(self, op: Op, inputs: Sequence[Value], lineage: Lineage = ()) -> None:
         self.op = op
         self.inputs = tuple(inputs)
-        self.origins = origins
+        self.lineage = lineage
         self.outputs = tuple([Value(t, self) for t in _results(op, *[x.type for x in inputs])])
         self.output = self.outputs[0]
 
-    def also_stands_for(self, origins: Iterable[str]) -> None:
-        self.origins = tuple(dict.fromkeys((*self.origins, *origins)))
+    @property
+    def origins(self) -> tuple[str, ...]:
+        """The ONNX nodes that it stands for."""
+        return names_in(self.lineage)
 
     def __repr__(self) -> str:
         return f"{self.op}{self.inputs}"

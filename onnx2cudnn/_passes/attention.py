@@ -15,7 +15,7 @@ from onnx2cudnn._ir.constants import (
     magnitude,
     uniform_value,
 )
-from onnx2cudnn._ir.graph import Node, Value
+from onnx2cudnn._ir.graph import Node, Value, names_in
 from onnx2cudnn._ir.types import (
     BOOL,
     FLOAT32,
@@ -66,8 +66,7 @@ def fuse_attention(b: Rewriter, node: Node, narrow: bool, kept: frozenset[str]) 
 
     parts = scores.product, *(result for result, _ in scores.steps), weights, node.inputs[0]
     if kept and narrow and v.dtype == FLOAT32:
-        origins_inside = (name for x in parts if x.node for name in x.node.origins)
-        if not kept.isdisjoint([*b.origins, *origins_inside]):
+        if not kept.isdisjoint(names_in((b.lineage, *(x.node.lineage for x in parts if x.node)))):
             return None  # fused attention exists only in 16 bits
     sixteen_bits = v.dtype in NARROW_FLOATS or (narrow and v.dtype == FLOAT32)
     widths_suit = all(x.shape[-1] % 8 == 0 and x.shape[-1] <= _WIDEST_HEAD for x in (q, v))
@@ -92,10 +91,10 @@ def fuse_attention(b: Rewriter, node: Node, narrow: bool, kept: frozenset[str]) 
     if mask and not causal and not is_filled_with(mask, 0):
         if not _is_finite(mask):
             op = ops.Attention(scale, empty_rows="zero" if guarded else "nan")
-        origins, b.origins = b.origins, ()
-        masks, b.origins = (
+        lineage, b.lineage = b.lineage, ()
+        masks, b.lineage = (
             [_prepared(b, b.expand(mask, with_axis(mask.shape, 3, shape[3])))],
-            origins,
+            lineage,
         )
     b.absorb(*parts)
     return b.reshape(b.emit(op, q, k, v, *masks), node.output.shape)
@@ -163,7 +162,7 @@ def _scale_and_mask(
     b: Rewriter, scores: _Scores, scale: float, shape: Shape
 ) -> tuple[float, Value | None] | None:
     """Restates the steps as `scale * product + mask`, where they can be."""
-    origins, b.origins = b.origins, ()
+    lineage, b.lineage = b.lineage, ()
     mask: Value | None = None
     inexact_fill = False
 
@@ -200,18 +199,20 @@ def _scale_and_mask(
             mask = b.where(term(inputs[0], result.shape), *choices[:: 1 if inputs[1] is x else -1])
         else:
             return None
-    b.origins = origins
+    b.lineage = lineage
     return scale, mask and term(mask, shape)
 
 
-def _unscaled(b: Rewriter, value: Value) -> tuple[Value, float]:
+def _unscaled(b: Rewriter, value: Value, depth: int = 12) -> tuple[Value, float]:
     """Takes the numbers that multiply `value` out from under any views of it."""
+    if not depth:
+        return value, 1.0
     if (found := scaled(value)) and found[1] > 0 and b.is_exclusive(value):
         b.absorb(value)
-        x, scale = _unscaled(b, found[0])
+        x, scale = _unscaled(b, found[0], depth - 1)
         return x, scale * found[1]
     if isinstance(value.op, ops.Reshape | ops.Transpose | ops.Expand):
-        x, scale = _unscaled(b, value.source)
+        x, scale = _unscaled(b, value.source, depth - 1)
         if x is not value.source:
             return b.view(value.op, x), scale
     return value, 1.0
@@ -227,11 +228,11 @@ def _with_scale_on_scores(b: Rewriter, node: Node, old: Value, new: Value) -> Va
         inputs = tuple(rebuilt(x, depth - 1) for x in value.node.inputs)
         if inputs == value.node.inputs:
             return value
-        b.origins = value.node.origins
+        b.lineage = value.node.lineage
         return b.emit(value.node.op, *inputs)
 
     weights = rebuilt(node.inputs[0], 14)
-    b.origins = node.origins
+    b.lineage = node.lineage
     return b.matmul(weights, node.inputs[1])
 
 

@@ -14,12 +14,16 @@ from onnx2cudnn._ir.types import (
 )
 from onnx2cudnn._passes.rewriter import Rewriter, rule
 
+_MOST_VIEWS = 8  # that an op is moved above, each by a level of recursion
+
 
 def _fusable_source(b: Rewriter, x: Value) -> bool:
     """Whether `x` only rearranges a result that nothing else needs."""
     if not isinstance(x.op, ops.Reshape | ops.Transpose):
         return False
-    while isinstance(x.op, ops.Reshape | ops.Transpose) and b.is_exclusive(x):
+    for _ in range(_MOST_VIEWS):
+        if not isinstance(x.op, ops.Reshape | ops.Transpose) or not b.is_exclusive(x):
+            break
         x = x.source
     return x.op is not None and not isinstance(x.op, ops.View | ops.Attention) and b.is_exclusive(x)
 

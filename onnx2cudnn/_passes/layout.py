@@ -131,8 +131,8 @@ class _Assigner:
         if x.layout[:2] == layout[:2] and not fresh:
             return x
         if (x, layout) not in self._copies:
-            origins = x.node.origins if x.node and isinstance(x.op, ops.View) else ()
-            copy = self._copies[x, layout] = Node(ops.Copy(), [x], origins).output
+            lineage = x.node.lineage if x.node and isinstance(x.op, ops.View) else ()
+            copy = self._copies[x, layout] = Node(ops.Copy(), [x], lineage).output
             copy.layout = layout
         return self._copies[x, layout]
 
@@ -143,7 +143,7 @@ class _Assigner:
         operands = tensor_core_operands(old)
         inputs = [self._tensor_core_operand(old, i) for i in range(len(operands))]
         inputs += [self._operand(old, x) for x in old.inputs[len(operands) :]]
-        node = Node(op, inputs, old.origins)
+        node = Node(op, inputs, old.lineage)
         order = self._result_order(old, inputs)
         for before, result in zip(old.outputs, node.outputs, strict=True):
             fits = result.rank == y.rank
@@ -163,7 +163,7 @@ class _Assigner:
                 x = self._dense(source, x.layout.dtype, _row_major(x))
             layout = op.relayout(x.layout, x.shape)
         assert layout
-        node = Node(op, [x], old.origins)
+        node = Node(op, [x], old.lineage)
         node.output.layout = layout
         return node
 

@@ -97,7 +97,7 @@ def narrow_values(graph: Graph, keep_fp32: Collection[str]) -> set[Value]:
         if from_integers or (op.name not in _BOUNDED and all(x in counted for x in variables)):
             counted.add(y)
         # Fused attention exists only in 16 bits. Attention that is kept was never fused.
-        if not named.isdisjoint(node.origins) and not isinstance(op, ops.Attention):
+        if named and not named.isdisjoint(node.origins) and not isinstance(op, ops.Attention):
             large.update(node.outputs)
         if operands := tensor_core_operands(node):
             if (
@@ -136,13 +136,16 @@ def narrow_values(graph: Graph, keep_fp32: Collection[str]) -> set[Value]:
     exact |= final - epilogues - feeding
 
     def only_feeds(x: Value) -> bool:
-        readers = graph.readers.get(x, ())
-        return bool(readers) and all(
-            only_feeds(r.output)
-            if isinstance(r.op, ops.View)
-            else x in tensor_core_operands(r) and r.output in epilogues
-            for r in readers
-        )
+        views = [x]
+        for view in views:
+            if view not in graph.readers:
+                return False
+            for r in graph.readers[view]:
+                if isinstance(r.op, ops.View):
+                    views.append(r.output)
+                elif view not in tensor_core_operands(r) or r.output not in epilogues:
+                    return False
+        return True
 
     fed = {x for x in feeding if x.node and x.dtype == FLOAT32 and not tensor_core_operands(x.node)}
     return ((activations - large) | set(filter(only_feeds, fed))) - exact | {

@@ -46,8 +46,7 @@ class Rewriter(Builder):
 
     def absorb(self, *values: Value) -> None:
         """Makes the nodes built next stand for the producers of `values` as well."""
-        inherited = (origin for x in values if x.node for origin in x.node.origins)
-        self.origins = tuple(dict.fromkeys((*inherited, *self.origins)))
+        self.lineage = (*(x.node.lineage for x in values if x.node), self.lineage)
 
     def absorb_between(self, result: Value, *operands: Value) -> None:
         """Absorbs everything that computes `result` from `operands`."""
@@ -68,10 +67,10 @@ class Rewriter(Builder):
 
     def _offer(self, node: Node) -> Sequence[Value]:
         if node not in self._rewritten:
-            self._rewritten[node], origins = node.outputs, self.origins
+            self._rewritten[node], lineage = node.outputs, self.lineage
             for function in self._rules.get(node.op.name, ()) if len(node.outputs) == 1 else ():
                 replacement = function(self, node)
-                self.origins = origins
+                self.lineage = lineage
                 if replacement is not None:
                     assert replacement.type == node.output.type, (function, node, replacement)
                     self._rewritten[node] = (replacement,)
@@ -83,7 +82,7 @@ class Rewriter(Builder):
         graph, new = self._graph, self.new
         outputs = set(graph.outputs)
         for node in graph.nodes:
-            self.origins = node.origins
+            self.lineage = node.lineage
             inputs = tuple(new.get(x, x) for x in node.inputs)
             results: Sequence[Value]
             if replace and (replacement := replace(node)):

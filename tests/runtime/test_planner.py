@@ -16,8 +16,9 @@ lifetimes = st.builds(
 
 
 @settings(derandomize=True, deadline=None)
-@given(st.lists(lifetimes, max_size=30))
-def test_buffers_alive_together_never_overlap(buffers):
+@given(st.lists(lifetimes, max_size=30), st.sampled_from([1, 100]))
+def test_buffers_alive_together_never_overlap(buffers, stretch):
+    buffers = [Lifetime(nbytes, first * stretch, last * stretch) for nbytes, first, last in buffers]
     offsets, total = plan_offsets(buffers)
     placed = list(zip(buffers, offsets, strict=True))
     assert all(start % 256 == 0 and start + buffer.nbytes <= total for buffer, start in placed)
