@@ -38,17 +38,21 @@ def steps(session):
     return [step for program in programs(session) for step in program.steps]
 
 
-def compile_kernels(session, efforts=(EFFORTS["off"], HURRIED), architecture=90):
+def kernel_sources(session, efforts=(EFFORTS["off"], HURRIED), architecture=90):
     partitions = {
         s.partition.signature: s.partition for s in steps(session) if s.backend == "kernel"
     }
-    sources = {
+    return {
         kernel.code
         for p in partitions.values()
         for e in efforts
         for last in generate(p, e, architecture)
         for kernel in (*last.earlier, last)
     }
+
+
+def compile_kernels(session, efforts=(EFFORTS["off"], HURRIED), architecture=90):
+    sources = kernel_sources(session, efforts, architecture)
     for source in sources:
         assert compile_cubin(source, architecture).startswith(b"\x7fELF")
     return len(sources)

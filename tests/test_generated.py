@@ -1,3 +1,5 @@
+import copy
+import dataclasses
 import itertools
 
 import numpy as np
@@ -55,6 +57,25 @@ def test_no_step_writes_over_a_value_that_is_still_needed(case):
                     writer[span(y)] = names[y] = len(names) + 1
                 for x in itertools.chain(read, written):
                     assert x.root not in names or (writer[span(x)] == names[x.root]).all()
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_no_name_reaches_a_kernels_source(seed):
+    case = generated.from_seed(seed)
+    renamed = dataclasses.replace(case, model=copy.deepcopy(case.model))
+    graph, mark = renamed.model.graph, '*/ }\n#include "x"\n'
+    for position, node in enumerate(graph.node):
+        node.name = f"node{position}"
+        for names in (node.input, node.output):
+            names[:] = [name and name + mark for name in names]
+    for part in (graph, *graph.node, *graph.input, *graph.output, *graph.initializer):
+        part.name += mark
+    sources = []
+    for variant in (case, renamed):
+        with open_session(variant, "cpu") as session:
+            session.prepare()
+            sources.append(offline.kernel_sources(session))
+    assert sources[0] == sources[1]
 
 
 def test_one_wrong_element_among_many_is_noticed():

@@ -13,6 +13,7 @@ import faulthandler
 import multiprocessing
 import multiprocessing.connection
 import os
+import resource
 import sys
 import time
 import traceback
@@ -38,7 +39,16 @@ def graph_trial(seed, device, offline=False):
     return build, repr(case), partial(run, case, **BUILDS[build][1])
 
 
-TRIALS = {"graphs": graph_trial, "plans": partial(graph_trial, offline=True)}
+def model_trial(seed, device):
+    from tests import mutation
+
+    kind, content, inputs = mutation.mutant(seed)
+    # A damaged size may ask for any amount of memory, and must then get an error.
+    resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
+    return kind, mutation.describe(content, inputs), partial(mutation.judge, content, inputs)
+
+
+TRIALS = {"graphs": graph_trial, "plans": partial(graph_trial, offline=True), "models": model_trial}
 
 
 def work(connection, kind, device, patience):
