@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import difflib
+import operator
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -27,7 +29,7 @@ def describe_shape(shape: Iterable[int | str | None]) -> str:
 
 def check_names(model: Model, given: Collection[str], complete: bool = True) -> None:
     needed = [x.name for x in model.inputs]
-    known = needed + [x.name for x in model.defaulted]
+    known = dict.fromkeys([*needed, *(x.name for x in model.defaulted)])
     takes = f"the model takes {', '.join(map(repr, needed)) or 'none'}"
     for name in given:
         if name not in known:
@@ -72,14 +74,16 @@ def check_shape(info: TensorInfo, shape: Shape) -> None:
 
 def host_array(info: TensorInfo, given: Any) -> Array:
     """`given` in the input's type. A conversion that would change its meaning is refused."""
+    if type(given) is not np.ndarray and np.ma.is_masked(given):
+        raise InputError(f"input {info.name!r} has masked elements; give x.filled(value)")
     try:
         array = np.asarray(given)
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"input {info.name!r} is not an array: {error}") from None
-    wanted = array.dtype.newbyteorder("=") if info.dtype is None else info.dtype
+    native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+    wanted = native if info.dtype is None else info.dtype
     if array.dtype == wanted and wanted in DTYPES:
         return array
-    native = array.dtype.newbyteorder("=")
     # Python's own numbers carry no type, so [1, 2] is as good as [1.0, 2.0].
     untyped = isinstance(given, int | float | list | tuple) and (
         native in INTEGERS or not array.size
@@ -109,21 +113,28 @@ def wrong_type(info: TensorInfo, dtype: DType) -> InputError:
     )
 
 
+def _as_shape(info: TensorInfo, given: Any) -> Shape:
+    with suppress(TypeError):
+        if min(shape := tuple(map(operator.index, given)), default=0) >= 0:
+            return shape
+    raise InputError(
+        f"the shape of {info.name!r} is {given!r}; give whole sizes, none negative, as in (1, 3)"
+    )
+
+
 def resolve_shapes(
     model: Model, shapes: Mapping[str, Sequence[int]], notify: Callable[[str], None] | None = None
 ) -> dict[str, Shape]:
     """A shape for every input. A named dimension that is given once holds everywhere."""
+    if not isinstance(shapes, Mapping):
+        raise InputError("shapes must map names to sizes, as in {'x': (1, 3)}")
     check_names(model, shapes, complete=False)
     resolved: dict[str, Shape] = {}
     named: dict[str, int] = {}
-    infos = [x for x in (*model.inputs, *model.defaulted) if x.name in shapes or x in model.inputs]
+    infos = [*model.inputs, *(x for x in model.defaulted if x.name in shapes)]
     for info in infos:
         if info.name in shapes:
-            resolved[info.name] = shape = tuple(map(int, shapes[info.name]))
-            if min(shape, default=0) < 0:
-                raise InputError(
-                    f"the shape of {info.name!r} has a negative size: {describe_shape(shape)}"
-                )
+            resolved[info.name] = shape = _as_shape(info, shapes[info.name])
             check_shape(info, shape)
             named |= {
                 name: size
@@ -157,9 +168,16 @@ def sample_inputs(model: Model, shapes: Mapping[str, Shape]) -> dict[str, Any]:
     for info in (*model.inputs, *model.defaulted):
         if (shape := shapes.get(info.name)) is not None:
             dtype = FLOAT32 if info.dtype is None else info.dtype
-            array = (
-                random.standard_normal(shape, np.float32) if dtype in FLOATS else np.ones(shape)
-            ).astype(dtype)
+            try:
+                array = (
+                    random.standard_normal(shape, np.float32).astype(dtype, copy=False)
+                    if dtype in FLOATS
+                    else np.ones(shape, dtype)
+                )
+            except (MemoryError, ValueError):
+                raise InputError(
+                    f"input {info.name!r} of shape {describe_shape(shape)} is too large for memory"
+                ) from None
             samples[info.name] = [array] if info.kind == "sequence" else array
     return samples
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import os
 import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from onnx2cudnn import _inputs
+from onnx2cudnn._atomic import output_file
 from onnx2cudnn._cli.common import notice
-from onnx2cudnn._errors import Error, InputError
-from onnx2cudnn._importer.files import read_tensor_file
+from onnx2cudnn._errors import InputError
+from onnx2cudnn._importer.files import download_fault, parse_tensor
 from onnx2cudnn._importer.model import Model
 from onnx2cudnn._inputs import flattened as flattened
 from onnx2cudnn._ir.types import BFLOAT16, Array, Shape
@@ -63,7 +64,7 @@ def _read_argument(model: Model, argument: str) -> dict[str, Array]:
     name = max(known, key=len, default="")
     if not name and "=" in argument and not os.path.exists(argument):
         name = argument.partition("=")[0]
-    path = Path(argument.removeprefix(f"{name}=")).expanduser()
+    path = Path(os.path.expanduser(argument.removeprefix(f"{name}=")))
     content = read_file(path)
     if not isinstance(content, dict):
         return {name or _only_input(model, f"-i NAME={argument}"): content}
@@ -76,34 +77,30 @@ def _read_argument(model: Model, argument: str) -> dict[str, Array]:
 
 def read_file(path: Path) -> Array | dict[str, Array]:
     try:
-        if path.suffix.lower() == ".pb":
-            return read_tensor_file(path)
-        with path.open("rb") as file:
-            loaded = np.load(file, allow_pickle=False)
-            return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
+        content = path.read_bytes()  # NumPy needs to seek, which a pipe cannot
     except OSError as error:
-        raise InputError(
-            f"cannot read '{path}': {error.strerror or error}; check the path"
-        ) from None
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
-        raise InputError(
-            f"'{path}' is not a whole .npy, .npz or .pb file of numbers; write it with np.save"
-        ) from None
+        raise InputError(f"cannot read '{path}': {error.strerror}; check the path") from None
+    if path.suffix.lower() == ".pb":
+        return parse_tensor(content, path)
+    try:
+        loaded = np.load(io.BytesIO(content), allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return loaded
+        arrays = dict(loaded)
+        if all(isinstance(member, np.ndarray) for member in arrays.values()):
+            return arrays
+    except Exception:  # NumPy's header parser and zipfile raise a dozen kinds between them
+        pass
+    if fault := download_fault(content):
+        raise InputError(f"'{path}' {fault}")
+    raise InputError(
+        f"'{path}' is not a whole .npy, .npz or .pb file of numbers; write it with np.save"
+    )
 
 
 def write_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
     """Writes an .npz file whole, or not at all. NumPy's format has no bfloat16, so that widens."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
-    try:
-        try:
-            with zipfile.ZipFile(draft, "w") as archive:
-                for name, array in outputs.items():
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        np.save(
-                            member, array.astype(np.float32) if array.dtype == BFLOAT16 else array
-                        )
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise Error(f"cannot write '{path}': {error.strerror}") from None
+    with output_file(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in outputs.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array.astype(np.float32) if array.dtype == BFLOAT16 else array)

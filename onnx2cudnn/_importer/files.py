@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import os
+import re
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import TypeAlias
 
@@ -13,16 +15,27 @@ from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from onnx2cudnn._errors import InputError, ModelError, UnsupportedError
-from onnx2cudnn._ir.types import DTYPES, Array, DType
+from onnx2cudnn._ir import limits
+from onnx2cudnn._ir.types import BOOL, DTYPES, Array, DType
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
-_LOOKALIKES = {
-    (b"version https://git-lfs",): "is a Git LFS pointer; fetch the file with `git lfs pull`",
-    (b"<!doctype", b"<html", b"<?xml"): "is a web page; download the raw file instead",
-    (b"pk\x03\x04", b"\x80\x02", b"\x80\x04"): (
+# By a pattern for a file's first bytes.
+_DOWNLOAD_FAULTS = {
+    rb"\Z": "is empty; download or export it again",
+    rb"version https://git-lfs": "is a Git LFS pointer; fetch the file with `git lfs pull`",
+    rb"(\xef\xbb\xbf)?\s*<[!?a-zA-Z]": "is a web page; download the raw file instead",
+}
+_OTHER_FORMATS = {
+    rb"PK\x03\x04|\x80[\x02-\x05]": (
         "is an archive or a pickle, such as a PyTorch checkpoint; export it with torch.onnx.export"
     ),
+    rb'.{4}\x00{4}\{"|GGUF': "holds weights as safetensors or GGUF; export the model to ONNX",
+    rb".{4}TFL3|\x89HDF": "is a TensorFlow Lite or Keras model; convert it to ONNX",
+    rb".{4}ORTM": "is in ONNX Runtime's own format; give the .onnx file that it was made from",
+    rb"\x1f\x8b": "is compressed with gzip; unpack it first",
+    rb"\x93NUMPY": "is a NumPy array; give the model first, and inputs with -i",
+    rb"[\t\n\r -~]+\Z": "is text, such as a server's error message; get the model's own file",
 }
 
 
@@ -39,22 +52,30 @@ def read_model(source: ModelSource) -> tuple[onnx.ModelProto, Path | None]:
         content = path.read_bytes()
     except OSError as error:
         raise ModelError(f"cannot read '{path}': {error.strerror}; check the path") from None
+    except ValueError:  # a NUL, as when a model's bytes were decoded to a string
+        raise ModelError("that is not a path; give a model's contents as bytes") from None
     return _parse(content, f"'{path}'"), path.absolute().parent
 
 
+def _recognise(content: bytes, kinds: Mapping[bytes, str]) -> str | None:
+    return next((kinds[start] for start in kinds if re.match(start, content[:256], re.S)), None)
+
+
+def download_fault(content: bytes) -> str | None:
+    """What a file is, if it is what a failed download leaves."""
+    return _recognise(content, _DOWNLOAD_FAULTS)
+
+
 def _parse(content: bytes, subject: str) -> onnx.ModelProto:
-    if not content:
-        raise ModelError(f"{subject} is empty; download or export it again")
-    for starts, diagnosis in _LOOKALIKES.items():
-        if content[:256].lstrip().lower().startswith(starts):
-            raise ModelError(f"{subject} {diagnosis}")
     try:
-        model = onnx.ModelProto.FromString(content)
+        if (model := onnx.ModelProto.FromString(content)).HasField("graph"):
+            return model
+        problem = "holds no graph: it is cut off, or not an ONNX model"
     except (DecodeError, UnicodeDecodeError):
-        raise ModelError(f"{subject} is cut off, damaged or not ONNX; get it again") from None
-    if not model.HasField("graph"):
-        raise ModelError(f"{subject} holds no graph: it is cut off, or not an ONNX model")
-    return model
+        problem = "is cut off, damaged or not ONNX; get it again"
+    raise ModelError(
+        f"{subject} {download_fault(content) or _recognise(content, _OTHER_FORMATS) or problem}"
+    )
 
 
 def element_type(code: int) -> DType:
@@ -72,9 +93,11 @@ def read_tensor(tensor: onnx.TensorProto, folder: Path | None) -> Array:
     try:
         if min(tensor.dims, default=0) < 0:
             raise ValueError("it has a negative dimension")
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            return _read_external(tensor, dtype, folder)
-        return numpy_helper.to_array(tensor)
+        limits.check_tensor(tensor.dims)
+        external = tensor.data_location == onnx.TensorProto.EXTERNAL
+        array = _read_external(tensor, dtype, folder) if external else numpy_helper.to_array(tensor)
+        # Kernels count on a boolean's byte being 0 or 1.
+        return np.asarray(array.view(np.uint8) != 0) if dtype == BOOL else array
     except (ValueError, TypeError, OverflowError) as error:
         raise ModelError(f"tensor '{tensor.name}' is damaged: {error}") from None
 
@@ -82,6 +105,7 @@ def read_tensor(tensor: onnx.TensorProto, folder: Path | None) -> Array:
 def read_sparse_tensor(sparse: onnx.SparseTensorProto, folder: Path | None) -> Array:
     values, indices = read_tensor(sparse.values, folder), read_tensor(sparse.indices, folder)
     try:
+        limits.check_constant(*sparse.dims)
         dense = np.zeros(tuple(sparse.dims), values.dtype)
         flat = indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)
         dense.flat[flat] = values
@@ -90,12 +114,13 @@ def read_sparse_tensor(sparse: onnx.SparseTensorProto, folder: Path | None) -> A
     return dense
 
 
-def read_tensor_file(path: Path) -> Array:
-    """Reads an input stored as a `TensorProto`."""
+def parse_tensor(content: bytes, path: Path) -> Array:
+    """An input stored as a `TensorProto`."""
     try:
-        return read_tensor(onnx.TensorProto.FromString(path.read_bytes()), path.parent)
-    except (DecodeError, ModelError):
-        raise InputError(f"'{path}' does not hold an ONNX tensor") from None
+        return read_tensor(onnx.TensorProto.FromString(content), path.parent)
+    except (DecodeError, ModelError, UnsupportedError):
+        fault = download_fault(content) or "does not hold an ONNX tensor"
+        raise InputError(f"'{path}' {fault}") from None
 
 
 def _read_external(tensor: onnx.TensorProto, dtype: DType, folder: Path | None) -> Array:
@@ -114,7 +139,11 @@ def _read_external(tensor: onnx.TensorProto, dtype: DType, folder: Path | None) 
         raise ValueError(f"its shape needs {size} bytes, and its length is {entries['length']}")
     try:
         if path.stat().st_size < offset + size:
-            raise ModelError(f"{subject}, which is cut off before byte {offset + size}")
+            with path.open("rb") as file:
+                fault = download_fault(file.read(256))
+            raise ModelError(
+                f"{subject}, which {fault or f'is cut off before byte {offset + size}'}"
+            )
         # Read and not mapped: a mapping faults if the file is exported again while it is in use.
         return np.fromfile(path, np.uint8, size, offset=offset).view(dtype).reshape(shape)
     except OSError as error:

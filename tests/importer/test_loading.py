@@ -1,8 +1,10 @@
 import numpy as np
 import onnx
 import pytest
+from click.testing import CliRunner
 
 from onnx2cudnn import ModelError, Session, UnsupportedError
+from onnx2cudnn._cli import main
 from onnx2cudnn._importer.loader import load_model
 from tests.support import check, parse, random_inputs
 
@@ -38,14 +40,30 @@ def test_everything_that_cannot_run_is_in_one_error():
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0", "Git LFS pointer"),
         (b"\n<!DOCTYPE html><html>", "web page"),
         (b"PK\x03\x04archive/data.pkl", "PyTorch checkpoint"),
+        (b"\x80\x02\x8a\nl\xfc\x9cF", "PyTorch checkpoint"),
+        (b'\x48\0\0\0\0\0\0\0{"w":{"dtype":"F32"', "safetensors"),
+        (b"\x1c\0\0\0ORTM\x14\0", "ONNX Runtime's own format"),
+        (b"\x1f\x8b\x08\0", "gzip"),
+        (b"Entry not found", "server's error message"),
+        (b'{"error": "Unauthorized"}\n', "server's error message"),
         (dense().SerializeToString()[:-900], "cut off"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_files_that_are_not_models(tmp_path, content, cause):
     (path := tmp_path / "model.onnx").write_bytes(content)
-    with pytest.raises(ModelError, match=cause):
+    with pytest.raises(ModelError, match=cause) as caught:
         Session(path, device="cpu")
+    result = CliRunner().invoke(main, ["run", str(path)])
+    assert (result.exit_code, result.output) == (1, f"error: {caught.value}\n")
+
+
+def test_a_download_cut_off_anywhere_is_refused():
+    content = parse("float[2] x", "y = Mul(x, w)", w=[2.0, 3.0]).SerializeToString()
+    needed = content.index(b"B\x04\n\x00\x10\x15") + 6  # up to the default domain's opset
+    for length in range(needed):
+        with pytest.raises(ModelError, match=r"cut off|empty"):
+            Session(content[:length], device="cpu")
 
 
 @pytest.mark.parametrize(
@@ -85,14 +103,49 @@ def test_external_data_that_is_short_missing_or_elsewhere(tmp_path):
     (path.parent / "weights.bin").write_bytes(b"short")
     with pytest.raises(ModelError, match="cut off"):
         Session(path, device="cpu")
+    (path.parent / "weights.bin").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(ModelError, match="which is a Git LFS pointer"):
+        Session(path, device="cpu")
     (path.parent / "weights.bin").unlink()
     with pytest.raises(ModelError, match="put it beside the model"):
         Session(path, device="cpu")
     model = onnx.load(path, load_external_data=False)
-    model.graph.initializer[0].external_data[0].value = "../weights.bin"
-    path.write_bytes(model.SerializeToString())
-    with pytest.raises(ModelError, match="outside the model's folder"):
-        Session(path, device="cpu")
+    for location in ("../weights.bin", "a/../../w", "..\\w", "C:\\w", str(tmp_path / "w")):
+        model.graph.initializer[0].external_data[0].value = location
+        path.write_bytes(model.SerializeToString())
+        with pytest.raises(ModelError, match="outside the model's folder"):
+            Session(path, device="cpu")
+
+
+def test_a_model_in_the_layout_of_the_hugging_face_cache(tmp_path):
+    blobs, snapshot = save_externally(tmp_path / "blobs").parent, tmp_path / "snapshots" / "0a1b"
+    snapshot.mkdir(parents=True)
+    for name, blob in (("model.onnx", "1f"), ("weights.bin", "2e")):
+        (blobs / name).rename(blobs / blob)
+        (snapshot / name).symlink_to(f"../../blobs/{blob}")
+    inputs = random_inputs(dense())
+    got, expected = (
+        Session(m, device="cpu").run(inputs)["y"] for m in (snapshot / "model.onnx", dense())
+    )
+    np.testing.assert_array_equal(got, expected)
+
+
+def test_external_data_of_over_2_gb(device, tmp_path):
+    model, rows = parse("int64[2] i", "y = Gather(table, i)"), (1 << 27) + 5
+    table = model.graph.initializer.add(name="table", data_type=1, dims=[rows, 4], data_location=1)
+    table.external_data.add(key="location", value="table.bin")
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    with (tmp_path / "table.bin").open("wb") as file:  # all but its last row is a hole
+        file.seek((rows - 1) * 16)
+        file.write(np.float32([1, 2, 3, 4]).tobytes())
+    with Session(tmp_path / "model.onnx", device=device, tune="off") as session:
+        assert session.run({"i": [7, -1]})["y"].tolist() == [[0, 0, 0, 0], [1, 2, 3, 4]]
+
+
+def test_any_byte_but_zero_is_true(device):
+    model = parse("bool[3] x", "y = And(x, w)", w=np.uint8([0, 2, 255]).view(bool))
+    with Session(model, device=device) as session:
+        assert session.run({"x": [True] * 3})["y"].view(np.uint8).tolist() == [0, 1, 1]
 
 
 def test_local_functions_nest_and_pass_attributes(device):
