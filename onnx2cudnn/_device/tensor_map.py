@@ -44,7 +44,7 @@ class TensorMap(NamedTuple):
         )
         manner = (
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            cu.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{self.box[0] * _ITEM_BYTES}B"],
+            getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{self.box[0] * _ITEM_BYTES}B"),
             cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
