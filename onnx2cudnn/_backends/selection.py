@@ -184,7 +184,8 @@ class Selector:
         stopwatch: Stopwatch,
     ) -> Choice | None:
         viable: dict[Way, list[tuple[Partition, list[Plan]]]] = {}
-        for way in ways:
+        # Libraries go first, so that their numbers are what a generated kernel is held to.
+        for way in sorted(ways, key=lambda way: way.backend == "kernel"):
             results = [
                 (piece, built[piece.signature, backend])
                 for piece, backend in way.pieces(contest.partition)

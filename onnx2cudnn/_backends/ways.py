@@ -9,7 +9,8 @@ from typing import NamedTuple
 from onnx2cudnn._backends import cublas
 from onnx2cudnn._backends.base import BackendName
 from onnx2cudnn._backends.cudnn import rules
-from onnx2cudnn._backends.kernels import depthwise, lstm, pipeline, product, wgmma
+from onnx2cudnn._backends.kernels import depthwise, lstm, product
+from onnx2cudnn._backends.kernels.backend import beats_libraries
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.types import (
     FLOATS,
@@ -49,24 +50,20 @@ class Ranking(NamedTuple):
     why_not_cudnn: str  # why cuDNN, on the whole partition, is not the first way
 
 
-def _own_product_could_win(partition: Partition, options: Options) -> bool:
-    if options.architecture == wgmma.ARCHITECTURE and pipeline.work_of(partition):
-        return True
-    return options.architecture >= 80 and product.could_win(partition)
-
-
 def rank(partition: Partition, options: Options, hurried: bool = False) -> Ranking:
     """The last way never fails. When `hurried`, ways that need no compiling come first."""
     whole, anchor = len(partition.nodes), partition.anchor
     objection = rules.objection(partition, options)
     fused, kernel = Way("cudnn", whole), Way("kernel", whole)
-    reserve = Way("kernel", whole, _own_product_could_win(partition, options))
+    reserve = Way("kernel", whole, options.architecture >= 80 and product.could_win(partition))
+    ready: Way | None = None  # a library call that takes the whole tail, and compiles nothing
     floats = partition.nodes[0].output.dtype in FLOATS
 
     if anchor and isinstance(anchor.op, ops.MatMul) and floats:
         length = cublas.epilogue(partition).length
         library, bare = Way("cublas", length), Way("cublas", 1, contender=False)
         built_in = all(isinstance(node.op, ops.Copy) for node in partition.nodes[length:])
+        ready = library if built_in else None
         if built_in or hurried:
             ways = [library, Way("cudnn", whole, options.tune == "full"), bare, reserve]
             why = f"cuBLASLt has this built in, and {_COMPILING}" if built_in else _NEW_SHAPE
@@ -80,6 +77,7 @@ def rank(partition: Partition, options: Options, hurried: bool = False) -> Ranki
             if n < whole and not rules.objection(partition.split(n, "")[0], options)
         ]
         splits = [Way("cudnn", n, contender=n == heads[0] and whole not in lengths) for n in heads]
+        ready = fused if whole in lengths else None
         if depthwise.accepts(anchor) and options.prefer == "fastest":
             ways, why = (
                 [kernel],
@@ -96,6 +94,14 @@ def rank(partition: Partition, options: Options, hurried: bool = False) -> Ranki
         ways, why = ([kernel], _NEW_SHAPE) if hurried else ([fused, kernel], "")
     else:
         ways, why = [kernel], f"a generated kernel also runs at memory speed, and {_COMPILING}"
+
+    if not hurried and beats_libraries(partition, options.architecture):
+        libraries = [
+            dataclasses.replace(w, contender=w.contender and (w == ready or options.tune == "full"))
+            for w in ways
+            if w.backend != "kernel"
+        ]
+        ways, why = [kernel, *libraries], "on Hopper a generated kernel is nearly always quicker"
 
     if objection:
         return Ranking([w for w in ways if not w.is_whole_cudnn(partition)], objection)

@@ -34,6 +34,8 @@ from onnx2cudnn._runtime.program import Program
 # A program that was loaded in a hurry is captured once it has run this often.
 _RUNS_BEFORE_CAPTURE = 2
 _MOST_GRAPHS_IN_PLACE = 8
+# An arena that must grow takes at least this, since each move makes every program bind anew.
+_LEAST_GROWN_ARENA = 32 << 20
 
 
 class GpuExecutor:
@@ -73,8 +75,9 @@ class GpuExecutor:
         """The address of the arena, grown to `nbytes`. Moving it unbinds every program."""
         if self._arena is None or self._arena.nbytes < nbytes:
             had = self._arena.nbytes if self._arena else 0
+            roomier = had and max(min(had * 3 // 2, had + (256 << 20)), _LEAST_GROWN_ARENA)
             self._release_arena()
-            self._arena = DeviceMemory(self.gpu, max(nbytes, min(had * 3 // 2, had + (256 << 20))))
+            self._arena = DeviceMemory(self.gpu, max(nbytes, roomier))
         return self._arena.address
 
     def _release_arena(self) -> None:

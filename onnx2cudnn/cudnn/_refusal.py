@@ -76,6 +76,14 @@ def known_fault(graph: GraphCore) -> str | None:
             x.dtype not in NARROW_FLOATS for x in op.operands if x._is_stored
         ):
             return "attention on tensors other than float16 or bfloat16 faults the GPU"
+    if any(op.name.startswith("conv") for op in graph._operations):
+        for op in (op for op in graph._operations if op.kind == Kind.OPERATION_POINTWISE):
+            batch = max(x.shape[0] for x in op.operands)
+            for x in op.operands:
+                if x._is_stored and x.shape[0] < batch and max(x.shape[2:], default=1) > 1:
+                    return (
+                        f"{x._name}, an image that a convolution's batch shares, can fault the GPU"
+                    )
     if all(op.kind == Kind.OPERATION_POINTWISE for op in graph._operations):
         if len(merged := graph._merged_axes() or []) != 3 or merged[0]:
             return "cuDNN can leave pointwise results unwritten unless the operands form one matrix"
@@ -120,6 +128,8 @@ def _advice(graph: GraphCore, log: str) -> Iterator[str]:
                 yield "type: give a fused norm's scale and bias the type of its input"
             elif fused:
                 yield "pattern: a norm fuses only with an add before it"
+    if "batch shares" in log:
+        yield "pattern: repeat it for each image, or apply it in a graph of its own"
     if not heavy and "one matrix" in log:
         yield "layout: use one dense layout, and broadcast along only the first or the last axes"
     for x in stored:

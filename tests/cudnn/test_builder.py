@@ -71,6 +71,16 @@ def test_float32_attention_is_refused_before_it_can_fault(refusal_of, causal):
     assert "type: attention needs float16 or bfloat16" in refusal_of(graph).advice
 
 
+def test_an_image_shared_by_a_convolutions_batch_is_refused_before_it_can_fault(refusal_of):
+    graph = cudnn.Graph()
+    x, w, shared = (
+        graph.tensor(shape, np.float16, layout="channels_last")
+        for shape in ((3, 120, 1, 1502), (120, 120, 1, 3), (1, 120, 1, 1500))
+    )
+    graph.output(graph.activation("gelu", graph.conv(x, w)) + shared)
+    assert "can fault the GPU" in refusal_of(graph).reasons[0]
+
+
 def test_a_broadcast_that_cudnn_gets_wrong_is_refused(refusal_of):
     graph = cudnn.Graph()
     graph.output(graph.tensor((2, 3, 4), np.float32) * graph.tensor((1, 3, 1), np.float32) + 1)

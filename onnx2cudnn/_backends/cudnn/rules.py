@@ -121,7 +121,7 @@ def _tail_objection(partition: Partition, channel_axis: int) -> str | None:
     y = anchor.output
     if not _operands_lie_alike(partition, y):
         return "cuDNN fuses only operands that lie in the same order as the result"
-    # It offers engines for other broadcasts too, but they cannot be relied on.
+    # It offers engines for other broadcasts too, but some of them fault the GPU.
     for x in (x for node in partition.tail for x in node.inputs if x in partition.inputs):
         if x.size not in (1, y.size) and not is_vector_along(x, y, channel_axis):
             return "cuDNN reliably fuses only full-size operands, scalars and one value a channel"

@@ -59,16 +59,18 @@ def generate(partition: Partition, specialised: bool, warps: int) -> Generated:
     )
 
 
-def short_variants(partition: Partition) -> list[Generated]:
-    """On wgmma, likeliest first. There are none unless keys are few and heads narrow."""
-    node = partition.nodes[0]
+def is_short(node: Node) -> bool:
+    """Whether keys are few enough, and heads narrow enough, for the kernel on wgmma."""
     op, (q, k, v, *mask) = node.op, node.inputs
     assert isinstance(op, ops.Attention)
-    batch, heads, queries, width = q.shape
-    if k.shape[2] > _MOST_SHORT_KEYS or not width == v.shape[3] <= 64 or not op.scale > 0:
-        return []
-    if mask and mask[0].layout.strides[2]:
-        return []
+    fits = k.shape[2] <= _MOST_SHORT_KEYS and q.shape[3] == v.shape[3] <= 64
+    return fits and op.scale > 0 and not (mask and mask[0].layout.strides[2])
+
+
+def short_variants(partition: Partition) -> list[Generated]:
+    """Likeliest first."""
+    op, (batch, heads, queries, _) = partition.nodes[0].op, partition.nodes[0].output.shape
+    assert isinstance(op, ops.Attention)
     tiles = -(-queries // 64)
     counts = {1, min(2, tiles), min(4, tiles)}
     ranked = sorted(counts, key=lambda n: abs(math.log(batch * heads * tiles / n / _SHORT_BLOCKS)))

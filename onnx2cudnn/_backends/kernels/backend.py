@@ -33,6 +33,8 @@ from onnx2cudnn._ir.types import (
 )
 from onnx2cudnn._partition.partition import Partition
 
+_TOO_SMALL_FOR_WGMMA = 1 << 25  # multiply-adds, below which setting up its pipeline may not pay
+
 
 def generate(
     partition: Partition, effort: Effort, architecture: int = 90, multiprocessors: int = 132
@@ -44,37 +46,45 @@ def generate(
     if node and isinstance(node.op, ops.RowOp):
         return rows.variants(partition, specialised, effort.candidates)
     if node and isinstance(node.op, ops.Attention):
-        on_wgmma = specialised and architecture == wgmma.ARCHITECTURE
-        kernels = attention.short_variants(partition) if on_wgmma else []
+        if specialised and beats_libraries(partition, architecture):
+            return attention.short_variants(partition)[: effort.candidates]
         counts = attention.warp_counts(node, specialised)
-        kernels += [attention.generate(partition, specialised, warps) for warps in counts]
-        return kernels[: effort.candidates]
+        return [attention.generate(partition, specialised, n) for n in counts[: effort.candidates]]
     if node and isinstance(node.op, ops.Recurrent):
         return lstm.variants(partition, -(-effort.candidates // 2), clusters=architecture >= 90)
     if node and depthwise.accepts(node):
         tiles = depthwise.tiles(node, specialised)[: effort.candidates]
         return [depthwise.generate(partition, specialised, tile) for tile in tiles]
     if node and specialised and architecture >= 80 and (problem := product.problem_of(node)):
-        return _products(
-            partition, problem, -(-effort.candidates // 2), architecture, multiprocessors
-        )
+        return _products(partition, problem, effort.candidates, architecture, multiprocessors)
     return [mapping.generate(partition, specialised)]
 
 
 def _products(
-    partition: Partition, problem: Problem, most: int, architecture: int, multiprocessors: int
+    partition: Partition, problem: Problem, count: int, architecture: int, multiprocessors: int
 ) -> list[Generated]:
     if patches := stem.tilings(problem):
-        return [stem.generate(partition, problem, tiling) for tiling in patches[:most]]
-    kernels = []
-    if architecture == wgmma.ARCHITECTURE and (
-        work := pipeline.work_of(partition, multiprocessors)
-    ):
-        kernels = [pipeline.generate(partition, work, tiling) for tiling in tilings(work)[:most]]
-    if not kernels or product.could_win(partition):
-        others = product.tilings(problem, clusters=architecture >= 90)[:most]
-        kernels += [product.generate(partition, problem, tiling) for tiling in others]
-    return kernels
+        return [stem.generate(partition, problem, t) for t in patches[: -(-count // 2)]]
+    work = architecture == wgmma.ARCHITECTURE and pipeline.work_of(partition, multiprocessors)
+    if not work:
+        plain, pipelined = -(-count // 2), []
+    else:
+        plain = count // 3 if problem.m * problem.n * problem.k <= _TOO_SMALL_FOR_WGMMA else 0
+        ranked = tilings(work)[: -(-(count - plain) * 2 // 3)]
+        pipelined = [pipeline.generate(partition, work, tiling) for tiling in ranked]
+    others = product.tilings(problem, clusters=architecture >= 90)[:plain] if plain else []
+    return pipelined + [product.generate(partition, problem, tiling) for tiling in others]
+
+
+def beats_libraries(partition: Partition, architecture: int) -> bool:
+    """Whether there is a tensor core kernel that has nearly always timed quicker than they."""
+    node = partition.nodes[0]
+    if architecture != wgmma.ARCHITECTURE:
+        return False
+    if isinstance(node.op, ops.Attention):
+        return attention.is_short(node)
+    problem = product.problem_of(node)
+    return bool(problem and (stem.tilings(problem) or pipeline.work_of(partition)))
 
 
 class KernelBackend:

@@ -149,20 +149,19 @@ def _fitted(work: Work, t: Tiling, budget: int) -> Tiling | None:
 
 
 def estimate(work: Work, t: Tiling) -> float:
-    """In cycles."""
+    """In cycles, less what every tiling pays. The constants are fitted to timings on an H200."""
     p, steps = work.problem, work.steps // t.split
-    rounds, blocks = -(-t.tiles(p) // t.clusters), t.clusters * t.share * t.split
+    rounds = -(-t.tiles(p) // t.clusters)
+    busy = t.clusters * t.share * t.split / work.multiprocessors
     multiplying = steps * t.rows / 64 * t.depth / 16 * max(t.columns / 2, 16 + t.columns / 4)
     loaded = steps * (t.rows + t.columns / t.share * (not t.resident)) * t.depth * 2
     stored = t.rows * t.columns * 2 * (1 + work.residual) / t.split
-    rate = min(60, 42 * work.multiprocessors / blocks)
-    waiting = steps * 900 / max(t.stages - 1, 1)
-    looping = max(multiplying, loaded / rate, waiting)
-    issued = t.slabs * t.columns / 2 * work.tail_cost
-    finishing = issued * max(t.groups, 1.6) + 150 * t.slabs * -(-t.columns // t.box) + 300
-    finishing += (t.split > 1) * (500 + t.rows * t.columns * 4 / 30)
-    each = max(
-        looping, (looping + finishing) / t.teams, (loaded + stored) / rate, issued * t.groups
-    )
-    starting = 700 * (t.shared_bytes > _HALF_OF_SHARED) + 300 * (t.share > 1)
-    return starting + looping + finishing + (rounds - 1) * each
+    rate = min(184, 54 / busy)  # bytes a cycle, for one block
+    looping = max(multiplying, loaded / rate, steps * 76 / max(t.stages - 1, 1)) + steps * 40
+    issued = t.slabs * t.columns / 2 * work.tail_cost * 0.92
+    finishing = issued * max(t.groups, 1.64) + (t.split > 1) * t.rows * t.columns * 4 / 31
+    in_turns = (looping + finishing) / t.teams
+    each = max(looping, in_turns, (loaded + stored) / rate, issued * t.groups) + in_turns / 6
+    starting = 440 * (t.shared_bytes > _HALF_OF_SHARED) + 210 * t.warpgroups
+    clustering = 340 * (t.share > 1) + 1130 * busy * (t.split > 2)
+    return starting + clustering + looping + finishing + (rounds - 1) * each
