@@ -11,6 +11,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, ParamSpec, TypeVar
@@ -20,7 +21,7 @@ from onnx2cudnn._atomic import output_file
 from onnx2cudnn._backends.selection import Progress
 from onnx2cudnn._compiler import compile_graph
 from onnx2cudnn._device import nvtx
-from onnx2cudnn._device.gpu import open_gpu
+from onnx2cudnn._device.gpu import Gpu, open_gpu
 from onnx2cudnn._dispatch import Dispatcher
 from onnx2cudnn._errors import DeviceError, Error, InputError, ModelError
 from onnx2cudnn._importer.files import ModelSource
@@ -104,7 +105,11 @@ class Session:
         self._options = options = dataclasses.replace(
             stored.options, **{name: value for name, value in given.items() if value is not None}
         )
-        self._model = load_model(model)
+        with ThreadPoolExecutor(1) as thread:
+            # Starting CUDA takes as long as reading a large model. An error recurs below.
+            if device != "cpu":
+                thread.submit(_open_gpu, device)
+            self._model = load_model(model)
         options = resolve_kept_nodes(options, self._model.main)
         executor, why_cpu = _open_executor(device, options, progress)
         self._executor = executor
@@ -323,16 +328,20 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
+def _open_gpu(device: str) -> Gpu:
+    if not (named := re.fullmatch(r"auto|cuda(?::(\d{1,4}))?", str(device))):
+        raise InputError(f"device is {device!r}; choose from 'auto', 'cuda', 'cuda:N', 'cpu'")
+    return open_gpu(int(named[1] or 0))
+
+
 def _open_executor(
     device: str, options: Options, progress: Progress | None
 ) -> tuple[Executor, str | None]:
     """Also says why, where the CPU stands in for a GPU."""
     if device == "cpu":
         return CpuExecutor(options), None
-    if not (named := re.fullmatch(r"auto|cuda(?::(\d{1,4}))?", str(device))):
-        raise InputError(f"device is {device!r}; choose from 'auto', 'cuda', 'cuda:N', 'cpu'")
     try:
-        gpu = open_gpu(int(named[1] or 0))
+        gpu = _open_gpu(device)
         options = dataclasses.replace(options, architecture=gpu.architecture)
         executor = GpuExecutor(gpu, options, progress)
     except DeviceError as error:

@@ -12,22 +12,30 @@ import pytest
 
 from onnx2cudnn import Session
 from tests import offline
-from tests.support import ROOT, assert_close, onnxruntime_session, real_model
+from tests.support import ROOT, assert_close, onnxruntime_session, partitions, real_model
 
 PRECISIONS = [("fp32", 1e-4), ("fp16", 1e-2)]
 LIGHT = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
 CLASSIFIERS = "bvlc_alexnet densenet121 inception_v1 inception_v2 resnet50 shufflenet squeezenet vgg19 zfnet512".split()
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize(("precision", "prefer"), [("fp32", "fastest"), ("fp16", "cudnn")])
 @pytest.mark.parametrize("name", CLASSIFIERS)
-def test_classifiers_partition_with_no_host_step(name, precision):
-    with Session(LIGHT / f"light_{name}.onnx", device="cpu", precision=precision) as session:
+def test_classifiers_partition_with_no_host_step(name, precision, prefer):
+    path = LIGHT / f"light_{name}.onnx"
+    with Session(path, device="cpu", precision=precision, prefer=prefer) as session:
         backends = {step["backend"] for step in session.report().to_dict()["partitions"]}
         assert "cudnn" in backends
         assert "host" not in backends
         offline.ask_cudnn(session)
         assert offline.compile_kernels(session, [offline.HURRIED])
+
+
+def test_on_hopper_narrow_convolutions_are_predicted_to_be_generated_kernels():
+    steps = partitions(LIGHT / "light_resnet50.onnx", precision="fp16")
+    convolutions = [step for step in steps if step["kind"] == "conv"]
+    assert [step["backend"] for step in convolutions] == ["kernel"] * 53
+    assert all("nearly always quicker" in step["reason"] for step in convolutions)
 
 
 def test_resnet50_is_53_fused_convolutions_in_a_small_arena(device):

@@ -83,6 +83,7 @@ class Row:
         self.options: dict[str, Any] = {"device": "cuda"}
         self.profile: dict[str, dict[str, float]] = {}  # by the kind of partition
         self.weight_megabytes = 0.0
+        self._is_main_race = not settings["defaults"] and settings["compile_mode"] == "default"
         self.entrants: list[Entrant] = [(OURS, self._ours)]
         if settings["defaults"]:
             self.inputs = {key: x.cpu().numpy() for key, x in self.inputs.items()}
@@ -91,7 +92,7 @@ class Row:
         else:
             self.options |= {"precision": "fp16", "tune": settings["tune"]}
             self._enter_pytorch(specimen.module, settings["compile_mode"])
-            if settings["compile_mode"] == "default" and peers.has_onnxruntime():
+            if self._is_main_race and peers.has_onnxruntime():
                 self._enter_onnxruntime()
         build_candidates(self.path, self.inputs, **self.options)
         torch.cuda.synchronize()
@@ -120,7 +121,7 @@ class Row:
         with onnx2cudnn.Session(self.path, **self.options) as session:
             run = functools.partial(session.run, self.inputs)
             yield Runner(run, lambda: run()["output"])
-            if "precision" in self.options:
+            if self._is_main_race:
                 shapes = {key: x.shape for key, x in self.inputs.items()}
                 for step in session.report(shapes, profile=True).to_dict()["partitions"]:
                     kind = "depthwise" if "depthwise" in step["engine"] else step["kind"]
@@ -163,7 +164,8 @@ def measure(name: str, settings: dict[str, Any], prepared: Any, turn: Any) -> di
             gc.collect()  # a collection over the compiler's objects would take longer than a run
             gc.freeze()
         finally:
-            prepared.wait()
+            if prepared.wait() == 0:
+                click.echo("compiled; now timing", err=True)
         with turn:
             return {"row": name, **row.race()}
 

@@ -15,6 +15,7 @@ from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from onnx2cudnn._errors import InputError, ModelError, UnsupportedError
+from onnx2cudnn._importer.outline import read_outline
 from onnx2cudnn._ir import limits
 from onnx2cudnn._ir.types import BOOL, DTYPES, Array, DType
 
@@ -39,8 +40,8 @@ _OTHER_FORMATS = {
 }
 
 
-def read_model(source: ModelSource) -> tuple[onnx.ModelProto, Path | None]:
-    """The model, and the folder that its external data is in."""
+def read_model(source: ModelSource, outline: bool = False) -> tuple[onnx.ModelProto, Path | None]:
+    """The model, and the folder that its external data is in. An `outline` leaves weights there."""
     if isinstance(source, onnx.ModelProto):
         return source, None
     if isinstance(source, bytes | bytearray | memoryview):
@@ -49,7 +50,7 @@ def read_model(source: ModelSource) -> tuple[onnx.ModelProto, Path | None]:
         raise ModelError(f"a model is a path, bytes or a ModelProto, not {type(source).__name__}")
     path = Path(source)
     try:
-        content = path.read_bytes()
+        content = read_outline(path) if outline else path.read_bytes()
     except OSError as error:
         raise ModelError(f"cannot read '{path}': {error.strerror}; check the path") from None
     except ValueError:  # a NUL, as when a model's bytes were decoded to a string

@@ -40,7 +40,7 @@ _UNOFFICIAL = {"LayerNormalization": 16, "SimplifiedLayerNormalization": NEWEST_
 
 
 def load_model(source: files.ModelSource) -> Model:
-    proto, folder = files.read_model(source)
+    proto, folder = files.read_model(source, outline=True)
     loader = _Loader(proto.functions, folder)
     opsets = _opsets(proto.opset_import)
     require(opsets, "the model names no opset; it may be cut off")

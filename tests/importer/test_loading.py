@@ -6,6 +6,7 @@ from click.testing import CliRunner
 from onnx2cudnn import ModelError, Session, UnsupportedError
 from onnx2cudnn._cli import main
 from onnx2cudnn._importer.loader import load_model
+from onnx2cudnn._importer.outline import read_outline
 from tests.support import check, parse, random_inputs
 
 
@@ -192,3 +193,35 @@ def test_metadata_is_kept_even_where_it_is_not_utf8():
     metadata = load_model(model.SerializeToString().replace(b"\xc3\xa9", b"\xe9!")).metadata
     assert (metadata.producer_name, metadata.graph_name, metadata.version) == ("maker", "g", 3)
     assert (metadata.description, metadata.properties) == ("caf\ufffd!", {"names": "{0: 'cat'}"})
+
+
+def heavy():
+    body = "m = MatMul(x, w) s = Add(m, b) y = MatMul(s, v)"
+    return parse("float[2,300] x", body, weights="float[300,71] w, float[71] b, float[71,257] v")
+
+
+@pytest.mark.parametrize(("name", "outlined"), [("größe 1.onnx", True), ("c:\\a.onnx", False)])
+def test_large_weights_are_read_straight_from_the_file(name, outlined, tmp_path):
+    onnx.save(model := heavy(), path := tmp_path / name)
+    assert (len(read_outline(path)) < 2000) == outlined
+    constants = load_model(path).main.constants
+    for tensor in model.graph.initializer:
+        expected = onnx.numpy_helper.to_array(tensor)
+        np.testing.assert_array_equal(constants[tensor.name].array, expected, strict=True)
+
+
+def test_a_damaged_file_is_not_outlined(tmp_path):
+    content, path = heavy().SerializeToString(), tmp_path / "model.onnx"
+    for damaged in (content[:100_000], content + b"\xff" * 11, b"<html>" + content, bytes(99_999)):
+        path.write_bytes(damaged)
+        assert read_outline(path) == damaged
+        with pytest.raises(ModelError, match=r"cut off|web page"):
+            load_model(path)
+
+
+def test_a_large_weight_of_the_wrong_length(tmp_path):
+    model = heavy()
+    model.graph.initializer[0].raw_data += bytes(4)
+    onnx.save(model, path := tmp_path / "model.onnx")
+    with pytest.raises(ModelError, match="tensor 'v' is damaged"):
+        load_model(path)

@@ -1,0 +1,109 @@
+"""Reads a model file without its weights, which become external data in that same file.
+
+Protobuf would copy every weight three times on its way to an array. This walks just enough of the
+wire format to step over them.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from onnx import GraphProto, ModelProto, TensorProto
+
+_SMALLEST_WEIGHT = 1 << 16  # bytes
+_MOST_FIELDS = 1 << 16  # beyond which walking them here costs more than it saves
+_VARINT, _SIZED = 0, 2
+_FIXED_BYTES = {1: 8, 5: 4}
+_PATH = (
+    ModelProto.GRAPH_FIELD_NUMBER,
+    GraphProto.INITIALIZER_FIELD_NUMBER,
+    TensorProto.RAW_DATA_FIELD_NUMBER,
+)
+_PLACING = {TensorProto.EXTERNAL_DATA_FIELD_NUMBER, TensorProto.DATA_LOCATION_FIELD_NUMBER}
+
+
+class _Irregular(Exception):
+    pass
+
+
+class _Field(NamedTuple):
+    number: int
+    start: int
+    content: int
+    end: int
+
+
+def read_outline(path: Path) -> bytes:
+    """Anything unusual gives the whole file instead, for protobuf to judge."""
+    with path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size  # 0 for a pipe
+        if size > _SMALLEST_WEIGHT and re.fullmatch(r"[\w .+=,()-]+", path.name):
+            try:
+                return _outline(file, path.name, 0, size, 0)
+            except _Irregular:
+                file.seek(0)
+        return file.read()
+
+
+def _outline(file: BinaryIO, name: str, start: int, end: int, depth: int) -> bytes:
+    fields, parts, copied = [], [], start
+    for field in _fields(file, start, end):
+        fields.append(field)
+        if len(fields) == _MOST_FIELDS:
+            raise _Irregular
+    wanted = [field for field in fields if field.number == _PATH[depth]]
+    in_tensor = depth == len(_PATH) - 1
+    if in_tensor and (len(wanted) > 1 or any(field.number in _PLACING for field in fields)):
+        raise _Irregular
+    for field in wanted:
+        if (size := field.end - field.content) < _SMALLEST_WEIGHT:
+            continue
+        parts.append(_read(file, copied, field.start))
+        copied = field.end
+        if in_tensor:
+            place = TensorProto(data_location=TensorProto.EXTERNAL)
+            for key, value in {"location": name, "offset": field.content, "length": size}.items():
+                place.external_data.add(key=key, value=str(value))
+            parts.append(place.SerializeToString())
+        else:
+            inner = _outline(file, name, field.content, field.end, depth + 1)
+            parts += [_encoded(field.number << 3 | _SIZED), _encoded(len(inner)), inner]
+    return b"".join([*parts, _read(file, copied, end)])
+
+
+def _fields(file: BinaryIO, start: int, end: int) -> Iterator[_Field]:
+    while start < end:
+        file.seek(start)
+        number, kind = divmod(_varint(file), 8)
+        size = _varint(file) if kind in (_VARINT, _SIZED) else _FIXED_BYTES.get(kind, end)
+        content = file.tell()
+        field = _Field(number, start, content, content + size * (kind != _VARINT))
+        if not number or field.end > end:
+            raise _Irregular
+        yield field
+        start = field.end
+
+
+def _read(file: BinaryIO, start: int, end: int) -> bytes:
+    file.seek(start)
+    return file.read(end - start)
+
+
+def _varint(file: BinaryIO) -> int:
+    number = 0
+    for shift in range(0, 70, 7):
+        if not (byte := file.read(1)):
+            break
+        number |= (byte[0] & 0x7F) << shift
+        if byte[0] < 0x80:
+            return number
+    raise _Irregular
+
+
+def _encoded(number: int) -> bytes:
+    rest = number >> 7
+    return bytes([number & 0x7F | 0x80]) + _encoded(rest) if rest else bytes([number])
