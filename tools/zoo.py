@@ -15,18 +15,13 @@ from torch import Tensor, nn
 CHECKPOINTS = {
     "resnet18": ("timm/resnet18.a1_in1k", "491b427b45c94c7fb0e78b5474cc919aff584bbf"),
     "resnet50": ("timm/resnet50.a1_in1k", "767268603ca0cb0bfe326fa87277f19c419566ef"),
+    "convnext_tiny": ("timm/convnext_tiny.fb_in1k", "4777b92d1fd3c6255d23a46213deb842f66cbcb6"),
     "vit": ("google/vit-base-patch16-224", "3f49326eb077187dfe1c2a2bb15fbd74e6ab91e3"),
     "bert": ("google-bert/bert-base-uncased", "86b5e0934494bd15c9632b12f734a8a67f723594"),
     "distilgpt2": ("distilbert/distilgpt2", "2290a62682d06624634c1f46a6ad5be0f47f38aa"),
     "whisper": ("openai/whisper-tiny", "169d4a4341b33bc18d8881c4b69c2e104e1cc0af"),
 }
-TORCHVISION = (
-    "mobilenet_v2",
-    "mobilenet_v3_large",
-    "efficientnet_b0",
-    "densenet121",
-    "convnext_tiny",
-)
+TORCHVISION = ("mobilenet_v2", "mobilenet_v3_large", "efficientnet_b0", "densenet121")
 NAMES = (*CHECKPOINTS, *TORCHVISION, "unet", "lstm")
 
 
@@ -91,12 +86,13 @@ def _tokens(batch: int, length: int = 128) -> dict[str, Tensor]:
 
 
 def _convolutional(name: str, trained: bool) -> nn.Module:
-    if name in CHECKPOINTS:
+    if trained and name in CHECKPOINTS:
         import timm
 
-        repository, revision = CHECKPOINTS[name]
-        if trained:
-            return timm.create_model(f"hf-hub:{repository}@{revision}", pretrained=True)
+        return timm.create_model("hf-hub:{}@{}".format(*CHECKPOINTS[name]), pretrained=True)
+    if name.startswith("resnet"):
+        import timm
+
         return _enlivened(timm.create_model(name, zero_init_last=False))
     if name == "unet":
         return _enlivened(_UNet())
