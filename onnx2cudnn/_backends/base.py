@@ -26,7 +26,7 @@ class Effort:
 
 
 HURRIED = Effort(1, 1, specialise=False)
-EFFORTS: dict[Tune, Effort] = {"off": Effort(1, 1), "quick": Effort(6, 2), "full": Effort(24, 4)}
+EFFORTS: dict[Tune, Effort] = {"off": Effort(1, 1), "quick": Effort(6, 2), "full": Effort(24, 3)}
 
 
 class Declined(Exception):
