@@ -22,6 +22,7 @@ class Layout(NamedTuple):
     @functools.lru_cache(4096)
     def dense(dtype: DType, shape: Shape, order: Shape | None = None) -> Layout:
         """A layout with no gaps. `order` lists the axes from outermost to innermost."""
+        assert order is None or len(order) == len(shape)
         strides, step = [0] * len(shape), 1
         for axis in reversed(range(len(shape)) if order is None else order):
             if shape[axis] != 1:

@@ -201,8 +201,8 @@ class _Assigner:
             computed = [x for x in variables if x.op and not isinstance(x.op, ops.View)]
             if computed:
                 return max(computed, key=self._epilogues.__contains__).layout.order
-        elif isinstance(op, ops.RowOp | ops.Pool) and variables:
-            return variables[0].layout.order
+        elif isinstance(op, ops.RowOp | ops.Pool) and inputs[0] in variables:
+            return inputs[0].layout.order
         if y in self._wishes:
             return self._wishes[y]
         if isinstance(op, ops.Gather) and inputs[0] in variables:

@@ -18,6 +18,12 @@ def test_layer_norm_runs_on_cudnn_at_any_rank_and_axis(device, shape, axis, bias
     assert (step["kind"], step["backend"]) == ("layernorm", "cudnn")
 
 
+def test_statistics_of_a_constant_whose_scale_is_fed(device):
+    body = "y, mean, factor = LayerNormalization<axis=2>(x, s, b)"
+    model = parse("float[4,5] s, float[4,5] b", body, "y mean factor", weights="float[2,3,4,5] x")
+    check(model, device)
+
+
 @pytest.mark.parametrize("norm", ["LayerNormalization(sum, s, b)", "RMSNormalization(sum, s)"])
 @pytest.mark.parametrize("outputs", ["y", "y sum"])
 def test_residual_sum_joins_the_norm(device, norm, outputs):
