@@ -69,6 +69,13 @@ def test_batch_norm_in_training(device, shape):
     assert backends(model, device, "batchnorm") == ["kernel" if shape[1] == 3 else "cudnn"]
 
 
+def test_the_running_variance_does_not_depend_on_epsilon(device):
+    body = "y, mean, variance = BatchNormalization<training_mode=1, epsilon=1e6>(x, s, s, s, s)"
+    model = parse("float[2,3,4] x, float[3] s", body, "variance")
+    x, s = random_inputs(model).values()
+    check(model, device, expected=[0.9 * s + 0.1 * x.var((0, 2))])
+
+
 @pytest.mark.parametrize("bias", ["", ", b"])
 @pytest.mark.parametrize("axis", [0, 1, 2])
 @pytest.mark.parametrize("outputs", ["y mean factor", "factor"])

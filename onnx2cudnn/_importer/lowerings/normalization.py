@@ -61,7 +61,12 @@ def batch_norm(
         )
     op = ops.NormWithStatistics((0, *range(2, channels.rank)), epsilon, over_batch=True)
     y, batch_mean, inverse_deviation = b.emit_all(op, channels, gain, shift)
-    batch = batch_mean, b.apply("relu", b.sub(b.apply("pow", inverse_deviation, -2), epsilon))
+    if 0 <= epsilon <= 0.1:  # a larger one would swamp the variance that it was added to
+        batch_variance = b.apply("relu", b.sub(b.apply("pow", inverse_deviation, -2), epsilon))
+    else:
+        centred = b.sub(b.cast(channels, batch_mean.dtype), batch_mean)
+        batch_variance = b.reduce("mean", b.mul(centred, centred), op.axes)
+    batch = batch_mean, batch_variance
     updated = (
         b.cast(
             b.reshape(b.add(b.mul(new, 1 - momentum), b.mul(old, momentum)), given.shape),
