@@ -95,7 +95,9 @@ class _Driver:
         fits = len(body.inputs) == 2 + carried and len(body.outputs) > carried
         self.require(fits, "its body does not take and give the values that it carries")
         steps: list[list[Datum]] = []
-        for index in itertools.count() if trips is None else range(self.number(trips)):
+        most = None if trips is None else self.number(trips)
+        self.require(not isinstance(most, float), "its trip count must be an integer")
+        for index in itertools.count() if most is None else range(most):
             if condition is not None and not self.number(condition):
                 break
             arguments = [np.array(index, INT64), _TRUE, *map(_varying, state)]
@@ -173,6 +175,7 @@ class _Driver:
         batch = inputs[0].shape[0]
         counts = [None] * batch if lengths is None else self._runner.read(lengths).ravel().tolist()
         self.require(len(counts) == batch, "there must be one length for each sample")
+        self.require(float not in map(type, counts), "its lengths must be integers")
         samples = []
         for sample, length in enumerate(counts):
             rows = [_row(x, sample) for x in inputs]

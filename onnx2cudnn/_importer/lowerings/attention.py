@@ -45,6 +45,14 @@ def _repeat_heads(b: Tracer, x: Value, heads: int) -> Value:
     )
 
 
+def biased(b: Tracer, scores: Value, bias: Value | None) -> Value:
+    if not bias:
+        return scores
+    total = b.add(scores, b.cast(bias, scores.dtype))
+    require(total.shape == scores.shape, f"a mask of {bias.type} is larger than {scores.type}")
+    return total
+
+
 def _bias(b: Tracer, mask: Value | None, visible: list[Value], keys: int) -> Value | None:
     """What is added to the scores, in float32 or wider."""
     bias = None
@@ -109,7 +117,7 @@ def attention(
     keys = b.move_axis(_repeat_heads(b, k, shape[1]), 2, 3)
     raw = b.mul(b.widen(b.matmul(q, keys)), q.shape[3] ** -0.5 if scale is None else scale)
     capped = b.mul(b.apply("tanh", b.div(raw, softcap)), softcap) if softcap else raw
-    scores = b.add(capped, b.cast(bias, capped.dtype)) if bias else capped
+    scores = biased(b, capped, bias)
     weights = b.emit(
         ops.Softmax((3,)), b.cast(scores, FLOAT64) if softmax_precision == 11 else scores
     )

@@ -6,7 +6,7 @@ import math
 from typing import Literal
 
 from onnx2cudnn._errors import UnsupportedError
-from onnx2cudnn._importer.lowerings.attention import join_heads, split_heads
+from onnx2cudnn._importer.lowerings.attention import biased, join_heads, split_heads
 from onnx2cudnn._importer.lowerings.microsoft import DOMAIN, with_bias
 from onnx2cudnn._importer.registry import Ints, lowers
 from onnx2cudnn._importer.tracer import Tracer
@@ -52,7 +52,7 @@ def _attend(
         ahead = b.apply("less", latest, b.positions((queries, keys), 1))
         bias = b.where(ahead, -math.inf, bias or b.constant(0, q.dtype))
     scores = b.mul(b.matmul(q, b.move_axis(k, 3, 2)), scale or width**-0.5)
-    y = b.matmul(b.emit(ops.Softmax((3,)), with_bias(b, scores, bias)), v)
+    y = b.matmul(b.emit(ops.Softmax((3,)), biased(b, scores, bias)), v)
     return join_heads(b, y)
 
 

@@ -8,8 +8,8 @@ from typing import Any, Literal
 import numpy as np
 
 from onnx2cudnn._ir.ops.base import Op
-from onnx2cudnn._ir.ops.pointwise import FUNCTIONS
-from onnx2cudnn._ir.types import BOOL, INT64, Array, TensorType, require
+from onnx2cudnn._ir.ops.pointwise import FUNCTIONS, Pointwise
+from onnx2cudnn._ir.types import INT64, Array, TensorType
 
 Accumulation = Literal["add", "mul", "logaddexp"]
 
@@ -23,8 +23,7 @@ class Cumulative(Op):
     function: Accumulation
 
     def infer(self, x: TensorType) -> TensorType:
-        require(x.dtype != BOOL, "booleans cannot be accumulated")
-        return x
+        return Pointwise(self.function).infer(x, x)
 
     def evaluate(self, x: Array) -> Any:
         ufunc: Any = FUNCTIONS[self.function]

@@ -10,6 +10,7 @@ import numpy as np
 from onnx2cudnn._ir.ops.base import Op, common_dtype
 from onnx2cudnn._ir.ops.pointwise import FUNCTIONS
 from onnx2cudnn._ir.types import (
+    FLOATS,
     Array,
     Shape,
     TensorType,
@@ -49,6 +50,7 @@ class Recurrent(Op):
         return self.cell if self.cell in ("lstm", "gru") else "rnn"
 
     def infer(self, x: TensorType, weights: TensorType, *states: TensorType) -> list[TensorType]:
+        require(x.dtype in FLOATS, f"{self.name} is not defined on {x.dtype}")
         directions, batch, hidden = states[0].shape
         size = directions * GATES[self.cell] * hidden * (x.shape[2] + hidden + 2)
         fits = weights.size == size and batch == x.shape[1] and len(set(states)) == 1
