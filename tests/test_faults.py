@@ -6,12 +6,14 @@ import itertools
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
 import pytest
 
 from onnx2cudnn import Session
+from onnx2cudnn._runtime.runner import _collector_paused
 from tests.support import ROOT, assert_close, onnxruntime_session, parse
 
 
@@ -34,6 +36,47 @@ def test_a_little_stress(device):
         "tools/stress.py", "--device", device, "--runs=400", "--cycles=3", "--no-pytorch"
     )
     assert printed.count(": 0 wrong") == 3
+
+
+def test_threads_compile_at_once_and_leave_the_collector_running():
+    model = parse("float[n,8] x", "m = MatMul(x, w) y = Softmax(m)", weights="float[8,8] w")
+    xs = np.random.default_rng(0).standard_normal((40, 8), np.float32)
+    (expected,) = onnxruntime_session(model).run(None, {"x": xs})
+    sessions, interval = [Session(model, device="cpu") for _ in range(4)], sys.getswitchinterval()
+
+    def run(turn):
+        rows = 1 + turn // 4
+        assert_close(sessions[turn % 4].run({"x": xs[:rows]})["y"], expected[:rows], 1e-5)
+
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(8) as threads:
+            list(threads.map(run, range(160)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert gc.isenabled()
+
+
+def test_one_compilation_ends_just_as_another_starts(monkeypatch):
+    first, is_enabled = _collector_paused(), gc.isenabled
+    first.__enter__()
+    with monkeypatch.context() as patch:
+        patch.setattr(gc, "isenabled", lambda: (is_enabled(), first.__exit__(None, None, None))[0])
+        with _collector_paused():
+            pass
+    assert gc.isenabled()
+
+
+def test_a_command_that_runs_out_of_memory(tmp_path):
+    with (tmp_path / "x.npy").open("wb") as file:
+        file.truncate(1 << 40)
+    script = f"""
+import resource
+from onnx2cudnn._cli import main
+resource.setrlimit(resource.RLIMIT_DATA, (1 << 36, 1 << 36))
+main(["run", "models/digits.onnx", "--device=cpu", "-i", "{file.name}"])"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (1, "error: out of host memory\n")
 
 
 @contextmanager

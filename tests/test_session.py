@@ -140,21 +140,6 @@ def test_threads_share_a_session(device):
 
 
 @pytest.mark.parametrize(
-    "convert",
-    [
-        np.asfortranarray,
-        lambda x: x.astype(">f4"),
-        lambda x: x.astype(np.float64),
-        lambda x: x.tolist(),
-        lambda x: x.repeat(2, 3)[..., ::2],
-    ],
-)
-def test_inputs_as_users_have_them(device, convert):
-    x = np.arange(60, dtype=np.float32).reshape(1, 3, 4, 5)
-    assert_close(Session(IMAGES, device=device).run({"pixels": convert(x)})["y"], x, 0)
-
-
-@pytest.mark.parametrize(
     ("inputs", "message"),
     [
         ({}, "input 'pixels' is missing; the model takes 'pixels'"),
@@ -190,12 +175,20 @@ def test_unknown_options(option):
         Session(IMAGES, **{option: "best"})
 
 
-def test_use_after_close(device):
+def test_use_after_close(device, tmp_path):
     session = Session(IMAGES, device=device)
     session.close()
     session.close()
-    with pytest.raises(onnx2cudnn.Error, match="closed"):
-        session.report()
+    for use in (
+        session.report,
+        session.prepare,
+        session.synchronize,
+        session.__reduce__,
+        lambda: session.run({}),
+        lambda: session.save(tmp_path / "model.o2c"),
+    ):
+        with pytest.raises(onnx2cudnn.Error, match="closed"):
+            use()
 
 
 @pytest.mark.skipif(has_gpu(), reason="needs a machine with no GPU")

@@ -24,7 +24,9 @@ class _Commands(click.Group):
                 return super().invoke(ctx)
             except Error as error:
                 notice(f"error: {error}")
-                ctx.exit(1)
+            except MemoryError as error:
+                notice(f"error: out of host memory: {error}".removesuffix(": "))
+        ctx.exit(1)
 
 
 @click.group(

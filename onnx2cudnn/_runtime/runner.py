@@ -229,13 +229,14 @@ class Runner:
 @contextmanager
 def _collector_paused() -> Iterator[None]:
     """Compiling makes many objects, and collecting meanwhile would add a third to its time."""
-    enabled = gc.isenabled()
-    gc.disable()
+    if not gc.isenabled():  # another thread may have paused it, and may resume it at any moment
+        yield
+        return
     try:
+        gc.disable()
         yield
     finally:
-        if enabled:
-            gc.enable()
+        gc.enable()
 
 
 def _find(
