@@ -21,11 +21,13 @@ from onnx2cudnn._ir.types import BOOL, DTYPES, Array, DType
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
+_TOO_LARGE = 1 << 31  # bytes, for protobuf
+_TELLING_BYTES = 256
 # By a pattern for a file's first bytes.
 _DOWNLOAD_FAULTS = {
     rb"\Z": "is empty; download or export it again",
     rb"version https://git-lfs": "is a Git LFS pointer; fetch the file with `git lfs pull`",
-    rb"(\xef\xbb\xbf)?\s*<[!?a-zA-Z]": "is a web page; download the raw file instead",
+    rb"(\xef\xbb\xbf)?\s*<(?!ir_version)[!?a-zA-Z]": "is a web page; download the raw file instead",
 }
 _OTHER_FORMATS = {
     rb"PK\x03\x04|\x80[\x02-\x05]": (
@@ -36,6 +38,7 @@ _OTHER_FORMATS = {
     rb".{4}ORTM": "is in ONNX Runtime's own format; give the .onnx file that it was made from",
     rb"\x1f\x8b": "is compressed with gzip; unpack it first",
     rb"\x93NUMPY": "is a NumPy array; give the model first, and inputs with -i",
+    rb'[\s<{"]*ir_?[vV]ersion': "is ONNX written as text; load and save it as .onnx with `onnx`",
     rb"[\t\n\r -~]+\Z": "is text, such as a server's error message; get the model's own file",
 }
 
@@ -50,6 +53,9 @@ def read_model(source: ModelSource, outline: bool = False) -> tuple[onnx.ModelPr
         raise ModelError(f"a model is a path, bytes or a ModelProto, not {type(source).__name__}")
     path = Path(source)
     try:
+        if path.stat().st_size >= _TOO_LARGE:
+            problem = "is over 2 GB, which no ONNX file can be; save it with external data"
+            raise ModelError(f"'{path}' {_diagnosis(_start_of(path)) or problem}")
         content = read_outline(path) if outline else path.read_bytes()
     except OSError as error:
         raise ModelError(f"cannot read '{path}': {error.strerror}; check the path") from None
@@ -58,8 +64,18 @@ def read_model(source: ModelSource, outline: bool = False) -> tuple[onnx.ModelPr
     return _parse(content, f"'{path}'"), path.absolute().parent
 
 
+def _start_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(_TELLING_BYTES)
+
+
 def _recognise(content: bytes, kinds: Mapping[bytes, str]) -> str | None:
-    return next((kinds[start] for start in kinds if re.match(start, content[:256], re.S)), None)
+    start = content[:_TELLING_BYTES]
+    return next((kinds[pattern] for pattern in kinds if re.match(pattern, start, re.S)), None)
+
+
+def _diagnosis(content: bytes) -> str | None:
+    return _recognise(content, _DOWNLOAD_FAULTS | _OTHER_FORMATS)
 
 
 def download_fault(content: bytes) -> str | None:
@@ -74,9 +90,7 @@ def _parse(content: bytes, subject: str) -> onnx.ModelProto:
         problem = "holds no graph: it is cut off, or not an ONNX model"
     except (DecodeError, UnicodeDecodeError):
         problem = "is cut off, damaged or not ONNX; get it again"
-    raise ModelError(
-        f"{subject} {download_fault(content) or _recognise(content, _OTHER_FORMATS) or problem}"
-    )
+    raise ModelError(f"{subject} {_diagnosis(content) or problem}")
 
 
 def element_type(code: int) -> DType:
@@ -140,11 +154,8 @@ def _read_external(tensor: onnx.TensorProto, dtype: DType, folder: Path | None) 
         raise ValueError(f"its shape needs {size} bytes, and its length is {entries['length']}")
     try:
         if path.stat().st_size < offset + size:
-            with path.open("rb") as file:
-                fault = download_fault(file.read(256))
-            raise ModelError(
-                f"{subject}, which {fault or f'is cut off before byte {offset + size}'}"
-            )
+            fault = download_fault(_start_of(path)) or f"is cut off before byte {offset + size}"
+            raise ModelError(f"{subject}, which {fault}")
         # Read and not mapped: a mapping faults if the file is exported again while it is in use.
         return np.fromfile(path, np.uint8, size, offset=offset).view(dtype).reshape(shape)
     except OSError as error:

@@ -45,6 +45,8 @@ def test_everything_that_cannot_run_is_in_one_error():
         (b'\x48\0\0\0\0\0\0\0{"w":{"dtype":"F32"', "safetensors"),
         (b"\x1c\0\0\0ORTM\x14\0", "ONNX Runtime's own format"),
         (b"\x1f\x8b\x08\0", "gzip"),
+        (b'<ir_version: 10, opset_import: ["" : 21]> g', "ONNX written as text"),
+        (b'{\n  "ir_version": "10",', "ONNX written as text"),
         (b"Entry not found", "server's error message"),
         (b'{"error": "Unauthorized"}\n', "server's error message"),
         (dense().SerializeToString()[:-900], "cut off"),
@@ -57,6 +59,15 @@ def test_files_that_are_not_models(tmp_path, content, cause):
         Session(path, device="cpu")
     result = CliRunner().invoke(main, ["run", str(path)])
     assert (result.exit_code, result.output) == (1, f"error: {caught.value}\n")
+
+
+@pytest.mark.parametrize(("start", "cause"), [(b"GGUF", "GGUF"), (b"\x08\n", "external data")])
+def test_a_file_larger_than_memory_is_refused_unread(tmp_path, start, cause):
+    with (path := tmp_path / "model.onnx").open("wb") as file:
+        file.write(start)
+        file.truncate(1 << 40)
+    with pytest.raises(ModelError, match=cause):
+        Session(path, device="cpu")
 
 
 def test_a_download_cut_off_anywhere_is_refused():
