@@ -1,55 +1,31 @@
-"""Damages model files at random. Each must then be refused with an `Error`, or run rightly."""
+"""Damages models and compiled files at random."""
 
 import contextlib
-import functools
+import io
+import json
 import math
-import multiprocessing
-import os
 import random
-import signal
-import warnings
+import zipfile
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
-from onnx.reference import ReferenceEvaluator
 
-from onnx2cudnn import Error, Session
-from tests import generated, offline
-from tests.differential import distance
-from tests.support import onnxruntime_session
+from onnx2cudnn import _compiled
+from tests import generated, variants
 
 _INTEGERS = [*range(-3, 9), 16, 100, -100, 2**31 - 1, -(2**31), 2**40, 2**63 - 1, -(2**63)]
 _FLOATS = [0.0, -1.0, 0.5, 3.0, 1e-30, 1e30, math.inf, -math.inf, math.nan]
-_TYPES = ["float16", "float32", "float64", "int8", "uint8", "int32", "int64", "uint64", "bool"]
-
-
-@functools.cache
-def _node_tests():
-    """ONNX's own tests, grouped by op so that each op gets an equal share."""
-    from tests.test_conformance import CASES
-
-    groups = {}
-    for case in CASES.values():
-        nodes = case.model.graph.node
-        groups.setdefault(nodes[0].op_type if len(nodes) == 1 else len(nodes) % 16, []).append(case)
-    return list(groups.values())
 
 
 def original(draw):
     """A model and its inputs."""
     if draw.random() < 0.25:
         case = generated.generate(draw.randrange)
+        for output in case.model.graph.output:
+            output.ClearField("type")
         return case.model, case.inputs
-    case = draw.choice(draw.choice(_node_tests()))
-    arrays = [
-        numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x
-        for x in case.data_sets[0][0]
-    ]
-    names = (x.name for x in case.model.graph.input)
-    return onnx.load_from_string(case.model.SerializeToString()), dict(
-        zip(names, arrays, strict=False)
-    )
+    return variants.node_test(draw)
 
 
 def damage_bytes(draw, content):
@@ -131,7 +107,7 @@ def _change_operand(draw, model, inputs):
         shape[axis : axis + draw.choice([1, 1, 1, 0])] = draw.choice([[0], [1], [2], [5], []])
         array = np.resize(array, shape)
     elif kind == "type":
-        array = array.astype(draw.choice(_TYPES))
+        array = array.astype(draw.choice(variants.TYPES))
     elif array.size:
         number = np.array(draw.choice(_INTEGERS if array.dtype.kind in "iu" else _FLOATS))
         array.flat[draw.randrange(array.size)] = number.astype(array.dtype)
@@ -151,9 +127,9 @@ def mutant(seed):
     """How it was damaged, the file's bytes, and inputs for it."""
     draw = random.Random(seed)
     model, inputs = original(draw)
-    for output in model.graph.output:
-        output.ClearField("type")
     kind = draw.choice(["bytes", "field", "field", "operand", "operand", "attribute"])
+    if draw.random() < 0.2:
+        variants.freeze(draw, model, inputs)
     with np.errstate(all="ignore"):
         if kind == "attribute":
             _add_attribute(draw, model)
@@ -166,73 +142,48 @@ def mutant(seed):
     return kind, damage_bytes(draw, content) if kind == "bytes" else content, inputs
 
 
-def describe(content, inputs):
-    try:
-        text = onnx.printer.to_text(onnx.load_from_string(content))
-    except Exception:
-        text = repr(content)
-    lines = [
-        *text.splitlines()[:60],
-        *(
-            f"{name} = {np.ravel(x)[:12]}" if isinstance(x, np.ndarray) else name
-            for name, x in inputs.items()
-        ),
-    ]
-    return "\n".join(line[:300] for line in lines)
+def _changed_json(draw, data):
+    """`data` with one part, at any depth, dropped or replaced."""
+    if not isinstance(data, dict | list) or not data or draw.random() < 0.1:
+        odd = [None, True, "", "fp16", [], {}, ["a"], [[1]], {"a": 1}, "\ud800", 10**400]
+        return draw.choice(draw.choice([odd, _INTEGERS, _FLOATS]))
+    key = draw.choice(list(data) if isinstance(data, dict) else range(len(data)))
+    if draw.random() < 0.2:
+        del data[key]
+    else:
+        data[key] = _changed_json(draw, data[key])
+    return data
 
 
-def judge(content, inputs):
-    """Gives "refused", "agreed" with both oracles, or "ran" where they give no common answer."""
-    try:
-        with Session(content, device="cpu", precision="fp32") as session:
-            outputs = session.run({x.name: inputs.get(x.name) for x in session.inputs})
-            offline.kernel_sources(session)
-    except Error:
-        return "refused"
-    if not (expected := _consensus(content, inputs)):
-        return "ran"
-    for name, wanted in expected.items():
-        assert _agree(outputs[name], wanted, 10), f"{name} is {outputs[name]!r}, and not {wanted!r}"
-    return "agreed"
+def _change_members(draw, members):
+    """What unpacking an archive, editing it and packing it again does."""
+    name, at = members[position := draw.randrange(len(members))][0], draw.randrange(len(members))
+    content = members.pop(position)[1]
+    options = [[], [(name, content)], [(f"folder/{name}", content)], [(name, b"")]]
+    if name.startswith("tensors"):  # a model cut between its fields would be another valid model
+        options += [[(name, content[:-4])], [(name, content + bytes(4))]]
+    members[at:at] = draw.choice(options)
 
 
-def _agree(got, expected, slack=1):
-    if not isinstance(got, np.ndarray) or not isinstance(expected, np.ndarray):
-        return False
-    if (got.dtype, got.shape) != (expected.dtype, expected.shape):
-        return False
-    if got.dtype.kind in "biu":
-        return np.array_equal(got, expected)
-    tolerance = slack * (1e-3 if got.itemsize == 2 else 1e-5)
-    return np.isfinite(expected).all() and distance(got, expected) <= tolerance
-
-
-def _has_unspecified_effect(array):
-    """ONNX does not say what a pool makes of NaN, or whether a norm's squares may overflow."""
-    return array.dtype.kind == "f" and not ((np.abs(array) < 1e18) | np.isinf(array)).all()
-
-
-def _consensus(content, inputs):
-    """The outputs on which ONNX Runtime and ONNX's reference agree. Either may crash or hang."""
-    ours, theirs = multiprocessing.Pipe()
-    with warnings.catch_warnings(action="ignore"):
-        if not (child := os.fork()):
-            try:
-                signal.alarm(5)
-                session = onnxruntime_session(model := onnx.load_from_string(content))
-                feeds = {x.name: np.asarray(inputs[x.name]) for x in session.get_inputs()}
-                weights = map(numpy_helper.to_array, model.graph.initializer)
-                assert not any(map(_has_unspecified_effect, (*feeds.values(), *weights)))
-                results = session.run(None, feeds), ReferenceEvaluator(content).run(None, feeds)
-                named = zip(session.get_outputs(), *results, strict=True)
-                theirs.send({y.name: a for y, a, b in named if _agree(a, b)})
-            finally:
-                os._exit(0)
-    theirs.close()
-    try:
-        return ours.recv()
-    except EOFError:
-        return {}
-    finally:
-        ours.close()
-        os.waitpid(child, 0)
+def compiled_mutant(seed):
+    """As `mutant`, for a compiled file. Last comes the model that it stands for."""
+    draw = random.Random(seed)
+    kind = draw.choice(["bytes", "bytes", "manifest", "manifest", "members", "model"])
+    model, inputs = original(draw)
+    if kind == "model":
+        _change_field(draw, model)
+    meaning, file = model.SerializeToString(), io.BytesIO()
+    shapes = {name: x.shape for name, x in inputs.items() if isinstance(x, np.ndarray)}
+    _compiled.pack(file, model, None, _compiled.Settings(shapes=[shapes], target="the CPU"))
+    if kind == "bytes":
+        return kind, damage_bytes(draw, file.getvalue()), inputs, meaning
+    with zipfile.ZipFile(file) as archive:
+        members = [(name, archive.read(name)) for name in archive.namelist()]
+    if kind == "manifest":
+        members[0] = members[0][0], json.dumps(_changed_json(draw, json.loads(members[0][1])))
+    elif kind == "members":
+        _change_members(draw, members)
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        for name, content in members:
+            archive.writestr(zipfile.ZipInfo(name), content)
+    return kind, file.getvalue(), inputs, meaning

@@ -113,7 +113,6 @@ def test_a_tensor_of_more_than_2_to_the_31_elements(open_shape):
 
 @pytest.mark.gpu
 def test_a_convolution_with_more_than_2_to_the_31_results():
-    """cuDNN is not trusted with it, so a generated kernel runs it."""
     side, random = 5800, np.random.default_rng(0)
     x, w = (
         random.integers(-3, 4, s).astype(np.float16) for s in ((1, 1, side, side), (64, 1, 1, 1))

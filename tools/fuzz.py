@@ -3,12 +3,17 @@
     python -m tools.fuzz graphs --count 20000
     python -m tools.fuzz graphs --device cuda --count 1000 --processes 14
     python -m tools.fuzz plans    # the same graphs before NVRTC and cuDNN, with no GPU
+    python -m tools.fuzz ops      # each op on constant, strided and retyped operands
+    python -m tools.fuzz models   # damaged models, on the CPU
+    python -m tools.fuzz compiled # damaged compiled files, on the CPU
 
-A seed fixes its case, so `--first SEED --count 1` repeats one.
+A worker that fails on a GPU is replaced. A seed fixes its case,
+so `--first SEED --count 1` repeats one.
 """
 
 import argparse
 import collections
+import contextlib
 import faulthandler
 import multiprocessing
 import multiprocessing.connection
@@ -39,16 +44,30 @@ def graph_trial(seed, device, offline=False):
     return build, repr(case), partial(run, case, **BUILDS[build][1])
 
 
-def model_trial(seed, device):
-    from tests import mutation
+def op_trial(seed, device):
+    from tests import consensus, variants
 
-    kind, content, inputs = mutation.mutant(seed)
+    kind, *case = variants.variant(seed)
+    judge = partial(consensus.judge_variant, *case, device, open_shapes=seed % 2)
+    return kind, consensus.describe(*case), judge
+
+
+def file_trial(seed, device, compiled=False):
+    from tests import consensus, mutation
+
+    kind, *case = (mutation.compiled_mutant if compiled else mutation.mutant)(seed)
     # A damaged size may ask for any amount of memory, and must then get an error.
     resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
-    return kind, mutation.describe(content, inputs), partial(mutation.judge, content, inputs)
+    return kind, consensus.describe(*case[:2]), partial(consensus.judge_file, *case)
 
 
-TRIALS = {"graphs": graph_trial, "plans": partial(graph_trial, offline=True), "models": model_trial}
+TRIALS = {
+    "graphs": graph_trial,
+    "plans": partial(graph_trial, offline=True),
+    "ops": op_trial,
+    "models": file_trial,
+    "compiled": partial(file_trial, compiled=True),
+}
 
 
 def work(connection, kind, device, patience):
@@ -80,7 +99,7 @@ class Worker:
 
     def stop(self):
         self.process.kill()
-        self.process.join()
+        self.process.join(10)
         self.connection.close()
 
 
@@ -97,7 +116,7 @@ def outcomes(options):
                 try:
                     message = worker.connection.recv()
                 except (EOFError, ConnectionError):
-                    worker.process.join()
+                    worker.process.join(10)
                     if worker.seed is None:
                         sys.exit("a worker could not start")
                     # A worker that runs out of patience prints its stack, and exits with 1.
@@ -111,12 +130,17 @@ def outcomes(options):
                     spoilt |= bool(message[2]) and options.device != "cpu"
                 if seeds and not spoilt:
                     worker.seed, worker.description = seeds.popleft(), ""
-                    worker.connection.send(worker.seed)
+                    with contextlib.suppress(ConnectionError):  # its end shows at the next read
+                        worker.connection.send(worker.seed)
                 else:
                     worker.stop()
                     workers.remove(worker)
                     workers += [Worker(options)] if seeds else []
+        if unfinished := sorted(w.seed for w in workers if w.seed is not None):
+            print(f"time ran out during seeds {unfinished}")
     finally:
+        for worker in workers:
+            worker.process.kill()
         for worker in workers:
             worker.stop()
 
@@ -133,6 +157,8 @@ def main():
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after so long")
     parser.add_argument("--patience", type=float, default=120, help="seconds that make a hang")
     options = parser.parse_args()
+    if options.device != "cpu" and options.kind not in ("graphs", "ops"):
+        parser.error(f"{options.kind} runs only on the CPU")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
     start, tally, failed = time.monotonic(), collections.Counter(), []
