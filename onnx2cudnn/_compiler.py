@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from onnx2cudnn._ir.constants import (
-    ConstantPool,
-)
+from onnx2cudnn._ir.constants import ConstantPool
 from onnx2cudnn._ir.graph import Graph
 from onnx2cudnn._options import Options
 from onnx2cudnn._partition.partitioner import partition

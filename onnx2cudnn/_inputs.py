@@ -12,15 +12,7 @@ import numpy as np
 
 from onnx2cudnn._errors import InputError
 from onnx2cudnn._importer.model import Model, TensorInfo
-from onnx2cudnn._ir.types import (
-    DTYPES,
-    FLOAT32,
-    FLOATS,
-    INTEGERS,
-    Array,
-    DType,
-    Shape,
-)
+from onnx2cudnn._ir.types import DTYPES, FLOAT32, FLOATS, INTEGERS, Array, DType, Shape
 
 
 def describe_shape(shape: Iterable[int | str | None]) -> str:

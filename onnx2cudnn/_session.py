@@ -28,11 +28,7 @@ from onnx2cudnn._importer.files import ModelSource
 from onnx2cudnn._importer.loader import load_model
 from onnx2cudnn._importer.model import TensorInfo
 from onnx2cudnn._importer.tracer import Signature
-from onnx2cudnn._ir.types import (
-    FLOAT32,
-    Shape,
-    TensorType,
-)
+from onnx2cudnn._ir.types import FLOAT32, Shape, TensorType
 from onnx2cudnn._options import Options, Precision, Prefer, Tune
 from onnx2cudnn._passes.precision import resolve_kept_nodes
 from onnx2cudnn._report.report import Report

@@ -60,19 +60,32 @@ def for_onnxruntime(name: str, path: Path) -> bytes:
     import onnx
     from onnxruntime.transformers import float16, optimizer
 
-    if name in _TRANSFORMERS:
-        model = optimizer.optimize_model(str(path), name, opt_level=0).model
-    else:
-        model = onnx.load(path)
-    return float16.convert_float_to_float16(model).SerializeToString()
+    if name not in _TRANSFORMERS:
+        return float16.convert_float_to_float16(onnx.load(path)).SerializeToString()
+    fused = optimizer.optimize_model(str(path), name, num_heads=12, hidden_size=768, opt_level=0)
+    fused.convert_float_to_float16(keep_io_types=False)
+    fused.topological_sort()
+    fused.model.opset_import.add(domain="com.microsoft", version=1)
+    return fused.model.SerializeToString()
 
 
 def onnxruntime_settings(name: str) -> list[dict[str, int]]:
     """Those that may be its fastest."""
     if name == "lstm":
         return [{}]
-    layouts = (0,) if name in _TRANSFORMERS else (0, 1)
-    return [{"enable_cuda_graph": 1, "prefer_nhwc": nhwc} for nhwc in layouts]
+    if name in _TRANSFORMERS:  # a CUDA graph is refused if a node falls to the CPU
+        return [{"enable_cuda_graph": 1}, {}]
+    return [{"enable_cuda_graph": 1, "prefer_nhwc": nhwc} for nhwc in (0, 1)]
+
+
+def _on_cuda(model: bytes | Path, options: Any, settings: dict[str, int]) -> Any:
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(model, options, [("CUDAExecutionProvider", settings)])
+    if session.get_providers()[0] != "CUDAExecutionProvider":
+        raise RuntimeError("ONNX Runtime fell back to the CPU")
+    session.disable_fallback()
+    return session
 
 
 @contextmanager
@@ -81,8 +94,10 @@ def onnxruntime_bound(
 ) -> Iterator[Runner]:
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(content, providers=[("CUDAExecutionProvider", settings)])
-    session.disable_fallback()
+    options = onnxruntime.SessionOptions()
+    for axis, size in zip(("batch", "length"), next(iter(inputs.values())).shape, strict=False):
+        options.add_free_dimension_override_by_name(axis, size)
+    session = _on_cuda(content, options, settings)
     fed = {key: x.half() if x.is_floating_point() else x for key, x in inputs.items()}
     binding, output = session.io_binding(), torch.empty(shape, dtype=torch.half, device="cuda")
     for key, x in (*fed.items(), ("output", output)):
@@ -95,9 +110,6 @@ def onnxruntime_bound(
 
 @contextmanager
 def onnxruntime_default(path: Path, inputs: dict[str, np.ndarray]) -> Iterator[Runner]:
-    import onnxruntime
-
-    session = onnxruntime.InferenceSession(path, providers=["CUDAExecutionProvider"])
-    session.disable_fallback()
+    session = _on_cuda(path, None, {})
     run = functools.partial(session.run, None, inputs)
     yield Runner(run, lambda: run()[0])

@@ -14,14 +14,7 @@ from onnx2cudnn._device import libraries
 from onnx2cudnn._device.gpu import Launch, Resource, Stream
 from onnx2cudnn._errors import DeviceError
 from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._ir.types import (
-    BFLOAT16,
-    FLOAT16,
-    FLOAT32,
-    FLOAT64,
-    NARROW_FLOATS,
-    compute_dtype,
-)
+from onnx2cudnn._ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, NARROW_FLOATS, compute_dtype
 from onnx2cudnn._options import Options
 from onnx2cudnn._partition.partition import Partition
 from onnx2cudnn._passes.layout import matrix_strides

@@ -7,14 +7,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from onnx2cudnn._ir.constants import (
-    scalar,
-)
+from onnx2cudnn._ir.constants import scalar
 from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._ir.types import (
-    with_axis,
-    with_rank,
-)
+from onnx2cudnn._ir.types import with_axis, with_rank
 from onnx2cudnn._partition.partition import Partition
 
 

@@ -14,16 +14,10 @@ from onnx2cudnn._backends.base import Plan
 from onnx2cudnn._device import memory
 from onnx2cudnn._device.gpu import Stream
 from onnx2cudnn._device.memory import DeviceMemory
-from onnx2cudnn._ir.constants import (
-    Weight,
-)
+from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.layout import BUFFER_ALIGNMENT
-from onnx2cudnn._ir.types import (
-    Array,
-    TensorType,
-    round_up,
-)
+from onnx2cudnn._ir.types import Array, TensorType, round_up
 from onnx2cudnn._partition.partition import Partition
 from onnx2cudnn.cudnn._library import StatusError
 

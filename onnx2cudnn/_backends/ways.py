@@ -12,9 +12,7 @@ from onnx2cudnn._backends.cudnn import rules
 from onnx2cudnn._backends.kernels import depthwise, lstm, product
 from onnx2cudnn._backends.kernels.backend import beats_libraries
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.types import (
-    FLOATS,
-)
+from onnx2cudnn._ir.types import FLOATS
 from onnx2cudnn._options import Options
 from onnx2cudnn._partition.partition import Partition
 

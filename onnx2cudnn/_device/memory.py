@@ -9,10 +9,7 @@ import numpy as np
 
 from onnx2cudnn._device.driver import OutOfMemory, check, cu
 from onnx2cudnn._device.gpu import Event, Gpu, Resource, Stream
-from onnx2cudnn._ir.types import (
-    Array,
-    TensorType,
-)
+from onnx2cudnn._ir.types import Array, TensorType
 
 
 class DeviceMemory(Resource):

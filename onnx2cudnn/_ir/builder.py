@@ -13,15 +13,7 @@ from onnx2cudnn._ir import limits, ops
 from onnx2cudnn._ir.constants import Constant, ConstantPool
 from onnx2cudnn._ir.graph import Lineage, Node, Value
 from onnx2cudnn._ir.ops.rows import Reduction
-from onnx2cudnn._ir.types import (
-    INT64,
-    DType,
-    Shape,
-    broadcast,
-    compute_dtype,
-    require,
-    with_axis,
-)
+from onnx2cudnn._ir.types import INT64, DType, Shape, broadcast, compute_dtype, require, with_axis
 
 # A number takes the element type of the value beside it.
 Operand: TypeAlias = Value | float

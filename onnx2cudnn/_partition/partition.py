@@ -7,10 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.constants import (
-    Constant,
-    Weight,
-)
+from onnx2cudnn._ir.constants import Constant, Weight
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.types import NARROW_FLOATS
 

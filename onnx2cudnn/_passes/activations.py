@@ -7,9 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.constants import (
-    Constant,
-)
+from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._passes.matching import Polynomial, factors, is_close, operands, polynomial, uncast
 from onnx2cudnn._passes.rewriter import Rewriter, rule

@@ -9,12 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.constants import (
-    Constant,
-    is_filled_with,
-    magnitude,
-    uniform_value,
-)
+from onnx2cudnn._ir.constants import Constant, is_filled_with, magnitude, uniform_value
 from onnx2cudnn._ir.graph import Node, Value, names_in
 from onnx2cudnn._ir.types import (
     BOOL,

@@ -7,17 +7,9 @@ import itertools
 import math
 
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.constants import (
-    Constant,
-    magnitude,
-    scalar,
-)
+from onnx2cudnn._ir.constants import Constant, magnitude, scalar
 from onnx2cudnn._ir.graph import Node, Value
-from onnx2cudnn._ir.types import (
-    FLOATS,
-    with_axis,
-    with_rank,
-)
+from onnx2cudnn._ir.types import FLOATS, with_axis, with_rank
 from onnx2cudnn._passes.matching import either_order
 from onnx2cudnn._passes.rewriter import Rewriter, rule
 

@@ -8,10 +8,7 @@ from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.ops.pointwise import FUNCTIONS
-from onnx2cudnn._ir.types import (
-    inverse,
-    with_rank,
-)
+from onnx2cudnn._ir.types import inverse, with_rank
 from onnx2cudnn._passes.rewriter import Rewriter, rule
 
 _MOST_VIEWS = 8  # that an op is moved above, each by a level of recursion

@@ -9,17 +9,10 @@ from __future__ import annotations
 import math
 
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.constants import (
-    Constant,
-    Weight,
-)
+from onnx2cudnn._ir.constants import Constant, Weight
 from onnx2cudnn._ir.graph import Graph, Node, Value
 from onnx2cudnn._ir.layout import Layout, channels_last
-from onnx2cudnn._ir.types import (
-    DType,
-    Shape,
-    with_rank,
-)
+from onnx2cudnn._ir.types import DType, Shape, with_rank
 from onnx2cudnn._options import Options
 from onnx2cudnn._passes.precision import narrow_dtype, narrow_values, tensor_core_operands
 

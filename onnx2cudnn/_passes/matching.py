@@ -8,17 +8,9 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.constants import (
-    scalar,
-)
+from onnx2cudnn._ir.constants import scalar
 from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._ir.types import (
-    BFLOAT16,
-    FLOAT16,
-    FLOAT32,
-    FLOATS,
-    DType,
-)
+from onnx2cudnn._ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOATS, DType
 
 Polynomial: TypeAlias = dict[tuple[int, ...], float]  # exponents of the variables -> coefficient
 

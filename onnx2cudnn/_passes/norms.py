@@ -7,11 +7,7 @@ from typing import NamedTuple
 
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.graph import Node, Value
-from onnx2cudnn._ir.types import (
-    FLOAT32,
-    NARROW_FLOATS,
-    Shape,
-)
+from onnx2cudnn._ir.types import FLOAT32, NARROW_FLOATS, Shape
 from onnx2cudnn._passes.matching import either_order, factors, operands, uncast, with_scalar
 from onnx2cudnn._passes.rewriter import Rewriter, rule
 

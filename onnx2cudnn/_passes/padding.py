@@ -10,10 +10,7 @@ from __future__ import annotations
 import numpy as np
 
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.constants import (
-    Constant,
-    ConstantPool,
-)
+from onnx2cudnn._ir.constants import Constant, ConstantPool
 from onnx2cudnn._ir.graph import Graph, Node, Value
 from onnx2cudnn._ir.types import (
     FLOAT32,

@@ -9,18 +9,9 @@ from collections.abc import Collection, Iterator, Sequence
 from onnx2cudnn._errors import InputError
 from onnx2cudnn._importer.model import Block, OnnxNode
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.constants import (
-    Constant,
-    magnitude,
-)
+from onnx2cudnn._ir.constants import Constant, magnitude
 from onnx2cudnn._ir.graph import Graph, Node, Value
-from onnx2cudnn._ir.types import (
-    BFLOAT16,
-    FLOAT16,
-    FLOAT32,
-    INTEGERS,
-    DType,
-)
+from onnx2cudnn._ir.types import BFLOAT16, FLOAT16, FLOAT32, INTEGERS, DType
 from onnx2cudnn._options import Options
 
 # The ops that run on tensor cores. Their tensors all have one storage type.

@@ -6,10 +6,7 @@ import functools
 from typing import NamedTuple
 
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.constants import (
-    Constant,
-    ConstantPool,
-)
+from onnx2cudnn._ir.constants import Constant, ConstantPool
 from onnx2cudnn._ir.graph import Graph, Node, Value
 from onnx2cudnn._passes.rewriter import Rewriter
 

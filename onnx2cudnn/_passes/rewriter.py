@@ -8,9 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.builder import Builder
-from onnx2cudnn._ir.constants import (
-    ConstantPool,
-)
+from onnx2cudnn._ir.constants import ConstantPool
 from onnx2cudnn._ir.graph import Graph, Node, Value
 
 RuleFunction: TypeAlias = Callable[["Rewriter", Node], Value | None]

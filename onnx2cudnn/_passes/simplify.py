@@ -5,21 +5,11 @@ from __future__ import annotations
 import math
 
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.constants import (
-    Constant,
-    is_filled_with,
-    scalar,
-    uniform_value,
-)
+from onnx2cudnn._ir.constants import Constant, is_filled_with, scalar, uniform_value
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.ops.pointwise import FUNCTIONS
-from onnx2cudnn._ir.types import (
-    BOOL,
-    Array,
-    Shape,
-    broadcast,
-)
+from onnx2cudnn._ir.types import BOOL, Array, Shape, broadcast
 from onnx2cudnn._passes.matching import either_order, operands, scaled
 from onnx2cudnn._passes.rewriter import Rewriter, rule
 

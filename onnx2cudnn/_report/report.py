@@ -8,9 +8,7 @@ from typing import Any
 
 from onnx2cudnn._backends.choice import Step
 from onnx2cudnn._ir.layout import BUFFER_ALIGNMENT
-from onnx2cudnn._ir.types import (
-    round_up,
-)
+from onnx2cudnn._ir.types import round_up
 from onnx2cudnn._report.html import as_html
 from onnx2cudnn._report.text import as_text
 from onnx2cudnn._runtime.program import Program

@@ -11,16 +11,9 @@ import numpy as np
 from onnx2cudnn._backends.choice import Step
 from onnx2cudnn._backends.selection import predict
 from onnx2cudnn._errors import DeviceError
-from onnx2cudnn._ir.constants import (
-    Constant,
-    Weight,
-)
+from onnx2cudnn._ir.constants import Constant, Weight
 from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._ir.types import (
-    Array,
-    compute_dtype,
-    inverse,
-)
+from onnx2cudnn._ir.types import Array, compute_dtype, inverse
 from onnx2cudnn._options import Options
 from onnx2cudnn._partition.partition import Partition
 from onnx2cudnn._runtime.executor import Tensor, WeightStore

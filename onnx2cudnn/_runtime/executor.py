@@ -12,13 +12,9 @@ import numpy as np
 
 from onnx2cudnn._backends.choice import Step
 from onnx2cudnn._device.array import DeviceArray
-from onnx2cudnn._ir.constants import (
-    Constant,
-)
+from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.layout import Layout
-from onnx2cudnn._ir.types import (
-    Array,
-)
+from onnx2cudnn._ir.types import Array
 from onnx2cudnn._options import Options
 from onnx2cudnn._partition.partition import Partition
 from onnx2cudnn._runtime.program import Program

@@ -17,15 +17,10 @@ from onnx2cudnn._device.gpu import CapturedGraph, Event, Gpu, Launch, Stream
 from onnx2cudnn._device.memory import DeviceMemory, MemoryPool
 from onnx2cudnn._device.staging import Staging
 from onnx2cudnn._errors import Error, InputError
-from onnx2cudnn._ir.constants import (
-    Weight,
-)
+from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.layout import BUFFER_ALIGNMENT, Layout
-from onnx2cudnn._ir.types import (
-    Array,
-    TensorType,
-)
+from onnx2cudnn._ir.types import Array, TensorType
 from onnx2cudnn._options import Options
 from onnx2cudnn._partition.partition import Partition
 from onnx2cudnn._runtime.executor import Tensor, WeightStore

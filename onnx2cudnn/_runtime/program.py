@@ -5,10 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from onnx2cudnn._backends.choice import Step
-from onnx2cudnn._ir.constants import (
-    Constant,
-    Weight,
-)
+from onnx2cudnn._ir.constants import Constant, Weight
 from onnx2cudnn._ir.graph import Graph, Value
 from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._runtime.planner import Lifetime, plan_offsets

@@ -13,14 +13,9 @@ from onnx2cudnn._device import nvtx
 from onnx2cudnn._errors import ModelError
 from onnx2cudnn._importer.model import Block, Model, OnnxNode
 from onnx2cudnn._importer.tracer import Answers, Draw, Incoming, Place, Segment, Signature, Tracer
-from onnx2cudnn._ir.constants import (
-    Constant,
-)
+from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.graph import Graph
-from onnx2cudnn._ir.types import (
-    Array,
-    TensorType,
-)
+from onnx2cudnn._ir.types import Array, TensorType
 from onnx2cudnn._options import Options
 from onnx2cudnn._runtime import control
 from onnx2cudnn._runtime.control import Datum

@@ -7,9 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from onnx2cudnn._device.gpu import Launch
-from onnx2cudnn._ir.types import (
-    FLOAT32,
-)
+from onnx2cudnn._ir.types import FLOAT32
 from onnx2cudnn.cudnn._enums import Attr, Heuristics, Kind, Note, Type
 from onnx2cudnn.cudnn._library import Descriptor, Handle, StatusError, check, last_error, library
 from onnx2cudnn.cudnn._refusal import Refusal, known_fault

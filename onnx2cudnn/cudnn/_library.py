@@ -11,15 +11,7 @@ from typing import Any, TypeAlias
 from onnx2cudnn._device import libraries
 from onnx2cudnn._device.gpu import Resource, Stream
 from onnx2cudnn._errors import DeviceError
-from onnx2cudnn._ir.types import (
-    BFLOAT16,
-    BOOL,
-    FLOAT16,
-    FLOAT32,
-    FLOAT64,
-    INT32,
-    DType,
-)
+from onnx2cudnn._ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, DType
 from onnx2cudnn.cudnn._enums import Attr, Kind, Type
 
 OLDEST_VERSION = 91900

@@ -9,10 +9,7 @@ from typing import TYPE_CHECKING
 
 from onnx2cudnn._errors import UnsupportedError
 from onnx2cudnn._ir.layout import channels_last
-from onnx2cudnn._ir.types import (
-    FLOAT64,
-    NARROW_FLOATS,
-)
+from onnx2cudnn._ir.types import FLOAT64, NARROW_FLOATS
 from onnx2cudnn.cudnn._enums import Kind
 
 if TYPE_CHECKING:

@@ -17,15 +17,7 @@ from onnx2cudnn._errors import Error, InputError
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.ops.recurrent import GATE_ORDER, GATES, Cell
-from onnx2cudnn._ir.types import (
-    BFLOAT16,
-    FLOAT16,
-    FLOAT32,
-    FLOAT64,
-    Array,
-    Shape,
-    TensorType,
-)
+from onnx2cudnn._ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, Shape, TensorType
 from onnx2cudnn.cudnn._engines import engines
 from onnx2cudnn.cudnn._library import Handle, StatusError
 from onnx2cudnn.cudnn._refusal import Refusal

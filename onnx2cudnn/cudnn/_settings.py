@@ -12,12 +12,7 @@ from numpy.typing import DTypeLike
 from onnx2cudnn._errors import InputError, ModelError
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.layout import channels_last
-from onnx2cudnn._ir.types import (
-    FLOAT64,
-    FLOATS,
-    DType,
-    Shape,
-)
+from onnx2cudnn._ir.types import FLOAT64, FLOATS, DType, Shape
 from onnx2cudnn.cudnn._core import Nested, expect
 from onnx2cudnn.cudnn._enums import Attr, Kind, Mode, Type
 from onnx2cudnn.cudnn._library import data_type

@@ -7,12 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal, TypeAlias, cast
 
-from onnx2cudnn._ir.types import (
-    Array,
-    DType,
-    Shape,
-    with_rank,
-)
+from onnx2cudnn._ir.types import Array, DType, Shape, with_rank
 from onnx2cudnn.cudnn._enums import Attr, Kind, Type
 from onnx2cudnn.cudnn._library import Descriptor, data_type
 

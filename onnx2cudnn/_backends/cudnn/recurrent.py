@@ -8,9 +8,7 @@ from collections.abc import Callable, Sequence
 from onnx2cudnn._backends.base import Declined, Effort, Plan, numbered
 from onnx2cudnn._device.gpu import Launch
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.types import (
-    TensorType,
-)
+from onnx2cudnn._ir.types import TensorType
 from onnx2cudnn._partition.partition import Partition
 from onnx2cudnn.cudnn._library import Handle, StatusError
 from onnx2cudnn.cudnn._rnn import ALGORITHMS, RecurrentPlan

@@ -8,19 +8,10 @@ from collections.abc import Callable
 
 from onnx2cudnn._backends.epilogue import Epilogue, is_vector_along, match_affine, match_epilogue
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.constants import (
-    Constant,
-    Weight,
-    scalar,
-)
+from onnx2cudnn._ir.constants import Constant, Weight, scalar
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.layout import channels_last
-from onnx2cudnn._ir.types import (
-    FLOAT32,
-    FLOAT64,
-    FLOATS,
-    with_rank,
-)
+from onnx2cudnn._ir.types import FLOAT32, FLOAT64, FLOATS, with_rank
 from onnx2cudnn._options import Options
 from onnx2cudnn._partition.partition import Partition
 from onnx2cudnn.cudnn._settings import ACTIVATIONS, ARITHMETIC

@@ -10,16 +10,10 @@ from onnx2cudnn import cudnn
 from onnx2cudnn._backends.cudnn import rules
 from onnx2cudnn._backends.epilogue import match_affine
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.constants import (
-    Constant,
-)
+from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.layout import Layout, channels_last
-from onnx2cudnn._ir.types import (
-    DType,
-    Shape,
-    with_rank,
-)
+from onnx2cudnn._ir.types import DType, Shape, with_rank
 from onnx2cudnn._partition.partition import Partition
 from onnx2cudnn._passes.layout import matrix_strides
 from onnx2cudnn.cudnn._settings import ARITHMETIC

@@ -14,9 +14,7 @@ from onnx2cudnn._backends.kernels.lanes import Lanes
 from onnx2cudnn._backends.kernels.source import Source, register_type
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._ir.types import (
-    extremes,
-)
+from onnx2cudnn._ir.types import extremes
 
 Body: TypeAlias = Callable[[Lanes, Any], str]
 # Whether lanes that are adjacent along an axis of the result read adjacent inputs.

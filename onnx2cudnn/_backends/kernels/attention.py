@@ -9,10 +9,7 @@ from onnx2cudnn._backends.kernels.source import Generated, Source, c_type
 from onnx2cudnn._device.tensor_map import TensorMap
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.graph import Node, Value
-from onnx2cudnn._ir.types import (
-    FLOAT32,
-    round_up,
-)
+from onnx2cudnn._ir.types import FLOAT32, round_up
 from onnx2cudnn._partition.partition import Partition
 
 _MOST_SHORT_KEYS = 256

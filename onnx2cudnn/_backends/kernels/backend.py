@@ -27,10 +27,7 @@ from onnx2cudnn._device.kernel import load_kernel, nvrtc_version
 from onnx2cudnn._device.memory import PinnedMemory
 from onnx2cudnn._errors import InputError
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.types import (
-    INT64,
-    TensorType,
-)
+from onnx2cudnn._ir.types import INT64, TensorType
 from onnx2cudnn._partition.partition import Partition
 
 _TOO_SMALL_FOR_WGMMA = 1 << 25  # multiply-adds, below which setting up its pipeline may not pay

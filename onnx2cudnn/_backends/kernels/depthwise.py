@@ -8,16 +8,10 @@ from typing import NamedTuple
 from onnx2cudnn._backends.kernels.lanes import Lanes
 from onnx2cudnn._backends.kernels.source import Generated, Source
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.constants import (
-    Weight,
-)
+from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.graph import Node
 from onnx2cudnn._ir.layout import Layout
-from onnx2cudnn._ir.types import (
-    FLOAT32,
-    compute_dtype,
-    with_rank,
-)
+from onnx2cudnn._ir.types import FLOAT32, compute_dtype, with_rank
 from onnx2cudnn._partition.partition import Partition
 
 _THREADS = 128

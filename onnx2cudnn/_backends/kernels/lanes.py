@@ -8,15 +8,9 @@ from typing import NamedTuple
 
 from onnx2cudnn._backends.kernels.source import Source, c_type, register_type
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.constants import (
-    Constant,
-)
+from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._ir.types import (
-    FLOATS,
-    INTEGERS,
-    Shape,
-)
+from onnx2cudnn._ir.types import FLOATS, INTEGERS, Shape
 
 
 class Run(NamedTuple):

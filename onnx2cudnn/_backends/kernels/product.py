@@ -10,15 +10,9 @@ from typing import NamedTuple
 from onnx2cudnn._backends.kernels.lanes import Lanes, place, runs
 from onnx2cudnn._backends.kernels.source import Generated, Source
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.constants import (
-    Weight,
-)
+from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.graph import Node
-from onnx2cudnn._ir.types import (
-    NARROW_FLOATS,
-    round_up,
-    with_rank,
-)
+from onnx2cudnn._ir.types import NARROW_FLOATS, round_up, with_rank
 from onnx2cudnn._partition.partition import Partition
 from onnx2cudnn._passes.layout import matrix_strides
 

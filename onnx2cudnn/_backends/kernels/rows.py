@@ -9,11 +9,7 @@ from contextlib import contextmanager
 from onnx2cudnn._backends.kernels.lanes import Lanes, place, runs, vector_width
 from onnx2cudnn._backends.kernels.source import Generated, Source, register_type
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.types import (
-    FLOATS,
-    compute_dtype,
-    extremes,
-)
+from onnx2cudnn._ir.types import FLOATS, compute_dtype, extremes
 from onnx2cudnn._partition.partition import Partition
 
 _MOST_HELD = 64  # elements that a thread keeps in registers between passes

@@ -13,13 +13,7 @@ from onnx2cudnn._importer.tracer import Tracer
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import scalar
 from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._ir.types import (
-    BOOL,
-    FLOAT32,
-    FLOAT64,
-    FLOATS,
-    INTEGERS,
-)
+from onnx2cudnn._ir.types import BOOL, FLOAT32, FLOAT64, FLOATS, INTEGERS
 
 _UNARY = {
     op_type: op_type.lower()

@@ -11,14 +11,7 @@ from onnx2cudnn._importer.registry import lowers
 from onnx2cudnn._importer.tracer import Tracer
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._ir.types import (
-    BOOL,
-    FLOAT32,
-    FLOAT64,
-    FLOATS,
-    INT64,
-    require,
-)
+from onnx2cudnn._ir.types import BOOL, FLOAT32, FLOAT64, FLOATS, INT64, require
 
 
 def split_heads(b: Tracer, x: Value, count: int | None) -> Value:

@@ -12,15 +12,7 @@ from onnx2cudnn._importer.tracer import Tracer
 from onnx2cudnn._ir import limits
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._ir.types import (
-    FLOAT32,
-    INT64,
-    INTEGERS,
-    NARROW_FLOATS,
-    Array,
-    require,
-    widened,
-)
+from onnx2cudnn._ir.types import FLOAT32, INT64, INTEGERS, NARROW_FLOATS, Array, require, widened
 
 
 @lowers("Constant")

@@ -18,12 +18,7 @@ from onnx2cudnn._importer.registry import Ints, lowers
 from onnx2cudnn._importer.tracer import Tracer
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._ir.types import (
-    BOOL,
-    FLOAT32,
-    INT64,
-    require,
-)
+from onnx2cudnn._ir.types import BOOL, FLOAT32, INT64, require
 
 _MOST_SAMPLES = 1 << 12  # along one axis of one bin
 

@@ -9,10 +9,7 @@ from onnx2cudnn._importer.registry import lowers
 from onnx2cudnn._importer.tracer import Tracer
 from onnx2cudnn._ir import limits, ops
 from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._ir.types import (
-    FLOAT64,
-    require,
-)
+from onnx2cudnn._ir.types import FLOAT64, require
 
 
 @lowers("Det")

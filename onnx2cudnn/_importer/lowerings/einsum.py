@@ -10,10 +10,7 @@ from typing import NamedTuple, TypeAlias
 from onnx2cudnn._importer.registry import lowers
 from onnx2cudnn._importer.tracer import Tracer
 from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._ir.types import (
-    Shape,
-    require,
-)
+from onnx2cudnn._ir.types import Shape, require
 
 # A letter, or the place of an axis in the ellipsis, counted from its end.
 Label: TypeAlias = str | int

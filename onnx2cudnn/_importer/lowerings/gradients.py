@@ -12,11 +12,7 @@ from onnx2cudnn._importer.registry import lowers
 from onnx2cudnn._importer.tracer import Tracer
 from onnx2cudnn._ir.graph import Graph, Node, Value
 from onnx2cudnn._ir.ops.pointwise import FUNCTIONS
-from onnx2cudnn._ir.types import (
-    FLOATS,
-    require,
-    with_rank,
-)
+from onnx2cudnn._ir.types import FLOATS, require, with_rank
 
 # From a builder, the result's gradient and the result, then the operands: each operand's gradient.
 _RULES: dict[str, Callable[..., list[Value | None]]] = {

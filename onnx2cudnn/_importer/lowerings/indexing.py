@@ -15,15 +15,7 @@ from onnx2cudnn._ir import limits, ops
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.ops.movement import Combination
-from onnx2cudnn._ir.types import (
-    BOOL,
-    FLOAT64,
-    FLOATS,
-    INT64,
-    Shape,
-    require,
-    with_axis,
-)
+from onnx2cudnn._ir.types import BOOL, FLOAT64, FLOATS, INT64, Shape, require, with_axis
 
 
 @lowers("Gather")

@@ -11,10 +11,7 @@ from onnx2cudnn._importer.registry import lowers
 from onnx2cudnn._importer.tracer import Tracer
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._ir.types import (
-    INT32,
-    INT64,
-)
+from onnx2cudnn._ir.types import INT32, INT64
 
 DOMAIN = "com.microsoft"
 

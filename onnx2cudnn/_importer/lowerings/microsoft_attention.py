@@ -12,9 +12,7 @@ from onnx2cudnn._importer.registry import Ints, lowers
 from onnx2cudnn._importer.tracer import Tracer
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._ir.types import (
-    require,
-)
+from onnx2cudnn._ir.types import require
 
 
 def _visible(b: Tracer, mask: Value, batch: int, queries: int, keys: int) -> Value:

@@ -12,11 +12,7 @@ from onnx2cudnn._importer.registry import Floats, Ints, lowers
 from onnx2cudnn._importer.tracer import Tracer
 from onnx2cudnn._ir import limits
 from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._ir.types import (
-    FLOAT32,
-    INT64,
-    require,
-)
+from onnx2cudnn._ir.types import FLOAT32, INT64, require
 
 
 @lowers("TfIdfVectorizer")

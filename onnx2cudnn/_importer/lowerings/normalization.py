@@ -12,10 +12,7 @@ from onnx2cudnn._importer.registry import lowers
 from onnx2cudnn._importer.tracer import Tracer
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._ir.types import (
-    compute_dtype,
-    require,
-)
+from onnx2cudnn._ir.types import compute_dtype, require
 
 StashType: TypeAlias = Literal[1, 10, 16]  # float32, float16, bfloat16
 

@@ -11,10 +11,7 @@ from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.ops.ordering import Accumulation
-from onnx2cudnn._ir.types import (
-    require,
-    with_axis,
-)
+from onnx2cudnn._ir.types import require, with_axis
 
 _IDENTITIES = {"add": 0, "mul": 1, "logaddexp": -math.inf}
 # One thread walks a row, so a longer one is cut into pieces that are walked side by side.

@@ -13,13 +13,7 @@ from onnx2cudnn._importer.registry import Ints, lowers
 from onnx2cudnn._importer.tracer import Tracer
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._ir.types import (
-    FLOAT16,
-    FLOAT32,
-    INT8,
-    UINT8,
-    require,
-)
+from onnx2cudnn._ir.types import FLOAT16, FLOAT32, INT8, UINT8, require
 
 Format: TypeAlias = Literal[
     "gguf:q4_0",

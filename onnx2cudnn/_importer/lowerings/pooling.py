@@ -12,11 +12,7 @@ from onnx2cudnn._importer.registry import Ints, lowers
 from onnx2cudnn._importer.tracer import Tracer
 from onnx2cudnn._ir import limits, ops
 from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._ir.types import (
-    INT64,
-    Shape,
-    round_up,
-)
+from onnx2cudnn._ir.types import INT64, Shape, round_up
 
 
 def _rounded_up(window: ops.Window, spatial: Shape) -> ops.Window:

@@ -14,15 +14,7 @@ from onnx2cudnn._importer.registry import Ints, lowers
 from onnx2cudnn._importer.tracer import Tracer
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._ir.types import (
-    BOOL,
-    FLOAT64,
-    FLOATS,
-    DType,
-    Shape,
-    compute_dtype,
-    require,
-)
+from onnx2cudnn._ir.types import BOOL, FLOAT64, FLOATS, DType, Shape, compute_dtype, require
 
 
 def _uniform(b: Tracer, shape: Shape, dtype: DType) -> Value:

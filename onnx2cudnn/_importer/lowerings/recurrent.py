@@ -15,11 +15,7 @@ from onnx2cudnn._ir import limits, ops
 from onnx2cudnn._ir.constants import is_filled_with
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.ops.recurrent import GATE_ORDER, GATES, Cell
-from onnx2cudnn._ir.types import (
-    BFLOAT16,
-    INT64,
-    require,
-)
+from onnx2cudnn._ir.types import BFLOAT16, INT64, require
 
 Direction: TypeAlias = Literal["forward", "reverse", "bidirectional"]
 Activation: TypeAlias = Callable[[Value], Value]

@@ -10,11 +10,7 @@ from onnx2cudnn._importer.registry import Ints, lowers
 from onnx2cudnn._importer.tracer import Tracer
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._ir.types import (
-    FLOAT64,
-    FLOATS,
-    Shape,
-)
+from onnx2cudnn._ir.types import FLOAT64, FLOATS, Shape
 
 
 def lp_norm(b: Tracer, x: Value, axes: Shape, p: int) -> Value:

@@ -13,13 +13,7 @@ from onnx2cudnn._importer.tracer import Tracer
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._ir.types import (
-    BOOL,
-    FLOATS,
-    INT64,
-    Shape,
-    require,
-)
+from onnx2cudnn._ir.types import BOOL, FLOATS, INT64, Shape, require
 
 
 def true_positions(b: Tracer, mask: Value) -> Value:

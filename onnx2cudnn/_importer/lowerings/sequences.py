@@ -9,12 +9,7 @@ from onnx2cudnn._importer.registry import lowers
 from onnx2cudnn._importer.tracer import Tracer
 from onnx2cudnn._ir import limits
 from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._ir.types import (
-    BOOL,
-    INT64,
-    Array,
-    require,
-)
+from onnx2cudnn._ir.types import BOOL, INT64, Array, require
 
 
 def _position(sequence: list[Value], position: int, past_end: bool = False) -> int:

@@ -13,10 +13,7 @@ from onnx2cudnn._importer.registry import Ints, lowers
 from onnx2cudnn._importer.tracer import Tracer
 from onnx2cudnn._ir import limits
 from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._ir.types import (
-    broadcast,
-    require,
-)
+from onnx2cudnn._ir.types import broadcast, require
 
 
 @lowers("Identity")

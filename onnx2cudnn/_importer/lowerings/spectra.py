@@ -13,12 +13,7 @@ from onnx2cudnn._importer.tracer import Tracer
 from onnx2cudnn._ir import limits
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._ir.types import (
-    FLOAT64,
-    Array,
-    require,
-    with_axis,
-)
+from onnx2cudnn._ir.types import FLOAT64, Array, require, with_axis
 
 # A longer transform is split into two shorter ones, if its length has a factor.
 _LONGEST_DIRECT = 256

@@ -9,13 +9,7 @@ import numpy as np
 
 from onnx2cudnn._ir.ops.base import Op, common_dtype
 from onnx2cudnn._ir.ops.pointwise import FUNCTIONS
-from onnx2cudnn._ir.types import (
-    FLOATS,
-    Array,
-    Shape,
-    TensorType,
-    require,
-)
+from onnx2cudnn._ir.types import FLOATS, Array, Shape, TensorType, require
 
 Cell: TypeAlias = Literal["relu", "tanh", "lstm", "gru"]
 GATES: dict[Cell, int] = {"relu": 1, "tanh": 1, "lstm": 4, "gru": 3}
