@@ -170,7 +170,7 @@ class _Assigner:
     def _operand(self, node: Node, x: Value) -> Value:
         if not isinstance(x, Constant):
             return self._new[x]
-        if x.size == 1:
+        if x.size == 1 and not isinstance(node.op, ops.Attention):  # its mask is read from memory
             return x
         # cuDNN and cuBLAS want a bias or a residual stored as the result is.
         beside = [self._new[other] for other in node.inputs if not isinstance(other, Constant)]

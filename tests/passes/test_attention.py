@@ -146,3 +146,8 @@ def test_heads_merged_into_the_batch(device):
     assert "attention" in check(
         parse(inputs, body, flat=[6, 16, 16], square=[2, 3, 16, 16]), device, "fp16"
     )
+
+
+def test_a_constant_mask_of_one_element(device):
+    model = attention(f"{SCALED} s = Add(t, bias)", queries=1, keys=1, heads=1, bias=[[0.5]])
+    assert "attention" in check(model, device, "fp16")
