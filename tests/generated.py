@@ -258,7 +258,8 @@ class _Grower:
         _need(shape and shape[-1])
         depth, columns = shape[-1], self.pick(self.channels if self.wide else [1, 3, 8, 16, 70])
         kind = self.pick(["weights"] * 5 + ["gemm", "batched", "left", "vector", "square"])
-        _need(kind != "vector" or all(shape))  # ONNX Runtime 1.30 refuses an empty batch there
+        # ONNX Runtime 1.30 cannot broadcast these against an empty batch.
+        _need(kind not in ("vector", "batched") or all(shape))
         if kind == "gemm" and len(shape) == 2:
             w, bias = self.weight((columns, depth), depth), self.weight((columns,))
             return self.emit(
