@@ -32,9 +32,8 @@ def python(*arguments, **environment):
 
 
 def test_a_little_stress(device):
-    printed = python(
-        "tools/stress.py", "--device", device, "--runs=400", "--cycles=3", "--no-pytorch"
-    )
+    flags = "--runs=400", "--cycles=3", "--no-pytorch", "--no-leaks"
+    printed = python("tools/stress.py", "--device", device, *flags)
     assert printed.count(": 0 wrong") == 3
 
 

@@ -98,8 +98,8 @@ class Row:
         torch.cuda.synchronize()
 
     def _enter_pytorch(self, module: torch.nn.Module, mode: str) -> None:
-        inputs = [*map(peers.halved, self.inputs.values())]
-        module = copy.deepcopy(module).half().to(memory_format=torch.channels_last)
+        inputs = [peers.halved(self.name, x) for x in self.inputs.values()]
+        module = peers.halved(self.name, copy.deepcopy(module))
         self.weight_megabytes = sum(x.nbytes for x in module.parameters()) / 1e6
         compiled = torch.compile(module, mode=mode)
         # PyTorch keeps its choice of cuDNN engines by thread. This thread shares the GPU with

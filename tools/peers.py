@@ -20,9 +20,13 @@ class Runner(NamedTuple):
     output: Callable[[], Any]
 
 
-def halved(x: torch.Tensor) -> torch.Tensor:
-    x = x.half() if x.is_floating_point() else x
-    return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
+def halved(name: str, x: Any) -> Any:
+    """A module or a tensor in fp16. Channels-last suits all but ViT's convolution over patches."""
+    is_module = isinstance(x, torch.nn.Module)
+    x = x.half() if is_module or x.is_floating_point() else x
+    if name in _TRANSFORMERS or not (is_module or x.ndim == 4):
+        return x
+    return x.to(memory_format=torch.channels_last)
 
 
 def _synchronised(launch: Callable[[], object]) -> Callable[[], object]:

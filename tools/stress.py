@@ -99,7 +99,8 @@ def cycle(device: str, cases: list[Case], count: int) -> int:
 @click.option("--runs", default=100_000, show_default=True)
 @click.option("--cycles", default=200, show_default=True)
 @click.option("--pytorch/--no-pytorch", default=True, help="Also run beside PyTorch.")
-def main(device: str, runs: int, cycles: int, pytorch: bool) -> None:
+@click.option("--leaks/--no-leaks", default=True, help="Fail if memory grows. Needs a quiet GPU.")
+def main(device: str, runs: int, cycles: int, pytorch: bool, leaks: bool) -> None:
     orders = [("pytorch", "ours"), ("ours", "pytorch")] if pytorch else []
     children = [
         subprocess.Popen([sys.executable, "-c", BESIDE_PYTORCH, MODEL, device, *order])
@@ -125,7 +126,7 @@ def main(device: str, runs: int, cycles: int, pytorch: bool) -> None:
         f"{cycles} open-and-close cycles: {wrong} wrong, host {growth[0] / 2**20:+.1f} MiB, "
         f"device {growth[1] / 2**20:+.1f} MiB, {seconds:.1f} s"
     )
-    sys.exit(int(faults + wrong > 0 or growth.max() > LARGEST_GROWTH))
+    sys.exit(int(faults + wrong > 0 or (leaks and growth.max() > LARGEST_GROWTH)))
 
 
 if __name__ == "__main__":

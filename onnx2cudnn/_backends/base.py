@@ -49,12 +49,14 @@ class Plan:
     recipe: Callable[[], Any] = lambda: None
     # Binds a launch that does the same from the end of its tensors to their start.
     bind_backwards: Callable[[Sequence[int], int], Launch] | None = None
+    # The position of an operand that the result may be written over.
+    overwritable: int | None = None
 
     def followed_by(self, other: Plan) -> Plan:
         def bind(addresses: Sequence[int], workspace: int) -> Launch:
             return in_turn([plan.bind(addresses, workspace) for plan in (self, other)])
 
-        return dataclasses.replace(self, bind=bind, bind_backwards=None)
+        return dataclasses.replace(self, bind=bind, bind_backwards=None, overwritable=None)
 
 
 def in_turn(launches: Sequence[Launch]) -> Launch:

@@ -30,8 +30,28 @@ class Program:
             if step.workspace_bytes:
                 self.lifetimes[step] = Lifetime(step.workspace_bytes, index, index)
         self._extend(graph.outputs, len(steps))
-        offsets, self.arena_bytes = plan_offsets(list(self.lifetimes.values()))
-        self.offsets = dict(zip(self.lifetimes, offsets, strict=True))
+
+        buffers, owners = dict(self.lifetimes), {x: x for x in self.lifetimes}
+        for index, step in enumerate(steps):
+            if spent := self._spent_operand(step, index):
+                (y,) = step.partition.outputs
+                owner = owners[y] = owners[spent]
+                buffers[owner] = Lifetime(*buffers[owner][:2], buffers.pop(y)[2])
+        offsets, self.arena_bytes = plan_offsets(list(buffers.values()))
+        placed = dict(zip(buffers, offsets, strict=True))
+        self.offsets = {x: placed[owner] for x, owner in owners.items()}
+
+    def _spent_operand(self, step: Step, index: int) -> Value | None:
+        """A buffer that nothing needs after this step, and that its plan can write over."""
+        if not step.plan or step.plan.overwritable is None:
+            return None
+        inputs = step.partition.inputs
+        x = inputs[step.plan.overwritable]
+        if isinstance(x, Weight) or x.root in self.inputs or x.layout.offset:
+            return None
+        alone = sum(other.root is x.root for other in inputs) == 1
+        whole = stored_bytes(x.root) == stored_bytes(step.partition.outputs[0])
+        return x.root if alone and whole and self.lifetimes[x.root][2] == index else None
 
     def _extend(self, values: Iterable[Value], last: int) -> None:
         for root in (x.root for x in values if not isinstance(x, Weight)):

@@ -13,6 +13,7 @@ from onnx2cudnn._device.kernel import compile_cubin
 from onnx2cudnn._ir.graph import Graph
 from onnx2cudnn._partition.partitioner import partition
 from onnx2cudnn._runtime.program import Program
+from tests import offline
 from tests.support import TOLERANCES, assert_close, onnxruntime_session, parse, random_inputs
 
 
@@ -120,3 +121,33 @@ def test_every_wgmma_tiling_is_right(device, name):
 @pytest.mark.parametrize("name", OTHERS)
 def test_every_variant_is_right(device, name):
     check_each(OTHERS[name], device, lambda tuned: generate(tuned, EFFORTS["full"]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("ending", "overwritten"),
+    [
+        ("d = Conv(r, w) s = Add(d, a)", True),
+        ("d = Conv(a, w) e = Add(d, a) s = Conv(e, w)", False),
+        ("d = Conv(r, w) e = Add(d, a) f = Conv(e, w) s = Concat<axis=1>(f, a)", False),
+    ],
+    ids=["spent", "also convolved", "read later"],
+)
+def test_a_result_is_written_over_its_residual_only_when_that_is_spent(ending, overwritten):
+    body = f"a = Conv(x, w) c = Conv(a, w) r = Relu(c) {ending} y = Conv(s, v)"
+    weights = f"float[96,96,1,1] w, float[8,{192 if 'Concat' in ending else 96},1,1] v"
+    model = parse("float[8,96,61,59] x", body, weights=weights)
+    inputs = random_inputs(model)
+    with Session(model, device="cuda", precision="fp16", tune="off") as session:
+        if session._executor.options.architecture != wgmma.ARCHITECTURE:
+            pytest.skip("needs Hopper")
+        got = list(session.run(inputs).values())
+        assert_close(got, onnxruntime_session(model).run(None, inputs), TOLERANCES["fp16"])
+        (program,) = offline.programs(session)
+    shared = [
+        program.offset(x) == program.offset(step.partition.outputs[0])
+        for step in program.steps
+        for x in step.partition.inputs
+        if x.root in program.offsets
+    ]
+    assert sum(shared) == overwritten

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from onnx2cudnn._backends.base import Effort, Plan, in_turn
@@ -92,9 +94,11 @@ class KernelBackend:
         self._fault_memory = PinnedMemory(gpu, 24)
         self._fault = self._fault_memory.view(TensorType(INT64, (3,)))
         self._fault[:] = 0
+        self._compilers = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16))
 
     def build(self, partition: Partition, effort: Effort) -> list[Plan]:
-        return [*map(self.plan, generate(partition, effort, *self._target))]
+        variants = generate(partition, effort, *self._target)
+        return [*(self._compilers.map if len(variants) > 1 else map)(self.plan, variants)]
 
     def restore(self, partition: Partition, effort: Effort, recipe: Any) -> Plan:
         by_label = {kernel.label: kernel for kernel in generate(partition, effort, *self._target)}
@@ -135,9 +139,8 @@ class KernelBackend:
         turned = (
             functools.partial(bind, backwards=1) if "backwards" in generated.arguments else None
         )
-        return Plan(
-            label, bind, generated.workspace_bytes, generated.restaged, lambda: label, turned
-        )
+        sizes = generated.workspace_bytes, generated.restaged
+        return Plan(label, bind, *sizes, lambda: label, turned, generated.overwritable)
 
     def raise_fault(self) -> None:
         """Raises what a kernel has reported since the last call. The stream must be idle."""
@@ -147,4 +150,5 @@ class KernelBackend:
             raise InputError(f"index {index} is out of range for an axis of size {size}")
 
     def close(self) -> None:
+        self._compilers.shutdown(cancel_futures=True)
         self._fault_memory.close()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from onnx2cudnn._backends.epilogue import is_vector_along
 from onnx2cudnn._backends.kernels import product, wgmma
 from onnx2cudnn._backends.kernels.pipeline_tilings import Tiling, Work
@@ -104,7 +106,7 @@ def generate(partition: Partition, work: Work, tiling: Tiling) -> Generated:
     members = f"{{}}, shared, {source.setting('backwards')}"
     source.line(f"Pipeline<Problem, Tiling, {kind}>{{{members}}}.run({arguments}, bias, finish);")
     cluster = tiling.share * tiling.split
-    return source.finish(
+    kernel = source.finish(
         f"wgmma, {tiling}",
         tiling.clusters * cluster,
         tiling.threads,
@@ -113,3 +115,6 @@ def generate(partition: Partition, work: Work, tiling: Tiling) -> Generated:
         awaits=False,
         blocks_at_once=1 if tiling.registers else None,
     )
+    # A warp fetches the residual's boxes before it stores the same boxes of the result.
+    spent = partition.operands.index(residual) if residual and residual is not x else None
+    return dataclasses.replace(kernel, overwritable=spent)

@@ -45,6 +45,7 @@ class Generated:
     workspace_bytes: int
     earlier: tuple[Generated, ...] = ()  # kernels to launch first, on the same workspace
     repetitions: int = 1
+    overwritable: int | None = None  # as in `Plan`
 
 
 def c_type(dtype: DType) -> str:
