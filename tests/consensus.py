@@ -21,6 +21,8 @@ from tests import offline
 from tests.differential import distance
 from tests.support import onnxruntime_session, with_open_shapes
 
+_FLOAT_CODES = {getattr(onnx.TensorProto, name) for name in ("FLOAT", "FLOAT16", "DOUBLE")}
+
 
 def describe(content, inputs):
     try:
@@ -125,7 +127,14 @@ def _agree(got, expected, slack=1):
 
 
 def _is_specified(model, feeds):
-    """ONNX leaves open a pool of NaN, a quantised infinity, and a norm's overflowing squares."""
+    """ONNX leaves open a pool of NaN, a quantised infinity, and a norm's overflowing squares.
+
+    It also leaves open whether a window's peak rounds to just below 1, which an integer makes 0.
+    """
+    for node in model.graph.node:
+        types = [a.i for a in node.attribute if a.name == "output_datatype"]
+        if node.op_type.endswith("Window") and set(types) - _FLOAT_CODES:
+            return False
     quantises = any("Quantize" in node.op_type for node in model.graph.node)
     arrays = *feeds.values(), *map(numpy_helper.to_array, model.graph.initializer)
     return all(

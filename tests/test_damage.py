@@ -39,6 +39,7 @@ _SCAN = "y = Scan(n, x) <num_scan_inputs=1, body=b (a) => (z) { z = Neg(a) }>"
     ("model", "cause"),
     [
         (parse("bool[1,3,2] x, bool[1,12,2] w, bool[1,12,3] r", "y = LSTM(x, w, r)"), "on bool"),
+        (parse("float[1,1,1] x", "y = RNN<clip=-1.0>(x, x, x)"), "must be 0 or more"),
         (parse("float n, bool go, float x", _LOOP), "trip count must be an integer"),
         (parse("float[1] n, float[1,2] x", _SCAN, opset=8), "lengths must be integers"),
         (parse("bool[3] x", "y = CumSum(x, axis)", axis=0), "on bool"),
@@ -46,7 +47,7 @@ _SCAN = "y = Scan(n, x) <num_scan_inputs=1, body=b (a) => (z) { z = Neg(a) }>"
         (parse(_HEADS, _MICROSOFT_ATTENTION), "is larger than"),
     ],
 )
-def test_an_operand_of_the_wrong_type_or_rank(model, cause):
+def test_an_operand_or_attribute_that_makes_no_sense(model, cause):
     with pytest.raises(ModelError, match=cause):
         Session(model, device="cpu").run(random_inputs(model))
 

@@ -98,6 +98,7 @@ class _Layer:
         self, names: Sequence[str], alphas: Floats, betas: Floats, clip: float | None
     ) -> list[Activation]:
         """Each function takes the next alpha and beta that are left, if it has such parameters."""
+        require(clip is None or clip >= 0, f"clip is {clip}, and must be 0 or more")
         b, supplies = self.b, (iter(alphas), iter(betas))
 
         def bound(name: str) -> Activation:
