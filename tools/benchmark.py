@@ -7,7 +7,6 @@ resnet50:64, compile side by side, and then take turns at the GPU.
 
 from __future__ import annotations
 
-import copy
 import functools
 import gc
 import json
@@ -98,8 +97,8 @@ class Row:
         torch.cuda.synchronize()
 
     def _enter_pytorch(self, module: torch.nn.Module, mode: str) -> None:
-        inputs = [peers.halved(self.name, x) for x in self.inputs.values()]
-        module = peers.halved(self.name, copy.deepcopy(module))
+        inputs = [*map(peers.halved, self.inputs.values())]
+        module = peers.for_pytorch(self.name, module)
         self.weight_megabytes = sum(x.nbytes for x in module.parameters()) / 1e6
         compiled = torch.compile(module, mode=mode)
         # PyTorch keeps its choice of cuDNN engines by thread. This thread shares the GPU with

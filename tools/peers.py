@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,13 +21,22 @@ class Runner(NamedTuple):
     output: Callable[[], Any]
 
 
-def halved(name: str, x: Any) -> Any:
-    """A module or a tensor in fp16. Channels-last suits all but ViT's convolution over patches."""
-    is_module = isinstance(x, torch.nn.Module)
-    x = x.half() if is_module or x.is_floating_point() else x
-    if name in _TRANSFORMERS or not (is_module or x.ndim == 4):
-        return x
-    return x.to(memory_format=torch.channels_last)
+def halved(x: torch.Tensor) -> torch.Tensor:
+    x = x.half() if x.is_floating_point() else x
+    return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
+
+
+def for_pytorch(name: str, module: torch.nn.Module) -> torch.nn.Module:
+    """A copy in fp16, with channels last."""
+    module = copy.deepcopy(module).half().to(memory_format=torch.channels_last)
+    if name == "vit":
+        # When compiled, transformers makes up a mask that hides nothing. At 197 tokens that sends
+        # attention down PyTorch's unfused path. It makes none for an attention of another name.
+        from transformers import AttentionInterface
+
+        AttentionInterface.register("unmasked", AttentionInterface()["sdpa"])
+        module.model.config._attn_implementation = "unmasked"
+    return module
 
 
 def _synchronised(launch: Callable[[], object]) -> Callable[[], object]:
