@@ -70,14 +70,26 @@ def check(status: int) -> None:
         raise StatusError(library().cudnnGetErrorString(status).decode(), last_error())
 
 
+# cuDNN leaks 77 kB for each handle that is destroyed, so they are used again.
+_spare_handles: dict[int, list[c_void_p]] = {}
+
+
+def _put_by(spares: list[c_void_p], handle: c_void_p) -> None:
+    library().cudnnSetStream(handle, None)  # its own is about to go
+    spares.append(handle)
+
+
 class Handle(Resource):
     """cuDNN's context for a stream. It serves one thread at a time."""
 
     def __init__(self, stream: Stream) -> None:
-        handle = c_void_p()
+        spares = _spare_handles.setdefault(stream.gpu.ordinal, [])
         with stream.gpu:
-            check(library().cudnnCreate(byref(handle)))
-            super().__init__(stream.gpu, handle, library().cudnnDestroy)
+            try:
+                handle = spares.pop()
+            except IndexError:
+                check(library().cudnnCreate(byref(handle := c_void_p())))
+            super().__init__(stream.gpu, handle, functools.partial(_put_by, spares))
             check(library().cudnnSetStream(handle, c_void_p(stream.address)))
         self.stream = stream
 
