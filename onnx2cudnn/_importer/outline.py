@@ -24,6 +24,7 @@ _PATH = (
     TensorProto.RAW_DATA_FIELD_NUMBER,
 )
 _PLACING = {TensorProto.EXTERNAL_DATA_FIELD_NUMBER, TensorProto.DATA_LOCATION_FIELD_NUMBER}
+_PLACED_INSIDE = TensorProto(data_location=TensorProto.DEFAULT).SerializeToString()
 
 
 class _Irregular(Exception):
@@ -57,22 +58,24 @@ def _outline(file: BinaryIO, name: str, start: int, end: int, depth: int) -> byt
             raise _Irregular
     wanted = [field for field in fields if field.number == _PATH[depth]]
     in_tensor = depth == len(_PATH) - 1
-    if in_tensor and (len(wanted) > 1 or any(field.number in _PLACING for field in fields)):
-        raise _Irregular
+    if in_tensor:
+        placing = (_read(file, f.start, f.end) for f in fields if f.number in _PLACING)
+        if len(wanted) > 1 or any(content != _PLACED_INSIDE for content in placing):
+            raise _Irregular
+    place = TensorProto()  # goes last, as the last of a field's values is the one that counts
     for field in wanted:
         if (size := field.end - field.content) < _SMALLEST_WEIGHT:
             continue
         parts.append(_read(file, copied, field.start))
         copied = field.end
         if in_tensor:
-            place = TensorProto(data_location=TensorProto.EXTERNAL)
+            place.data_location = TensorProto.EXTERNAL
             for key, value in {"location": name, "offset": field.content, "length": size}.items():
                 place.external_data.add(key=key, value=str(value))
-            parts.append(place.SerializeToString())
         else:
             inner = _outline(file, name, field.content, field.end, depth + 1)
             parts += [_encoded(field.number << 3 | _SIZED), _encoded(len(inner)), inner]
-    return b"".join([*parts, _read(file, copied, end)])
+    return b"".join([*parts, _read(file, copied, end), place.SerializeToString()])
 
 
 def _fields(file: BinaryIO, start: int, end: int) -> Iterator[_Field]:

@@ -58,6 +58,11 @@ def version() -> str:
     return _dotted(library().cudnnGetVersion())
 
 
+def is_oldest_version() -> bool:
+    """Where a later release has a fault, all after this one are suspected of it."""
+    return version().rpartition(".")[0] == _dotted(OLDEST_VERSION).rpartition(".")[0]
+
+
 def last_error() -> str:
     """Takes this thread's account of the last failure, which can list every engine."""
     text = ctypes.create_string_buffer(1 << 16)

@@ -11,6 +11,7 @@ from onnx2cudnn._errors import UnsupportedError
 from onnx2cudnn._ir.layout import channels_last
 from onnx2cudnn._ir.types import FLOAT64, NARROW_FLOATS
 from onnx2cudnn.cudnn._enums import Kind
+from onnx2cudnn.cudnn._library import is_oldest_version
 
 if TYPE_CHECKING:
     from onnx2cudnn.cudnn._core import GraphCore
@@ -82,6 +83,8 @@ def known_fault(graph: GraphCore) -> str | None:
                         f"{x._name}, an image that a convolution's batch shares, can fault the GPU"
                     )
     if all(op.kind == Kind.OPERATION_POINTWISE for op in graph._operations):
+        if any(op.name == "leaky_relu" for op in graph._operations) and not is_oldest_version():
+            return "after 9.19, cuDNN's pointwise engine can ignore leaky ReLU's slope"
         if len(merged := graph._merged_axes() or []) != 3 or merged[0]:
             return "cuDNN can leave pointwise results unwritten unless the operands form one matrix"
     for x in _stored(graph):
@@ -125,6 +128,8 @@ def _advice(graph: GraphCore, log: str) -> Iterator[str]:
                 yield "type: give a fused norm's scale and bias the type of its input"
             elif fused:
                 yield "pattern: a norm fuses only with an add before it"
+    if "leaky ReLU's slope" in log:
+        yield "pattern: for a slope up to 1, write it as the maximum of x and x times the slope"
     if "batch shares" in log:
         yield "pattern: repeat it for each image, or apply it in a graph of its own"
     if not heavy and "one matrix" in log:

@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 
 from onnx2cudnn import InputError, cudnn
+from onnx2cudnn.cudnn import _library
 from onnx2cudnn.cudnn._engines import engines
+from onnx2cudnn.cudnn._refusal import known_fault
 from tests import offline
 from tests.cudnn import references
 from tests.support import relative_error
@@ -79,6 +81,12 @@ def test_an_image_shared_by_a_convolutions_batch_is_refused_before_it_can_fault(
     )
     graph.output(graph.activation("gelu", graph.conv(x, w)) + shared)
     assert "can fault the GPU" in refusal_of(graph).reasons[0]
+
+
+def test_a_lone_leaky_relu_is_refused_by_releases_that_may_drop_its_slope():
+    graph = cudnn.Graph()
+    graph.output(graph.activation("leaky_relu", graph.tensor((3, 40), np.float32), 0.2))
+    assert (known_fault(graph) is None) == _library.version().startswith("9.19.")
 
 
 def test_a_broadcast_that_cudnn_gets_wrong_is_refused(refusal_of):

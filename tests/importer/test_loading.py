@@ -213,7 +213,9 @@ def heavy():
 
 @pytest.mark.parametrize(("name", "outlined"), [("größe 1.onnx", True), ("c:\\a.onnx", False)])
 def test_large_weights_are_read_straight_from_the_file(name, outlined, tmp_path):
-    onnx.save(model := heavy(), path := tmp_path / name)
+    model = heavy()
+    model.graph.initializer[0].data_location = onnx.TensorProto.DEFAULT  # as `onnx.load` leaves it
+    onnx.save(model, path := tmp_path / name)
     assert (len(read_outline(path)) < 2000) == outlined
     constants = load_model(path).main.constants
     for tensor in model.graph.initializer:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
-from onnx2cudnn._backends.base import Declined, Effort, Plan
+from onnx2cudnn._backends.base import Declined, Effort, Plan, numbered
 from onnx2cudnn._backends.cudnn import recurrent
 from onnx2cudnn._backends.cudnn.translation import Translation
 from onnx2cudnn._backends.kernels.attention import empty_row_filler
@@ -18,7 +18,7 @@ from onnx2cudnn._ir import ops
 from onnx2cudnn._options import Options
 from onnx2cudnn._partition.partition import Partition
 from onnx2cudnn.cudnn._engines import Engine, ExecutionPlan, engines
-from onnx2cudnn.cudnn._library import Descriptor, Handle, StatusError, library
+from onnx2cudnn.cudnn._library import Descriptor, Handle, StatusError, is_oldest_version, library
 from onnx2cudnn.cudnn._refusal import Refusal
 
 
@@ -64,7 +64,8 @@ class CudnnBackend:
                 except Refusal as refusal:
                     if not plans:
                         raise Declined(f"cuDNN refused it: {refusal._summary}") from None
-            return plans
+            # In 9.29 a plan that is read back from its serialised form can be wrong, or fault.
+            return plans if is_oldest_version() else numbered(plans)
 
     def restore(self, partition: Partition, effort: Effort, recipe: Any) -> Plan:
         if isinstance(recipe, int):

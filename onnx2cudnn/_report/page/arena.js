@@ -34,10 +34,12 @@ function drawArena({ partitions, buffers, memory }, onSelect) {
     mark(id) {
       filled(cursor, { x: id ?? 0, width: id === null ? 0 : 1 }, []);
       const alive = buffers.filter(({ first, last }) => first <= id && id <= last);
+      // A result that is written over an operand shares its offset.
+      const sizes = new Map(alive.map(({ offset, bytes }) => [offset, bytes]));
       byId("arena-note").textContent =
         id === null
           ? "Results have their backend's colour; inputs and workspaces are grey"
-          : `${formatBytes(sum(alive.map(({ bytes }) => bytes)))} in use at partition ${id}`;
+          : `${formatBytes(sum([...sizes.values()]))} in use at partition ${id}`;
     },
   };
 }
