@@ -64,7 +64,7 @@ class CudnnBackend:
                 except Refusal as refusal:
                     if not plans:
                         raise Declined(f"cuDNN refused it: {refusal._summary}") from None
-            # In 9.29 a plan that is read back from its serialised form can be wrong, or fault.
+            # With 9.29, runs on deserialised plans have given wrong results and faults.
             return plans if is_oldest_version() else numbered(plans)
 
     def restore(self, partition: Partition, effort: Effort, recipe: Any) -> Plan:
