@@ -88,9 +88,7 @@ class Dispatcher:
             return buffers
         others = {f"input {name!r}": tensors_in([x]) for name, x in feeds.items()}
         for name, given in outputs.items():
-            if name not in (names := self._model.main.outputs):
-                gives = ", ".join(map(repr, names))
-                raise InputError(f"there is no output {name!r}; the model gives {gives}")
+            _inputs.check_output_name(self._model, name)
             title = f"the buffer for output {name!r}"
             try:
                 buffers[name] = self._exchange.buffer(given, others)

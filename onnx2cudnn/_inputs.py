@@ -19,6 +19,12 @@ def describe_shape(shape: Iterable[int | str | None]) -> str:
     return f"({', '.join('?' if size is None else str(size) for size in shape)})"
 
 
+def check_output_name(model: Model, name: str) -> None:
+    if name not in (names := model.main.outputs):
+        gives = ", ".join(map(repr, names))
+        raise InputError(f"there is no output {name!r}; the model gives {gives}")
+
+
 def check_names(model: Model, given: Collection[str], complete: bool = True) -> None:
     needed = [x.name for x in model.inputs]
     known = dict.fromkeys([*needed, *(x.name for x in model.defaulted)])

@@ -119,7 +119,7 @@ class Session:
         self._state: Literal["open", "closed", "forked"] = "open"
         _sessions.add(self)
 
-        self._shapes = stored.shapes
+        self._default_shapes: Mapping[str, Shape] = next(iter(stored.shapes), {})
         self._prepared = [self._resolve_stored(shapes) for shapes in stored.shapes]
         if notes := [*filter(None, (why_cpu, self._why_rebuilt(stored)))]:
             warnings.warn("\n  ".join(notes), RuntimeWarning, stacklevel=3)
@@ -289,7 +289,7 @@ class Session:
         return None
 
     def _resolve(self, shapes: Mapping[str, Sequence[int]] | None) -> dict[str, Shape]:
-        return _inputs.resolve_shapes(self._model, shapes or next(iter(self._shapes), {}))
+        return _inputs.resolve_shapes(self._model, shapes or self._default_shapes)
 
     def _resolve_stored(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
         try:

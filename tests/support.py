@@ -2,6 +2,7 @@
 
 import functools
 import os
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +33,13 @@ def real_model(name):
     if not path.exists():
         pytest.skip(f"needs `python tools/fetch_models.py {name.split('.')[0]}`")
     return path
+
+
+def call(*command, cwd=ROOT, **options):
+    """Runs a command that must succeed, and gives what it printed."""
+    done = subprocess.run([*map(str, command)], capture_output=True, text=True, cwd=cwd, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
 
 def dims(shape):

@@ -14,21 +14,12 @@ import pytest
 
 from onnx2cudnn import Session
 from onnx2cudnn._runtime.runner import _collector_paused
-from tests.support import ROOT, assert_close, onnxruntime_session, parse
+from tests.support import ROOT, assert_close, call, onnxruntime_session, parse
 
 
 def python(*arguments, **environment):
     environment = os.environ | {"PYTHONPATH": str(ROOT)} | environment
-    done = subprocess.run(
-        [sys.executable, *arguments],
-        capture_output=True,
-        text=True,
-        cwd=ROOT,
-        env=environment,
-        timeout=100,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    return call(sys.executable, *arguments, env=environment, timeout=100)
 
 
 def test_a_little_stress(device):

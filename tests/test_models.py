@@ -1,7 +1,6 @@
 """Whole models: the classifiers that ship with `onnx`, and those that have been fetched."""
 
 import json
-import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
@@ -12,7 +11,7 @@ import pytest
 
 from onnx2cudnn import Session
 from tests import offline
-from tests.support import ROOT, assert_close, onnxruntime_session, partitions, real_model
+from tests.support import assert_close, call, onnxruntime_session, partitions, real_model
 
 PRECISIONS = [("fp32", 1e-4), ("fp16", 1e-2)]
 LIGHT = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
@@ -133,8 +132,7 @@ def test_a_decoder_matches_on_its_prompt_and_with_a_past(device, precision, tole
 
 
 def run_script(*arguments):
-    command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, check=True, capture_output=True, text=True, cwd=ROOT).stdout
+    return call(sys.executable, *arguments)
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), PRECISIONS)

@@ -5,22 +5,15 @@ import os
 import re
 import shlex
 import shutil
-import subprocess
 import sys
 import tomllib
 
 import pytest
 
-from tests.support import ROOT, has_gpu
+from tests.support import ROOT, call, has_gpu
 
 DIGITS, DIGIT = (ROOT / "models" / name for name in ("digits.onnx", "digit.npy"))
 THIS_CHECKOUT = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
-
-
-def call(*command, **options):
-    done = subprocess.run([*map(str, command)], capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

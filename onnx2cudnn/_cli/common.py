@@ -134,7 +134,7 @@ def gather_inputs(
     """With no file and no shape given, a compiled model's first shapes apply."""
     from onnx2cudnn._cli import tensors
 
-    stored = {} if files else next(iter(session._shapes), {})
+    stored = {} if files else session._default_shapes
     return tensors.gather_inputs(session._model, files, shapes or stored)
 
 

@@ -31,7 +31,7 @@ def compile_model(
 
     start = time.perf_counter()
     with common.open_session(model, **options) as session:
-        if shapes or not session._shapes:
+        if shapes or not session._prepared:
             session.prepare(tensors.resolve_shapes(session._model, shapes))
         session.save(output)
     if session.device == "cpu":

@@ -35,8 +35,7 @@ def report(
     with common.open_session(model, **options) as session:
         if page and page.exists() and page.samefile(model):
             raise Error(f"'{page}' is the model itself; give --html another file")
-        stored = next(iter(session._shapes), {})
-        resolved = tensors.resolve_shapes(session._model, shapes or stored)
+        resolved = tensors.resolve_shapes(session._model, shapes or session._default_shapes)
         result = session.report(resolved, profile=profile)
     if page:
         with output_file(page) as file:

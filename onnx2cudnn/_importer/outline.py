@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -18,11 +19,7 @@ _SMALLEST_WEIGHT = 1 << 16  # bytes
 _MOST_FIELDS = 1 << 16  # beyond which walking them here costs more than it saves
 _VARINT, _SIZED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
-_PATH = (
-    ModelProto.GRAPH_FIELD_NUMBER,
-    GraphProto.INITIALIZER_FIELD_NUMBER,
-    TensorProto.RAW_DATA_FIELD_NUMBER,
-)
+_TO_TENSORS = ModelProto.GRAPH_FIELD_NUMBER, GraphProto.INITIALIZER_FIELD_NUMBER
 _PLACING = {TensorProto.EXTERNAL_DATA_FIELD_NUMBER, TensorProto.DATA_LOCATION_FIELD_NUMBER}
 _PLACED_INSIDE = TensorProto(data_location=TensorProto.DEFAULT).SerializeToString()
 
@@ -37,6 +34,10 @@ class _Field(NamedTuple):
     content: int
     end: int
 
+    @property
+    def size(self) -> int:
+        return self.end - self.content
+
 
 def read_outline(path: Path) -> bytes:
     """Anything unusual gives the whole file instead, for protobuf to judge."""
@@ -44,38 +45,42 @@ def read_outline(path: Path) -> bytes:
         size = os.fstat(file.fileno()).st_size  # 0 for a pipe
         if size > _SMALLEST_WEIGHT and re.fullmatch(r"[\w .+=,()-]+", path.name):
             try:
-                return _outline(file, path.name, 0, size, 0)
+                return _outline(file, path.name, 0, size, _TO_TENSORS)
             except _Irregular:
                 file.seek(0)
         return file.read()
 
 
-def _outline(file: BinaryIO, name: str, start: int, end: int, depth: int) -> bytes:
-    fields, parts, copied = [], [], start
-    for field in _fields(file, start, end):
-        fields.append(field)
-        if len(fields) == _MOST_FIELDS:
-            raise _Irregular
-    wanted = [field for field in fields if field.number == _PATH[depth]]
-    in_tensor = depth == len(_PATH) - 1
-    if in_tensor:
-        placing = (_read(file, f.start, f.end) for f in fields if f.number in _PLACING)
-        if len(wanted) > 1 or any(content != _PLACED_INSIDE for content in placing):
-            raise _Irregular
-    place = TensorProto()  # goes last, as the last of a field's values is the one that counts
-    for field in wanted:
-        if (size := field.end - field.content) < _SMALLEST_WEIGHT:
-            continue
-        parts.append(_read(file, copied, field.start))
-        copied = field.end
-        if in_tensor:
-            place.data_location = TensorProto.EXTERNAL
-            for key, value in {"location": name, "offset": field.content, "length": size}.items():
-                place.external_data.add(key=key, value=str(value))
-        else:
-            inner = _outline(file, name, field.content, field.end, depth + 1)
+def _outline(file: BinaryIO, name: str, start: int, end: int, path: Sequence[int]) -> bytes:
+    """A message, in which the field numbers of `path` lead to tensors."""
+    fields = list(islice(_fields(file, start, end), _MOST_FIELDS))
+    if len(fields) == _MOST_FIELDS:
+        raise _Irregular
+    if not path:
+        return _without_data(file, name, start, end, fields)
+    parts = []
+    for field in fields:
+        if field.number == path[0] and field.size >= _SMALLEST_WEIGHT:
+            parts.append(_read(file, start, field.start))
+            inner = _outline(file, name, field.content, field.end, path[1:])
             parts += [_encoded(field.number << 3 | _SIZED), _encoded(len(inner)), inner]
-    return b"".join([*parts, _read(file, copied, end), place.SerializeToString()])
+            start = field.end
+    return b"".join([*parts, _read(file, start, end)])
+
+
+def _without_data(file: BinaryIO, name: str, start: int, end: int, fields: list[_Field]) -> bytes:
+    """A tensor, with the place of large raw data standing in for the data."""
+    raw = [field for field in fields if field.number == TensorProto.RAW_DATA_FIELD_NUMBER]
+    placing = (_read(file, f.start, f.end) for f in fields if f.number in _PLACING)
+    if len(raw) > 1 or any(content != _PLACED_INSIDE for content in placing):
+        raise _Irregular
+    if not raw or (data := raw[0]).size < _SMALLEST_WEIGHT:
+        return _read(file, start, end)
+    place = TensorProto(data_location=TensorProto.EXTERNAL)
+    for key, value in {"location": name, "offset": data.content, "length": data.size}.items():
+        place.external_data.add(key=key, value=str(value))
+    # It goes last, as the last of a field's values is the one that counts.
+    return _read(file, start, data.start) + _read(file, data.end, end) + place.SerializeToString()
 
 
 def _fields(file: BinaryIO, start: int, end: int) -> Iterator[_Field]:

@@ -52,6 +52,12 @@ class Partition:
         return self.inputs + self.outputs
 
     @property
+    def tail_operands(self) -> list[Value]:
+        """What the tail reads from memory, and the outputs."""
+        used = {x for node in self.tail for x in node.inputs}.union(self.outputs)
+        return [x for x in self.operands if x in used]
+
+    @property
     def moved_bytes(self) -> int:
         return sum(x.size * x.layout.dtype.itemsize for x in self.operands)
 

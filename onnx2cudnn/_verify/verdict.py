@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from onnx2cudnn._compiled import given_options
 from onnx2cudnn._inputs import flattened
 from onnx2cudnn._ir.types import Array
 from onnx2cudnn._options import Precision
@@ -83,14 +84,9 @@ def suggest(
     @functools.cache
     def error_with(precision: Precision, added: frozenset[str]) -> float:
         announce(f"trial {next(trials)}: {precision}, keeping {len(added)} more in fp32")
-        with Session(
-            case.model,
-            device=device,
-            precision=precision,
-            tune=options.tune,
-            prefer=options.prefer,
-            keep_fp32=added.union(options.keep_fp32),
-        ) as session:
+        trial = given_options(options)
+        trial.update(precision=precision, keep_fp32=added.union(options.keep_fp32))
+        with Session(case.model, device=device, **trial) as session:
             return case.worst_error(settled_outputs(session, case.inputs))
 
     def within(limit: float, added: frozenset[str]) -> bool:

@@ -13,6 +13,7 @@ from typing import Any
 from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._importer.files import ModelSource
 from onnx2cudnn._importer.model import TensorInfo
+from onnx2cudnn._inputs import check_output_name
 from onnx2cudnn._session import Session
 from onnx2cudnn.ort import _providers
 from onnx2cudnn.ort._binding import IOBinding
@@ -192,11 +193,8 @@ class InferenceSession:
         on_device: bool = False,
     ) -> list[Any]:
         session = self._session
-        known = [info.name for info in session.outputs]
         for name in names or ():
-            if name not in known:
-                gives = ", ".join(map(repr, known))
-                raise InvalidArgument(f"there is no output {name!r}; the model gives {gives}")
+            check_output_name(session._model, name)
         if run_options is not None and run_options.terminate:
             raise Fail("the run was refused, as RunOptions.terminate is set")
         if isinstance(feed, Mapping):
@@ -208,4 +206,4 @@ class InferenceSession:
             session.synchronize()
         else:
             outputs = session.run(feed)
-        return [outputs[name] for name in names or known]
+        return [outputs[name] for name in names or session._model.main.outputs]

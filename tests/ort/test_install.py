@@ -1,7 +1,6 @@
 """Standing in for `onnxruntime`. That lasts for a process, so each test starts its own."""
 
 import importlib.util
-import subprocess
 import sys
 import textwrap
 
@@ -9,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
-from tests.support import ROOT, assert_close, real_model
+from tests.support import assert_close, call, real_model
 
 # Every script ends by checking who has done its work.
 SWAP = "import sys, onnx2cudnn.ort; onnx2cudnn.ort.install({})\n"
@@ -20,10 +19,7 @@ def python(script, *arguments, install=None):
     script = textwrap.dedent(script)
     if install is not None:
         script = SWAP.format(install) + script + NO_BINARY
-    command = [sys.executable, "-c", script, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
-    assert done.returncode == 0, done.stderr
-    return done.stdout.splitlines()
+    return call(sys.executable, "-c", script, *arguments).splitlines()
 
 
 PROBES = """

@@ -86,11 +86,9 @@ def _function_objection(node: Node) -> str | None:
 
 def _operands_lie_alike(partition: Partition, y: Value) -> bool:
     """Whether the tail's operands and its result are dense, and ordered as `y` is."""
-    used = {x for node in partition.tail for x in node.inputs}.union(partition.outputs)
     return all(
         x.layout.broadcast(y.rank).is_dense(with_rank(x.shape, y.rank), y.layout.order)
-        for x in partition.operands
-        if x in used
+        for x in partition.tail_operands
     )
 
 

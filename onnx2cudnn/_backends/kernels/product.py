@@ -187,10 +187,8 @@ def lanes_at_result(source: Source, width: int) -> Lanes:
     """The lanes from row `m` and column `n` of the product on."""
     partition = source.partition
     y, axis = partition.nodes[0].output, channel_axis(partition.nodes[0])
-    used = {x for node in partition.tail for x in node.inputs}.union(partition.outputs)
-    operands = [x for x in partition.operands if x in used]
     coordinates = ["n" if i == axis else "0" for i in range(y.rank)]
-    rows = runs(y.shape, (i for i in range(y.rank) if i != axis), operands)
+    rows = runs(y.shape, (i for i in range(y.rank) if i != axis), partition.tail_operands)
     place(source, coordinates, "m", rows, 1)
     return Lanes(source, coordinates, axis, width)
 
