@@ -31,7 +31,11 @@ def has_libcuda():
 
 
 def programs(session):
-    return [entry.program for entry in session._runner._entries.values()]
+    """On a GPU, only those that were not built in a hurry."""
+    entries = session._runner._entries.values()
+    if session.device == "cpu":
+        return [entry.executable.program for entry in entries]
+    return [entry.program for entry in entries if entry.program]
 
 
 def steps(session):

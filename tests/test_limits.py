@@ -127,3 +127,20 @@ def test_a_convolution_with_more_than_2_to_the_31_results():
     )
     with Session(model, device="cuda", tune="off") as session:
         np.testing.assert_array_equal(session.run({"x": x})["y"], x[:, :, -2:] * w.swapaxes(0, 1))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("prefer", ["fastest", "cudnn"])
+@pytest.mark.parametrize("precision", ["tf32", "fp16"])
+def test_products_that_write_and_read_more_than_2_to_the_31_elements(precision, prefer):
+    """The numbers are small integers, and few are not zero, so every precision is exact."""
+    rows, columns, random = (1 << 16) + 3, 1 << 15, np.random.default_rng(0)
+    x, w, v = (
+        random.integers(-2, 3, s).astype("f") for s in ((rows, 8), (8, columns), (columns, 8))
+    )
+    v[16:-16] = 0
+    model = parse(f"float[{rows},8] x", "m = MatMul(x, w) r = Relu(m) y = MatMul(r, v)", w=w, v=v)
+    with Session(model, device="cuda", precision=precision, prefer=prefer, tune="off") as session:
+        got = session.run({"x": x})["y"]
+    ends = np.r_[:16, -16:0]
+    np.testing.assert_array_equal(got, np.maximum(x @ w[:, ends], 0) @ v[ends])

@@ -1,3 +1,4 @@
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -5,6 +6,7 @@ import pytest
 
 import onnx2cudnn
 from onnx2cudnn import DeviceError, InputError, Session
+from onnx2cudnn._ir.graph import Node
 from tests import offline
 from tests.support import ROOT, assert_close, has_gpu, onnxruntime_session, parse
 
@@ -33,8 +35,24 @@ def test_a_second_shape_reuses_the_weights(device):
     with Session(DIGITS, device=device, precision="fp16") as session:
         for batch in (1, 2):
             session.run({"image": DIGIT.repeat(batch, 0)})
+            session.report({"image": (batch, 1, 8, 8)})
         first, second = (entry.program.weights() for entry in session._runner._entries.values())
     assert first == second
+
+
+@pytest.mark.gpu
+def test_shapes_that_ran_in_a_hurry_leave_no_graph_behind():
+    def nodes():
+        gc.collect()
+        return sum(type(x) is Node for x in gc.get_objects())
+
+    with Session(DIGITS, device="cuda", precision="fp16") as session:
+        session.run({"image": DIGIT})
+        before = nodes()
+        for batch in range(2, 12):
+            session.run({"image": DIGIT.repeat(batch, 0)})
+        assert nodes() <= before
+        assert session.report({"image": (5, 1, 8, 8)}).to_dict()["partitions"]
 
 
 def test_results_belong_to_the_caller(device):

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
@@ -72,8 +70,7 @@ class SavedChoices:
 
     def store(self, partition: Partition, choice: Choice) -> None:
         self._in_use[key := self._key(partition)] = choice
-        if entry := written(choice):
-            _cache.store(key, json.dumps(entry).encode())
+        _cache.store(key, json.dumps(written(choice)).encode())
 
     def load(self, partition: Partition) -> Choice | None:
         key, context = self._key(partition), (partition, self._options, self._backends)
@@ -86,19 +83,12 @@ class SavedChoices:
 
     def bundle(self) -> dict[str, Any]:
         """Every choice in use, as JSON data."""
-        entries = {key: written(self._in_use[key]) for key in sorted(self._in_use)}
-        if lost := sum(entry is None for entry in entries.values()):
-            message = f"cuDNN cannot store {lost} of the plans, so opening the file will tune those"
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
-        return {key: entry for key, entry in entries.items() if entry}
+        return {key: written(choice) for key, choice in sorted(self._in_use.items())}
 
 
-def written(choice: Choice) -> dict[str, Any] | None:
-    """None for the engines that cuDNN cannot write down."""
-    with suppress(_library.StatusError):
-        plans = [{"engine": plan.engine, "recipe": plan.recipe()} for plan in choice.plans if plan]
-        return {"way": repr(choice.way), "reason": choice.why_not_cudnn, "plans": plans}
-    return None
+def written(choice: Choice) -> dict[str, Any]:
+    plans = [{"engine": plan.engine, "recipe": plan.recipe()} for plan in choice.plans if plan]
+    return {"way": repr(choice.way), "reason": choice.why_not_cudnn, "plans": plans}
 
 
 def restored(

@@ -87,7 +87,9 @@ class _Problem:
     def __init__(self, partition: Partition, exact: bool) -> None:
         node = partition.nodes[0]
         (a, b), y = node.inputs, node.output
-        self.epilogue = found = epilogue(partition)
+        found = epilogue(partition)
+        self.factors = found.scale, float(found.residual is not None)
+        self._flags = _ACTIVATIONS.get(found.activation or "", 0) | _BIAS * bool(found.bias)
         self.dtype = y.layout.dtype
         self._compute = {
             FLOAT64: _COMPUTE_64F,
@@ -119,11 +121,9 @@ class _Problem:
     def operation(self, bias_address: int) -> _Descriptor:
         operation = _Descriptor("MatmulDesc", self._compute, _DATA_TYPES[compute_dtype(self.dtype)])
         operation[_TRANSPOSE_A], operation[_TRANSPOSE_B] = map(c_int, self._transposed)
-        flags = _ACTIVATIONS.get(self.epilogue.activation or "", 0)
-        if self.epilogue.bias:
-            flags |= _BIAS
+        if self._flags & _BIAS:
             operation[_BIAS_POINTER] = c_void_p(bias_address)
-        operation[_EPILOGUE] = c_int(flags or _PLAIN)
+        operation[_EPILOGUE] = c_int(self._flags or _PLAIN)
         return operation
 
 
@@ -176,7 +176,7 @@ class CublasBackend:
             0 if problem.bias_position is None else addresses[problem.bias_position]
         )
         number = ctypes.c_double if problem.dtype == FLOAT64 else ctypes.c_float
-        alpha, beta = number(problem.epilogue.scale), number(bool(problem.epilogue.residual))
+        alpha, beta = map(number, problem.factors)
         a, b, c, d = (
             (c_void_p(addresses[i]), layout)
             for i, layout in zip(problem.positions, problem.layouts, strict=True)

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-import os
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import TypeAlias, TypeVar
 
@@ -23,6 +21,7 @@ from onnx2cudnn._device.gpu import Stream
 from onnx2cudnn._errors import DeviceError
 from onnx2cudnn._options import Options
 from onnx2cudnn._partition.partition import Partition
+from onnx2cudnn._threads import COMPILING, thread_pool
 
 # Called with the number of builds finished, and the number known to be needed.
 Progress: TypeAlias = Callable[[int, int], None]
@@ -166,7 +165,7 @@ class Selector:
                 return work(item)
 
         results: list[R] = []
-        threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16))
+        threads = thread_pool(COMPILING)
         try:
             for result in threads.map(in_context, items):
                 results.append(result)

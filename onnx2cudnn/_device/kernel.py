@@ -16,6 +16,9 @@ from onnx2cudnn._device.driver import check, cu
 from onnx2cudnn._device.gpu import Gpu, Launch, Resource, Stream
 from onnx2cudnn._errors import DeviceError
 
+# The last two save time: kernels use no texture or runtime functions, and are cached here.
+_OPTIONS = b"-std=c++17", b"-default-device", b"-w", b"-minimal", b"-no-cache"
+
 
 @functools.cache
 def nvrtc_version() -> str:
@@ -29,7 +32,7 @@ def compile_cubin(source: str, architecture: int) -> bytes:
     if cubin := _cache.load(key):
         return cubin
     target = "sm_90a" if architecture == 90 else f"sm_{architecture}"  # wgmma is Hopper's alone
-    options = [f"-arch={target}".encode(), b"-std=c++17", b"-default-device", b"-w"]
+    options = [f"-arch={target}".encode(), *_OPTIONS]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     try:
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:

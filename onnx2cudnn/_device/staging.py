@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 
 import numpy as np
@@ -15,10 +14,11 @@ from onnx2cudnn._device.gpu import Event, Stream
 from onnx2cudnn._device.memory import PinnedMemory
 from onnx2cudnn._ir.layout import BUFFER_ALIGNMENT
 from onnx2cudnn._ir.types import Array, TensorType, round_up
+from onnx2cudnn._threads import COPYING, thread_pool
 
 # One core copies at a fraction of the bus's speed, so a large array goes in chunks: several threads
 # copy them, while the bus carries those that are ready.
-_SMALLEST_CHUNK, _MOST_CHUNKS, _MOST_THREADS = 1 << 20, 24, 8
+_SMALLEST_CHUNK, _MOST_CHUNKS = 1 << 20, 24
 _MOST_QUEUED = 64 << 20  # bytes, beyond which staging waits for the stream in place of growing
 
 
@@ -36,7 +36,7 @@ class Staging:
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
         self._memory: PinnedMemory | None = None
-        self._threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS))
+        self._threads = thread_pool(COPYING)
         self._used = 0  # bytes, by copies that may not have finished
 
     def drain(self) -> None:

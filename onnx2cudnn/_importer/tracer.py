@@ -51,7 +51,9 @@ Place: TypeAlias = Constant | Incoming | int
 
 @dataclass(frozen=True, eq=False)
 class Segment:
-    graph: Graph
+    """How a traced graph joins what comes before and after it."""
+
+    computes: bool  # whether the graph has any output
     sources: tuple[Incoming | Draw, ...]  # one for each input of the graph
     live: Mapping[str, Place | list[Place] | None]  # the names that later nodes read
     end: int  # the position of the first node that is not in the segment
@@ -115,7 +117,7 @@ class Tracer(Builder):
 
     def trace(
         self, block: Block, start: int, live: Mapping[str, Signature], answers: Answers
-    ) -> Segment:
+    ) -> tuple[Graph, Segment]:
         self._block, self._answers = block, dict(answers)
         incoming = {x: at for x, at in self._declare(live) if not isinstance(x, Constant)}
         end, questions = start, {}
@@ -151,7 +153,8 @@ class Tracer(Builder):
         fed: dict[Value, Incoming | Draw] = {**incoming, **self._draws}
         graph.inputs = tuple(value for value in fed if value in graph.readers)
         sources = tuple(fed[value] for value in graph.inputs)
-        return Segment(graph, sources, places, end, tuple(self._answers.items()), asked)
+        answered = tuple(self._answers.items())
+        return graph, Segment(bool(outputs), sources, places, end, answered, asked)
 
     def _declare(self, live: Mapping[str, Signature]) -> Iterator[tuple[Value, Incoming]]:
         for name, signature in live.items():

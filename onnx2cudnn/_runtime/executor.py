@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, Protocol, TypeAlias, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -18,6 +16,7 @@ from onnx2cudnn._ir.types import Array
 from onnx2cudnn._options import Options
 from onnx2cudnn._partition.partition import Partition
 from onnx2cudnn._runtime.program import Program
+from onnx2cudnn._threads import COPYING, thread_pool
 
 T = TypeVar("T")
 Tensor: TypeAlias = Array | DeviceArray
@@ -76,10 +75,9 @@ class WeightStore(Generic[T]):
         ]
         if not missing:
             return
-        count = min(len(os.sched_getaffinity(0)), 8)
-        with ThreadPoolExecutor(count) as threads:
-            for start in range(0, len(missing), 2 * count):  # in batches, to bound host memory
-                batch = missing[start : start + 2 * count]
+        with thread_pool(COPYING) as threads:
+            for start in range(0, len(missing), 2 * COPYING):  # in batches, to bound host memory
+                batch = missing[start : start + 2 * COPYING]
                 for (constant, layout), array in zip(
                     batch, threads.map(lambda w: _arranged(*w), batch), strict=True
                 ):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from weakref import WeakSet
 
@@ -17,13 +17,13 @@ from onnx2cudnn._device.gpu import CapturedGraph, Event, Gpu, Launch, Stream
 from onnx2cudnn._device.memory import DeviceMemory, MemoryPool
 from onnx2cudnn._device.staging import Staging
 from onnx2cudnn._errors import Error, InputError
-from onnx2cudnn._ir.constants import Weight
-from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._ir.layout import BUFFER_ALIGNMENT, Layout
+from onnx2cudnn._ir.layout import BUFFER_ALIGNMENT
 from onnx2cudnn._ir.types import Array, TensorType
 from onnx2cudnn._options import Options
 from onnx2cudnn._partition.partition import Partition
+from onnx2cudnn._runtime import linking
 from onnx2cudnn._runtime.executor import Tensor, WeightStore
+from onnx2cudnn._runtime.linking import LinkedProgram
 from onnx2cudnn._runtime.program import Program
 
 # A program that was loaded in a hurry is captured once it has run this often.
@@ -168,7 +168,8 @@ class _GpuExecutable:
     """
 
     def __init__(self, executor: GpuExecutor, program: Program, runs_before_capture: int) -> None:
-        self._executor, self._program = executor, program
+        self._executor = executor
+        self._program: Program | LinkedProgram = program
         self._runs_before_capture = runs_before_capture
         self._types = [y.type for y in program.outputs]
         self._inputs: list[int] = []
@@ -188,33 +189,20 @@ class _GpuExecutable:
         """One for each step."""
         return self._bind_all() if self._launches is None else self._launches
 
+    def _linked(self) -> LinkedProgram:
+        """Linking uploads the weights, so it waits for the first run."""
+        if isinstance(self._program, Program):
+            self._program = LinkedProgram(self._program, self._executor.weights)
+        return self._program
+
     @nvtx.ranged("upload and bind")
     def _bind_all(self) -> list[Launch]:
-        self._executor.weights.prepare(self._program.weights())
-        self._base = self._executor.arena(self._program.arena_bytes)
-        self._inputs = [self._address(x, {}) for x in self._program.inputs]
-        self._outputs = [self._address(y, {}) for y in self._program.outputs]
-        self._launches = [self._bind(step, {}) for step in self._program.steps]
+        program = self._linked()
+        bases = program.bases(self._executor.arena(program.arena_bytes))
+        self._inputs = linking.addresses(program.inputs, bases)
+        self._outputs = linking.addresses(program.outputs, bases)
+        self._launches = [call.bind(bases) for call in program.calls]
         return self._launches
-
-    def _address(self, x: Value, outside: Mapping[Value, int], layout: Layout | None = None) -> int:
-        if isinstance(x, Weight):
-            return self._executor.weights.get(x.constant, layout or x.layout).address
-        start = outside.get(x.root) or self._base + self._program.offsets[x.root]
-        return start + x.layout.offset * x.layout.dtype.itemsize
-
-    def _bind(self, step: Step, outside: Mapping[Value, int]) -> Launch:
-        assert step.plan
-        restaged = step.plan.restaged
-        addresses = [
-            self._address(x, outside, restaged.get(i))
-            for i, x in enumerate(step.partition.operands)
-        ]
-        launch = step.plan.bind(addresses, self._base + self._program.offsets.get(step, 0))
-        if nvtx.ENABLED:
-            node = step.partition.anchor or step.partition.nodes[0]
-            return nvtx.ranged(" ".join((node.op.name, *node.origins[:1])))(launch)
-        return launch
 
     def run(self, inputs: Sequence[Tensor], to_host: bool) -> Sequence[Tensor]:
         executor = self._executor
@@ -257,22 +245,19 @@ class _GpuExecutable:
         self._sightings[addresses] = self._sightings.get(addresses, 0) + 1
         if self._sightings[addresses] < _RUNS_BEFORE_CAPTURE:
             return None
-        program, stream = self._program, self._executor.stream
-        outside = dict(zip(program.inputs, addresses, strict=False))
-        results = list(zip(program.outputs, addresses[len(program.inputs) :], strict=True))
-        for y, address in results:
-            if y.size == y.root.size:
-                outside.setdefault(y.root, address)
+        program, stream = self._linked(), self._executor.stream
+        moved = program.stand_ins(addresses)
+        in_arena = program.bases(self._executor.arena(program.arena_bytes))
+        bases = [moved.get(i, address) for i, address in enumerate(in_arena)]
         launches = [
-            self._bind(step, outside)
-            if any(x.root in outside for x in step.partition.operands)
-            else launch
-            for step, launch in zip(program.steps, self.launches(), strict=True)
+            call.bind(bases) if any(base in moved for base, _ in call.operands) else launch
+            for call, launch in zip(program.calls, self.launches(), strict=True)
         ]
-        for y, address in results:
-            if (source := self._address(y, outside)) != address:
-                launches.append(
-                    functools.partial(memory.copy, stream, address, source, y.type.nbytes)
-                )
+        sources, targets = linking.addresses(program.outputs, bases), addresses[len(self._inputs) :]
+        launches += [
+            functools.partial(memory.copy, stream, target, source, type.nbytes)
+            for source, target, type in zip(sources, targets, self._types, strict=True)
+            if source != target
+        ]
         graph = self._in_place[addresses] = stream.capture(launches)
         return graph

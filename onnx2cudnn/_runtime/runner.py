@@ -35,7 +35,7 @@ class HostStep(NamedTuple):
 @dataclass(eq=False)
 class _Entry:
     segment: Segment
-    program: Program
+    program: Program | None  # hurried ones come by the hundred, and are kept only when observed
     executable: Executable
     provisional: bool  # built in a hurry, and to be tuned if it keeps coming back
     recent_runs: deque[int] = field(default_factory=lambda: deque(maxlen=_RETURNS))
@@ -89,10 +89,11 @@ class Runner:
             segment, position = entry.segment, entry.segment.end
             finished = position == len(block.nodes)
             results: Sequence[Tensor] = ()
-            if segment.graph.outputs:
+            if segment.computes:
                 inputs = cast(list[Tensor], [_find(source, live, ()) for source in segment.sources])
                 results = entry.executable.run(inputs, to_host and finished)
                 if self._fed is not None:
+                    assert entry.program
                     self._fed.setdefault(entry.program, inputs)
             asked = {
                 ordinal: _find(place, live, results) for ordinal, place in segment.questions.items()
@@ -155,6 +156,7 @@ class Runner:
         try:
             entry = self._entry(main, 0, types, ())
             if entry.segment.end == len(main.nodes):
+                assert entry.program
                 return [entry.program]
             self.run(main, sample())
             self.executor.finish()
@@ -176,7 +178,7 @@ class Runner:
         self._entries.clear()
 
     def _observe(self, entry: _Entry, block: Block) -> None:
-        assert self._observed is not None
+        assert self._observed is not None and entry.program
         self._observed[entry.program] = None
         if entry.segment.end < len(block.nodes):
             reason = "the host reads a few numbers, on which a shape or a branch depends"
@@ -193,18 +195,20 @@ class Runner:
         site = (block, position, len(answers))
         key = (site, answers, *live.items())
         runs = self._runs.get(site, 0)
+        watched = self._observed is not None or self._fed is not None
         if entry := self._entries.get(key):
             self._entries.move_to_end(key)
-            if entry.provisional and (self._keeps_coming_back(entry, runs) or self._thorough):
-                entry = self._entries[key] = self._compile(entry.segment, hurried=False)
-        else:
+            due = entry.provisional and (self._keeps_coming_back(entry, runs) or self._thorough)
+            hurried, stale = not due, due or (watched and not entry.program)
+        elif self._always_hurried is not None:
             hurried = self._always_hurried
-            if hurried is None:
-                hurried = runs > 0 and not self._thorough and not self.executor.predicts
+        else:
+            hurried = runs > 0 and not self._thorough and not self.executor.predicts
+        if not entry or stale:
             with _collector_paused():
                 trace = nvtx.ranged("trace")(Tracer(self._model.pool).trace)
-                segment = trace(block, position, live, answers)
-                entry = self._entries[key] = self._compile(segment, hurried)
+                entry = self._compile(*trace(block, position, live, answers), hurried, watched)
+            self._entries[key] = entry
             if len(self._entries) > _CACHED_PROGRAMS:
                 self._entries.popitem(last=False)
         self._runs[site] = runs + 1
@@ -215,10 +219,11 @@ class Runner:
         return len(entry.recent_runs) == _RETURNS and run - entry.recent_runs[0] < _RECENT_RUNS
 
     @nvtx.ranged("compile")
-    def _compile(self, segment: Segment, hurried: bool) -> _Entry:
-        program = self._build(segment.graph, hurried)
+    def _compile(self, graph: Graph, segment: Segment, hurried: bool, watched: bool) -> _Entry:
+        program = self._build(graph, hurried)
+        executable = self.executor.load(program, capture=not hurried)
         provisional = hurried and self._always_hurried is None
-        return _Entry(segment, program, self.executor.load(program, not hurried), provisional)
+        return _Entry(segment, program if watched or not hurried else None, executable, provisional)
 
 
 @contextmanager

@@ -91,6 +91,10 @@ class GraphCore:
         self._operations.append(operation)
         return y
 
+    @property
+    def _is_pointwise(self) -> bool:
+        return all(op.kind == Kind.OPERATION_POINTWISE for op in self._operations)
+
     def _used(self) -> list[Tensor]:
         return [x for op in self._operations for x in (*op.operands, *op.results)]
 
@@ -100,7 +104,7 @@ class GraphCore:
         if self._normalised_from is not None:
             axes = list(range(len(y.shape)))
             return [axes[: self._normalised_from], axes[self._normalised_from :], [], []]
-        if any(op.kind != Kind.OPERATION_POINTWISE for op in self._operations):
+        if not self._is_pointwise:
             return None
         if any(x._is_stored and not x._is_packed(y._order) for x in self._used()):
             return None

@@ -140,12 +140,13 @@ class ExecutionPlan:
             Attr.EXECUTION_PLAN_WORKSPACE_SIZE, Type.INT64, 1
         )
 
-    def serialised(self) -> str:
-        """Valid for this kind of GPU and this version of cuDNN only."""
-        name = Attr.EXECUTION_PLAN_JSON_REPRESENTATION
-        text: bytes = self._descriptor.values(
-            name, Type.CHAR, self._descriptor.count(name, Type.CHAR)
-        )
+    def serialised(self) -> str | None:
+        """Valid for this kind of GPU and this version of cuDNN only. Some engines offer none."""
+        name, plan = Attr.EXECUTION_PLAN_JSON_REPRESENTATION, self._descriptor
+        try:
+            text: bytes = plan.values(name, Type.CHAR, plan.count(name, Type.CHAR))
+        except StatusError:
+            return None
         return text.rstrip(b"\0").decode()
 
     @staticmethod

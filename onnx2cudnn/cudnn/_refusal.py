@@ -82,7 +82,7 @@ def known_fault(graph: GraphCore) -> str | None:
                     return (
                         f"{x._name}, an image that a convolution's batch shares, can fault the GPU"
                     )
-    if all(op.kind == Kind.OPERATION_POINTWISE for op in graph._operations):
+    if graph._is_pointwise:
         if any(op.name == "leaky_relu" for op in graph._operations) and not is_oldest_version():
             return "after 9.19, cuDNN's pointwise engine can ignore leaky ReLU's slope"
         if len(merged := graph._merged_axes() or []) != 3 or merged[0]:
@@ -91,6 +91,11 @@ def known_fault(graph: GraphCore) -> str | None:
         if sum(s * (n - 1) for s, n in zip(x.strides, x.shape, strict=True)) >= 1 << 31:
             return f"{x._name} spans 2^31 elements or more, which not every engine can index"
     return None
+
+
+def survives_serialising(graph: GraphCore) -> bool:
+    """After 9.19, a pointwise plan that is read back can give wrong results, or fault the GPU."""
+    return is_oldest_version() or not graph._is_pointwise
 
 
 def _advice(graph: GraphCore, log: str) -> Iterator[str]:

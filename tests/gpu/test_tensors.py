@@ -45,12 +45,15 @@ def test_tensors_stay_on_the_device(torch):
 
 
 def test_tensors_that_keep_their_addresses_are_used_in_place(torch):
-    body = "y = Neg(x) flat = Flatten<axis=0>(y) a, b = Split<num_outputs=2>(y) z = Exp(b)"
-    x = torch.empty(4, 8, device="cuda")
-    with Session(parse("float[4,8] x", body, "y flat b z"), device="cuda") as session:
+    body = """y = Neg(x) flat = Flatten<axis=0>(y) a, b = Split<num_outputs=2>(y) z = Exp(b)
+              view = Flatten<axis=2>(x) folded = Where(yes, w, x)"""
+    x, w = torch.empty(4, 8, device="cuda"), torch.randn(4, 8)
+    model = parse("float[4,8] x", body, "y flat b z view folded", yes=True, w=w.numpy())
+    with Session(model, device="cuda") as session:
         for _ in range(12):
             got = session.run({"x": x.normal_()})
             expected = {"y": -x, "flat": -x.view(1, 32), "b": -x[2:], "z": (-x[2:]).exp()}
+            expected |= {"view": x.view(32, 1), "folded": w}
             for name, y in expected.items():
                 assert_close(got[name].numpy(), y.cpu().numpy(), 1e-6)
         (entry,) = session._runner._entries.values()

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-from onnx2cudnn._backends.base import Declined, Effort, Plan, numbered
+from onnx2cudnn._backends.base import Declined, Effort, Plan
 from onnx2cudnn._backends.cudnn import recurrent
 from onnx2cudnn._backends.cudnn.translation import Translation
 from onnx2cudnn._backends.kernels.attention import empty_row_filler
@@ -17,9 +18,19 @@ from onnx2cudnn._device.gpu import Launch, Stream
 from onnx2cudnn._ir import ops
 from onnx2cudnn._options import Options
 from onnx2cudnn._partition.partition import Partition
+from onnx2cudnn.cudnn import Graph
 from onnx2cudnn.cudnn._engines import Engine, ExecutionPlan, engines
-from onnx2cudnn.cudnn._library import Descriptor, Handle, StatusError, is_oldest_version, library
-from onnx2cudnn.cudnn._refusal import Refusal
+from onnx2cudnn.cudnn._library import Descriptor, Handle, StatusError, library
+from onnx2cudnn.cudnn._refusal import Refusal, survives_serialising
+
+
+class _Built(NamedTuple):
+    """Unless it is `portable`, a later process builds it again from the engine of this rank."""
+
+    plan: ExecutionPlan
+    engine: str
+    rank: int = 0
+    portable: bool = False
 
 
 class CudnnBackend:
@@ -58,78 +69,83 @@ class CudnnBackend:
             plans: list[Plan] = []
             for translation in translations:
                 try:
-                    for engine, plan in self._build(translation, handle, effort):
-                        label = f"{engine}{', quick GELU' * translation.quick_gelu}"
-                        plans.append(self._plan(partition, effort, translation, plan, label))
+                    for built in self._build(translation, handle, effort):
+                        plans.append(self._plan(partition, effort, translation, built))
                 except Refusal as refusal:
                     if not plans:
                         raise Declined(f"cuDNN refused it: {refusal._summary}") from None
-            # With 9.29, runs on deserialised plans have given wrong results and faults.
-            return plans if is_oldest_version() else numbered(plans)
+            return plans
 
     def restore(self, partition: Partition, effort: Effort, recipe: Any) -> Plan:
-        if isinstance(recipe, int):
-            return self.build(partition, effort)[recipe]
+        if isinstance(partition.nodes[0].op, ops.Recurrent):
+            return self.build(partition, effort)[int(recipe)]
         translation = Translation(partition, recipe["quick_gelu"])
         if recipe["graph"] != str(translation.graph):
             raise Declined("the plan is for another graph")
         with self._borrowed_handle() as handle:
             try:
-                plan = ExecutionPlan.deserialised(handle, recipe["plan"])
-            except StatusError as error:
+                if recipe["plan"]:
+                    plan = ExecutionPlan.deserialised(handle, recipe["plan"])
+                    built = _Built(plan, recipe["engine"], recipe["rank"], portable=True)
+                else:
+                    offered = self._engines(translation.graph, handle, effort)
+                    engine = next(itertools.islice(offered, recipe["rank"], None))
+                    built = _Built(engine.build(handle), str(engine), recipe["rank"])
+            except (Refusal, StatusError, StopIteration) as error:
                 raise Declined(str(error)) from None
-        return self._plan(partition, effort, translation, plan, recipe["label"])
+        return self._plan(partition, effort, translation, built)
 
     def _plan(
-        self,
-        partition: Partition,
-        effort: Effort,
-        translation: Translation,
-        built: ExecutionPlan,
-        label: str,
+        self, partition: Partition, effort: Effort, translation: Translation, built: _Built
     ) -> Plan:
+        # A plan outlives its partition, so it keeps these and not the translation.
+        graph, positions = translation.graph, translation.positions
+        quick_gelu = translation.quick_gelu
+
         def bind(addresses: Sequence[int], workspace: int) -> Launch:
-            by_tensor = {tensor: addresses[i] for tensor, i in translation.positions.items()}
-            return built.bind(self._handle, translation.graph, by_tensor, workspace)
+            by_tensor = {tensor: addresses[i] for tensor, i in positions.items()}
+            return built.plan.bind(self._handle, graph, by_tensor, workspace)
 
         def recipe() -> dict[str, Any]:
-            graph, quick_gelu = str(translation.graph), translation.quick_gelu
             return {
-                "label": label,
-                "graph": graph,
+                "graph": str(graph),
                 "quick_gelu": quick_gelu,
-                "plan": built.serialised(),
+                "engine": built.engine,
+                "rank": built.rank,
+                "plan": built.plan.serialised() if built.portable else None,
             }
 
-        plan, op = (
-            Plan(label, bind, built.workspace_bytes, translation.restaged, recipe),
-            partition.nodes[0].op,
-        )
+        label, op = f"{built.engine}{', quick GELU' * quick_gelu}", partition.nodes[0].op
+        plan = Plan(label, bind, built.plan.workspace_bytes, translation.restaged, recipe)
         if isinstance(op, ops.Attention) and op.empty_rows:
             return plan.followed_by(
                 self._kernels.plan(empty_row_filler(partition, effort.specialise))
             )
         return plan
 
-    def _build(
-        self, translation: Translation, handle: Handle, effort: Effort
-    ) -> list[tuple[Engine, ExecutionPlan]]:
+    def _engines(self, graph: Graph, handle: Handle, effort: Effort) -> Iterator[Engine]:
+        most = 64 if self._exact else 4 * effort.candidates
+        return engines(graph, handle, exact=self._exact, most=most)
+
+    def _build(self, translation: Translation, handle: Handle, effort: Effort) -> list[_Built]:
         graph = translation.graph
-        built: list[tuple[Engine, ExecutionPlan]] = []
+        built: list[_Built] = []
         failures: list[str] = []
-        compiled, most = 0, 4 * effort.candidates
-        for engine in engines(graph, handle, exact=self._exact, most=64 if self._exact else most):
+        compiled = 0
+        for rank, engine in enumerate(self._engines(graph, handle, effort)):
             if engine.compiles and not effort.specialise and not failures:
-                if shared := self._from_kernel_cache(translation, handle):
+                if shared := self._from_kernel_cache(graph, handle):
                     return [shared]
             # Behind a precompiled engine, a compiled one is not worth its second.
             if built and engine.compiles and (compiled == effort.compilations or not compiled):
                 continue
             try:
-                built.append((engine, engine.build(handle)))
+                plan = engine.build(handle)
             except StatusError as error:
                 failures.append(error.detail or error.status)
                 continue
+            portable = engine.compiles and survives_serialising(graph)
+            built.append(_Built(plan, str(engine), rank, portable))
             compiled += engine.compiles
             if len(built) == effort.candidates or compiled == len(built) == effort.compilations:
                 break
@@ -137,11 +153,8 @@ class CudnnBackend:
             raise Refusal(graph, "\n\n".join(failures))
         return built
 
-    def _from_kernel_cache(
-        self, translation: Translation, handle: Handle
-    ) -> tuple[Engine, ExecutionPlan] | None:
+    def _from_kernel_cache(self, graph: Graph, handle: Handle) -> _Built | None:
         """A plan on a kernel that other shapes share, if cuDNN has such kernels for this graph."""
-        graph = translation.graph
         topology = (
             tuple((op.name, *(x._uid for x in op.operands)) for op in graph._operations),
             tuple((x.dtype, x._order, tuple(n == 1 for n in x.shape)) for x in graph._tensors),
@@ -157,7 +170,7 @@ class CudnnBackend:
             with self._kernel_cache_lock:
                 if topology not in self._kernel_caches:
                     self._kernel_caches[topology] = engine.new_kernel_cache()
-            return engine, engine.build(handle, self._kernel_caches[topology])
+            return _Built(engine.build(handle, self._kernel_caches[topology]), str(engine))
         except (Refusal, StatusError):
             return None
 

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from onnx2cudnn._backends.base import Effort, Plan, in_turn
@@ -31,6 +29,7 @@ from onnx2cudnn._errors import InputError
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.types import INT64, TensorType
 from onnx2cudnn._partition.partition import Partition
+from onnx2cudnn._threads import COMPILING, thread_pool
 
 _TOO_SMALL_FOR_WGMMA = 1 << 25  # multiply-adds, below which setting up its pipeline may not pay
 
@@ -94,7 +93,7 @@ class KernelBackend:
         self._fault_memory = PinnedMemory(gpu, 24)
         self._fault = self._fault_memory.view(TensorType(INT64, (3,)))
         self._fault[:] = 0
-        self._compilers = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16))
+        self._compilers = thread_pool(COMPILING)
 
     def build(self, partition: Partition, effort: Effort) -> list[Plan]:
         variants = generate(partition, effort, *self._target)
