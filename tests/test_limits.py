@@ -6,7 +6,7 @@ import pytest
 
 from onnx2cudnn import Session, UnsupportedError
 from tests.graph_shapes import SHAPES
-from tests.support import ROOT, parse
+from tests.support import ROOT, check, parse
 
 
 def calling(depth, calls):
@@ -144,3 +144,38 @@ def test_products_that_write_and_read_more_than_2_to_the_31_elements(precision, 
         got = session.run({"x": x})["y"]
     ends = np.r_[:16, -16:0]
     np.testing.assert_array_equal(got, np.maximum(x @ w[:, ends], 0) @ v[ends])
+
+
+MANY = 70_001  # more blocks than the second or third axis of a CUDA grid can hold
+PAST_THE_GRID = {
+    "pointwise": (f"float[{MANY},8] x", "y = Tanh(x)", ""),
+    "pointwise on many rows": (f"float[{MANY * 33},8] x", "y = Mul(x, w)", "float[8] w"),
+    "pointwise on a long row": (f"float[{MANY * 8}] x", "y = Tanh(x)", ""),
+    "pointwise on long rows": (f"float[2,{MANY},8] x", "y = Mul(x, w)", "float[2,1,1] w"),
+    "batched product": (
+        f"float[{MANY},8,8] x, float[{MANY},8,8] z",
+        "m = MatMul(x, z) y = Elu(m)",
+        "",
+    ),
+    "convolution": (f"float[{MANY},8,2,2] x", "c = Conv(x, w) y = Elu(c)", "float[8,8,1,1] w"),
+    "depthwise": (f"float[{MANY},8,2,2] x", "y = Conv<group=8>(x, w)", "float[8,1,2,2] w"),
+    "pooling": (
+        f"float[{MANY},8,2,2] x",
+        "c = Conv(x, w) p = MaxPool<kernel_shape=[2,2]>(c) y = Conv(p, w)",
+        "float[8,8,1,1] w",
+    ),
+    "norm": (f"float[{MANY},16] x", "y = LayerNormalization(x, w)", "float[16] w"),
+    "attention": (
+        ", ".join(f"float[{MANY},1,2,8] {x}" for x in "qkv"),
+        "y = Attention(q, k, v)",
+        "",
+    ),
+    "heads": (", ".join(f"float[1,{MANY},2,8] {x}" for x in "qkv"), "y = Attention(q, k, v)", ""),
+}
+
+
+@pytest.mark.parametrize("precision", ["tf32", "fp16"])
+@pytest.mark.parametrize("name", PAST_THE_GRID)
+def test_sizes_past_the_short_axes_of_a_cuda_grid(device, name, precision):
+    inputs, body, weights = PAST_THE_GRID[name]
+    check(parse(inputs, body, weights=weights, opset=23), device, precision)

@@ -13,7 +13,6 @@ import json
 import multiprocessing
 import statistics
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -25,6 +24,7 @@ import peers
 import torch
 import torch._inductor.config
 import zoo
+from clock import median_seconds
 from peers import Runner
 
 import onnx2cudnn
@@ -36,17 +36,6 @@ SUITE = (
 OURS = "onnx2cudnn"
 LARGEST_ERROR = 2e-2
 Entrant = tuple[str, Callable[[], AbstractContextManager[Runner]]]
-
-
-def median_ms(run: Callable[[], object], seconds: float = 0.3) -> float:
-    for _ in range(5):
-        run()
-    times, deadline = [], time.perf_counter() + seconds
-    while len(times) < 20 or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times) * 1e3
 
 
 def free_megabytes() -> float:
@@ -149,7 +138,7 @@ class Row:
             error = ((got - self.expected).norm() / self.expected.norm()).item()
             if not error <= LARGEST_ERROR:
                 raise ValueError(f"its output is off by {error:.1e}")
-            return {"error": error, "ms": median_ms(run), "free": free_megabytes()}
+            return {"error": error, "ms": median_seconds(run) * 1e3, "free": free_megabytes()}
 
 
 @torch.no_grad()
@@ -157,6 +146,7 @@ def measure(name: str, settings: dict[str, Any], prepared: Any, turn: Any) -> di
     torch.set_num_threads(2)
     torch.backends.cudnn.benchmark = True
     torch._inductor.config.freezing = True
+    peers.autotune_in_turns(turn)
     with tempfile.TemporaryDirectory() as scratch:
         try:
             row = Row(name, Path(scratch), settings)
@@ -195,7 +185,7 @@ def main(rows: tuple[str, ...], json_path: Path | None, **settings: Any) -> None
     rows = rows or tuple(SUITE)
     context, results = multiprocessing.get_context("spawn"), []
     with context.Manager() as manager, ProcessPoolExecutor(len(rows), context) as pool:
-        shared = manager.Barrier(len(rows)), manager.Lock()
+        shared = manager.Barrier(len(rows)), manager.RLock()
         futures = [pool.submit(measure, row, settings, *shared) for row in rows]
         for row, future in zip(rows, futures, strict=True):
             if error := future.exception():

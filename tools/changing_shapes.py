@@ -6,8 +6,10 @@ is compared with its result.
 
 from __future__ import annotations
 
+import gc
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import click
@@ -17,13 +19,13 @@ from cuda.bindings import driver
 
 import onnx2cudnn
 
-Arrays = dict[str, np.ndarray]
+Arrays = list[np.ndarray]
+Run = Callable[[Arrays], Arrays]
 LARGEST_ERROR = 1e-2
+PROMPT, VOCABULARY = (464, 3290, 3332, 319, 262), 50257
 
 
-def timed(
-    run: Callable[[Arrays], list[np.ndarray]], inputs: Arrays, times: list[float]
-) -> list[np.ndarray]:
+def timed(run: Run, inputs: Arrays, times: list[float]) -> Arrays:
     start = time.perf_counter()
     outputs = run(inputs)
     times.append((time.perf_counter() - start) * 1e3)
@@ -34,78 +36,80 @@ def relative_error(got: np.ndarray, expected: np.ndarray) -> float:
     return float(np.linalg.norm(got - expected) / np.linalg.norm(expected))
 
 
-def spread(times: list[float]) -> str:
-    return "median {:.2f} ms, p90 {:.2f}, most {:.0f}".format(*np.percentile(times, [50, 90, 100]))
+def spread(times: Sequence[float]) -> str:
+    figures = np.mean(times), *np.percentile(times, [50, 90, 100])
+    return "mean {:.2f} ms, median {:.2f}, p90 {:.2f}, most {:.1f}".format(*figures)
 
 
-class Race:
-    """With `logits`, results are compared about their mean, which softmax ignores.
+def check(got: np.ndarray, expected: np.ndarray) -> float:
+    if not (error := relative_error(got, expected)) <= LARGEST_ERROR:
+        raise click.ClickException(f"a result is off by {error:.1e}")
+    return error
 
-    GPT-2's logits share an offset of up to -100, whose rounding error remains where it is near 0.
-    """
 
-    def __init__(self, path: Path, logits: bool = False) -> None:
-        self.logits, self.worst_raw = logits, 0.0
-        onnxruntime.set_default_logger_severity(3)
-        self.session = onnx2cudnn.Session(path, device="cuda", precision="fp16")
-        providers = [("CUDAExecutionProvider", {"use_tf32": 0})]
-        on_gpu = providers[0][0] in onnxruntime.get_available_providers()
-        self.peer = onnxruntime.InferenceSession(path, providers=providers if on_gpu else None)
-        self.ours: list[float] = []
-        self.theirs: list[float] = []
-        self.worst = 0.0
-
-    def run(self, inputs: Arrays) -> list[np.ndarray]:
-        got = timed(lambda x: list(self.session.run(x).values()), inputs, self.ours)
-        expected = timed(lambda x: self.peer.run(None, x), inputs, self.theirs)
-        pair = got[0], expected[0]
-        self.worst_raw = max(self.worst_raw, relative_error(*pair))
-        error = relative_error(*(y - y.mean(-1, keepdims=True) if self.logits else y for y in pair))
-        if not error <= LARGEST_ERROR:
-            raise click.ClickException(f"a result is off by {error:.1e}")
-        self.worst = max(self.worst, error)
-        return got
-
-    def show(self, title: str, which: list[int] | range) -> None:
-        ours, theirs = (spread([times[i] for i in which]) for times in (self.ours, self.theirs))
-        click.echo(f"{title}: {ours} | {self.peer.get_providers()[0]}: {theirs}")
+@contextmanager
+def runners(path: Path) -> Iterator[tuple[Run, Run]]:
+    """Ours and ONNX Runtime's. Each takes the inputs in the model's order."""
+    gc.collect()  # what the last model left is no part of this one's time
+    onnxruntime.set_default_logger_severity(3)
+    providers = [("CUDAExecutionProvider", {"use_tf32": 0})]
+    on_gpu = providers[0][0] in onnxruntime.get_available_providers()
+    peer = onnxruntime.InferenceSession(path, providers=providers if on_gpu else None)
+    click.echo(f"{path.name}: onnx2cudnn | {peer.get_providers()[0]}")
+    with onnx2cudnn.Session(path, device="cuda", precision="fp16") as session:
+        names = [x.name for x in session.inputs]
+        yield (
+            lambda arrays: [*session.run(dict(zip(names, arrays, strict=True))).values()],
+            lambda arrays: peer.run(None, dict(zip(names, arrays, strict=True))),
+        )
 
 
 def encode(path: Path, requests: int) -> None:
-    race, random = Race(path), np.random.default_rng(0)
-    first_seen: dict[tuple[int, int], int] = {}
-    for request in range(requests):
-        batch, length = int(random.integers(1, 33)), int(random.integers(4, 257))
-        mask = (np.arange(length) < random.integers(1, length + 1, (batch, 1))).astype(np.int64)
-        ids = random.integers(1000, 20000, mask.shape)
-        race.run({"input_ids": ids, "attention_mask": mask, "token_type_ids": mask * 0})
-        first_seen.setdefault((batch, length), request)
-        if (request + 1) % (requests // 4) == 0:
-            _, free, total = driver.cuMemGetInfo()
-            click.echo(
-                f"  after {request + 1} requests both runtimes hold {(total - free) / 1e6:.0f} MB"
-            )
-    race.show("MiniLM, a new shape after the first ten", list(first_seen.values())[10:])
-    click.echo(f"  largest relative error {race.worst:.1e}")
+    random, worst = np.random.default_rng(0), 0.0
+    first_seen: dict[tuple[int, int], list[float]] = {}
+    with runners(path) as both:
+        for request in range(1, requests + 1):
+            batch, length = int(random.integers(1, 33)), int(random.integers(4, 257))
+            mask = (np.arange(length) < random.integers(1, length + 1, (batch, 1))).astype(np.int64)
+            inputs, times = [random.integers(1000, 20000, mask.shape), mask, mask * 0], []
+            worst = max(worst, check(*(timed(run, inputs, times)[0] for run in both)))
+            first_seen.setdefault((batch, length), times)
+            if request % (requests // 4) == 0:
+                _, free, total = driver.cuMemGetInfo()
+                click.echo(f"  after {request} requests both hold {(total - free) / 1e6:.0f} MB")
+    later = zip(*[*first_seen.values()][10:], strict=True)
+    click.echo(f"  a new shape after the first ten: {' | '.join(map(spread, later))}")
+    click.echo(f"  largest relative error {worst:.1e}")
 
 
-def decode(path: Path, tokens: int) -> None:
-    race = Race(path, logits=True)
-    for round_, title in enumerate(("first", "second")):
-        ids, past = (
-            np.int64([[464, 3290, 3332, 319, 262]]),
-            [np.zeros((1, 12, 0, 64), np.float32)] * 12,
-        )
-        for _ in range(tokens + 1):
-            seen, total = past[0].shape[2], past[0].shape[2] + ids.shape[1]
-            values = ids, np.ones((1, total), np.int64), np.arange(seen, total)[None], *past
-            logits, *past = race.run(
-                {x.name: value for x, value in zip(race.session.inputs, values, strict=True)}
-            )
-            ids = logits[:, -1:].argmax(-1)
-        start = round_ * (tokens + 1) + 1
-        race.show(f"DistilGPT-2, a token the {title} time", range(start, start + tokens))
-    click.echo(f"  largest relative error {race.worst:.1e}, or {race.worst_raw:.1e} with the mean")
+def generate(run: Run, count: int, tokens: list[int]) -> tuple[list[float], np.ndarray]:
+    """The time and logits of each step after the prompt. `tokens` is followed, then extended."""
+    times: list[float] = []
+    logits = np.ones((count + 1, VOCABULARY), np.float32)
+    past = [np.zeros((1, 12, 0, 64), np.float32)] * 12
+    for step in range(count + 1):
+        seen, total = past[0].shape[2], len(PROMPT) + step
+        ids, mask = np.int64([tokens[seen:total]]), np.ones((1, total), np.int64)
+        scores, *past = timed(run, [ids, mask, np.arange(seen, total)[None], *past], times)
+        logits[step] = scores[0, -1]
+        if len(tokens) == total:
+            tokens.append(int(logits[step].argmax()))
+    return times[1:], logits
+
+
+def decode(path: Path, count: int) -> None:
+    """Logits are compared about their mean, which softmax ignores.
+
+    GPT-2's share an offset of up to -100, whose rounding error remains where it is near 0.
+    """
+    tokens, worst, worst_raw = [*PROMPT], 0.0, 0.0
+    with runners(path) as both:
+        for title in ("first", "second"):
+            times, logits = zip(*(generate(run, count, tokens) for run in both), strict=True)
+            click.echo(f"  a token the {title} time: {' | '.join(map(spread, times))}")
+            worst = max(worst, *map(check, *(y - y.mean(-1, keepdims=True) for y in logits)))
+            worst_raw = max(worst_raw, *map(relative_error, *logits))
+    click.echo(f"  largest relative error {worst:.1e}, or {worst_raw:.1e} with the mean")
 
 
 @click.command(help=__doc__)

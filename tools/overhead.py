@@ -9,28 +9,19 @@ Also times NumPy in and out for a large array, through a model that only negates
 
 from __future__ import annotations
 
-import statistics
-import time
 from collections.abc import Callable
 
 import numpy as np
 import onnx
 import torch
+from clock import median_seconds
 from cuda.bindings import driver
 
 import onnx2cudnn
 
 
-def median_us(
-    run: Callable[[], object], count: int = 5000, between: Callable[[], object] = int
-) -> float:
-    times = []
-    for _ in range(count):
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-        between()
-    return statistics.median(times) * 1e6
+def median_us(run: Callable[[], object], between: Callable[[], object] = int) -> float:
+    return median_seconds(run, between=between) * 1e6
 
 
 def open_model(shape: str, body: str) -> onnx2cudnn.Session:
@@ -74,7 +65,7 @@ def large_runs() -> None:
         ("in and out", "y = Neg(x)"),
     ):
         with open_model("64,150528", body) as session:
-            microseconds = median_us(lambda: session.run({"x": x}), 60)
+            microseconds = median_us(lambda: session.run({"x": x}))
         print(f"{f'{x.nbytes / 1e6:.1f} MB {title}':23} {microseconds:6.0f} us")
 
 

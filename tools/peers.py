@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,6 +37,20 @@ def for_pytorch(name: str, module: torch.nn.Module) -> torch.nn.Module:
         AttentionInterface.register("unmasked", AttentionInterface()["sdpa"])
         module.model.config._attn_implementation = "unmasked"
     return module
+
+
+def autotune_in_turns(turn: AbstractContextManager[object]) -> None:
+    """Has PyTorch's compiler time a kernel only while no other process is timing one."""
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    benchmark = benchmarker.benchmark_gpu
+
+    def in_turn(launch: Callable[[], object], **options: Any) -> Any:
+        launch()  # which may compile
+        with turn:
+            return benchmark(launch, **options)
+
+    benchmarker.benchmark_gpu = in_turn
 
 
 def _synchronised(launch: Callable[[], object]) -> Callable[[], object]:

@@ -23,10 +23,19 @@ class Effort:
     candidates: int  # plans to offer for timing
     compilations: int  # how many of them cuDNN may compile, at about a second each
     specialise: bool = True  # whether code may be compiled for these very sizes
+    most_kernels: int | None = None  # generated variants, where many partitions need them
+
+    def among_many(self) -> Effort:
+        """For a generated kernel, one of many. NVRTC parses one source at a time, in 26 ms."""
+        return dataclasses.replace(self, candidates=self.most_kernels or self.candidates)
 
 
 HURRIED = Effort(1, 1, specialise=False)
-EFFORTS: dict[Tune, Effort] = {"off": Effort(1, 1), "quick": Effort(6, 2), "full": Effort(24, 3)}
+EFFORTS: dict[Tune, Effort] = {
+    "off": Effort(1, 1),
+    "quick": Effort(6, 2, most_kernels=3),
+    "full": Effort(24, 3),
+}
 
 
 class Declined(Exception):

@@ -30,6 +30,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _REMEMBERED_CHOICES = 4096
+_FEW_KERNELS = 20
 
 
 def predict(partitions: Sequence[Partition], options: Options, hurried: bool) -> list[Step]:
@@ -127,7 +128,8 @@ class Selector:
                     for way in ways
                     for piece, backend in way.pieces(partitions[kind])
                 }
-                build = functools.partial(self._build, effort)
+                many = sum(backend == "kernel" for _, backend in jobs) > _FEW_KERNELS
+                build = functools.partial(self._build, effort, many)
                 # A hurried build is too little work to pay for threads.
                 results = (
                     self._each(jobs.values(), build, progress)
@@ -149,9 +151,14 @@ class Selector:
                 return choice
         return None
 
-    def _build(self, effort: Effort, job: tuple[Partition, BackendName]) -> list[Plan] | Declined:
+    def _build(
+        self, effort: Effort, many_kernels: bool, job: tuple[Partition, BackendName]
+    ) -> list[Plan] | Declined:
+        partition, backend = job
+        if many_kernels and backend == "kernel":
+            effort = effort.among_many()
         try:
-            return self._backends[job[1]].build(job[0], effort)
+            return self._backends[backend].build(partition, effort)
         except Declined as declined:
             return declined.with_traceback(None)
 

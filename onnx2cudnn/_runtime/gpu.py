@@ -62,12 +62,14 @@ class GpuExecutor:
         return self._selector.select(partitions, hurried, self._progress)
 
     def load(self, program: Program, capture: bool) -> _GpuExecutable:
-        executable = _GpuExecutable(self, program, 1 if capture else _RUNS_BEFORE_CAPTURE)
+        executable = _GpuExecutable(self, program, hurried=not capture)
         self._executables.add(executable)
         return executable
 
-    def arena(self, nbytes: int) -> int:
+    def arena(self, nbytes: int, more_to_come: bool = False) -> int:
         """The address of the arena, grown to `nbytes`. Moving it unbinds every program."""
+        if self._arena and more_to_come:  # better now, while few programs are bound
+            nbytes = max(nbytes, _LEAST_GROWN_ARENA)
         if self._arena is None or self._arena.nbytes < nbytes:
             had = self._arena.nbytes if self._arena else 0
             roomier = had and max(min(had * 3 // 2, had + (256 << 20)), _LEAST_GROWN_ARENA)
@@ -167,11 +169,12 @@ class _GpuExecutable:
     graph of their own that reads and writes them in place.
     """
 
-    def __init__(self, executor: GpuExecutor, program: Program, runs_before_capture: int) -> None:
-        self._executor = executor
+    def __init__(self, executor: GpuExecutor, program: Program, hurried: bool) -> None:
+        self._executor, self._hurried = executor, hurried
         self._program: Program | LinkedProgram = program
-        self._runs_before_capture = runs_before_capture
+        self._runs_before_capture = _RUNS_BEFORE_CAPTURE if hurried else 1
         self._types = [y.type for y in program.outputs]
+        self._bases: list[int] = []
         self._inputs: list[int] = []
         self._outputs: list[int] = []
         self._launches: list[Launch] | None = None
@@ -198,7 +201,8 @@ class _GpuExecutable:
     @nvtx.ranged("upload and bind")
     def _bind_all(self) -> list[Launch]:
         program = self._linked()
-        bases = program.bases(self._executor.arena(program.arena_bytes))
+        arena = self._executor.arena(program.arena_bytes, more_to_come=self._hurried)
+        bases = self._bases = program.bases(arena)
         self._inputs = linking.addresses(program.inputs, bases)
         self._outputs = linking.addresses(program.outputs, bases)
         self._launches = [call.bind(bases) for call in program.calls]
@@ -247,8 +251,7 @@ class _GpuExecutable:
             return None
         program, stream = self._linked(), self._executor.stream
         moved = program.stand_ins(addresses)
-        in_arena = program.bases(self._executor.arena(program.arena_bytes))
-        bases = [moved.get(i, address) for i, address in enumerate(in_arena)]
+        bases = [moved.get(i, address) for i, address in enumerate(self._bases)]
         launches = [
             call.bind(bases) if any(base in moved for base, _ in call.operands) else launch
             for call, launch in zip(program.calls, self.launches(), strict=True)

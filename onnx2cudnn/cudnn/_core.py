@@ -11,7 +11,7 @@ from onnx2cudnn._errors import InputError
 from onnx2cudnn._ir.types import FLOAT32, FLOAT64, DType, Shape, compute_dtype
 from onnx2cudnn.cudnn._enums import Attr, Kind
 from onnx2cudnn.cudnn._library import Descriptor
-from onnx2cudnn.cudnn._tensor import Role, Tensor, broadcast_runs, packed_strides
+from onnx2cudnn.cudnn._tensor import Role, Tensor, matrix_axes, packed_strides
 
 
 class Nested(NamedTuple):
@@ -108,7 +108,7 @@ class GraphCore:
             return None
         if any(x._is_stored and not x._is_packed(y._order) for x in self._used()):
             return None
-        runs = broadcast_runs(y.shape, y._order, [x.shape for x in self._used()])
+        runs = matrix_axes(y.shape, y._order, [x.shape for x in self._used()])
         return [[]] * (3 - len(runs)) + runs
 
     def _describe(self) -> list[Descriptor]:

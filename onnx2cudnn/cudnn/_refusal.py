@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -12,6 +13,7 @@ from onnx2cudnn._ir.layout import channels_last
 from onnx2cudnn._ir.types import FLOAT64, NARROW_FLOATS
 from onnx2cudnn.cudnn._enums import Kind
 from onnx2cudnn.cudnn._library import is_oldest_version
+from onnx2cudnn.cudnn._tensor import MOST_POINTWISE_COLUMNS
 
 if TYPE_CHECKING:
     from onnx2cudnn.cudnn._core import GraphCore
@@ -87,6 +89,9 @@ def known_fault(graph: GraphCore) -> str | None:
             return "after 9.19, cuDNN's pointwise engine can ignore leaky ReLU's slope"
         if len(merged := graph._merged_axes() or []) != 3 or merged[0]:
             return "cuDNN can leave pointwise results unwritten unless the operands form one matrix"
+        shape = graph._operations[-1].results[0].shape
+        if math.prod(shape[axis] for axis in merged[2]) > MOST_POINTWISE_COLUMNS:
+            return f"cuDNN's pointwise engine cannot launch on rows over {MOST_POINTWISE_COLUMNS:,}"
     for x in _stored(graph):
         if sum(s * (n - 1) for s, n in zip(x.strides, x.shape, strict=True)) >= 1 << 31:
             return f"{x._name} spans 2^31 elements or more, which not every engine can index"
@@ -137,6 +142,8 @@ def _advice(graph: GraphCore, log: str) -> Iterator[str]:
         yield "pattern: for a slope up to 1, write it as the maximum of x and x times the slope"
     if "batch shares" in log:
         yield "pattern: repeat it for each image, or apply it in a graph of its own"
+    if "cannot launch on rows" in log:
+        yield "shape: give the long axis as two"
     if not heavy and "one matrix" in log:
         yield "layout: use one dense layout, and broadcast along only the first or the last axes"
     for x in stored:

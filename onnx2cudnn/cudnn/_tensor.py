@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from onnx2cudnn.cudnn._graph import Graph
 
 Role: TypeAlias = Literal["input", "output", "virtual", "scalar"]
+# The pointwise engine gives a block as few as 8 columns, on a grid axis that ends at 65,535.
+MOST_POINTWISE_COLUMNS = 8 * 65535
 
 
 class Tensor:
@@ -98,10 +100,16 @@ def packed_strides(shape: Shape, order: Sequence[int], given: Shape | None = Non
     return tuple(strides)
 
 
-def broadcast_runs(
-    shape: Shape, order: Sequence[int], operands: Sequence[Shape]
-) -> list[list[int]]:
-    """The axes of `shape`, outermost first, in runs that every operand broadcasts alike."""
+def matrix_axes(shape: Shape, order: Sequence[int], operands: Sequence[Shape]) -> list[list[int]]:
+    """The axes of `shape`, outermost first, in runs that every operand broadcasts alike.
+
+    A single run that is too long for a row becomes two, where its axes allow.
+    """
     aligned = [with_rank(operand, len(shape)) for operand in operands]
-    axes = (axis for axis in order if shape[axis] > 1)
-    return [list(run) for _, run in itertools.groupby(axes, lambda i: [s[i] > 1 for s in aligned])]
+    axes = [axis for axis in order if shape[axis] > 1]
+    runs = [list(run) for _, run in itertools.groupby(axes, lambda i: [s[i] > 1 for s in aligned])]
+    rows = sum(
+        math.prod(shape[axis] for axis in axes[start:]) > MOST_POINTWISE_COLUMNS
+        for start in range(len(axes))
+    )
+    return [axes[:rows], axes[rows:]] if len(runs) == 1 and 0 < rows < len(axes) else runs

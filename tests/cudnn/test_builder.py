@@ -89,6 +89,12 @@ def test_a_lone_leaky_relu_is_refused_by_releases_that_may_drop_its_slope():
     assert (known_fault(graph) is None) == _library.version().startswith("9.19.")
 
 
+def test_a_row_too_long_to_launch_is_refused(refusal_of):
+    graph = cudnn.Graph()
+    graph.output(graph.tensor((3, 524_281), np.float32) * 2)
+    assert refusal_of(graph).advice == ["shape: give the long axis as two"]
+
+
 def test_a_broadcast_that_cudnn_gets_wrong_is_refused(refusal_of):
     graph = cudnn.Graph()
     graph.output(graph.tensor((2, 3, 4), np.float32) * graph.tensor((1, 3, 1), np.float32) + 1)

@@ -15,7 +15,7 @@ from onnx2cudnn._ir.types import FLOAT32, FLOAT64, FLOATS, with_rank
 from onnx2cudnn._options import Options
 from onnx2cudnn._partition.partition import Partition
 from onnx2cudnn.cudnn._settings import ACTIVATIONS, ARITHMETIC
-from onnx2cudnn.cudnn._tensor import broadcast_runs
+from onnx2cudnn.cudnn._tensor import MOST_POINTWISE_COLUMNS, matrix_axes
 
 FUNCTION_NAMES = {name: name for name in (*ARITHMETIC, *ACTIVATIONS)} | {
     "silu": "swish",
@@ -100,8 +100,11 @@ def _chain_objection(partition: Partition, options: Options) -> str | None:
         x.shape == y.shape for x in partition.nodes[0].inputs
     ):
         return "cuDNN's pointwise engine broadcasts only against a full-size operand"
-    if len(broadcast_runs(y.shape, y.layout.order, [x.shape for x in partition.inputs])) > 2:
+    runs = matrix_axes(y.shape, y.layout.order, [x.shape for x in partition.inputs])
+    if len(runs) > 2:
         return "cuDNN's pointwise engine is reliable only on operands that merge into a matrix"
+    if runs and math.prod(y.shape[axis] for axis in runs[-1]) > MOST_POINTWISE_COLUMNS:
+        return "cuDNN's pointwise engine cannot launch on rows this long"
     return None
 
 
