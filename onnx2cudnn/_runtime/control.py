@@ -138,7 +138,8 @@ class _Driver:
     ) -> tuple[Sequence[Datum], list[Tensor]]:
         """Scans first axes, or the first `length` rows of them, after which outputs are zero."""
         body, carried = self._node.attributes["body"], len(state)
-        self.require(len({x.shape[:1] for x in inputs} - {()}) == 1, "its inputs differ in length")
+        self.require(all(x.shape for x in inputs), "a scalar cannot be scanned")
+        self.require(len({x.shape[0] for x in inputs}) == 1, "its inputs differ in length")
         whole = inputs[0].shape[0]
         length = whole if length is None else length
         if not 0 <= length <= whole:
