@@ -53,10 +53,10 @@ def check_shape(info: TensorInfo, shape: Shape) -> None:
     declared = info.shape
     if declared is None or _fits(shape, declared):
         return
-    first = (*shape[-1:], *shape[:-1])
+    first, order = (*shape[-1:], *shape[:-1]), (len(shape) - 1, *range(len(shape) - 1))
     remedies = [
         ((1, *shape), "it lacks the batch axis: try x[None]"),
-        ((1, *first), "it looks channels-last: try x.transpose(2, 0, 1)[None]"),
+        ((1, *first), f"it looks channels-last: try x.transpose{order}[None]"),
         (
             (*shape[:1], *shape[-1:], *shape[1:-1]),
             "it looks channels-last: try np.moveaxis(x, -1, 1)",
