@@ -35,11 +35,12 @@ def run(
 ) -> None:
     """Run MODEL once, and summarise its outputs."""
     from onnx2cudnn._cli import tensors
+    from onnx2cudnn._inputs import flattened
 
     with common.open_session(model, **options) as session:
         inputs = common.gather_inputs(session, files, shapes)
         start = time.perf_counter()
-        outputs = tensors.flattened(session.run(inputs))
+        outputs = flattened(session.run(inputs))
         seconds = time.perf_counter() - start
     if output:
         tensors.write_outputs(output, outputs)

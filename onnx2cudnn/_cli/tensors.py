@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import os
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,6 @@ from onnx2cudnn._cli.common import notice
 from onnx2cudnn._errors import InputError
 from onnx2cudnn._importer.files import download_fault, parse_tensor
 from onnx2cudnn._importer.model import Model
-from onnx2cudnn._inputs import flattened as flattened
 from onnx2cudnn._ir.types import BFLOAT16, Array, Shape
 
 
@@ -58,13 +57,16 @@ def _only_input(model: Model, form: str) -> str:
     return model.inputs[0].name
 
 
-def _read_argument(model: Model, argument: str) -> dict[str, Array]:
-    # Both a name and a path may hold "=", so a known name and an existing file come first.
-    known = [x.name for x in (*model.inputs, *model.defaulted) if argument.startswith(f"{x.name}=")]
-    name = max(known, key=len, default="")
+def split_argument(argument: str, names: Iterable[str]) -> tuple[str, Path]:
+    """Parses [NAME=]FILE. Both may hold "=", so a known name and an existing file come first."""
+    name = max((name for name in names if argument.startswith(f"{name}=")), key=len, default="")
     if not name and "=" in argument and not os.path.exists(argument):
         name = argument.partition("=")[0]
-    path = Path(os.path.expanduser(argument.removeprefix(f"{name}=")))
+    return name, Path(os.path.expanduser(argument.removeprefix(f"{name}=")))
+
+
+def _read_argument(model: Model, argument: str) -> dict[str, Array]:
+    name, path = split_argument(argument, (x.name for x in (*model.inputs, *model.defaulted)))
     content = read_file(path)
     if not isinstance(content, dict):
         return {name or _only_input(model, f"-i NAME={argument}"): content}

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -135,8 +133,8 @@ def _stored(session: Session, arguments: Sequence[str]) -> dict[str, Array]:
     gives = f"the model gives {', '.join(map(repr, names))}"
     stored: dict[str, Array] = {}
     for argument in arguments:
-        name, _, path = ("", "", argument) if os.path.exists(argument) else argument.rpartition("=")
-        content = tensors.read_file(Path(path).expanduser())
+        name, path = tensors.split_argument(argument, names)
+        content = tensors.read_file(path)
         if isinstance(content, dict) and name:
             raise InputError(f"'{path}' names its own arrays; give it as -e {path}")
         if not isinstance(content, dict) and not name and len(names) > 1:
