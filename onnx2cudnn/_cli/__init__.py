@@ -36,4 +36,4 @@ class _Commands(click.Group):
 )
 @click.version_option(__version__)
 def main() -> None:
-    """Runs ONNX models on NVIDIA GPUs as fused cuDNN plans."""
+    """Runs ONNX models on NVIDIA GPUs, with cuDNN, cuBLASLt and generated kernels."""

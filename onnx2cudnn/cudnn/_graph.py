@@ -482,7 +482,7 @@ class Graph(GraphCore):
         scale: Tensor,
         bias: Tensor | None,
         epsilon: float,
-        statistics_shape: Shape | None = None,
+        statistics_shape: Shape | None,
     ) -> tuple[Tensor, ...]:
         """The result and, if a shape is given for them, the mean and the inverse deviation."""
         y = self._result(x.shape, x)
