@@ -1,5 +1,7 @@
 """Runs a generated case, and judges the results by ONNX Runtime's."""
 
+import copy
+
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
@@ -68,12 +70,8 @@ def distance(got, expected):
     return np.maximum(relative_error(got, expected), worst / 4)
 
 
-def _copy(model):
-    return onnx.ModelProto.FromString(model.SerializeToString())
-
-
 def _in_float16(model):
-    graph = (model := _copy(model)).graph
+    graph = (model := copy.deepcopy(model)).graph
     for tensor in (x.type.tensor_type for x in (*graph.input, *graph.output)):
         if tensor.elem_type == onnx.TensorProto.FLOAT:
             tensor.elem_type = onnx.TensorProto.FLOAT16

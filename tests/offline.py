@@ -63,7 +63,10 @@ def compile_kernels(session, efforts=(EFFORTS["off"], HURRIED), architecture=90)
 
 
 def ask_cudnn(session):
-    """Raises `Refusal` if the rules sent cuDNN a partition that it has no engine for."""
+    """Raises `Refusal` if the rules sent cuDNN a partition that it has no engine for.
+
+    Gives how many it asked about: none but with cuDNN 9.19, and never a recurrent layer.
+    """
     partitions = {
         s.partition.signature: s.partition
         for s in steps(session)

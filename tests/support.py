@@ -1,5 +1,6 @@
 """Builds small models, and compares them with ONNX Runtime."""
 
+import copy
 import functools
 import os
 import subprocess
@@ -9,12 +10,15 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from click.testing import CliRunner
 
 import onnx2cudnn
+from onnx2cudnn._cli import main
 from onnx2cudnn._device.driver import device_count
 from tests import offline
 
 ROOT = Path(__file__).parent.parent
+DIGITS, DIGIT = (ROOT / "models" / name for name in ("digits.onnx", "digit.npy"))
 # The largest relative L2 error that each precision may have.
 TOLERANCES = {"fp32": 1e-5, "tf32": 2e-3, "fp16": 4e-3, "bf16": 3e-2}
 
@@ -40,6 +44,11 @@ def call(*command, cwd=ROOT, **options):
     done = subprocess.run([*map(str, command)], capture_output=True, text=True, cwd=cwd, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def invoke(*arguments):
+    """Runs the command line in this process."""
+    return CliRunner().invoke(main, [*map(str, arguments)], catch_exceptions=False)
 
 
 def dims(shape):
@@ -119,8 +128,7 @@ def assert_close(got, expected, tolerance):
 
 
 def with_open_shapes(model):
-    opened = onnx.ModelProto()
-    opened.CopyFrom(model)
+    opened = copy.deepcopy(model)
     for info in opened.graph.input:
         if info.type.HasField("tensor_type"):
             info.type.tensor_type.ClearField("shape")
@@ -128,9 +136,10 @@ def with_open_shapes(model):
 
 
 def check(model, device, precision="fp32", *, expected=None, tolerance=None, **given):
-    """Runs `model` every way that it can be built, and compares with ONNX Runtime or `expected`.
+    """Runs three untuned builds of `model`, and compares with ONNX Runtime or `expected`.
 
-    On the CPU, it also compiles the kernels and asks cuDNN. Gives the report's partitions.
+    On the CPU, it also compiles the kernels and asks cuDNN. Gives the ops of each step of the last
+    build, as in ["conv add relu", "softmax"].
     """
     inputs = random_inputs(model, **given)
     if expected is None:

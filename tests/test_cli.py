@@ -5,16 +5,8 @@ import sys
 import numpy as np
 import onnx
 import pytest
-from click.testing import CliRunner
 
-from onnx2cudnn._cli import main
-from tests.support import ROOT, has_gpu, parse
-
-DIGITS, DIGIT = (str(ROOT / "models" / name) for name in ("digits.onnx", "digit.npy"))
-
-
-def invoke(*arguments):
-    return CliRunner().invoke(main, [*map(str, arguments)], catch_exceptions=False)
+from tests.support import DIGIT, DIGITS, ROOT, has_gpu, invoke, parse
 
 
 def python(code):

@@ -1,4 +1,5 @@
 import contextlib
+import copy
 import io
 import json
 import pickle
@@ -11,8 +12,15 @@ import onnx
 import pytest
 
 from onnx2cudnn import Error, ModelError, Session
-from tests.support import ROOT, assert_close, onnxruntime_session, parse, random_inputs
-from tests.test_cli import DIGITS, invoke
+from tests.support import (
+    DIGITS,
+    ROOT,
+    assert_close,
+    invoke,
+    onnxruntime_session,
+    parse,
+    random_inputs,
+)
 
 FORMAT_1 = ROOT / "tests" / "format-1.o2c"
 MODEL = parse(
@@ -26,7 +34,7 @@ INPUTS = random_inputs(MODEL, x=np.random.default_rng(0).standard_normal((3, 128
 
 def saved_with_external_data(folder):
     folder.mkdir()
-    path, model = folder / "model.onnx", onnx.ModelProto.FromString(MODEL.SerializeToString())
+    path, model = folder / "model.onnx", copy.deepcopy(MODEL)
     onnx.save(model, path, save_as_external_data=True, location="weights.bin", size_threshold=0)
     return path
 
@@ -44,7 +52,7 @@ def test_a_pickle_needs_none_of_the_senders_files(device, tmp_path):
 
 
 def test_a_pickle_holds_the_model_as_it_was_opened(tmp_path):
-    model = onnx.ModelProto.FromString(MODEL.SerializeToString())
+    model = copy.deepcopy(MODEL)
     onnx.save(model, tmp_path / "model.onnx")
     from_proto, from_file = (Session(x, device="cpu") for x in (model, tmp_path / "model.onnx"))
     model.graph.node[-1].op_type = "Tanh"

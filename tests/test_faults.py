@@ -12,6 +12,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
+import onnx2cudnn
 from onnx2cudnn import Session
 from onnx2cudnn._runtime.runner import _collector_paused
 from tests.support import ROOT, assert_close, call, onnxruntime_session, parse
@@ -73,13 +74,11 @@ main(["run", "models/digits.onnx", "--device=cpu", "-i", "{file.name}"])"""
 def interrupted_at_call(number):
     """Raises KeyboardInterrupt on that call of one of our functions. Gives what was raised."""
     calls, raised, tracer = itertools.count(), [], sys.gettrace()
+    package = os.path.dirname(onnx2cudnn.__file__) + os.sep
 
     def trace(frame, *_):
         code = frame.f_code
-        if (
-            f"{os.sep}onnx2cudnn{os.sep}" in code.co_filename
-            and not code.co_flags & inspect.CO_GENERATOR
-        ):
+        if code.co_filename.startswith(package) and not code.co_flags & inspect.CO_GENERATOR:
             if next(calls) >= number and not in_finaliser(frame):
                 raise KeyboardInterrupt
 

@@ -26,7 +26,7 @@ def test_classifiers_partition_with_no_host_step(name, precision, prefer):
         backends = {step["backend"] for step in session.report().to_dict()["partitions"]}
         assert "cudnn" in backends
         assert "host" not in backends
-        offline.ask_cudnn(session)
+        assert offline.ask_cudnn(session) or not (offline.h100() and offline.has_libcuda())
         assert offline.compile_kernels(session, [offline.HURRIED])
 
 

@@ -1,6 +1,5 @@
 """The package as users install it, and the README as they read it."""
 
-import importlib.util
 import os
 import re
 import shlex
@@ -10,9 +9,8 @@ import tomllib
 
 import pytest
 
-from tests.support import ROOT, call, has_gpu
+from tests.support import DIGIT, DIGITS, ROOT, call
 
-DIGITS, DIGIT = (ROOT / "models" / name for name in ("digits.onnx", "digit.npy"))
 THIS_CHECKOUT = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
 
 
@@ -78,13 +76,6 @@ def test_the_commands_in_the_readme_run(clone):
     assert "top 5 at [8, " in printed
 
 
-@pytest.mark.parametrize("position", range(len(readme_blocks("python"))))
-def test_the_python_in_the_readme_runs(position, clone):
-    code = readme_blocks("python")[position]
-    if re.search(r"cuda|CUDA", code) and not has_gpu():
-        pytest.skip("needs a GPU")
-    for package in re.findall(r"^(?:import|from) (\w+)", code, re.MULTILINE):
-        if not importlib.util.find_spec(package):
-            pytest.skip(f"needs {package}")
-    printed = call(sys.executable, "-c", code, cwd=clone, env=THIS_CHECKOUT)
-    assert position > 0 or printed.startswith("8\n")
+def test_the_python_in_the_readme_runs(clone):
+    code = "".join(readme_blocks("python"))
+    assert call(sys.executable, "-c", code, cwd=clone, env=THIS_CHECKOUT).startswith("8\n")

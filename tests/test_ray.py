@@ -8,9 +8,7 @@ import pytest
 
 from onnx2cudnn import InputError, Session
 from onnx2cudnn.ray import Predictor
-from tests.support import ROOT, assert_close, onnxruntime_session, parse
-
-DIGITS = ROOT / "models" / "digits.onnx"
+from tests.support import DIGITS, assert_close, onnxruntime_session, parse
 
 
 def nested(array):

@@ -9,8 +9,7 @@ import pytest
 
 import onnx2cudnn
 from tests import offline
-from tests.support import parse
-from tests.test_cli import DIGITS, invoke
+from tests.support import DIGITS, invoke, parse
 
 # Points along the drawn edges that lie inside a box.
 EDGES_THROUGH_BOXES = """() => {

@@ -8,9 +8,8 @@ import onnx2cudnn
 from onnx2cudnn import DeviceError, InputError, Session
 from onnx2cudnn._ir.graph import Node
 from tests import offline
-from tests.support import ROOT, assert_close, has_gpu, onnxruntime_session, parse
+from tests.support import DIGITS, ROOT, assert_close, has_gpu, onnxruntime_session, parse
 
-DIGITS = ROOT / "models" / "digits.onnx"
 DIGIT = np.load(ROOT / "models" / "digit.npy")
 IMAGES = parse("float[batch,3,4,5] pixels", "y = Relu(pixels)")
 
@@ -37,7 +36,7 @@ def test_a_second_shape_reuses_the_weights(device):
             session.run({"image": DIGIT.repeat(batch, 0)})
             session.report({"image": (batch, 1, 8, 8)})
         first, second = (entry.program.weights() for entry in session._runner._entries.values())
-    assert first == second
+    assert first and first == second
 
 
 @pytest.mark.gpu

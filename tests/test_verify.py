@@ -16,14 +16,16 @@ from onnx2cudnn._verify.remedy import shortest_remedy
 from onnx2cudnn._verify.stepping import unflattened
 from tests import offline
 from tests.support import (
+    DIGIT,
+    DIGITS,
     assert_close,
+    invoke,
     onnxruntime_session,
     parse,
     partitions,
     random_inputs,
     with_open_shapes,
 )
-from tests.test_cli import DIGIT, DIGITS, invoke
 
 
 def matrix(scale=1, seed=0, shape=(32, 32)):

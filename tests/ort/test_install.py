@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 
 from tests.support import assert_close, call, real_model
 
-# Every script ends by checking who has done its work.
+# A script that is given `install` ends by checking that ONNX Runtime's library never loaded.
 SWAP = "import sys, onnx2cudnn.ort; onnx2cudnn.ort.install({})\n"
 NO_BINARY = "\nassert 'onnxruntime_pybind11_state' not in open('/proc/self/maps').read()"
 

@@ -9,8 +9,7 @@ import pytest
 from onnx2cudnn import DeviceError, Session
 from onnx2cudnn._runtime.profile import count_bytes, count_flops
 from tests import offline
-from tests.support import ROOT, parse
-from tests.test_cli import DIGITS, invoke
+from tests.support import DIGITS, ROOT, invoke, parse
 
 ATTENTION = "float16[2,3,8,16] q, float16[2,3,8,16] k, float16[2,3,8,32] v"
 
