@@ -168,9 +168,14 @@ class _Assigner:
         return self._dense(old, dtype, _wanted_order(node, old), fresh=True)
 
     def _operand(self, node: Node, x: Value) -> Value:
+        if isinstance(node.op, ops.Attention):  # its mask is read from memory, with keys adjacent
+            mask = self._new.get(x)
+            if mask and (mask.layout.strides[-1] == 1 or mask.shape[-1] == 1):
+                return mask
+            return self._dense(x, x.dtype, _row_major(x))
         if not isinstance(x, Constant):
             return self._new[x]
-        if x.size == 1 and not isinstance(node.op, ops.Attention):  # its mask is read from memory
+        if x.size == 1:
             return x
         # cuDNN and cuBLAS want a bias or a residual stored as the result is.
         beside = [self._new[other] for other in node.inputs if not isinstance(other, Constant)]

@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
-from tests.support import check, parse, partitions, primitives
+import onnx2cudnn
+from tests import offline
+from tests.support import check, parse, partitions, primitives, random_inputs
 
 LOWEST = float(np.finfo(np.float32).min)
 
@@ -151,3 +153,22 @@ def test_heads_merged_into_the_batch(device):
 def test_a_constant_mask_of_one_element(device):
     model = attention(f"{SCALED} s = Add(t, bias)", queries=1, keys=1, heads=1, bias=[[0.5]])
     assert "attention" in check(model, device, "fp16")
+
+
+@pytest.mark.parametrize(
+    ("scores", "inputs"),
+    [
+        ("s = Add(t, bias)", "float[1] bias"),
+        ("s = Where(keep, t, fill)", "bool[2,1,20,1] keep"),
+        ("u = Transpose<perm=[2,0,1]>(bias) s = Add(t, u)", "float[20,20,4] bias"),
+        ("g = Tanh(bias) u = Transpose<perm=[0,2,1]>(g) s = Add(t, u)", "float[4,20,20] bias"),
+    ],
+)
+def test_the_keys_of_a_mask_are_adjacent_in_memory(device, scores, inputs):
+    """The kernels take that for granted, though the NumPy executor follows any strides."""
+    model = attention(f"{SCALED} {scores}", inputs=f", {inputs}", fill=LOWEST)
+    with onnx2cudnn.Session(model, device="cpu", precision="fp16") as session:
+        session.run(random_inputs(model))
+        (step,) = (s for s in offline.steps(session) if s.partition.kind == "attention")
+    assert step.partition.anchor.inputs[3].layout.strides[3] == 1
+    check_fused(model, device)
