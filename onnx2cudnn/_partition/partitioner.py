@@ -1,6 +1,6 @@
 """Grows partitions from anchors, then chains the pointwise ops that are left.
 
-Only a partition's last node is read by anything that comes before that node in the graph's order.
+Whatever reads a partition's results from outside comes after its last node in the graph's order.
 Partitions can therefore run in the order of their last nodes, and never form a cycle.
 """
 

@@ -10,7 +10,7 @@ from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, magnitude, scalar
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.types import FLOATS, with_axis, with_rank
-from onnx2cudnn._passes.matching import either_order
+from onnx2cudnn._passes.matching import either_order, equal_orders
 from onnx2cudnn._passes.rewriter import Rewriter, rule
 
 
@@ -38,9 +38,7 @@ def _linear_and_bias(b: Rewriter, x: Value) -> tuple[Value, Value | None]:
 
 
 def _with_constant(node: Node) -> list[tuple[Value, ...]]:
-    name = node.op.name
-    pairs = [node.inputs] if name in ("sub", "div") else either_order(node.output, name)
-    return [pair for pair in pairs if isinstance(pair[1], Constant)]
+    return [pair for pair in equal_orders(node) if isinstance(pair[1], Constant)]
 
 
 def _scaled_weights(b: Rewriter, op: ops.Op, w: Value, scale: Value) -> Value:

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import scalar
-from onnx2cudnn._ir.graph import Value
+from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOATS, DType
 
 Polynomial: TypeAlias = dict[tuple[int, ...], float]  # exponents of the variables -> coefficient
@@ -23,6 +23,11 @@ def operands(value: Value, name: str) -> tuple[Value, ...]:
 def either_order(value: Value, name: str) -> list[tuple[Value, ...]]:
     found = operands(value, name)
     return [found, found[::-1]] if found else []
+
+
+def equal_orders(node: Node) -> list[tuple[Value, ...]]:
+    """The operands of an arithmetic or logical op, in each order that means the same."""
+    return [node.inputs] if node.op.name in ("sub", "div") else [node.inputs, node.inputs[::-1]]
 
 
 def uncast(value: Value) -> Value:

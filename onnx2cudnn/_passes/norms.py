@@ -58,10 +58,9 @@ def _divided_by_deviation(value: Value) -> tuple[_Deviation, list[Value]] | None
     """Matches a product that is divided by one deviation, and gives its other factors."""
     for root, power in factors(value):
         if power == -1 and (deviation := _deviation(root)):
-            others = [factor for factor in factors(value, deviation.x) if factor != (root, -1)]
-            if len(others) == len(factors(value, deviation.x)) - 1 and all(
-                p == 1 for _, p in others
-            ):
+            every = factors(value, deviation.x)
+            others = [factor for factor in every if factor != (root, -1)]
+            if len(others) == len(every) - 1 and all(p == 1 for _, p in others):
                 return deviation, [x for x, _ in others]
     return None
 

@@ -35,9 +35,8 @@ class _Padder:
     def __init__(self, graph: Graph, pool: ConstantPool, options: Options) -> None:
         self.b = Rewriter(graph, pool, ())
         self._narrow = narrow_dtype(options) is not None
-        self._twins: dict[
-            Value, tuple[Value, int]
-        ] = {}  # by old value: the twin, and its wide axis
+        # By old value: the twin, and its wide axis.
+        self._twins: dict[Value, tuple[Value, int]] = {}
 
     def _padded(self, size: int, dtype: DType) -> int:
         if dtype in NARROW_FLOATS or (dtype == FLOAT32 and self._narrow):
@@ -111,7 +110,8 @@ class _Padder:
         for old in node.inputs:
             x, channels = self.b.new.get(old, old), with_rank(old.shape, y.rank)[axis]
             wide, wide_axis = self._twins.get(old, (x, None))
-            if wide_axis == axis and channels == y.shape[axis] and x.rank == y.rank:
+            aligned = wide_axis == axis and channels == y.shape[axis] and x.rank == y.rank
+            if aligned and wide.shape[axis] == size:  # twins of other types may be of other widths
                 inputs.append(wide)
             elif channels == 1:
                 inputs.append(x)

@@ -10,7 +10,7 @@ from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.ops.pointwise import FUNCTIONS
 from onnx2cudnn._ir.types import BOOL, Array, Shape, broadcast
-from onnx2cudnn._passes.matching import either_order, operands, scaled
+from onnx2cudnn._passes.matching import either_order, equal_orders, operands, scaled
 from onnx2cudnn._passes.rewriter import Rewriter, rule
 
 _NEUTRAL = {"add": 0, "sub": 0, "or": 0, "mul": 1, "div": 1, "and": True}
@@ -22,7 +22,7 @@ def drop_neutral_operand(b: Rewriter, node: Node) -> Value | None:
     name, y = node.op.name, node.output
     if name == "and" and y.dtype != BOOL:
         return None
-    for x, other in [node.inputs] if name in ("sub", "div") else either_order(y, name):
+    for x, other in equal_orders(node):
         # A bias of zeros stays, since cuDNN's quickest fused convolutions need a bias.
         is_bias = name == "add" and isinstance(x.op, ops.Conv)
         if not is_bias and is_filled_with(other, _NEUTRAL[name]):
@@ -32,9 +32,11 @@ def drop_neutral_operand(b: Rewriter, node: Node) -> Value | None:
 
 def _compact_shape(array: Array) -> Shape:
     """The shape that is left when each axis along which nothing changes is cut to size 1."""
+    bits = f"u{array.itemsize}"
     for axis in range(array.ndim):
         first = array.take([0], axis)
-        if array.shape[axis] > 1 and (array == first).all():
+        # Bits are compared, since 0.0 and -0.0 are equal as numbers.
+        if array.shape[axis] > 1 and (array.view(bits) == first.view(bits)).all():
             array = first
     return tuple(array.shape)
 

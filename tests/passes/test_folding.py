@@ -66,6 +66,18 @@ def test_padded_channels_stay_finite_through_a_division(device):
     check(parse("float[1,4,5,5] x", body, weights="float[5,4,1,1] w0, float[4,5,1,1] w1"), device)
 
 
+@pytest.mark.parametrize("operands", ["a, d", "d, a"])
+def test_channels_padded_to_different_widths_may_meet(device, operands):
+    body = f"a = Conv(x, w) c = Conv(h, v) d = Cast<to=1>(c) y = Add({operands})"
+    weights = "float[3,8,1,1] w, float16[3,8,1,1] v"
+    model = parse("float[1,8,4,4] x, float16[1,8,4,4] h", body, weights=weights)
+    check(model, device, tolerance=4e-3)
+
+
+def test_a_constant_keeps_the_signs_of_its_zeros(device):
+    check(parse("float[1] x", "y = Div(x, zeros)", zeros=[0.0, -0.0]), device)
+
+
 def test_projections_of_one_input_merge(device):
     body = """q = MatMul(x, wq) qb = Add(q, b) k = MatMul(x, wk) kt = Transpose(k) qt = Transpose(qb)
               y = Concat<axis=0>(qt, kt)"""
