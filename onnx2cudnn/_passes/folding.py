@@ -9,9 +9,11 @@ import math
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, magnitude, scalar
 from onnx2cudnn._ir.graph import Node, Value
-from onnx2cudnn._ir.types import FLOATS, with_axis, with_rank
+from onnx2cudnn._ir.types import FLOAT16, FLOATS, with_axis, with_rank
 from onnx2cudnn._passes.matching import either_order, equal_orders
 from onnx2cudnn._passes.rewriter import Rewriter, rule
+
+_LARGEST_FLOAT16 = 65504
 
 
 def _channel_axis(y: Value) -> int | None:
@@ -51,6 +53,14 @@ def _scaled_weights(b: Rewriter, op: ops.Op, w: Value, scale: Value) -> Value:
     return b.mul(w, b.along(scale, 0, w.rank))
 
 
+def _may_overflow(x: Value | None, scale: Value) -> bool:
+    """Whether a product of float16 constants may be too large for float16."""
+    if not isinstance(x, Constant) or not isinstance(scale, Constant) or x.dtype != FLOAT16:
+        return False
+    factor = scale.fact(magnitude)
+    return factor > 1 and x.fact(magnitude) * factor > _LARGEST_FLOAT16
+
+
 @rule("mul", "div")
 def fold_scale(b: Rewriter, node: Node) -> Value | None:
     """(linear(x, w) + bias) * s  ->  linear(x, w * s) + bias * s"""
@@ -60,6 +70,8 @@ def fold_scale(b: Rewriter, node: Node) -> Value | None:
             scale = b.div(1, scale)
         if linear.node and b.is_exclusive(linear) and _is_per_channel(scale, linear):
             data, w = linear.node.inputs
+            if _may_overflow(w, scale) or _may_overflow(bias, scale):
+                return None
             b.absorb(linear, x)
             y = b.emit(linear.node.op, data, _scaled_weights(b, linear.node.op, w, scale))
             return b.add(y, b.mul(bias, scale)) if bias else y

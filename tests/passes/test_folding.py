@@ -49,6 +49,14 @@ def test_a_scale_folds_through_a_transpose(device):
     check(model, device)
 
 
+@pytest.mark.parametrize(("weight", "left"), [(3, ["matmul"]), (300, ["matmul", "mul"])])
+def test_a_scale_folds_only_where_float16_weights_stay_finite(device, weight, left):
+    w, s = np.full((8, 8), weight, np.float16), np.float16(300)
+    model = parse("float16[2,8] x", "m = MatMul(x, w) y = Mul(m, s)", w=w, s=s)
+    assert primitives(model) == left
+    check(model, device, "fp16", x=np.full((2, 8), 1e-3, np.float16))
+
+
 def test_odd_channels_are_padded_once(device):
     body = """a = Conv(x, w0) r = Sigmoid(a) d = Conv<group=21>(r, w1) p = MaxPool<kernel_shape=[2,2]>(d)
               g = GlobalAveragePool(p) s = Mul(p, g) y = Conv(s, w2)"""
