@@ -242,6 +242,7 @@ class _Loader:
     ) -> Any:
         domain = _domain(proto.domain)
         if function := self._functions.get((domain, proto.op_type, proto.overload)):
+            require(len(inputs) <= len(function.input), "wrong number of inputs")
             body = attributes["body"] = self._function(function, name, attributes, context)
             return lambda b, _, items: b.inline(body, items)
         opset = context.opsets.get(domain)

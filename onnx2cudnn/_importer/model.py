@@ -72,7 +72,8 @@ class OnnxNode:
     @cached_property
     def meaning(self) -> Hashable:
         """Equal for nodes that compute the same from the same inputs."""
-        return id(self.lower), *self.attributes.items(), *map(bool, self.outputs)
+        text = repr(self.attributes)  # tells -0.0 from 0.0
+        return id(self.lower), text, *self.attributes.values(), *map(bool, self.outputs)
 
     @cached_property
     def stepwise(self) -> bool:

@@ -60,6 +60,11 @@ class Lowering:
         return [p for p in self.parameters.values() if p.kind != p.KEYWORD_ONLY]
 
     @cached_property
+    def _attributes(self) -> set[str]:
+        named = {p.name for p in self.parameters.values() if p.kind == p.KEYWORD_ONLY}
+        return {*named, *self.inputs_read_as_numbers} - {"wanted"}
+
+    @cached_property
     def _variadic(self) -> bool:
         return any(p.kind == p.VAR_POSITIONAL for p in self._inputs)
 
@@ -72,7 +77,7 @@ class Lowering:
         if len(inputs) > len(self._inputs) and not self._variadic:
             yield f"more than {len(self._inputs)} inputs are not supported"
         for name, value in attributes.items():
-            if name not in self.parameters or name == "wanted":
+            if name not in self._attributes:
                 yield f"attribute '{name}' is not supported"
             elif get_origin(hint := self.parameters[name].annotation) is Literal:
                 if value not in get_args(hint):
@@ -93,8 +98,9 @@ class Lowering:
         for i, (p, item) in enumerate(zip(parameters, items, strict=False)):
             if p.annotation is Value and isinstance(item, Value):
                 continue
-            if not node.inputs[i]:
-                arguments[i] = None if p.default is p.empty else p.default
+            if item is None and p.annotation != Item:  # left out here, or by a function's caller
+                require(p.default is not p.empty, f"input {i} is absent, and is not optional")
+                arguments[i] = p.default
             elif p.annotation in _FROM_ARRAY and isinstance(item, Value):
                 static[i] = item
             elif p.annotation != Item and not (p.annotation == list[Value] and type(item) is list):

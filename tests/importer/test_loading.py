@@ -84,6 +84,8 @@ def test_a_download_cut_off_anywhere_is_refused():
         ("a = Relu(y) y = Add(a, x)", "cycle through .*node 'Relu_0'"),
         ("y = Add(x, ghost)", "defines the value 'ghost'"),
         ("y = Relu(x) y = Neg(x)", "'y' is defined twice"),
+        ('y = Concat<axis=0>(x, "", x)', "input 1 is absent"),
+        ('y = Sum(x, "", x)', "input 1 is absent"),
         ("y = Concat(x, x)", "attribute 'axis' is missing"),
         ("y = Concat<axis=3>(x, x)", r"node 'Concat_0' \(Concat\): axis 3 is out of range"),
     ],
@@ -168,6 +170,45 @@ def test_local_functions_nest_and_pass_attributes(device):
         Twice <inner> (a) => (c) { b = local.Leak<slope: float = @inner>(a) c = local.Leak(b) }"""
     model = parse("float[2] x", "y = local.Twice<inner=0.25>(x)", functions=functions)
     check(model, device, expected=[np.float32([-1, 8])], x=np.float32([-8, 8]))
+
+
+CLIP = (
+    '<domain: "local", opset_import: ["": 21]> F (a, low, high) => (b) { b = Clip(a, low, high) }'
+)
+
+
+@pytest.mark.parametrize("arguments", ["x", "x, end", 'x, "", end'])
+def test_a_call_may_leave_out_optional_inputs(device, arguments):
+    check(parse("float[9] x", f"y = local.F({arguments})", functions=CLIP, end=0.1), device)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"), [('"", x', "input 0 is absent"), ("x, x, x, x", "number of inputs")]
+)
+def test_a_call_with_inputs_that_do_not_fit(arguments, cause):
+    with pytest.raises(ModelError, match=cause):
+        Session(
+            parse("float x", f"y = local.F({arguments})", functions=CLIP), device="cpu"
+        ).report()
+
+
+def test_zeros_in_attributes_keep_their_signs(device):
+    functions = """<domain: "local", opset_import: ["": 21]> F () => (a, b) {
+        p = Constant<value_float=0.0>()  n = Constant<value_float=-0.0>()
+        a = Reciprocal(p)  b = Reciprocal(n) }"""
+    body = "a, b = local.F() y = Add(x, a) z = Add(x, b)"
+    check(parse("float[2] x", body, "y z", functions=functions), device)
+
+
+def test_an_attribute_cannot_stand_for_a_tensor():
+    with pytest.raises(UnsupportedError, match="attribute 'bias' is not supported"):
+        Session(parse("float[2] x", "y = com.microsoft.FastGelu<bias=1.0>(x)"), device="cpu")
+
+
+@pytest.mark.parametrize(("opset", "dtype"), [(9, np.float32), (10, np.bool_)])
+def test_the_type_of_an_old_dropout_mask(device, opset, dtype):
+    model, x = parse("float[3] x", "y, m = Dropout(x)", "y m", opset=opset), np.float32([1, 2, 3])
+    check(model, device, expected=[x, np.ones(3, dtype)], x=x)
 
 
 def test_nodes_out_of_order(device):

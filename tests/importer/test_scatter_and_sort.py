@@ -124,3 +124,11 @@ def test_determinant_pivots_and_meets_singular_matrices(device):
     x = RANDOM.standard_normal((3, 6, 6), np.float32)
     x[0, 0, 0], x[1, :, 2] = 0, 0
     check_on(device, "y = Det(x)", x=x)
+
+
+@pytest.mark.parametrize("mode", ["IDF", "TFIDF"])
+def test_ngram_weights_are_in_the_order_of_the_pool(device, mode):
+    body = f"""y = TfIdfVectorizer<mode="{mode}", min_gram_length=1, max_gram_length=1,
+        max_skip_count=0, ngram_counts=[0], ngram_indexes=[3,0,1], pool_int64s=[1,2,3],
+        weights=[1.0,10.0,100.0]>(x)"""
+    check(parse("int64[6] x", body), device, x=np.int64([1, 1, 2, 3, 3, 3]))

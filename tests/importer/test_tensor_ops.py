@@ -69,6 +69,11 @@ def test_cast_rounds_even_inside_a_chain(device, to):
     check(model, device, expected=[x.astype(dtype).astype(np.float32)], tolerance=0, x=x)
 
 
+def test_an_exponent_is_not_rounded_to_a_narrow_base(device):
+    model = parse("float16[2] x, int64[2] n", "y = Pow(x, n)")
+    check(model, device, x=np.float16([-1, -1]), n=np.int64([2049, 2050]))
+
+
 MOVES = {
     "transpose": ("y = Transpose<perm=[2,0,3,1]>(x)", {}),
     "reshape a transpose": ("t = Transpose(x) y = Reshape(t, s)", {"s": [0, -1]}),
@@ -178,6 +183,12 @@ def test_integer_matmul(device):
 def test_resize(device, mode, coordinates):
     body = f'y = Resize<{mode}, coordinate_transformation_mode="{coordinates}">(x, , , sizes)'
     check(parse("float[2,8,7,16] x", body, sizes=[2, 8, 14, 5]), device)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_resize_of_opset_10_shrinks_one_axis_and_grows_another(device, mode):
+    body = f'y = Resize<mode="{mode}">(x, scales)'
+    check(parse("float[1,2,5,6] x", body, opset=10, scales=[1.0, 1.0, 0.6, 1.7]), device)
 
 
 def test_resize_keeps_channels_last_between_convolutions(device):

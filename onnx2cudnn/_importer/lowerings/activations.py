@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Literal
 
+from onnx2cudnn._importer.lowerings.reductions import floating
 from onnx2cudnn._importer.registry import lowers
 from onnx2cudnn._importer.tracer import Tracer
 from onnx2cudnn._ir.constants import scalar
 from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._ir.types import FLOAT64, FLOATS
 
 
 @lowers("Clip", since=11)
@@ -67,7 +67,7 @@ def celu(b: Tracer, x: Value, *, alpha: float = 1.0) -> Value:
 @lowers("Shrink")
 def shrink(b: Tracer, x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
     """ONNX's own function would round the attributes to an integer input's type."""
-    y = b.widen(x) if x.dtype in FLOATS else b.cast(x, FLOAT64)
+    y = floating(b, x)
     above = b.where(b.apply("less", lambd, y), b.sub(y, bias), 0)
     return b.cast(b.where(b.apply("less", y, -lambd), b.add(y, bias), above), x.dtype)
 

@@ -85,7 +85,8 @@ def power(b: Tracer, x: Value, y: Value) -> Value:
         return b.apply("sqrt", x) if exponent > 0 else b.div(1, b.apply("sqrt", x))
     if x.dtype in INTEGERS and y.dtype in FLOATS:
         return b.cast(b.apply("pow", b.cast(x, FLOAT64), b.cast(y, FLOAT64)), x.dtype)
-    return b.apply("pow", x, b.cast(y, x.dtype))
+    base = x if x.dtype == y.dtype else b.widen(x)  # 16 bits would round the exponent
+    return b.cast(b.apply("pow", base, b.cast(y, base.dtype)), x.dtype)
 
 
 @lowers("Mod")

@@ -52,5 +52,6 @@ def tf_idf(
     if mode == "IDF":
         y = b.apply("min", y, 1)
     if weights and mode != "TF":
-        y = b.mul(y, b.constant(weights, FLOAT32))
+        indexes, factors = b.constant(ngram_indexes, INT64), b.constant(weights, FLOAT32)
+        y = b.mul(y, scatter(b, b.full((width,), 0, FLOAT32), indexes, factors, 0))
     return b.reshape(y, (*x.shape[:-1], width))

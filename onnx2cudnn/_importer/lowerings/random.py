@@ -123,7 +123,7 @@ def multinomial(
     return b.squeeze(b.reduce("sum", reached, [2]), 2)
 
 
-@lowers("Dropout")
+@lowers("Dropout", since=10)
 def dropout(
     b: Tracer, x: Value, ratio: float = 0.5, training_mode: int = 0, *, seed: int | None = None
 ) -> tuple[Value, Value]:
@@ -132,3 +132,8 @@ def dropout(
     require(0 <= ratio < 1, f"ratio is {ratio}, and must be at least 0 and below 1")
     kept = b.apply("less_equal", ratio, _uniform(b, x.shape, x.dtype))
     return b.where(kept, b.cast(b.mul(b.widen(x), 1 / (1 - ratio)), x.dtype), 0), kept
+
+
+@lowers("Dropout")
+def dropout_with_float_mask(b: Tracer, x: Value, *, ratio: float = 0.5) -> tuple[Value, Value]:
+    return x, b.full(x.shape, 1, x.dtype)

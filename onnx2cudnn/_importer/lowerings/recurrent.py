@@ -1,4 +1,4 @@
-"""LSTM, GRU and RNN: as one cuDNN layer where it can express them, and otherwise step by step."""
+"""LSTM, GRU and RNN: as one primitive where cuDNN can express them, and otherwise step by step."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from onnx2cudnn._errors import InputError, UnsupportedError
+from onnx2cudnn._importer.lowerings.activations import hard_sigmoid, softsign, thresholded_relu
+from onnx2cudnn._importer.lowerings.indexing import from_start
 from onnx2cudnn._importer.registry import Floats, lowers
 from onnx2cudnn._importer.tracer import Tracer
 from onnx2cudnn._ir import limits, ops
@@ -26,17 +28,17 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], Floats]] = {
     "tanh": (lambda b, x: b.apply("tanh", x), ()),
     "sigmoid": (lambda b, x: b.apply("sigmoid", x), ()),
     "softplus": (lambda b, x: b.apply("softplus", x), ()),
-    "softsign": (lambda b, x: b.div(x, b.add(b.apply("abs", x), 1)), ()),
+    "softsign": (softsign, ()),
     "leakyrelu": (lambda b, x, alpha: b.apply("leaky_relu", x, alpha), (0.01,)),
     "elu": (lambda b, x, alpha: b.apply("elu", x, alpha), (1.0,)),
-    "thresholdedrelu": (lambda b, x, alpha: b.where(b.apply("less", alpha, x), x, 0), (1.0,)),
+    "thresholdedrelu": (lambda b, x, alpha: thresholded_relu(b, x, alpha=alpha), (1.0,)),
     "affine": (lambda b, x, alpha, beta: b.add(b.mul(x, alpha), beta), (1.0, 0.0)),
     "scaledtanh": (
         lambda b, x, alpha, beta: b.mul(b.apply("tanh", b.mul(x, beta)), alpha),
         (1.0, 1.0),
     ),
     "hardsigmoid": (
-        lambda b, x, alpha, beta: b.clamp(b.add(b.mul(x, alpha), beta), 0, 1),
+        lambda b, x, alpha, beta: hard_sigmoid(b, x, alpha=alpha, beta=beta),
         (0.2, 0.5),
     ),
 }
@@ -159,13 +161,9 @@ class _Layer:
     ) -> tuple[Value, ...]:
         """`step` takes the direction, the projected input, R.T, R's bias and the states."""
         b, (steps, _, _), (directions, batch, hidden) = self.b, self.x.shape, self.states[0].shape
-        lengths = self.lengths and b.unsqueeze(b.cast(self.lengths, INT64), 1)
-        if lengths:  # a negative length is moved to where an index, too, is out of range
-            lengths = b.apply(
-                "checked_index",
-                b.where(b.apply("less", lengths, 0), b.sub(lengths, steps + 1), lengths),
-                steps + 1,
-            )
+        lengths = self.lengths
+        if lengths:
+            lengths = from_start(b, b.unsqueeze(b.cast(lengths, INT64), 1), steps + 1)
         limits.check_primitives(directions * steps)
         outputs, finals = [], []
         for d in range(directions):

@@ -16,23 +16,23 @@ from onnx2cudnn._ir.types import FLOAT64, FLOATS, Shape
 def lp_norm(b: Tracer, x: Value, axes: Shape, p: int) -> Value:
     if p == 1:
         return b.reduce("sum", b.apply("abs", x), axes)
-    wide = _floating(b, x)
+    wide = floating(b, x)
     if p == 2:
         return b.cast(b.apply("sqrt", b.reduce("sum", b.mul(wide, wide), axes)), x.dtype)
     total = b.reduce("sum", b.apply("pow", b.apply("abs", wide), p), axes)
     return b.cast(b.apply("pow", total, 1 / p), x.dtype)
 
 
-def _floating(b: Tracer, x: Value) -> Value:
+def floating(b: Tracer, x: Value) -> Value:
     return b.widen(x) if x.dtype in FLOATS else b.cast(x, FLOAT64)
 
 
 def _log_sum(b: Tracer, x: Value, axes: Shape) -> Value:
-    return b.cast(b.apply("log", b.reduce("sum", _floating(b, x), axes)), x.dtype)
+    return b.cast(b.apply("log", b.reduce("sum", floating(b, x), axes)), x.dtype)
 
 
 def _log_sum_exp(b: Tracer, x: Value, axes: Shape) -> Value:
-    wide = _floating(b, x)
+    wide = floating(b, x)
     peak = b.reduce("max", wide, axes)
     shift = b.where(b.apply("less", b.apply("abs", peak), math.inf), peak, 0)
     return b.cast(b.add(_log_sum(b, b.apply("exp", b.sub(wide, shift)), axes), shift), x.dtype)

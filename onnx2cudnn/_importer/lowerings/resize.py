@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
@@ -128,17 +129,12 @@ def resize(
 def upsample(
     b: Tracer, x: Value, scales: Array, *, mode: Literal["nearest", "linear"] = "nearest"
 ) -> Value:
-    """The form that opsets 7 to 10 have, whose nearest neighbour is found by truncating."""
-    factors = np.asarray(scales)
-    rounding: Rounding = "ceil" if factors.max() <= 1 else "floor"
-    return resize(
-        b,
-        x,
-        scales=factors,
-        mode=mode,
-        coordinate_transformation_mode="asymmetric",
-        nearest_mode=rounding,
-    )
+    """The form of opsets 7 to 10. The nearest neighbour is rounded up on an axis that shrinks."""
+    resized = functools.partial(resize, b, mode=mode, coordinate_transformation_mode="asymmetric")
+    if mode == "linear":
+        return resized(x, scales=np.asarray(scales))
+    shrunk = resized(x, scales=np.minimum(scales, 1), nearest_mode="ceil")
+    return resized(shrunk, scales=np.maximum(scales, 1), nearest_mode="floor")
 
 
 def _resized_axes(

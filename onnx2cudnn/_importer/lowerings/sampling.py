@@ -45,7 +45,8 @@ def linear_taps(b: Tracer, at: Value) -> Taps:
     return Taps(positions, b.sub(1, distances))
 
 
-def _cubic_taps(b: Tracer, at: Value, a: float = -0.75) -> Taps:
+def _cubic_taps(b: Tracer, at: Value) -> Taps:
+    a = -0.75
     positions, d = _neighbours(b, at, (-1, 0, 1, 2))
     near = b.add(b.mul(b.mul(b.sub(b.mul(d, a + 2), a + 3), d), d), 1)
     far = b.mul(b.sub(b.mul(b.add(b.mul(b.sub(d, 5), d), 8), d), 4), a)

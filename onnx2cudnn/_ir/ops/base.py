@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from onnx2cudnn._errors import ModelError
 from onnx2cudnn._ir import limits
-from onnx2cudnn._ir.types import Array, DType, TensorType, require, widened
+from onnx2cudnn._ir.types import Array, DType, TensorType, widened
 
 
 @dataclass(frozen=True)
@@ -52,5 +53,5 @@ def common_dtype(*types: TensorType) -> DType:
     dtype = types[0].dtype
     for other in types:
         if other.dtype != dtype:
-            require(False, f"operands must have one element type, not {dtype} and {other.dtype}")
+            raise ModelError(f"operands must have one element type, not {dtype} and {other.dtype}")
     return dtype

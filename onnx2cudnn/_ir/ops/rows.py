@@ -81,7 +81,7 @@ def softmax(x: Array, axes: Shape) -> Any:
 
 @dataclass(frozen=True)
 class Norm(RowOp):
-    """Gives each row unit variance and, if `centred`, zero mean. Scale and bias follow it."""
+    """Gives each row a mean square of 1 and, if `centred`, a mean of 0. Scale and bias follow."""
 
     kind = "norm"
     epsilon: float
