@@ -1,4 +1,4 @@
-"""Runs ONNX models on NVIDIA GPUs as fused cuDNN plans."""
+"""Runs ONNX models on NVIDIA GPUs as fused cuDNN plans and generated kernels."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

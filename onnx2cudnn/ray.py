@@ -48,6 +48,8 @@ class Predictor:
         rows = len(next(iter(batch.values())))
         if self._fixed_rows is None or self._fixed_rows == rows:
             return kept | self._run(inputs, rows)
+        if not rows:
+            raise InputError(f"the batch is empty, and the model takes {self._fixed_rows} rows")
         # The last row fills the last run.
         padded = np.arange(rows + -rows % self._fixed_rows).clip(max=rows - 1)
         runs = [

@@ -119,3 +119,10 @@ def test_help_imports_nothing_heavy():
 main(['run', '--help'], standalone_mode=False)
 print(sorted({'onnx', 'cuda', 'numpy', 'networkx'} & set(sys.modules)))"""
     assert python(code).stdout.endswith("[]\n")
+
+
+def test_outputs_never_replace_the_model(tmp_path):
+    (model := tmp_path / "m.onnx").write_bytes(DIGITS.read_bytes())
+    result = invoke("run", model, "-i", DIGIT, "--device", "cpu", "-o", model)
+    assert result.exit_code == 1 and "is the model itself" in result.stderr
+    assert model.read_bytes() == DIGITS.read_bytes()

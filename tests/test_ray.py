@@ -42,6 +42,11 @@ def test_a_batch_that_does_not_suit(body, batch, message):
         Predictor(parse("float[N,M] x", body), device="cpu")(batch)
 
 
+def test_an_empty_batch_cannot_fill_a_fixed_one():
+    with pytest.raises(InputError, match="the batch is empty"):
+        Predictor(parse("float[4,3] x", "y = Neg(x)"), device="cpu")({"x": np.ones((0, 3))})
+
+
 def test_options_beside_a_session_are_refused():
     with pytest.raises(InputError, match="precision"):
         Predictor(Session(DIGITS, device="cpu"), precision="fp16")

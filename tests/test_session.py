@@ -177,6 +177,11 @@ def test_bad_inputs_say_what_to_do(inputs, message):
         Session(IMAGES, device="cpu").run(inputs)
 
 
+def test_the_suggested_transpose_suits_the_rank():
+    with pytest.raises(InputError, match=r"try x.transpose\(1, 0\)\[None\]"):
+        Session(parse("float[1,4,9] x", "y = Neg(x)"), device="cpu").run({"x": np.zeros((9, 4))})
+
+
 def test_an_index_out_of_range_is_an_error_that_passes(device):
     with Session(
         parse("int64[2] i", "y = Gather(table, i)", table=[5.0, 6.0, 7.0]), device=device

@@ -317,7 +317,9 @@ def test_stored_outputs(device, tmp_path):
     np.save(tmp_path / "wrong.npy", -logits)
     onnx.save_tensor(onnx.numpy_helper.from_array(logits), tmp_path / "out.pb")
     command = "verify", DIGITS, "-i", DIGIT, "--device", device, "-e"
-    for right in (tmp_path / "out.npz", f"logits={tmp_path / 'out.pb'}"):
+    np.save(tmp_path / "run=3.npy", logits)
+    named = (f"logits={tmp_path / name}" for name in ("out.pb", "run=3.npy"))
+    for right in (tmp_path / "out.npz", *named):
         result = invoke(*command, right)
         assert (result.exit_code, result.stderr) == (0, "")
         assert "against stored outputs" in result.stdout and "ok    logits" in result.stdout

@@ -7,10 +7,12 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 import click
 
+from onnx2cudnn._errors import Error
 from onnx2cudnn._options import Precision, Prefer, Tune
 from onnx2cudnn._report.text import printable
 
@@ -126,6 +128,11 @@ def open_session(model: str, **options: Any) -> Iterator[Session]:
     finally:
         if bar.live.is_started:
             bar.stop()
+
+
+def check_spares_model(output: Path | None, model: str, flag: str) -> None:
+    if output and output.exists() and output.samefile(model):
+        raise Error(f"'{output}' is the model itself; give {flag} another file")
 
 
 def gather_inputs(

@@ -8,7 +8,6 @@ import click
 
 from onnx2cudnn._atomic import output_file
 from onnx2cudnn._cli import common
-from onnx2cudnn._errors import Error
 
 
 @click.command()
@@ -33,8 +32,7 @@ def report(
 
     warnings.filterwarnings("ignore", "running on the CPU")  # the report says that it predicts
     with common.open_session(model, **options) as session:
-        if page and page.exists() and page.samefile(model):
-            raise Error(f"'{page}' is the model itself; give --html another file")
+        common.check_spares_model(page, model, "--html")
         resolved = tensors.resolve_shapes(session._model, shapes or session._default_shapes)
         result = session.report(resolved, profile=profile)
     if page:

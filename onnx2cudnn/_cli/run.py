@@ -38,6 +38,7 @@ def run(
     from onnx2cudnn._inputs import flattened
 
     with common.open_session(model, **options) as session:
+        common.check_spares_model(output, model, "-o")
         inputs = common.gather_inputs(session, files, shapes)
         start = time.perf_counter()
         outputs = flattened(session.run(inputs))

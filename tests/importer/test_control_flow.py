@@ -5,7 +5,7 @@ import pytest
 
 from onnx2cudnn import InputError, ModelError, Session
 from tests import offline
-from tests.support import check, parse
+from tests.support import check, parse, random_inputs
 
 HALVING = """y, z = Loop(trips, go, x) <body = g (int64 i, bool c, float[2,3] v)
     => (bool more, float[2,3] next, float[3] row) {
@@ -95,6 +95,14 @@ def test_scan_of_opset_8_takes_a_batch_with_lengths(device):
     body = f"y, z = Scan(lengths, h0, p, q) <num_scan_inputs=2, {SCAN_BODY}>"
     inputs = "int64[2] lengths, float[2,3] h0, float[2,4,3] p, float[2,4,3] q"
     check(parse(inputs, body, "y z", opset=8), device, lengths=np.array([2, 4]))
+
+
+@pytest.mark.parametrize("scanned", ["p, q", "q, p"])
+def test_scan_of_opset_8_refuses_one_scalar_for_each_sample(scanned):
+    body = f'y, z = Scan("", h0, {scanned}) <num_scan_inputs=2, {SCAN_BODY}>'
+    model = parse("float[2,3] h0, float[2] p, float[2,4,3] q", body, "y z", opset=8)
+    with pytest.raises(ModelError, match="a scalar cannot be scanned"):
+        Session(model, device="cpu").run(random_inputs(model))
 
 
 def test_scan_of_nothing_keeps_its_state(device):

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.support import check, parse, primitives
+from onnx2cudnn import UnsupportedError
+from tests.support import check, parse, partitions, primitives
 
 KEPT = np.int32([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]])
 
@@ -85,3 +86,10 @@ def test_multi_head_attention(device, inputs, arguments, outputs):
         mask=KEPT,
     )
     check(model, device)
+
+
+@pytest.mark.parametrize("keys", [2, 5])
+def test_causal_attention_to_another_number_of_keys_is_refused(keys):
+    body = "y = com.microsoft.MultiHeadAttention<num_heads=2, unidirectional=1>(q, k, k)"
+    with pytest.raises(UnsupportedError, match="each query brings a key"):
+        partitions(parse(f"float[2,3,16] q, float[2,{keys},16] k", body))

@@ -18,36 +18,32 @@ def convolutions(body, outputs="y", **constants):
 
 
 @pytest.mark.parametrize(
-    ("body", "outputs", "ops", "reason"),
+    ("body", "ops", "reason"),
     [
         (
             "r = Relu(c) d = Conv(r, v) y = Add(d, c)",
-            "y",
             ["conv", "add"],
             "its result is read by 2 partitions",
         ),
         (
             "r = Relu(c) d = Conv(r, v) e = Conv(d, w) y = Add(e, r)",
-            "y",
             ["conv", "add", "relu"],
             "its result is read by 2 partitions",
         ),
         (
             "r = Relu(c) d = Conv(x, v) e = Add(r, d) y = Conv(e, v)",
-            "y",
             ["conv", "add", "relu", "add"],
             "the conv that follows starts a partition of its own",
         ),
         (
             "s = Tanh(c) m = Mul(c, s) y = Conv(m, v)",
-            "y",
             ["conv", "add", "tanh", "mul"],
             "the conv that follows starts",
         ),
     ],
 )
-def test_where_a_partition_ends_and_why(device, body, outputs, ops, reason):
-    model = convolutions(f"[first] c = Conv(x, w, b) {body}", outputs)
+def test_where_a_partition_ends_and_why(device, body, ops, reason):
+    model = convolutions(f"[first] c = Conv(x, w, b) {body}")
     first = next(
         step for step in partitions(model) if step["kind"] == "conv" and "first" in step["nodes"]
     )

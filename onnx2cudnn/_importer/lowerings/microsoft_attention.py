@@ -113,6 +113,8 @@ def multi_head_attention(
         for x, shift in zip(parts, biases, strict=True)
     )
     require(bool(past_key) == bool(past_value), "past keys and values must come together")
+    if unidirectional and 1 < q.shape[2] != k.shape[2]:
+        raise UnsupportedError("its causal mask is not defined unless each query brings a key")
     if past_key and past_value:
         k, v = b.concat([past_key, k], 2), b.concat([past_value, v], 2)
     return _attend(b, q, k, v, mask, attention_bias, scale, unidirectional, mask_filter_value), k, v

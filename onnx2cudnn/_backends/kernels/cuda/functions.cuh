@@ -1,7 +1,6 @@
 // The pointwise primitives, each named fn_ and its name. They agree with their NumPy meanings.
 
 template <class T> constexpr bool is_float = T(0.5) != T(0) && T(0.5) != T(1);
-template <class T> constexpr bool is_signed = T(-1) < T(0);
 
 #define UNARY(name, result) template <class T> T fn_##name(T x) { return result; }
 #define BINARY(name, result) template <class T> T fn_##name(T x, T y) { return result; }

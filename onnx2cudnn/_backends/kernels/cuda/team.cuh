@@ -20,7 +20,7 @@ void team_combine(T (&values)[N], Combine combine) {
   }
 }
 
-// Combines one thread's own lanes, and leaves the total in the first.
+// Combines one thread's own lanes.
 template <class T, int N, class Combine>
 void lane_combine(const T (&values)[N], T (&total)[1], Combine combine) {
   total[0] = values[0];
