@@ -158,3 +158,8 @@ def test_tails_that_broadcast_in_unusual_ways(device, operand):
     )
     check(model, device, "fp16")
     assert "reliably fuses only" in partitions(model, precision="fp16", prefer="cudnn")[1]["reason"]
+
+
+def test_a_transposed_convolution_shorter_than_its_stride_with_a_tail(device):
+    body = "c = ConvTranspose<pads=[1,1], strides=[2]>(x, w) y = Elu(c)"
+    check(parse("float[24,8,1] x", body, weights="float[8,8,3] w"), device, "fp16")

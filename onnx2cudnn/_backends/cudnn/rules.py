@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import operator
 from collections.abc import Callable
 
 from onnx2cudnn._backends.epilogue import Epilogue, is_vector_along, match_affine, match_epilogue
@@ -133,6 +134,8 @@ def _conv_objection(partition: Partition, options: Options) -> str | None:
             != node.inputs[0].shape[2:]
         ):
             return "cuDNN cannot express this output padding"
+        if partition.tail and any(map(operator.lt, y.shape[2:], window.strides)):
+            return "cuDNN fuses nothing onto a result that is shorter than the stride"
     if precompiled_epilogue(partition).length == len(partition.nodes):
         return None
     # What is left to these three is a generic engine, hundreds of times slower than splitting.
