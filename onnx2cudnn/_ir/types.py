@@ -29,6 +29,8 @@ FLOATS = NARROW_FLOATS | {FLOAT32, FLOAT64}
 INTEGERS = frozenset(np.dtype(f"{sign}{size}") for sign in "iu" for size in (1, 2, 4, 8))
 DTYPES = FLOATS | INTEGERS | {BOOL}
 
+LARGEST_FLOAT16 = 65504
+
 
 class TensorType(NamedTuple):
     dtype: DType

@@ -9,11 +9,9 @@ import math
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, magnitude, scalar
 from onnx2cudnn._ir.graph import Node, Value
-from onnx2cudnn._ir.types import FLOAT16, FLOATS, with_axis, with_rank
+from onnx2cudnn._ir.types import FLOAT16, FLOATS, LARGEST_FLOAT16, with_axis, with_rank
 from onnx2cudnn._passes.matching import either_order, equal_orders
 from onnx2cudnn._passes.rewriter import Rewriter, rule
-
-_LARGEST_FLOAT16 = 65504
 
 
 def _channel_axis(y: Value) -> int | None:
@@ -58,7 +56,7 @@ def _may_overflow(x: Value | None, scale: Value) -> bool:
     if not isinstance(x, Constant) or not isinstance(scale, Constant) or x.dtype != FLOAT16:
         return False
     factor = scale.fact(magnitude)
-    return factor > 1 and x.fact(magnitude) * factor > _LARGEST_FLOAT16
+    return factor > 1 and x.fact(magnitude) * factor > LARGEST_FLOAT16
 
 
 @rule("mul", "div")

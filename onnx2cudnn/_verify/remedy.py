@@ -9,14 +9,13 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.graph import Node, Value
-from onnx2cudnn._ir.types import FLOAT16, FLOAT32, NARROW_FLOATS
+from onnx2cudnn._ir.types import FLOAT16, FLOAT32, LARGEST_FLOAT16, NARROW_FLOATS
 from onnx2cudnn._passes.precision import tensor_core_operands
 from onnx2cudnn._runtime.program import Program
 from onnx2cudnn._verify.shadow import Reading
 
 # Each trial builds and runs the model, so there is a limit to those spent on shortening a set.
 _MOST_PRUNING_TRIALS = 24
-_LARGEST_FLOAT16 = 65504
 
 
 def suspects(readings: Sequence[Reading], names: Collection[str]) -> list[str]:
@@ -28,7 +27,7 @@ def suspects(readings: Sequence[Reading], names: Collection[str]) -> list[str]:
     blame: dict[Value, float] = defaultdict(float)
     for reading in readings:
         y = reading.value
-        if y.layout.dtype == FLOAT16 and reading.peak > _LARGEST_FLOAT16:
+        if y.layout.dtype == FLOAT16 and reading.peak > LARGEST_FLOAT16:
             blame[y] = math.inf
         elif reading.inherited < reading.error < math.inf:
             for x in (y, *reading.step.partition.inputs):
