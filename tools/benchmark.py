@@ -89,6 +89,7 @@ class Row:
         inputs = [*map(peers.halved, self.inputs.values())]
         module = peers.for_pytorch(self.name, module)
         self.weight_megabytes = sum(x.nbytes for x in module.parameters()) / 1e6
+        peers.compile_in_workers()
         compiled = torch.compile(module, mode=mode)
         # PyTorch keeps its choice of cuDNN engines by thread. This thread shares the GPU with
         # other rows, so the engines are chosen again later, when the GPU is quiet.

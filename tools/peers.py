@@ -39,6 +39,19 @@ def for_pytorch(name: str, module: torch.nn.Module) -> torch.nn.Module:
     return module
 
 
+def compile_in_workers() -> None:
+    """Otherwise `max-autotune` compiles its candidates on one core, at about a second each.
+
+    In PyTorch 2.11 the workers use its own ptxas and their parent uses Triton's, so the parent
+    finds none of their results in the cache. And it uses threads until the workers have started.
+    """
+    from torch._inductor.async_compile import AsyncCompile
+    from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
+
+    _set_triton_ptxas_path()
+    AsyncCompile.wait_pool_ready()
+
+
 def autotune_in_turns(turn: AbstractContextManager[object]) -> None:
     """Has PyTorch's compiler time a kernel only while no other process is timing one."""
     from torch._inductor.runtime.benchmarking import benchmarker
