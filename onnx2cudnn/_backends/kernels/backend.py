@@ -51,7 +51,7 @@ def generate(
     if node and isinstance(node.op, ops.Recurrent):
         return lstm.variants(partition, -(-effort.candidates // 2), clusters=architecture >= 90)
     if node and depthwise.accepts(node):
-        tiles = depthwise.tiles(node, specialised)[: effort.candidates]
+        tiles = depthwise.tiles(node, specialised, multiprocessors)[: effort.candidates]
         return [depthwise.generate(partition, specialised, tile) for tile in tiles]
     if node and specialised and architecture >= 80 and (problem := product.problem_of(node)):
         return _products(partition, problem, effort.candidates, architecture, multiprocessors)

@@ -11,19 +11,27 @@ from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.graph import Node
 from onnx2cudnn._ir.layout import Layout
-from onnx2cudnn._ir.types import FLOAT32, compute_dtype, with_rank
+from onnx2cudnn._ir.types import FLOAT32, compute_dtype, round_up, with_rank
 from onnx2cudnn._partition.partition import Partition
 
 _THREADS = 128
 _MOST_TAPS = 81
+_FILLS_THE_GPU = 1 << 20  # results
+_FEWEST_SWEPT_TAPS = 25  # below this, memory sets the pace
+_WIDEST_SWEPT_LINE = 32
+_SHORTEST_STRIP = 7
+_BUSY_THREADS = 224  # on each multiprocessor, in a sweep
+_REGISTERS, _MOST_REGISTERS_A_THREAD = 1 << 16, 255
 
 
 class Tile(NamedTuple):
-    """The results that one thread computes."""
+    """The results that one thread computes: all at once, or a row at a time if it is `swept`."""
 
     rows: int
     columns: int
     channels: int
+    threads: int = _THREADS  # in a block
+    swept: bool = False
 
 
 def accepts(node: Node) -> bool:
@@ -36,7 +44,7 @@ def accepts(node: Node) -> bool:
     )
 
 
-def tiles(node: Node, specialised: bool) -> list[Tile]:
+def tiles(node: Node, specialised: bool, multiprocessors: int) -> list[Tile]:
     """Likeliest first. Larger tiles read less, and smaller ones fill the GPU at small batches."""
     assert isinstance(node.op, ops.Conv)
     y, window = node.output, node.op.window
@@ -69,10 +77,40 @@ def tiles(node: Node, specialised: bool) -> list[Tile]:
         Tile(1, 2, pair),
         Tile(2, 2, half),
     ]
-    ranked = large + small if y.size >= 1 << 20 else small + large
+    if sweeps := _sweeps(node, multiprocessors):
+        large = [*sweeps[:2], square, *large, *sweeps[2:]]
+    ranked = large + small if y.size >= _FILLS_THE_GPU else small + large
     return list(
-        dict.fromkeys(Tile(min(t.rows, height), min(t.columns, width), t.channels) for t in ranked)
+        dict.fromkeys(
+            t._replace(rows=min(t.rows, height), columns=min(t.columns, width)) for t in ranked
+        )
     )
+
+
+def _sweeps(node: Node, multiprocessors: int) -> list[Tile]:
+    """Strips as tall as keeps the GPU busy, since each one's first steps finish nothing."""
+    assert isinstance(node.op, ops.Conv)
+    window = node.op.window
+    if window.rank < 2 or math.prod(window.size) < _FEWEST_SWEPT_TAPS:
+        return []
+    batch, channels, height, width = node.output.shape
+    (down, across), (down_stride, across_stride) = window.size, window.strides
+    sweeps = []
+    for columns in (7, 14, 4) if width % 7 == 0 else (8, 4):
+        line = (columns - 1) * across_stride + across
+        # Weights, unfinished rows, the lines in use and in flight, and addresses.
+        registers = down * across + -(-down // down_stride) * columns + 2 * down_stride * line + 32
+        if columns > width or line > _WIDEST_SWEPT_LINE or registers > _MOST_REGISTERS_A_THREAD:
+            continue
+        abreast = batch * channels * -(-width // columns)
+        wanted = -(-multiprocessors * _BUSY_THREADS // abreast)
+        rows = -(-height // max(1, min(wanted, height // _SHORTEST_STRIP)))
+        # Blocks that start early pile onto the multiprocessors that come free first. So each is
+        # made large enough to fill one, and they share the work evenly.
+        share = -(-abreast * -(-height // rows) // multiprocessors)
+        waves = -(-share // min(1024, _REGISTERS // round_up(registers, 8) // 128 * 128))
+        sweeps.append(Tile(rows, columns, 1, round_up(-(-share // waves), 32), swept=True))
+    return sweeps
 
 
 def generate(partition: Partition, specialised: bool, tile: Tile) -> Generated:
@@ -89,11 +127,11 @@ def generate(partition: Partition, specialised: bool, tile: Tile) -> Generated:
         -(-width // tile.columns),
         y.shape[1] // tile.channels,
     )
-    index = source.thread_index(_THREADS)
+    index = source.thread_index(tile.threads)
     source.line(f"if ({index} >= {size(math.prod(counts))}) return;")
     sample, *origin = source.unravel(index, counts)
     top, left, channel = (
-        source.let(f"{start} * {n}") for start, n in zip(origin, tile, strict=True)
+        source.let(f"{start} * {n}") for start, n in zip(origin, tile[:3], strict=True)
     )
 
     taps = zip(
@@ -109,17 +147,33 @@ def generate(partition: Partition, specialised: bool, tile: Tile) -> Generated:
     )
     image = f"{source.pointer(x)} + {sample} * {size(math.prod(x.shape[1:]))} + {channel}"
     sizes = map(size, (*with_rank(x.shape[2:], 2), x.shape[1]))
-    source.line("float sums[{}][{}][{}];".format(*tile))
     arguments = ", ".join((image, f"{source.pointer(w)} + {channel}", *corner, *sizes))
-    source.line(f"depthwise<{axes}>(sums, {arguments});")
 
-    with source.block(f"EACH(row, {tile.rows}) EACH(column, {tile.columns})"):
+    # Left to the compiler, a bias would be loaded again after every store.
+    per_channel = Lanes(source, [sample, channel, *["0"] * window.rank], 1, tile.channels)
+    for operand in (operand for tail in partition.nodes[1:] for operand in tail.inputs):
+        if isinstance(operand, Weight) and not any(operand.layout.broadcast(y.rank).strides[2:]):
+            per_channel.get(operand)
+
+    def store(result: str) -> None:
         spatial = source.let(f"{top} + row"), source.let(f"{left} + column")
         source.line(
             f"if ({spatial[0]} >= {size(height)} || {spatial[1]} >= {size(width)}) continue;"
         )
         lanes = Lanes(source, [sample, channel, *spatial[-window.rank :]], 1, tile.channels)
-        lanes.known[y] = "sums[row][column]"
+        lanes.known = per_channel.known | {y: lanes.declare("float", result)}
         lanes.store(partition.outputs[0])
+
     label = "depthwise, {}x{}x{} results a thread".format(*tile)
-    return source.finish(label, -(-math.prod(counts) // _THREADS), _THREADS)
+    blocks = -(-math.prod(counts) // tile.threads)
+    if tile.swept:
+        sweep = f"sweep<{axes}, {tile.columns}>({arguments}, {tile.rows}, [&](int row, auto& sums)"
+        with source.block(sweep, "});"), source.block(f"EACH(column, {tile.columns})"):
+            store("sums[column]")
+        label += ", a row at a time"
+        return source.finish(label, blocks, tile.threads, awaits=False, blocks_at_once=1)
+    source.line("float sums[{}][{}][{}];".format(*tile))
+    source.line(f"depthwise<{axes}>(sums, {arguments});")
+    with source.block(f"EACH(row, {tile.rows}) EACH(column, {tile.columns})"):
+        store("sums[row][column][l]")
+    return source.finish(label, blocks, tile.threads)

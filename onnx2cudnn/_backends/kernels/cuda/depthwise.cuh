@@ -37,3 +37,70 @@ void depthwise(float (&sums)[ROWS][COLUMNS][N], const T* x, const T* w, int top,
     }
   }
 }
+
+// The same for one channel and a strip of `rows` x COLUMNS outputs, from the top down, with no dilation.
+// The weights stay in registers, and the loop in the instruction cache. Each step reads STRIDE lines and
+// hands one row to finish(row, sums). This awaits the kernel ahead.
+template <class Down, class Across, int COLUMNS, class T, class Index, class Finish>
+void sweep(const T* x, const T* w, int top, int left, int height, int width, Index channels,
+           int rows, Finish finish) {
+  constexpr int SPAN = Across::span(COLUMNS), STRIDE = Down::STRIDE;
+  constexpr int OLDEST = (Down::SIZE - 1) / STRIDE, PREFETCHED_STEPS = 4;
+  static_assert(SPAN <= 32);
+  float weights[Down::SIZE][Across::SIZE];
+  EACH(dy, Down::SIZE) EACH(dx, Across::SIZE) weights[dy][dx] = w[(dy * Across::SIZE + dx) * channels];
+  u32 columns_inside = 0;
+  EACH(dx, SPAN) columns_inside |= u32(u32(left + dx) < u32(width)) << dx;
+  const int bottom = min(height, top + (rows - 1) * STRIDE + Down::SIZE);
+
+  // Threads whose channels share a 32-byte sector ask for one pixel each.
+  const int own_pixel = left + Across::SIZE / 2 + threadIdx.x % (32 / sizeof(T));
+  auto prefetch_lines = [&](int step) {
+    EACH(dy, STRIDE) {
+      const int y = top + step * STRIDE + dy;
+      if (y >= 0 && y < bottom && u32(own_pixel) < u32(width))
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(x + (Index(y) * width + own_pixel) * channels));
+    }
+  };
+  T fetched[STRIDE][SPAN];
+  auto fetch = [&](int step) {
+    EACH(dy, STRIDE) {
+      const int y = top + step * STRIDE + dy;
+      const T* line = x + (Index(y) * width + left) * channels;
+      u32 inside = y >= 0 && y < bottom ? columns_inside : 0;
+      asm("" : "+r"(inside));  // kept as bits, it sets seven predicates in one instruction
+      EACH(dx, SPAN) {
+        fetched[dy][dx] = {};
+        if (inside >> dx & 1) fetched[dy][dx] = line[dx * channels];
+      }
+    }
+  };
+  float inputs[STRIDE][SPAN];
+  auto widen = [&] { EACH(dy, STRIDE) EACH(dx, SPAN) inputs[dy][dx] = fetched[dy][dx]; };
+
+  // Unfinished rows, by their age in steps. A row's first multiply-add also moves it up a place.
+  float sums[OLDEST + 1][COLUMNS] = {};
+  auto advance = [&](int step, bool adds) {
+    EACH(younger, OLDEST + 1) {
+      const int age = OLDEST - younger;
+      EACH(column, COLUMNS) sums[age][column] = age ? sums[age - 1][column] : 0;
+      EACH(dy, STRIDE) if (adds && age * STRIDE + dy < Down::SIZE) EACH(dx, Across::SIZE) EACH(column, COLUMNS)
+        sums[age][column] += inputs[dy][column * Across::STRIDE + dx] * weights[age * STRIDE + dy][dx];
+    }
+    if (step >= OLDEST) finish(step - OLDEST, sums[OLDEST]);
+  };
+
+  int step = min(max(-top, 0) / STRIDE, OLDEST);  // those before would add only padding
+  asm("" : "+r"(step));  // a loop of known length is unrolled despite the pragma, at up to thrice the time
+  await_predecessor();
+  fetch(step);
+  EACH(later, PREFETCHED_STEPS - 1) prefetch_lines(step + 1 + later);
+  widen();
+  _Pragma("unroll 1") for (; top + step * STRIDE < bottom && step < rows + OLDEST; ++step) {
+    fetch(step + 1);
+    prefetch_lines(step + PREFETCHED_STEPS);
+    advance(step, true);
+    widen();
+  }
+  _Pragma("unroll 1") for (; step < rows + OLDEST; ++step) advance(step, false);
+}
