@@ -127,6 +127,9 @@ class Session:
             executor.saved.bundled = stored.choices
             for shapes in stored.shapes:
                 self.prepare(shapes)
+            if stored.choices and not notes and (count := executor.saved.newly_made):
+                note = f"{count} of the compiled model's plans no longer held, and got tuned again"
+                warnings.warn(f"{note}; save it to keep them", RuntimeWarning, stacklevel=3)
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:

@@ -185,6 +185,9 @@ def test_a_choice_that_no_longer_holds_is_rebuilt(spoil, tmp_path, monkeypatch):
     )
     monkeypatch.setenv("ONNX2CUDNN_CACHE_DIR", str(tmp_path / "empty"))
     builds = []
-    with Session(content, device="cuda", progress=lambda *n: builds.append(n)) as session:
+    with pytest.warns(RuntimeWarning, match="plans no longer held") as caught:
+        session = Session(content, device="cuda", progress=lambda *n: builds.append(n))
+    with session:
         assert_close(session.run(INPUTS)["y"], EXPECTED, 2e-3)
     assert builds
+    assert [warning.filename for warning in caught] == [__file__]

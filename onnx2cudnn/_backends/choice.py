@@ -62,6 +62,7 @@ class SavedChoices:
             f"cuDNN {_library.version()}, cuBLASLt {cublas.version()}, NVRTC {nvrtc_version()}"
         )
         self.bundled: Mapping[str, Any] = {}
+        self.newly_made = 0  # choices that neither had
         self._in_use: WeakValueDictionary[str, Choice] = WeakValueDictionary()
 
     def _key(self, partition: Partition) -> str:
@@ -69,6 +70,7 @@ class SavedChoices:
         return hashlib.sha256(text.encode()).hexdigest()
 
     def store(self, partition: Partition, choice: Choice) -> None:
+        self.newly_made += 1
         self._in_use[key := self._key(partition)] = choice
         _cache.store(key, json.dumps(written(choice)).encode())
 
