@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -59,9 +60,18 @@ def autotune_in_turns(turn: AbstractContextManager[object]) -> None:
     benchmark = benchmarker.benchmark_gpu
 
     def in_turn(launch: Callable[[], object], **options: Any) -> Any:
+        calls = itertools.count()
+
+        # A busy host lets the GPU run dry, and the launch is then timed too, which costs cuBLAS
+        # most. A stall of a millisecond lets the host get ahead. Only the quickest call counts.
+        def stalling() -> None:
+            launch()
+            if next(calls) % 8 == 1:
+                torch.cuda._sleep(2_000_000)
+
         launch()  # which may compile
         with turn:
-            return benchmark(launch, **options)
+            return benchmark(stalling, **options)
 
     benchmarker.benchmark_gpu = in_turn
 
