@@ -29,10 +29,11 @@ thread = threading.Thread(target=wait_for_the_device)
 thread.start()
 sys.setswitchinterval(1e-5)
 try:
-    with onnx2cudnn.Session(model, precision=sys.argv[1], prefer=sys.argv[2], device="cuda") as session:
-        for x, y in zip(images, expected):
-            for _ in range(12):
-                assert abs(session.run({"image": x})["logits"] - y).max() < 0.1
+    while not spoilt:  # the other thread may miss every capture of one session
+        with onnx2cudnn.Session(model, precision=sys.argv[1], prefer=sys.argv[2], device="cuda") as session:
+            for x, y in zip(images, expected):
+                for _ in range(12):
+                    assert abs(session.run({"image": x})["logits"] - y).max() < 0.1
 finally:
     stop.set()
     thread.join()
