@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._errors import InputError
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.types import DTYPES, TensorType
+from onnx2cudnn._runtime.cache_store import Held
+from onnx2cudnn._runtime.carrier import Advance, Carrier
 from onnx2cudnn._runtime.context import Context
 from onnx2cudnn._runtime.control import Walker
 from onnx2cudnn._runtime.devices.base import Tensor
@@ -64,17 +66,25 @@ class Dispatcher:
             self._shortcuts[tuple(types)] = shortcut
         return results
 
-    def run_carrying(
-        self, inputs: Mapping[str, Any], carried: Mapping[str, Any], kept: Collection[str]
-    ) -> dict[str, Any]:
-        """The `kept` outputs stay on the device. The others go where `inputs` are."""
-        feeds = self.accept({**carried, **inputs})
-        on_device = DeviceArray in map(type, tensors_in(feeds[name] for name in inputs))
-        shared = set(map(id, tensors_in(feeds.values())))
-        return {
-            name: self._exchange.hand_over(y, on_device or name in kept, shared)
-            for name, y in self._walk(feeds, to_host=False).items()
-        }
+    def run_carrying(self, carrier: Carrier, inputs: Mapping[str, Any]) -> Advance:
+        """What is carried stays on the device. The other outputs go where `inputs` are."""
+        if type(inputs) is not dict and not isinstance(inputs, Mapping):
+            raise InputError("inputs must map names to arrays")
+        if not self._required >= inputs.keys():
+            _inputs.check_names(self._model, inputs, complete=False)
+        fed = {name: self._datum(self.accepted[name], x) for name, x in inputs.items()}
+        on_device = DeviceArray in map(type, tensors_in(fed.values()))
+        if advance := carrier.resume(fed, not on_device):
+            return advance
+        _inputs.check_names(self._model, {*fed, *carrier.held, *carrier.carrying.axes})
+        absent = (x.name for x in self._model.inputs if x.optional and x.name not in carrier.held)
+        advance = carrier.walk(dict.fromkeys(absent) | fed, not on_device)
+        shared, hand_over = set(map(id, tensors_in(fed.values()))), self._exchange.hand_over
+        for name, x in advance.carried.items():
+            if not isinstance(x, Held):
+                advance.carried[name] = hand_over(x, True, shared)
+        outputs = {name: hand_over(y, on_device, shared) for name, y in advance.outputs.items()}
+        return advance._replace(outputs=outputs)
 
     def _walk(self, feeds: dict[str, Datum], to_host: bool) -> dict[str, Datum]:
         engine, main = self._context.engine, self._model.main
@@ -118,24 +128,25 @@ class Dispatcher:
             others[title] = [buffers[name]]
         return buffers
 
-    def accept(self, inputs: Mapping[str, Any]) -> dict[str, Datum]:
+    def accept(self, inputs: Mapping[str, Any], complete: bool = True) -> dict[str, Datum]:
         if inputs.keys() != self._required:
-            _inputs.check_names(self._model, inputs)
-        feeds: dict[str, Datum] = {}
-        for name, info in self.accepted.items():
-            given = inputs.get(name)
-            if given is None and info.optional:
-                feeds[name] = None
-            elif name not in inputs:
-                continue
-            elif info.kind == "tensor":
-                feeds[name] = tensor = self._tensor(info, given)
-                _inputs.check_shape(info, tensor.shape)
-            elif isinstance(given, list | tuple):
-                feeds[name] = [self._tensor(info, element) for element in given]
-            else:
-                raise InputError(f"input {name!r} is a sequence; give a list of arrays")
-        return feeds
+            _inputs.check_names(self._model, inputs, complete)
+        return {
+            name: self._datum(info, inputs.get(name))
+            for name, info in self.accepted.items()
+            if name in inputs or info.optional
+        }
+
+    def _datum(self, info: TensorInfo, given: Any) -> Datum:
+        if given is None and info.optional:
+            return None
+        if info.kind == "tensor":
+            tensor = self._tensor(info, given)
+            _inputs.check_shape(info, tensor.shape)
+            return tensor
+        if isinstance(given, list | tuple):
+            return [self._tensor(info, element) for element in given]
+        raise InputError(f"input {info.name!r} is a sequence; give a list of arrays")
 
     def _tensor(self, info: TensorInfo, given: Any) -> Tensor:
         tensor = None if type(given) is np.ndarray else self._borrow(info.name, given)

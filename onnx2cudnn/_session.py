@@ -16,6 +16,7 @@ from typing import Any, Literal, ParamSpec, TypeAlias, TypeVar
 
 from onnx2cudnn import _compiled, _inputs, _nan_watch
 from onnx2cudnn._atomic import output_file
+from onnx2cudnn._compile.importer.carrying import Carrying
 from onnx2cudnn._compile.importer.files import ModelSource
 from onnx2cudnn._compile.importer.loader import load_model
 from onnx2cudnn._compile.importer.model import TensorInfo
@@ -28,16 +29,18 @@ from onnx2cudnn._ir.types import FLOAT32, Shape, TensorType
 from onnx2cudnn._options import Precision, Prefer, Stage, Tune
 from onnx2cudnn._report.ir import ir_text
 from onnx2cudnn._report.report import Report
+from onnx2cudnn._runtime.carrier import Carrier
 from onnx2cudnn._runtime.context import Context
 from onnx2cudnn._runtime.devices.cuda import CudaDevice
 from onnx2cudnn._runtime.devices.opening import open_device, started_early
 from onnx2cudnn._runtime.engine import Engine, Purpose
 from onnx2cudnn._runtime.exchange import exchange_for
+from onnx2cudnn._runtime.generations import cover_generations, longest_step
 from onnx2cudnn._runtime.profile import profile_run
 from onnx2cudnn._runtime.ranges import Ranges, cover, greatest, varies
 from onnx2cudnn._runtime.survey import Itinerary, MadeUp, survey
 from onnx2cudnn._specialise.selection import Progress
-from onnx2cudnn._state import State
+from onnx2cudnn._state import State, check_capacity, checked_carrying
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -188,20 +191,27 @@ class Session:
             carry: Input names by output names. The default pairs `present.*` with
                 `past_key_values.*`, and `present_*` with `past_*`.
         """
-        self._check_usable()
-        return State(self._model, self._run_carrying, capacity, carry)
+        check_capacity(capacity)
+        with self._in_use():
+            carrying = checked_carrying(self._model, self._engine.carryings, carry)
+            return State(self, Carrier(self._context, carrying, capacity))
 
     @nvtx.ranged("run")
     @_explaining_memory_errors
-    def _run_carrying(
-        self, inputs: Mapping[str, Any], carried: Mapping[str, Any], kept: Collection[str]
-    ) -> dict[str, Any]:
+    def _run_state(self, carrier: Carrier, inputs: Mapping[str, Any]) -> dict[str, Any]:
         with self._in_use():
-            results = self._context.with_room(self._dispatcher.run_carrying, inputs, carried, kept)
+            advance = self._context.with_room(self._dispatcher.run_carrying, carrier, inputs)
             self._exchange.finish()
             if self._watches_for_nan:
-                self._warn_of_nan({**carried, **inputs}, results)
-        return results
+                self._warn_of_nan(inputs, advance.outputs)
+            carrier.commit(advance)
+        return advance.outputs
+
+    def _close_state(self, carrier: Carrier) -> None:
+        with self._lock:
+            if self._state == "open":
+                with self._device:
+                    carrier.close()
 
     def synchronize(self) -> None:
         """Waits for the runs that were given a stream, and raises any error that they met."""
@@ -215,9 +225,11 @@ class Session:
         A dimension is a size, or a pair of its least and greatest sizes. If the model cannot take
         a range symbolically, a warning says which node is the cause.
         """
-        ranges, pins = self._resolve(shapes), {}
+        ranges, pins = self._resolve_to_prepare(shapes or self._default_shapes), {}
         with self._in_use():
-            if varies(ranges):
+            if varies(ranges) and (decoder := self._decoder):
+                cover_generations(self._context, decoder, ranges, self._made_up)
+            elif varies(ranges):
                 pins = cover(self._context, ranges, self._made_up)
             else:
                 survey(self._context, self._made_up(greatest(ranges)), Purpose.PREPARE)
@@ -324,7 +336,7 @@ class Session:
     def _warn_of_nan(self, inputs: Mapping[str, Any], results: Mapping[str, Any]) -> None:
         if (output := _nan_watch.spoilt_output(self._exchange, results)) is None:
             return
-        feeds = self._dispatcher.accept(inputs)
+        feeds = self._dispatcher.accept(inputs, complete=False)
         finite = _nan_watch.are_finite(self._device, feeds.values())
         self._exchange.finish()
         if finite:
@@ -342,15 +354,33 @@ class Session:
     def _resolve(self, shapes: GivenShapes | None) -> Ranges:
         return _inputs.resolve_ranges(self._model, shapes or self._default_shapes)
 
+    @property
+    def _decoder(self) -> Carrying | None:
+        usual = self._engine.carryings.usual
+        return usual if usual and usual.growing else None
+
+    def _resolve_to_prepare(self, shapes: GivenShapes) -> Ranges:
+        """The ranges for a decoder's state need not name its caches."""
+        decoder = self._decoder
+        if decoder and isinstance(shapes, Mapping) and decoder.growing.keys().isdisjoint(shapes):
+            named = [x for x in self._model.inputs if x in decoder.fed or x.name in shapes]
+            without_caches = dataclasses.replace(self._model, inputs=tuple(named))
+            if varies(ranges := _inputs.resolve_ranges(without_caches, shapes)):
+                return ranges
+        return _inputs.resolve_ranges(self._model, shapes)
+
     def _resolve_stored(self, shapes: GivenShapes) -> Ranges:
         try:
-            return _inputs.resolve_ranges(self._model, shapes)
+            return self._resolve_to_prepare(shapes)
         except InputError as error:
             raise ModelError(f"the compiled model is damaged: {error}") from None
 
     def _inspect(self, ranges: Ranges) -> Itinerary:
         purpose = Purpose.COVER if varies(ranges) else Purpose.INSPECT
-        return survey(self._context, self._made_up(greatest(ranges)), purpose)
+        shapes = greatest(ranges)
+        if varies(ranges) and (decoder := self._decoder):
+            shapes = longest_step(decoder, shapes)
+        return survey(self._context, self._made_up(shapes), purpose)
 
     def _made_up(self, resolved: Mapping[str, Shape]) -> MadeUp:
         types: dict[str, Signature] = {}

@@ -35,6 +35,12 @@ def programs(session):
     return [variant.program for variant in variants(session) if variant.program]
 
 
+def built_programs(session):
+    """With the buckets that no run has come to yet."""
+    buckets = engine_of(session)._specialiser._buckets.values()
+    return {*programs(session), *(built.program for each in buckets for built in each.values())}
+
+
 def steps(session):
     return [step for program in programs(session) for step in program.steps]
 

@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 
 from onnx2cudnn._backends.effort import Effort
 from onnx2cudnn._backends.kernel import Kernel
-from onnx2cudnn._compile.partition.partition import Partition
+from onnx2cudnn._compile.partition.partition import Group, Partition
 from onnx2cudnn._declined import Declined
 from onnx2cudnn._ir.ops import Op
 from onnx2cudnn._options import Options
@@ -63,7 +63,8 @@ class Family:
 
     It is asked only about partitions whose anchor, or else first op, is one of `anchors`. A family
     of generated kernels has `variants`: those worth timing, likeliest first, with distinct labels.
-    Only one that is `sized` is asked about a partition with symbolic sizes.
+    Only one that is `sized` is asked about a partition with symbolic sizes, and only that of its
+    `group` about a group.
     """
 
     name: str
@@ -72,3 +73,4 @@ class Family:
     offer: Callable[[Request], Sequence[Offer] | Declined]
     variants: Callable[[Request], Sequence[Kernel]] | None = None
     sized: bool = False
+    group: Group | None = None

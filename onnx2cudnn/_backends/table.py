@@ -16,6 +16,7 @@ from onnx2cudnn._declined import Declined
 FAMILIES = (cudnn.FUSED, cudnn.SPLIT, cublas.FAMILY, *KERNEL_FAMILIES)
 
 _STATIC = Declined("a library's plan cannot read true sizes from the table")
+_GROUPED = "one launch does the work of several, which counts for most in a step of one token"
 _COMPILING = "cuDNN would take about a second to compile it, and this shape is not being tuned"
 
 
@@ -82,6 +83,10 @@ def _ask_families(request: Request) -> tuple[list[Candidate], dict[str, str]]:
     offered, declined = [], {}
     for family in FAMILIES:
         if not isinstance(leading_op, family.anchors):
+            continue
+        if family.group != partition.group:
+            if family is cudnn.FUSED:
+                declined[family.name] = _GROUPED
             continue
         answer = _STATIC if partition.bucket and not family.sized else family.offer(request)
         if isinstance(answer, Declined):

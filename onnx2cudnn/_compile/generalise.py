@@ -9,12 +9,23 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from onnx2cudnn._compile.importer.carrying import Lengths
 from onnx2cudnn._compile.importer.tables import Table
 from onnx2cudnn._compile.importer.tracer import Restart, Signature
 from onnx2cudnn._compile.pipeline import Entry, Template, compile_segment
 from onnx2cudnn._errors import Error
+from onnx2cudnn._ir.caches import CacheType
 from onnx2cudnn._ir.constants import Constant, ConstantPool
-from onnx2cudnn._ir.dims import LARGEST_SYMBOL, Box, Pin, Scope, Sizes, is_symbolic, symbols_in
+from onnx2cudnn._ir.dims import (
+    LARGEST_SYMBOL,
+    Box,
+    Pin,
+    Scope,
+    Sizes,
+    equal,
+    is_symbolic,
+    symbols_in,
+)
 from onnx2cudnn._ir.types import INT32, INT64, TensorType
 from onnx2cudnn._options import Options
 from onnx2cudnn._target import Target
@@ -45,7 +56,7 @@ def _items(entry: Entry) -> Iterator[tuple[str | int, Signature]]:
 
 
 def _numbers_of(item: Signature) -> Sequence[int] | None:
-    if isinstance(item, TensorType):
+    if isinstance(item, TensorType | CacheType):
         return item.shape
     if isinstance(item, Constant) and item.dtype in (INT64, INT32) and item.size <= _LONGEST_SHAPE:
         return item.array.ravel().tolist()
@@ -60,7 +71,8 @@ def dissect(entry: Entry) -> tuple[Hashable, Numbers]:
         if (own := _numbers_of(item)) is None:
             form.append((owner, item))
         else:
-            form.append((owner, item.type if isinstance(item, Constant) else (item[0], len(own))))  # type: ignore[index]
+            rest = item.type if isinstance(item, Constant) else (item[0], len(own), *item[2:])  # type: ignore[index]
+            form.append((owner, rest))
             form.append(0 in own)  # an empty result pins sizes that others need not
             numbers.update({Number(owner, index): n for index, n in enumerate(own)})
     return tuple(form), numbers
@@ -105,22 +117,43 @@ class Outcome(NamedTuple):
 
 
 def generalise(
-    entry: Entry, names: Mapping[Number, str], pool: ConstantPool, options: Options, target: Target
+    entry: Entry,
+    names: Mapping[Number, str],
+    lengths: Lengths,
+    pool: ConstantPool,
+    options: Options,
+    target: Target,
 ) -> Outcome:
-    """Makes symbols of the numbers in `names`. Those of one name and one value share a symbol."""
+    """Makes symbols of the numbers in `names`. Those of one name and one value share a symbol.
+
+    A decoder has `lengths`. Any size of 1 but its caches' is compiled apart, since one token needs
+    other kernels than several do.
+    """
     _, numbers = dissect(entry)
+    growing = [number for place in lengths.past if (number := Number(*place)) in numbers]
+    least = {number: 2 if growing and number not in growing else 1 for number in names}
     distinct: dict[tuple[str, int], int] = {}
+    # Of two sizes that prove to be related, the earlier stays a symbol.
     symbols = {
-        number: distinct.setdefault((name, numbers[number]), len(distinct))
-        for number, name in names.items()
-        if 1 <= numbers[number] <= LARGEST_SYMBOL
+        number: distinct.setdefault((names[number], numbers[number]), len(distinct))
+        for number in sorted(names, key=lambda number: number not in growing)
+        if least[number] <= numbers[number] <= LARGEST_SYMBOL
     }
     scope = Scope([name for name, _ in distinct], [size for _, size in distinct])
+    scope.coarse = {symbol for number, symbol in symbols.items() if number in growing}
+    for number, symbol in symbols.items():
+        scope.is_at_least_zero(scope.symbols[symbol] - least[number])
 
     def size_of(number: Number) -> int:
         return (
             scope.resolved(scope.symbols[symbols[number]]) if number in symbols else numbers[number]
         )
+
+    # Tied to the cache, a mask's length has no buckets of its own.
+    if growing and lengths.new and (new := Number(*lengths.new)) in numbers:
+        for total in filter(numbers.__contains__, (Number(*place) for place in lengths.total)):
+            if total in symbols:
+                equal(size_of(total), size_of(growing[0]) + size_of(new))
 
     template = None
     while not template and len(scope.solved) < len(scope.symbols):
@@ -156,7 +189,7 @@ def _with_sizes(entry: Entry, size_of: Callable[[Number], int]) -> Entry:
         if (own := _numbers_of(item)) is None:
             return item
         sizes = tuple(size_of(Number(owner, index)) for index in range(len(own)))
-        if isinstance(item, TensorType):
+        if isinstance(item, TensorType | CacheType):
             return item._replace(shape=sizes)
         assert isinstance(item, Constant)
         elements = np.array(sizes, object).reshape(item.shape)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from onnx2cudnn._compile.importer.model import Block
 from onnx2cudnn._compile.importer.tracer import Answers, Segment, Signature, Tracer
+from onnx2cudnn._compile.partition.groups import join_groups
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._compile.partition.partitioner import partition
 from onnx2cudnn._compile.partition.verifier import verify
@@ -53,7 +54,7 @@ def compile_segment(
     if scope:
         scope.cause, scope.position = "the passes", None
     *_, (_, graph) = run_passes(traced, pool, options, target)
-    partitions = partition(graph)
+    partitions = join_groups(graph, partition(graph), options, target)
     verify(graph, partitions)
     return Template(segment, graph, partitions)
 

@@ -194,6 +194,7 @@ class Scope:
         self.cause = ""  # what is being compiled, for a pin to name
         self.position: int | None = None
         self.sealed = False
+        self.coarse: set[int] = set()  # the symbols that take `coarse_rung_of`
         # The table that kernels read their sizes from, which starts with the symbols.
         self.slots = {symbol: slot for slot, symbol in enumerate(self.symbols)}
 
@@ -343,7 +344,11 @@ class Sizes:
 
     @cached_property
     def bucket(self) -> Box:
-        return Box(self.scope, [*map(rung_of, self.values)], is_bucket=True)
+        rungs = [
+            coarse_rung_of(size) if number in self.scope.coarse else rung_of(size)
+            for number, size in enumerate(self.values)
+        ]
+        return Box(self.scope, rungs, is_bucket=True)
 
 
 def rung_of(size: int) -> Interval:
@@ -353,6 +358,12 @@ def rung_of(size: int) -> Interval:
         return power // 2 + 1, power
     middle = power // 4 * 3
     return (power // 2 + 1, middle) if size <= middle else (middle + 1, power)
+
+
+def coarse_rung_of(size: int) -> Interval:
+    """For a cache's length, which climbs the whole ladder in each generation: 1..256, ..512, ..."""
+    power = 1 << (size - 1).bit_length()
+    return (1, 256) if power <= 256 else (power // 2 + 1, power)
 
 
 class Box:

@@ -37,9 +37,8 @@ def graph_text(
     printer = _Printer(notes, origins, _never_stored(graph, [nodes for _, nodes in groups]))
     lines = [f"input {printer.define(x)}: {printer.describe(x)}" for x in graph.inputs]
     for title, nodes in groups:
-        for node in nodes:
-            for x in node.inputs:
-                lines += printer.views_behind(x)
+        for x in (x for node in nodes for x in node.inputs if x.root.node not in nodes):
+            lines += printer.views_behind(x)
         lines += [f"{title}:", *(f"  {printer.line(node)}" for node in nodes)]
     lines += [printer.line(node) for node in graph.nodes if node.output not in printer.names]
     return "\n".join([*lines, f"output {', '.join(map(printer.operand, graph.outputs))}".strip()])
@@ -65,7 +64,7 @@ class _Printer:
         return self.names.setdefault(value, f"%{len(self.names)}")
 
     def views_behind(self, value: Value) -> list[str]:
-        """Views belong to no group, so each stands before the first that reads it."""
+        """A view that belongs to no group stands before the first that reads it."""
         views = []
         while value.node and isinstance(value.op, ops.View) and value not in self.names:
             views.append(value.node)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from typing import TypeVar, TypeVarTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
+from onnx2cudnn._compile.importer.tracer import Incoming
 from onnx2cudnn._device import nvtx
 from onnx2cudnn._device.driver import OutOfMemory
 from onnx2cudnn._runtime.binding import Binding
+from onnx2cudnn._runtime.cache_store import CacheStore
 from onnx2cudnn._runtime.devices.base import Memory
 from onnx2cudnn._runtime.engine import Engine
 from onnx2cudnn._runtime.residents import Resident, captured_inputs
@@ -29,25 +31,43 @@ class Context:
         self._arena: Memory | None = None
         self._bindings: WeakKeyDictionary[LinkedProgram, Binding] = WeakKeyDictionary()
         self._residents: dict[str, Resident] = {}
+        self._stores: WeakSet[CacheStore] = WeakSet()
+        self._spare_store: CacheStore | None = None
 
-    def binding(self, variant: Variant) -> Binding:
+    def binding(self, variant: Variant, store: CacheStore | None = None) -> Binding:
         """It holds until another variant is bound, which may move the arena."""
-        return self._bindings.get(variant.linked) or self._bind(variant)
+        bindings = store.bindings if store and variant.linked.caches else self._bindings
+        if not (binding := bindings.get(variant.linked)):
+            binding = bindings[variant.linked] = self._bind(variant, store)
+        return binding
 
     @nvtx.ranged("upload and bind")
-    def _bind(self, variant: Variant) -> Binding:
+    def _bind(self, variant: Variant, store: CacheStore | None) -> Binding:
         program = variant.linked
         arena = self._arena_of(program.arena_bytes, more_to_come=not variant.effort.specialise)
         bases = [arena + offset for offset in program.offsets]
         bases += self.engine.weights.addresses(program.weights)
+        for position, base, nbytes in program.caches:
+            source = variant.segment.sources[position]
+            assert store and isinstance(source, Incoming)
+            bases[base] = store.address(source.name, nbytes)
         residents = {
             position: self._resident(name, program.inputs[position].nbytes)
             for position, name in captured_inputs(variant.entry, variant.segment).items()
         }
         patience = runs_before_capture(variant.effort)
-        binding = Binding(self.device, program, bases, patience, residents)
-        self._bindings[program] = binding
-        return binding
+        return Binding(self.device, program, bases, patience, residents)
+
+    def open_store(self) -> CacheStore:
+        """The one that was closed last comes with its memory and its CUDA graphs."""
+        store, self._spare_store = self._spare_store or CacheStore(self.device), None
+        self._stores.add(store)
+        return store
+
+    def close_store(self, store: CacheStore | None) -> None:
+        if self._spare_store:
+            self._spare_store.close()
+        self._spare_store = store
 
     def _arena_of(self, nbytes: int, more_to_come: bool) -> int:
         """The address of the arena, grown to `nbytes`."""
@@ -79,6 +99,8 @@ class Context:
         self._bindings.clear()
         for binding in bindings:
             binding.close()
+        for store in self._stores:
+            store.unbind()
 
     def _release_arena(self) -> None:
         self._unbind()
@@ -98,6 +120,7 @@ class Context:
         except OutOfMemory:
             had_arena = self._arena is not None
             self._release_arena()
+            self.close_store(None)
             self.device.trim()
             if not self.engine.weights.release() and not had_arena:
                 raise
@@ -105,6 +128,8 @@ class Context:
 
     def close(self) -> None:
         self._release_arena()
+        for store in self._stores:
+            store.close()
 
 
 def _grown(had: int, needed: int) -> int:

@@ -7,13 +7,23 @@ from typing import Any, cast
 
 from onnx2cudnn._compile.importer.model import Block
 from onnx2cudnn._compile.importer.tables import Table
-from onnx2cudnn._compile.importer.tracer import Answers, Draw, Incoming, Place, Signature, Symbolic
+from onnx2cudnn._compile.importer.tracer import (
+    Answers,
+    CachePlace,
+    Draw,
+    Incoming,
+    Place,
+    Signature,
+    Symbolic,
+)
 from onnx2cudnn._compile.pipeline import Entry
 from onnx2cudnn._errors import ModelError
+from onnx2cudnn._ir.caches import CacheType
 from onnx2cudnn._ir.constants import Constant, ConstantPool
 from onnx2cudnn._ir.dims import Sizes
 from onnx2cudnn._ir.types import Array, TensorType
 from onnx2cudnn._runtime import loops
+from onnx2cudnn._runtime.cache_store import CacheStore, Held
 from onnx2cudnn._runtime.context import Context
 from onnx2cudnn._runtime.devices.base import Tensor
 from onnx2cudnn._runtime.loops import Datum
@@ -30,8 +40,8 @@ def entry_of(
 class Walker:
     """A subclass that watches or changes a walk overrides any public method but `run`."""
 
-    def __init__(self, context: Context) -> None:
-        self.context = context
+    def __init__(self, context: Context, store: CacheStore | None = None) -> None:
+        self.context, self._store = context, store
 
     def run(self, block: Block, live: dict[str, Datum], to_host: bool = False) -> list[Datum]:
         """Runs a block on its inputs and the values that it captures."""
@@ -78,7 +88,20 @@ class Walker:
     def execute(
         self, variant: Variant, inputs: Sequence[Tensor], to_host: bool
     ) -> Sequence[Tensor]:
-        return self.context.binding(variant).run(inputs, to_host, variant.extent)
+        binding, program = self.context.binding(variant, self._store), variant.linked
+        if not self._store:
+            return binding.run(inputs, to_host, variant.extent)
+        fed: list[Any] = list(inputs)
+        for position, _, _ in reversed(program.caches):
+            source = cast(Incoming, variant.segment.sources[position])
+            self._store.take_in(source.name, fed.pop(position))
+        kept = sum(type(place) is CachePlace for place in variant.segment.live.values())
+        to_host = to_host and kept == len(program.appended)
+        results: list[Any] = list(binding.run(fed, to_host, variant.extent))
+        for position, (dtype, shape) in program.appended.items():
+            grown = variant.sizes.shape(shape) if variant.sizes else shape
+            results.insert(position, TensorType(dtype, grown))
+        return results
 
     def read(self, datum: Datum) -> Array:
         """Numbers that a shape, a branch or a loop's length depends on."""
@@ -96,6 +119,8 @@ class Walker:
 def _signature(datum: Datum) -> Signature:
     if datum is None or isinstance(datum, Constant):
         return datum
+    if isinstance(datum, Held):
+        return datum.type
     if isinstance(datum, list):
         return tuple(x if isinstance(x, Constant) else TensorType(x.dtype, x.shape) for x in datum)
     return TensorType(datum.dtype, datum.shape)
@@ -118,6 +143,7 @@ class _Places:
         return place.at(self._sizes)
 
     def tensor(self, place: Place) -> Tensor | Constant:
+        assert not isinstance(place, CachePlace)
         if isinstance(place, int):
             return self.results[place]
         if isinstance(place, Constant):
@@ -129,4 +155,9 @@ class _Places:
     def datum(self, place: Place | list[Place] | None) -> Datum:
         if isinstance(place, list):
             return [*map(self.tensor, place)]
+        if isinstance(place, CachePlace):
+            result = self.results[place.position]
+            type = CacheType(place.dtype, result.shape, result.dtype, place.axis)
+            # Of what grew in place there is only a type.
+            return cast(Datum, Held(type, None if isinstance(result, TensorType) else result))
         return None if place is None else self.tensor(place)

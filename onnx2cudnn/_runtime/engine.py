@@ -11,6 +11,7 @@ from typing import Any
 
 from onnx2cudnn._backends.effort import Effort
 from onnx2cudnn._compile.generalise import Number
+from onnx2cudnn._compile.importer.carrying import Carryings
 from onnx2cudnn._compile.importer.model import Model
 from onnx2cudnn._compile.importer.tracer import Symbolic
 from onnx2cudnn._compile.pipeline import Entry, Template, compile_segment
@@ -59,7 +60,8 @@ class Engine:
         fixed_shapes = all(
             x.shape is not None and all(isinstance(n, int) for n in x.shape) for x in model.inputs
         )
-        self.templates = Templates(model, options, device.target)
+        self.carryings = Carryings(model)
+        self.templates = Templates(model, self.carryings, options, device.target)
         self._specialiser = Specialiser(self.selector, device.target, options)
         self._policy = policy_for(options.tune, fixed_shapes)
         self.variants = VariantCache()
@@ -101,7 +103,8 @@ class Engine:
 
     def _promote(self, key: Key, variant: Variant) -> None:
         """Starts to tune for its exact sizes. If that fails, it is not tried again."""
-        if not variant.was_hot:
+        # A cache passes through each length, in one generation after another.
+        if not variant.was_hot and not (variant.general and variant.general.scope.coarse):
             variant.was_hot = True
             setting = self.model.pool, self.options, self.device.target
             work = _tuned(key[0], *setting, self._specialiser, self._policy.best)

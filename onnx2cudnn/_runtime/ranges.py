@@ -67,11 +67,8 @@ def _corners(general: General, ranges: Ranges) -> Iterator[tuple[Shapes, Shapes]
     for (name, axis), symbol in general.symbols.items():
         if symbol not in scope.solved:
             spans[symbol] = ranges[str(name)][axis]
-    ladders = [list(_rungs(*span)) for span in spans]
-    if (count := math.prod(map(len, ladders))) > MOST_BUCKETS:
-        raise InputError(
-            f"these ranges span {count:,} buckets, and the limit is {MOST_BUCKETS:,}; narrow them"
-        )
+    ladders = [list(rungs(*span)) for span in spans]
+    check_bucket_count(math.prod(map(len, ladders)))
 
     def shapes_at(values: tuple[int, ...]) -> Shapes:
         sizes = Sizes(scope, values)
@@ -91,7 +88,14 @@ def _corners(general: General, ranges: Ranges) -> Iterator[tuple[Shapes, Shapes]
         yield shapes_at(most), shapes_at(least)
 
 
-def _rungs(low: int, high: int) -> Iterator[Interval]:
+def check_bucket_count(count: int) -> None:
+    if count > MOST_BUCKETS:
+        raise InputError(
+            f"these ranges span {count:,} buckets, and the limit is {MOST_BUCKETS:,}; narrow them"
+        )
+
+
+def rungs(low: int, high: int, rung_of: Callable[[int], Interval] = rung_of) -> Iterator[Interval]:
     """From the top down. A size of 0 is compiled apart."""
     while high >= low:
         start = max(rung_of(high)[0], low) if high else 0

@@ -13,6 +13,7 @@ from onnx2cudnn._device.driver import OutOfMemory
 from onnx2cudnn._errors import Error, InputError, ModelError, UnsupportedError
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.types import Array
+from onnx2cudnn._runtime.cache_store import CacheStore
 from onnx2cudnn._runtime.context import Context
 from onnx2cudnn._runtime.control import Walker
 from onnx2cudnn._runtime.devices.base import Tensor
@@ -68,9 +69,13 @@ class Tracker(Walker):
     """A walk that notes its itinerary. An `exact` one meets no symbolic sizes."""
 
     def __init__(
-        self, context: Context, purpose: Purpose = Purpose.INSPECT, exact: bool = False
+        self,
+        context: Context,
+        purpose: Purpose = Purpose.INSPECT,
+        exact: bool = False,
+        store: CacheStore | None = None,
     ) -> None:
-        super().__init__(context)
+        super().__init__(context, store)
         self.itinerary, self._purpose, self._exact = Itinerary(), purpose, exact
 
     def variant(self, entry: Entry, symbolic: Symbolic) -> Variant:

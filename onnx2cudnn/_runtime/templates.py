@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from onnx2cudnn._compile.generalise import General, Number, Numbers, dissect, generalise
+from onnx2cudnn._compile.importer.carrying import Carryings
 from onnx2cudnn._compile.importer.model import Block, Model
 from onnx2cudnn._compile.importer.tracer import Symbolic
 from onnx2cudnn._compile.pipeline import Entry
@@ -45,7 +46,10 @@ class _History:
 class Templates:
     """With tuning off it learns nothing from history, so that neither do results."""
 
-    def __init__(self, model: Model, options: Options, target: Target) -> None:
+    def __init__(
+        self, model: Model, carryings: Carryings, options: Options, target: Target
+    ) -> None:
+        self._carryings = carryings
         self._model, self._options, self._target = model, options, target
         self._learns = options.tune != "off"
         self._histories: OrderedDict[Hashable, _History] = OrderedDict()
@@ -73,7 +77,8 @@ class Templates:
         names |= self._open_dimensions(entry, numbers)
         names |= {Number(name, index): label for name, index, label in symbolic}
         tried = {n: names[n] for n in numbers if n in names and n not in history.given_up}
-        general, pins = generalise(entry, tried, self._model.pool, self._options, self._target)
+        setting = self._model.pool, self._options, self._target
+        general, pins = generalise(entry, tried, self._carryings.lengths(entry.block), *setting)
         pins = {**history.given_up, **pins}
         if not general:
             return Fit(entry, None, None, pins)
@@ -119,7 +124,7 @@ class Templates:
         return self._histories[form], numbers
 
     def _open_dimensions(self, entry: Entry, numbers: Numbers) -> dict[Number, str]:
-        if entry.block is not self._model.main or entry.position:
+        if not (entry.block is self._model.main or entry.block.caches) or entry.position:
             return {}
         declared = {info.name: info.shape for info in (*self._model.inputs, *self._model.defaulted)}
         names = {}

@@ -48,6 +48,8 @@ def _services(
     anchor = partition.anchor
     if not partition.is_symbolic:
         yield Service(partition, partition)
+    elif partition.group:
+        yield _sized(partition, bucket)
     elif anchor and isinstance(anchor.op, ops.Conv | ops.ConvTranspose | ops.MatMul):
         yield from _on_static_plans(partition, bucket)
     elif options.prefer == "cudnn" and (static := at_capacity(partition, bucket)):

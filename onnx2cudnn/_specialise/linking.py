@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from onnx2cudnn._backends.plan import Plan
+from onnx2cudnn._compile.passes.caches import grows_in_place
+from onnx2cudnn._ir.caches import Cache
 from onnx2cudnn._ir.constants import Constant, Weight
 from onnx2cudnn._ir.dims import Dim, Sizes
 from onnx2cudnn._ir.graph import Value
@@ -17,8 +19,8 @@ from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.types import INT64, Array, TensorType
 from onnx2cudnn._specialise.choice import Step
 from onnx2cudnn._specialise.direction import reversed_steps
-from onnx2cudnn._specialise.launch import Launch, Span
-from onnx2cudnn._specialise.memory import Buffer
+from onnx2cudnn._specialise.launch import WHOLE, Launch, Span
+from onnx2cudnn._specialise.memory import Buffer, stored_bytes
 from onnx2cudnn._specialise.program import Program
 from onnx2cudnn._target import Target
 
@@ -57,12 +59,21 @@ class Call(NamedTuple):
         return Launch(self.title, self.plan, reads, writes, workspace, self.backwards, sizes)
 
 
+class CacheUse(NamedTuple):
+    """An input of the graph, by its position, that lies in a state's memory."""
+
+    position: int
+    base: int
+    nbytes: int  # with all that is appended to it
+
+
 @dataclass(frozen=True, eq=False)
 class LinkedProgram:
     """It refers to no graph, whose thousands of objects would slow Python's collector.
 
     Every buffer has a base of its own, so that a caller's tensor can stand in for it. The bases are
-    the arena's `offsets`, and then the `weights`.
+    the arena's `offsets`, and then the `weights`. `inputs` leave out the `caches`, and `outputs`
+    leave out what is `appended` to those.
     """
 
     calls: list[Call]
@@ -74,6 +85,8 @@ class LinkedProgram:
     arena_bytes: int
     size_table: Location | None
     table_sizes: Sequence[int]
+    caches: Sequence[CacheUse]
+    appended: Mapping[int, TensorType]  # by position among the graph's outputs
 
     def stand_ins(self, addresses: Sequence[int]) -> dict[int, int]:
         """The bases that tensors replace, given an address for each input and then each output."""
@@ -110,6 +123,15 @@ def link(program: Program, target: Target) -> LinkedProgram:
     offsets = [memory.offsets[buffer] for buffer in buffers]
     no_workspace = Location(len(offsets), 0, 0, next(_tensor_numbers))
     offsets.append(0)
+    grown = {y.source: y for y in program.outputs if grows_in_place(y)}
+    caches = []
+    for position, x in enumerate(program.inputs):
+        if isinstance(x, Cache):
+            y = grown.get(x, x)
+            buffers[x] = buffers[y] = Location(len(offsets), 0, 0, WHOLE)
+            caches.append(CacheUse(position, len(offsets), stored_bytes(y, program.bucket)))
+            offsets.append(0)
+    returned = [y for y in program.outputs if not grows_in_place(y)]
     weights: dict[tuple[Constant, Layout], Location] = {}
     size_table = buffers[program.size_table] if program.size_table else None
 
@@ -145,12 +167,18 @@ def link(program: Program, target: Target) -> LinkedProgram:
 
     return LinkedProgram(
         calls=[*map(call, program.steps)],
-        inputs=[*map(locate, program.inputs)],
-        outputs=[*map(locate, program.outputs)],
-        output_types=[y.type for y in program.outputs],
+        inputs=[locate(x) for x in program.inputs if not isinstance(x, Cache)],
+        outputs=[*map(locate, returned)],
+        output_types=[*map(_stored_type, returned)],
         offsets=offsets,
         weights=list(weights),
         arena_bytes=memory.arena_bytes,
         size_table=size_table,
         table_sizes=program.table_sizes,
+        caches=caches,
+        appended={i: _stored_type(y) for i, y in enumerate(program.outputs) if grows_in_place(y)},
     )
+
+
+def _stored_type(y: Value) -> TensorType:
+    return TensorType(y.layout.dtype, y.shape)

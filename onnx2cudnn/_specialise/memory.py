@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from onnx2cudnn._compile.passes.caches import is_cache
 from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.dims import Box
 from onnx2cudnn._ir.graph import Value
@@ -55,11 +57,13 @@ def _lifetimes(
     """A value lives from its writer to the last of the readers that follow that in the DAG."""
     last_reads = schedule.last_reads(End.INPUTS)
     lifetimes: dict[Buffer, Lifetime] = {
-        x: Lifetime(stored_bytes(x, bucket), 0, last_reads.get(x, 0)) for x in inputs
+        x: Lifetime(stored_bytes(x, bucket), 0, last_reads.get(x, 0))
+        for x in inputs
+        if not is_cache(x)
     }
     for index, step in enumerate(schedule.steps):
         last_reads = schedule.last_reads(step)
-        for y in step.partition.outputs:
+        for y in itertools.filterfalse(is_cache, step.partition.outputs):
             lifetimes[y] = Lifetime(stored_bytes(y, bucket), index, last_reads.get(y, index))
         if step.plan.workspace_bytes:
             lifetimes[step] = Lifetime(step.plan.workspace_bytes, index, index)
@@ -72,7 +76,7 @@ def _overwritable_operand(step: Step, bucket: Box | None) -> Value | None:
         return None
     inputs = step.partition.inputs
     x = inputs[step.plan.overwritable]
-    if isinstance(x.root, Weight) or x.layout.offset:
+    if isinstance(x.root, Weight) or is_cache(x.root) or x.layout.offset:
         return None
     read_once = [other.root for other in inputs].count(x.root) == 1
     same_size = stored_bytes(x.root, bucket) == stored_bytes(step.partition.outputs[0], bucket)

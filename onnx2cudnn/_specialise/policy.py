@@ -50,3 +50,6 @@ def is_hot(its_runs: Sequence[int]) -> bool:
 def runs_before_capture(effort: Effort) -> int:
     """At least one, as libraries load their kernels when they first launch them."""
     return 1 if effort.specialise else 2
+
+
+RUNS_UNTIL_CAPTURED = runs_before_capture(GENERIC) + 1

@@ -8,6 +8,7 @@ from onnx2cudnn._compile.importer.loader import load_model
 from onnx2cudnn._dispatch import Dispatcher
 from onnx2cudnn._ir.types import FLOAT32, TensorType
 from onnx2cudnn._options import Options
+from onnx2cudnn._runtime.carrier import Carrier
 from onnx2cudnn._runtime.context import Context
 from onnx2cudnn._runtime.control import Walker, entry_of
 from onnx2cudnn._runtime.devices.recording import RecordingDevice
@@ -21,12 +22,17 @@ def _arrays(inputs):
     return {name: np.zeros(x, "f") if isinstance(x, tuple) else x for name, x in inputs.items()}
 
 
+class _Exchange(Exchange):
+    def hand_over(self, result, on_device, shared):
+        return result if on_device else super().hand_over(result, on_device, shared)
+
+
 class Recorder:
     def __init__(self, model, device=None, choices=None, **options):
         self.device = device or RecordingDevice()
         self.engine = Engine(load_model(model), Options(**options), self.device, choices or {})
         self.context = Context(self.engine)
-        self._dispatcher = Dispatcher(self.context, Exchange(self.device))
+        self._dispatcher = Dispatcher(self.context, _Exchange(self.device))
 
     def run(self, **inputs):
         """Takes shapes, for float32 zeros, or arrays. Gives how many events of each kind it took."""
@@ -37,6 +43,15 @@ class Recorder:
     def run_on_device(self, **tensors):
         self.device.events.clear()
         return Walker(self.context).run(self.engine.model.main, tensors)
+
+    def carrier(self):
+        return Carrier(self.context, self.engine.carryings.usual, None)
+
+    def advance(self, carrier, inputs):
+        """One run of a state. Gives how many events of each kind it took."""
+        self.device.events.clear()
+        carrier.commit(self._dispatcher.run_carrying(carrier, inputs))
+        return Counter(event.kind for event in self.device.events)
 
     def events(self, kind):
         return [event.subject for event in self.device.events if event.kind == kind]

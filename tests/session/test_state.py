@@ -40,7 +40,9 @@ def test_tokens_one_at_a_time_on_two_states(decoder):
                 y = state.run({"ids": ids[:, end - 1 : end]})["y"]
                 assert type(y) is np.ndarray
                 assert_close(y, last_row(ids[:, :end]), 1e-5)
-    assert inspection.engine_of(decoder).templates.compiled == 2  # with no past, and with one
+    assert (
+        inspection.engine_of(decoder).templates.compiled == 3
+    )  # a prompt, and a step of each batch
 
 
 @pytest.mark.parametrize(

@@ -212,6 +212,8 @@ def _norm_objection(partition: Partition, exact: bool) -> str | None:
 
 def _attention_objection(partition: Partition, exact: bool) -> str | None:
     q, k, v, *mask = partition.nodes[0].inputs
+    if q.layout.dtype == FLOAT32:
+        return "cuDNN's attention takes only 16-bit floats"
     if len({q, k, v}) < 3:
         return "cuDNN's attention takes three distinct tensors"
     if k.shape[2] == 1:

@@ -112,6 +112,8 @@ class Block:
     declared_outputs: tuple[TensorInfo, ...] = ()
     declared_inputs: tuple[TensorInfo, ...] = ()
     needs: dict[str, Need] = field(default_factory=dict)  # by name; see `mark_needs`
+    # The names that may stand for a state's cache as it is stored, and the input that each feeds.
+    caches: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
     def last_read(self) -> dict[str, int]:

@@ -18,6 +18,7 @@ from onnx2cudnn._compile.importer.tables import Table
 from onnx2cudnn._errors import Error, ModelError, UnsupportedError
 from onnx2cudnn._ir import limits, ops
 from onnx2cudnn._ir.builder import Builder
+from onnx2cudnn._ir.caches import Cache, CacheType
 from onnx2cudnn._ir.constants import Constant, ConstantPool
 from onnx2cudnn._ir.dims import Dim, Scope, is_symbolic, symbols_in
 from onnx2cudnn._ir.graph import Graph, Lineage, Value
@@ -25,7 +26,9 @@ from onnx2cudnn._ir.need import INDEX, OUTPUT, Need
 from onnx2cudnn._ir.types import INT64, Array, DType, Shape, TensorType, require
 
 # All that tracing may know of an item. A list of them, frozen, is a sequence.
-Signature: TypeAlias = TensorType | Constant | Table | tuple[TensorType | Constant, ...] | None
+Signature: TypeAlias = (
+    TensorType | CacheType | Constant | Table | tuple[TensorType | Constant, ...] | None
+)
 # The numbers that a node asked for, by the order in which it asked.
 Answers: TypeAlias = tuple[tuple[int, Constant | Table], ...]
 
@@ -49,8 +52,16 @@ class Draw:
         return np.asarray(self.generator.integers(1 << 64, dtype=np.uint64))
 
 
+class CachePlace(NamedTuple):
+    """An output of the graph that a state keeps, with `axis` outermost."""
+
+    position: int
+    dtype: DType
+    axis: int
+
+
 # Where a tensor is once the segment has run. An int is a position in the graph's outputs.
-Place: TypeAlias = Constant | Table | Incoming | int
+Place: TypeAlias = Constant | Table | Incoming | CachePlace | int
 # The symbolic sizes of live names: each name, an axis of it or an element, and what to call that.
 Symbolic: TypeAlias = tuple[tuple[str, int, str], ...]
 
@@ -224,20 +235,26 @@ class Tracer(Builder):
         if self._symbols:
             self._symbols.cause, self._symbols.position = "an empty result", None
 
-        def place(value: Value) -> Place:
+        def place(value: Value, name: str = "") -> Place:
+            if isinstance(value.op, ops.Keep):
+                position = outputs.setdefault(value, len(outputs))
+                return CachePlace(position, value.dtype, value.op.axis)
+            if isinstance(value, Cache):
+                if block.caches.get(name) != block.caches[incoming[value].name]:
+                    value = self.emit(ops.Copy(), value)
             value = value if value in incoming else self._pinned_if_empty(value)
             if isinstance(value, Constant):
                 return value
             found = incoming.get(value) or self._tables.get(value)
             return found or outputs.setdefault(value, len(outputs))
 
-        def locate(item: Item) -> Place | list[Place] | None:
+        def locate(name: str, item: Item) -> Place | list[Place] | None:
             if isinstance(item, list):
                 return [*map(place, item)]
-            return None if item is None else place(item)
+            return None if item is None else place(item, name)
 
         later = {name: x for name, x in self.scope.items() if block.last_read.get(name, -1) >= end}
-        places = {name: locate(item) for name, item in later.items()}
+        places = {name: locate(name, item) for name, item in later.items()}
         asked = {ordinal: place(value) for ordinal, value in questions.items()}
         graph = Graph((), outputs=list(outputs))
         graph.output_needs = _output_needs(block, places, asked, len(outputs))
@@ -264,7 +281,7 @@ class Tracer(Builder):
 
     def _declare(self, live: Mapping[str, Signature]) -> Iterator[tuple[Value, Incoming]]:
         for name, signature in live.items():
-            if isinstance(signature, TensorType | Constant | Table):
+            if isinstance(signature, TensorType | CacheType | Constant | Table):
                 self.scope[name] = value = self._input(signature)
                 yield value, Incoming(name, None)
             elif signature is None:
@@ -273,9 +290,11 @@ class Tracer(Builder):
                 self.scope[name] = values = [self._input(element) for element in signature]
                 yield from ((value, Incoming(name, i)) for i, value in enumerate(values))
 
-    def _input(self, signature: TensorType | Constant | Table) -> Value:
+    def _input(self, signature: TensorType | CacheType | Constant | Table) -> Value:
         if isinstance(signature, Constant):
             return signature
+        if isinstance(signature, CacheType):
+            return Cache(signature)
         if isinstance(signature, Table):
             if signature not in self._table_values:
                 value = self._table_values[signature] = self._input(signature.type)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal, TypeAlias
 
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, Weight
@@ -13,10 +14,12 @@ from onnx2cudnn._ir.graph import Kept, Node, Value
 from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.types import NARROW_FLOATS, Shape, TensorType
 
+Group: TypeAlias = Literal["append", "matvec"]
+
 
 @dataclass(frozen=True, eq=False)
 class Partition:
-    """At most one anchor op, with pointwise ops around it.
+    """At most one anchor op, with pointwise ops around it, or else a `group` of such.
 
     `outputs` are the values that it stores, and `reason` says why it ends where it does. One
     that has a `bucket` runs as a kernel that reads its symbolic sizes from a table.
@@ -26,15 +29,21 @@ class Partition:
     outputs: tuple[Value, ...]
     reason: str
     bucket: Box | None = None
+    group: Group | None = None
+
+    @cached_property
+    def anchors(self) -> list[Node]:
+        return [n for n in self.nodes if not isinstance(n.op, ops.Elementwise | ops.View)]
 
     @cached_property
     def anchor(self) -> Node | None:
-        return next((n for n in self.nodes if not isinstance(n.op, ops.Elementwise)), None)
+        """That of a group is its last."""
+        return self.anchors[-1] if self.anchors else None
 
     @property
     def kind(self) -> str:
         op = (self.anchor or self.nodes[0]).op
-        return op.name if op.kind == "norm" else op.kind
+        return self.group or (op.name if op.kind == "norm" else op.kind)
 
     @cached_property
     def prologue(self) -> tuple[Node, ...]:
@@ -116,7 +125,9 @@ class Partition:
             )
             for x in values
         )
-        signature = code, memory, tuple(number[y] for y in self.outputs)
+        signature: tuple[Hashable, ...] = code, memory, tuple(number[y] for y in self.outputs)
+        if self.group:
+            signature = *signature, self.group
         if self.bucket:
             return (
                 *signature,
@@ -149,7 +160,8 @@ class Partition:
             new.update(zip(old.outputs, node.outputs, strict=True))
         for x, (_, layout) in stored.items():
             new[x].layout = layout
-        return Partition(tuple(nodes), tuple(new[y] for y in self.outputs), self.reason)
+        outputs = tuple(new[y] for y in self.outputs)
+        return Partition(tuple(nodes), outputs, self.reason, group=self.group)
 
     def split(self, count: int, reason: str) -> tuple[Partition, Partition]:
         """The first `count` nodes, which end for `reason`, and the rest."""

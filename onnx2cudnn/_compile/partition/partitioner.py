@@ -11,9 +11,11 @@ import math
 from collections.abc import Iterable, Sequence
 
 from onnx2cudnn._compile.partition.partition import Partition
+from onnx2cudnn._compile.passes.caches import grows_in_place
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.dims import guess
 from onnx2cudnn._ir.graph import Graph, Node, Value
+from onnx2cudnn._ir.types import Shape
 
 _MOST_NODES = 48
 # A smaller operand is recomputed for every element that it meets, which pays only in small tensors.
@@ -54,11 +56,13 @@ class _Partitioner:
                 self._grow_epilogue(anchor)
         for anchor in anchors:
             if isinstance(anchor.op, ops.Reduce | ops.Softmax | ops.Norm):
-                self._grow_backwards(anchor)
+                self._grow_backwards(anchor, anchor.inputs[0].shape, anchor.inputs)
+            elif grows_in_place(anchor.output):
+                self._grow_backwards(anchor, anchor.inputs[1].shape, anchor.inputs[1:2])
         for node in reversed(nodes):
             if self._is_free(node):
                 self._claim([node], node)
-                self._grow_backwards(node)
+                self._grow_backwards(node, node.output.shape, node.inputs)
         groups = {
             id(group): sorted(group, key=self._position.__getitem__)
             for group in self._group.values()
@@ -100,12 +104,11 @@ class _Partitioner:
                 return
         self._claim(taken, anchor)
 
-    def _grow_backwards(self, owner: Node) -> None:
+    def _grow_backwards(self, owner: Node, shape: Shape, operands: Sequence[Value]) -> None:
         """Takes the pointwise producers that nothing outside needs sooner."""
         group = self._group[owner]
-        shape = owner.inputs[0].shape if isinstance(owner.op, ops.RowOp) else owner.output.shape
         end = max(map(self._position.__getitem__, group))
-        waiting = [-self._position[x.node] for x in owner.inputs if x.node]
+        waiting = [-self._position[x.node] for x in operands if x.node]
         heapq.heapify(waiting)
         while waiting and len(group) < _MOST_NODES:
             node = self._graph.nodes[-heapq.heappop(waiting)]

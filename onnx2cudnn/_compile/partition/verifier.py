@@ -12,12 +12,11 @@ from onnx2cudnn._ir.graph import Graph, Node
 def verify(graph: Graph, partitions: Sequence[Partition]) -> None:
     owner: dict[Node, int] = {}
     for index, partition in enumerate(partitions):
-        anchors = [n for n in partition.nodes if not isinstance(n.op, ops.Elementwise)]
-        _check(len(anchors) <= 1, f"partition {index} has several anchors")
+        _check(partition.group or not partition.anchors[1:], f"partition {index} has two anchors")
         _check(partition.reason, f"partition {index} gives no reason for its boundary")
         for node in partition.nodes:
             _check(owner.setdefault(node, index) == index, "a node is in two partitions")
-    computing = {node for node in graph.nodes if not isinstance(node.op, ops.View)}
+    computing = {n for n in graph.nodes if n in owner or not isinstance(n.op, ops.View)}
     _check(owner.keys() == computing, "the partitions do not cover the graph exactly")
 
     stored = {y for partition in partitions for y in partition.outputs}

@@ -2,13 +2,23 @@
 
 from collections.abc import Iterator
 
-from onnx2cudnn._compile.passes import activations, attention, folding, hoisting, norms, simplify
+from onnx2cudnn._compile.passes import (
+    activations,
+    attention,
+    caches,
+    folding,
+    hoisting,
+    norms,
+    rotary,
+    simplify,
+)
 from onnx2cudnn._compile.passes.halo import add_halos
 from onnx2cudnn._compile.passes.layout import assign_layouts
 from onnx2cudnn._compile.passes.padding import pad_channels
 from onnx2cudnn._compile.passes.precision import choose_precisions
 from onnx2cudnn._compile.passes.projections import merge_projections
 from onnx2cudnn._compile.passes.rewriter import rewrite
+from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import ConstantPool
 from onnx2cudnn._ir.graph import Graph
 from onnx2cudnn._options import Options, Stage
@@ -20,7 +30,9 @@ def run_passes(
 ) -> Iterator[tuple[Stage, Graph]]:
     """Gives an equivalent graph after each stage. In the last, every value has a layout."""
     beyond = graph.output_needs
-    patterns = [*simplify.RULES, *activations.RULES, *norms.RULES]
+    kept = {i for i, y in enumerate(graph.outputs) if isinstance(y.op, ops.Keep)}
+    graph = caches.keep_caches(graph, pool)
+    patterns = [*simplify.RULES, *activations.RULES, *norms.RULES, *rotary.RULES, *caches.RULES]
     graph = rewrite(graph, pool, [*patterns, *attention.rules(options, target)])
     yield "recognise", graph
     graph = rewrite(graph, pool, [*folding.rules(options), *hoisting.RULES])
@@ -31,4 +43,5 @@ def run_passes(
     yield "pad", graph
     graph = add_halos(graph, pool, options)
     yield "halo", graph
-    yield "layout", assign_layouts(graph, options, choose_precisions(graph, options, beyond))
+    precisions = choose_precisions(graph, options, beyond)
+    yield "layout", assign_layouts(graph, options, precisions, kept)

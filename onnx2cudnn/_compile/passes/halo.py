@@ -16,7 +16,7 @@ from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import ConstantPool
 from onnx2cudnn._ir.dims import capacity, is_symbolic
 from onnx2cudnn._ir.graph import Graph, Node, Value
-from onnx2cudnn._ir.types import FLOAT32, FLOATS, with_rank
+from onnx2cudnn._ir.types import FLOAT32, FLOATS, with_axis, with_rank
 from onnx2cudnn._options import Options
 
 
@@ -46,6 +46,8 @@ class _Haloes:
             large = self._matmul(*inputs)
         elif isinstance(op, ops.Attention) and self._on_cudnn:
             large = self._attention(op, *inputs)
+        elif isinstance(op, ops.Attention):
+            return self._with_spans(op, *inputs)
         if not large or large.shape == y.shape:
             return large
         self._at_capacity[y] = large
@@ -90,7 +92,24 @@ class _Haloes:
         if not mask and is_symbolic([keys]) and not (op.causal and queries == keys):
             mask = self.b.full((1, 1, 1, keys), 0, FLOAT32)
         masks = [self._padded(mask, (2, 3), op.HIDDEN)] if mask else []
-        return self.b.emit(op, *(self._padded(x, [2]) for x in (q, k, v)), *masks)
+        return self.b.emit(op, self._padded(q, [2]), *map(self._with_spare_rows, (k, v)), *masks)
+
+    def _with_spare_rows(self, x: Value) -> Value:
+        """A state's cache needs no copy: the rows after its end are there, and finite."""
+        if x.op != ops.Append(2, x.shape[2], in_place=True) or is_symbolic(
+            with_axis(x.shape, 2, 0)
+        ):
+            return self._padded(x, [2])
+        return self.b.emit(
+            ops.Slice((0,) * 4, (1,) * 4, with_axis(x.shape, 2, capacity(x.shape[2]))), x
+        )
+
+    def _with_spans(self, op: ops.Attention, *inputs: Value) -> Value | None:
+        """A mask that is no constant may still be causal, which only its numbers can show."""
+        mask = inputs[3] if len(inputs) == 4 else None
+        if not mask or not is_symbolic(mask.shape[2:3]) or not is_symbolic(mask.shape[3:]):
+            return None
+        return self.b.emit(op, *inputs, self.b.emit(ops.KeySpans(), mask))
 
     def _pointwise(self, node: Node, inputs: list[Value]) -> Value | None:
         y = node.output

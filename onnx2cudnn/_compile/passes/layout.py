@@ -7,9 +7,12 @@ then flow forwards: views take no time, and pointwise ops keep their operand's o
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 
+from onnx2cudnn._compile.passes.caches import grows_in_place, is_cache
 from onnx2cudnn._compile.passes.precision import Precisions, narrow_dtype, tensor_core_operands
 from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.caches import Cache, outermost
 from onnx2cudnn._ir.constants import Constant, Weight
 from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.graph import Graph, Node, Value
@@ -20,8 +23,11 @@ from onnx2cudnn._options import Options
 _HEADS_INSIDE_TOKENS = (0, 2, 1, 3)
 
 
-def assign_layouts(graph: Graph, options: Options, precisions: Precisions) -> Graph:
-    return _Assigner(graph, options, precisions).run()
+def assign_layouts(
+    graph: Graph, options: Options, precisions: Precisions, kept: Collection[int]
+) -> Graph:
+    """Outputs are row-major, but for those at the positions that a state has `kept`."""
+    return _Assigner(graph, options, precisions).run(kept)
 
 
 def _row_major(value: Value) -> Shape:
@@ -77,7 +83,9 @@ def _wishes(graph: Graph) -> dict[Value, Shape]:
         y, op = node.output, node.op
         if y in outputs:
             wishes.setdefault(y, _row_major(y))
-        if operands := tensor_core_operands(node):
+        if isinstance(op, ops.Keep):
+            wishes[y.source] = outermost(op.axis, y.rank)
+        elif operands := tensor_core_operands(node):
             wishes.update((x, _wanted_order(node, x)) for x in operands)
         elif (order := wishes.get(y)) is None:
             continue
@@ -103,17 +111,36 @@ class _Assigner:
         self._copies: dict[tuple[Value, Layout], Value] = {}
         self._epilogues: set[Value] = set()  # new values that a tensor core op could write itself
 
-    def run(self) -> Graph:
+    def run(self, kept: Collection[int]) -> Graph:
         graph = self._graph
         for x in graph.inputs:
-            self._new[x] = Value(x.type)
-            self._new[x].layout = Layout.dense(x.dtype, x.shape)
+            self._new[x] = x
+            if not isinstance(x, Cache):
+                self._new[x] = Value(x.type)
+                self._new[x].layout = Layout.dense(x.dtype, x.shape)
         for node in graph.nodes:
-            self._new.update(zip(node.outputs, self._place(node).outputs, strict=True))
-        outputs = [self._dense(x, x.dtype, _row_major(x)) for x in graph.outputs]
+            if isinstance(node.op, ops.Keep):
+                self._new[node.output] = self._kept_form(node.output, node.op.axis)
+            else:
+                self._new.update(zip(node.outputs, self._place(node).outputs, strict=True))
+        outputs = [
+            self._new[y] if position in kept else self._returned(y)
+            for position, y in enumerate(graph.outputs)
+        ]
         return Graph([self._new[x] for x in graph.inputs], outputs)
 
+    def _kept_form(self, y: Value, axis: int) -> Value:
+        """What has been rounded already gains nothing from a wider cache."""
+        x = y.source
+        storage = min(self._storage(y), self._new[x].layout.dtype, key=lambda dtype: dtype.itemsize)
+        return self._dense(x, storage, outermost(axis, y.rank), fresh=is_cache(x.root))
+
+    def _returned(self, y: Value) -> Value:
+        return self._dense(y, y.dtype, _row_major(y), fresh=is_cache(y.root))
+
     def _storage(self, value: Value) -> DType:
+        if grows_in_place(value):
+            return value.source.layout.dtype
         return self._narrow_dtype if self._narrow_dtype and value in self._narrow else value.dtype
 
     def _dense(self, old: Value, dtype: DType, order: Shape, fresh: bool = False) -> Value:
@@ -176,7 +203,7 @@ class _Assigner:
         return self._dense(old, dtype, _wanted_order(node, old), fresh=True)
 
     def _operand(self, node: Node, x: Value) -> Value:
-        if isinstance(node.op, ops.Attention):  # its mask is read from memory, with keys adjacent
+        if isinstance(node.op, ops.Attention | ops.KeySpans):  # a mask is read with keys adjacent
             mask = self._new.get(x)
             if mask and (mask.layout.strides[-1] == 1 or mask.shape[-1] == 1):
                 return mask
@@ -199,7 +226,9 @@ class _Assigner:
             return channels_last(y.rank)
         if isinstance(op, ops.Attention):
             return _HEADS_INSIDE_TOKENS
-        if tensor_core_operands(node):
+        if isinstance(op, ops.Append) and op.in_place:
+            return outermost(op.axis, y.rank)
+        if tensor_core_operands(node) or isinstance(op, ops.KeySpans):
             return _row_major(y)
         variables = [x for x in inputs if not isinstance(x, Constant | Weight)]
         if isinstance(op, ops.Elementwise):

@@ -65,7 +65,7 @@ def resolve_kept_nodes(options: Options, main: Block) -> Options:
 
 
 def tensor_core_operands(node: Node) -> Sequence[Value]:
-    """All operands but attention's mask."""
+    """All operands but attention's mask and its spans."""
     if not isinstance(node.op, TENSOR_CORE_OPS):
         return ()
     return node.inputs[:3] if isinstance(node.op, ops.Attention) else node.inputs

@@ -1,6 +1,7 @@
 """The primitives. Each has a type rule and a meaning in NumPy."""
 
 from onnx2cudnn._ir.ops.base import Op
+from onnx2cudnn._ir.ops.caches import Append, Keep
 from onnx2cudnn._ir.ops.movement import (
     BitCast,
     Concat,
@@ -12,13 +13,14 @@ from onnx2cudnn._ir.ops.movement import (
 )
 from onnx2cudnn._ir.ops.ordering import ArgSort, Cumulative, Suppress
 from onnx2cudnn._ir.ops.pointwise import Cast, Copy, Elementwise, Pointwise
-from onnx2cudnn._ir.ops.products import Attention, MatMul
+from onnx2cudnn._ir.ops.products import Attention, KeySpans, MatMul
 from onnx2cudnn._ir.ops.recurrent import Recurrent
 from onnx2cudnn._ir.ops.rows import Norm, NormWithStatistics, Reduce, RowOp, Softmax
 from onnx2cudnn._ir.ops.views import Expand, Reshape, Slice, Transpose, View
 from onnx2cudnn._ir.ops.windows import Conv, ConvTranspose, Pool, Window
 
 __all__ = [
+    "Append",
     "ArgSort",
     "Attention",
     "BitCast",
@@ -33,6 +35,8 @@ __all__ = [
     "Gather",
     "GatherElements",
     "Interpolate",
+    "Keep",
+    "KeySpans",
     "MatMul",
     "Norm",
     "NormWithStatistics",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,6 +33,9 @@ class Reshape(View):
     @property
     def sizes(self) -> Shape:
         return self.shape
+
+    def with_sizes(self, change: Callable[[int], int]) -> Op:
+        return Reshape(tuple(map(change, self.shape)))
 
     def infer(self, x: TensorType) -> TensorType:
         if any(n < 0 for n in self.shape) or not equal(math.prod(self.shape), x.size):

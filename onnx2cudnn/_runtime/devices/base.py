@@ -62,6 +62,9 @@ class Device(Protocol):
 
     def write(self, span: Span, tensor: Tensor) -> None: ...
 
+    def clear(self, span: Span) -> None:
+        """Fills it with zeros."""
+
     def read(self, transfers: Sequence[tuple[Span, Tensor]]) -> None:
         """Fills row-major tensors, all on the host or all on the device. For the host it waits."""
 

@@ -98,6 +98,9 @@ class CudaDevice:
     def write(self, span: Span, tensor: Tensor) -> None:
         self.copy_in(span.address, tensor)
 
+    def clear(self, span: Span) -> None:
+        memory.fill(self.stream, span.start, 0, span.nbytes)
+
     def read(self, transfers: Sequence[tuple[Span, Tensor]]) -> None:
         downloads = []
         for span, tensor in transfers:

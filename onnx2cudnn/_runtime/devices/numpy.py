@@ -89,6 +89,10 @@ class NumpyDevice:
         self._row_major(span, tensor)[...] = tensor
         self._spoil_slack(span, np.asarray(tensor).nbytes)
 
+    def clear(self, span: Span) -> None:
+        content, start = self._memory.find(span.start, span.nbytes)
+        content[start : start + span.nbytes] = 0
+
     def read(self, transfers: Sequence[tuple[Span, Tensor]]) -> None:
         for span, tensor in transfers:
             np.asarray(tensor)[...] = self._row_major(span, tensor)

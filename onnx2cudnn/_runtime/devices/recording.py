@@ -108,6 +108,9 @@ class RecordingDevice:
         contents, start = self._memory.find(span.start, span.nbytes)
         if span.nbytes:
             end, tensor = start + span.nbytes, span.tensor if contents.is_arena else WHOLE
+            within = (w for w in contents.writes if w.start <= start and end <= w.end)
+            if tensor == WHOLE and any(w.tensor == WHOLE for w in within):
+                return
             contents.writes = [w for w in contents.writes if w.end <= start or end <= w.start]
             contents.writes.append(_Write(start, end, tensor, writer))
 
@@ -148,6 +151,9 @@ class RecordingDevice:
         self._check_tensor(tensor)
         self._record_write(span, "an input's copy")
         self.copied_bytes += TensorType(tensor.dtype, tensor.shape).nbytes
+
+    def clear(self, span: Span) -> None:
+        self._record_write(span, "clearing")
 
     def read(self, transfers: Sequence[tuple[Span, Tensor]]) -> None:
         """The host gets zeros."""

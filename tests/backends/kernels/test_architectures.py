@@ -1,10 +1,12 @@
 """Every variant that tuning could try, compiled for each generation of GPU and held to its limits."""
 
+import dataclasses
 import functools
 import io
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from elftools.elf.elffile import ELFFile
 
@@ -18,8 +20,12 @@ from onnx2cudnn._compile.pipeline import compile_segment
 from onnx2cudnn._device.nvrtc import compile_cubin
 from onnx2cudnn._options import Options
 from onnx2cudnn._runtime.control import entry_of
+from onnx2cudnn._runtime.devices.recording import RecordingDevice
 from onnx2cudnn._target import H100, Target
+from tests.backends.kernels.test_decoding import step
 from tests.backends.kernels.test_tensor_cores import OTHERS, attention, conv, matmul
+from tests.decoders import LLAMAS, feeds
+from tests.runtime.recording import Recorder
 from tests.support import parse, random_inputs
 
 # Shared memory is from the CUDA programming guide's table of compute capabilities.
@@ -33,6 +39,7 @@ TARGETS = [
     Target("RTX 5090", 120, 170, 99 << 10, 96 << 20),
 ]
 MOST_STATIC_BYTES, REGISTERS_IN_A_BLOCK = 48 << 10, 65536
+DECODING = "matvec", "decode_attention", "key_spans"
 OPTIONS = Options(precision="fp16")
 
 
@@ -50,6 +57,13 @@ MODELS = {
     "gemm_mma": [conv("1,512,7,7", "512,512,3,3", "pads=[1,1,1,1]"), matmul("1,8", 2048, 1000)],
     "short_attention": [attention("2,3,256,64", "2,3,256,64")],
     "attention": [attention("2,4,300,256", "2,4,300,256", "is_causal=1"), OTHERS["masked"]],
+    "matvec": [step(8, 4096, 512), step(1, 64, 8192, "float")],
+    "decode_attention": [
+        attention("1,4,1,256", "1,4,4096,256"),
+        attention("64,32,1,128", "64,8,300,128"),
+    ],
+    "append": [LLAMAS["builder"]],
+    "key_spans": [LLAMAS["plain"]],
     "lstm": [OTHERS["lstm"]],
     "rows": [
         rows("y = InstanceNormalization(c, s, b)", ", float16[64] s, float16[64] b"),
@@ -70,9 +84,20 @@ MODELS = {
 
 
 def partitions_for(model, target):
+    if model in LLAMAS.values():
+        return partitions_of_a_generation(model, target)
     loaded = load_model(model)
     entry = entry_of(loaded.main, random_inputs(model))
     return compile_segment(entry, loaded.pool, OPTIONS, target).partitions
+
+
+def partitions_of_a_generation(model, target):
+    recorder = Recorder(model, RecordingDevice(target), precision="fp16", tune="off")
+    carrier = recorder.carrier()
+    for seen, count in ((0, 5), (5, 1)):
+        recorder.advance(carrier, feeds(model, np.ones((1, count), np.int64), seen))
+    steps = [(x.program.bucket, step) for x in recorder.engine.variants for step in x.program.steps]
+    return [dataclasses.replace(step.partition, bucket=bucket) for bucket, step in steps]
 
 
 @functools.cache
@@ -80,7 +105,7 @@ def kernels_of(family, target):
     found = []
     for model, effort in itertools.product(MODELS[family.name], (EFFORTS["full"], GENERIC)):
         for partition in partitions_for(model, target):
-            request = Request(partition, target, OPTIONS, effort)
+            request = Request(partition, target, OPTIONS, GENERIC if partition.bucket else effort)
             if any(candidate.family is family for candidate in rank(request).candidates):
                 found += family.variants(request)
                 if partition.kind == "attention" and len(partition.inputs) == 4:
@@ -102,7 +127,7 @@ def resources(kernel, target):
 def test_every_variant_compiles_and_fits(family, target):
     kernels = kernels_of(family, target)
     needs_hopper = family.name in ("gemm_wgmma", "short_attention")
-    needs_ampere = family.name in ("stem", "gemm_mma", "attention", "lstm")
+    needs_ampere = family.name in ("stem", "gemm_mma", "attention", "lstm", *DECODING)
     offered = target.has_wgmma if needs_hopper else target.has_async_mma or not needs_ampere
     assert bool(kernels) == offered
     with ThreadPoolExecutor(2) as threads:

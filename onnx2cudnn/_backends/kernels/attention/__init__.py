@@ -8,6 +8,7 @@ from onnx2cudnn._backends.kernels import short_attention
 from onnx2cudnn._backends.kernels.attention.generator import empty_row_filler, generate, warp_counts
 from onnx2cudnn._declined import Declined
 from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.types import NARROW_FLOATS
 
 __all__ = ["FAMILY", "empty_row_filler"]
 
@@ -15,6 +16,8 @@ __all__ = ["FAMILY", "empty_row_filler"]
 def offer(request: Request) -> list[Offer] | Declined:
     if not request.target.has_async_mma:
         return Declined(f"needs Ampere or newer, and this is {request.target}")
+    if request.partition.outputs[0].layout.dtype not in NARROW_FLOATS:
+        return Declined("it multiplies only 16-bit floats")
     if isinstance(short_attention.offer(request), Declined):
         return [Offer(Standing.RIVAL)]
     return [Offer(Standing.RESERVE)]

@@ -54,10 +54,24 @@ void online_softmax(float (&scores)[KEY_OCTETS][4], float (&sums)[VALUE_OCTETS][
   }
 }
 
-template <int KEY_WIDTH, int VALUE_WIDTH, int WARPS, bool CAUSAL, bool MASKED, EmptyRows EMPTY,
+enum class Mask { none, dense, with_spans };
+
+// For COUNT rows from `first` on: the leading keys that none of them masks, and those that any sees.
+template <int COUNT>
+int2 common_span(Heads<const int> spans, int batch, int head, int first, int queries) {
+  int plain = 0x7fffffff, end = 0;
+  for (int row = threadIdx.x % 32; row < COUNT; row += 32) {
+    const int* span = spans.at(batch, head, min(first + row, queries - 1));
+    plain = min(plain, span[0]), end = max(end, span[1]);
+  }
+  return {__reduce_min_sync(~0u, plain), __reduce_max_sync(~0u, end)};
+}
+
+template <int KEY_WIDTH, int VALUE_WIDTH, int WARPS, bool CAUSAL, Mask MASK, EmptyRows EMPTY,
           class T>
 void attend(Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<const float> mask,
-            Heads<T> out, int heads, int heads_per_key, int queries, int keys, float scale) {
+            Heads<const int> spans, Heads<T> out, int heads, int heads_per_key, int queries, int keys,
+            float scale) {
   constexpr int KEY_STEPS = ceil_div(KEY_WIDTH, 16), VALUE_STEPS = ceil_div(VALUE_WIDTH, 16);
   constexpr int TILE = KEY_STEPS + VALUE_STEPS <= 8 ? 64 : KEY_STEPS + VALUE_STEPS <= 16 ? 32 : 16;
   constexpr int ROWS = WARPS * 16, THREADS = WARPS * 32;
@@ -67,8 +81,10 @@ void attend(Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<const fl
 
   int blocks = (queries + ROWS - 1) / ROWS, lane = threadIdx.x % 32, pair = lane % 4 * 2;
   int head = blockIdx.x / blocks % heads, batch = blockIdx.x / blocks / heads;
-  int block_start = blockIdx.x % blocks * ROWS, warp_start = block_start + threadIdx.x / 32 * 16;
-  int end = CAUSAL ? min(keys, block_start + ROWS) : keys;
+  // Later rows see more keys, so their blocks start first.
+  int block = CAUSAL || MASK == Mask::with_spans ? blocks - 1 - blockIdx.x % blocks : blockIdx.x % blocks;
+  int block_start = block * ROWS, warp_start = block_start + threadIdx.x / 32 * 16;
+  int end = CAUSAL ? min(keys, block_start + ROWS) : keys, unmasked = 0;
 
   auto fetch_keys_and_values = [&](int start) {
     int stage = start / TILE % 2, key_head = head / heads_per_key;
@@ -79,6 +95,10 @@ void attend(Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<const fl
     commit_copies();
   };
   fetch_keys_and_values(0);
+  if constexpr (MASK == Mask::with_spans) {
+    unmasked = common_span<16>(spans, batch, head, warp_start, queries).x;
+    end = common_span<ROWS>(spans, batch, head, block_start, queries).y;
+  }
 
   // The queries stay in registers.
   int rows[2];
@@ -100,14 +120,15 @@ void attend(Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<const fl
     score_tile(scores, query, key_tiles, stage, start, end, lane);
 
     bool ragged = CAUSAL || start + TILE > keys;
+    bool masked = MASK == Mask::dense || (MASK == Mask::with_spans && start + TILE > unmasked);
     EACH(half, 2) {
       // Scale and mask.
-      const float* mask_row = MASKED ? mask.at(batch, head, rows[half]) : nullptr;
+      const float* mask_row = masked ? mask.at(batch, head, rows[half]) : nullptr;
       float highest = peak[half];
       EACH(octet, TILE / 8) EACH(i, 2) {
         int key = start + octet * 8 + pair + i;
         float& score = scores[octet][half * 2 + i];
-        score = score * scale + (MASKED ? mask_row[ragged ? min(key, keys - 1) : key] : 0.f);
+        score = score * scale + (masked ? mask_row[ragged ? min(key, keys - 1) : key] : 0.f);
         if (ragged && (key >= keys || (CAUSAL && key > rows[half]))) score = -INF;
         highest = fmaxf(highest, score);
       }

@@ -34,12 +34,13 @@ def generate(partition: Partition, specialised: bool, warps: int) -> Kernel:
         v.shape[3],
         warps,
         int(op.causal),
-        len(mask),
+        f"Mask::{('none', 'dense', 'with_spans')[len(mask)]}",
         f"EmptyRows::{op.empty_rows or 'impossible'}",
     )
     arguments = [
         *(heads_of(source, x) for x in (q, k, v)),
-        heads_of(source, mask[0]) if mask else "{}",
+        *(heads_of(source, x) for x in mask),
+        *["{}"] * (2 - len(mask)),
         heads_of(source, node.output),
         *map(source.size, (heads, heads // k.shape[1], queries, k.shape[2])),
         source.number(op.scale, FLOAT32),

@@ -11,6 +11,7 @@ from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.dims import known_factor
 from onnx2cudnn._ir.graph import Value
+from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.types import FLOATS, INTEGERS, Shape
 
 
@@ -104,17 +105,19 @@ class Lanes:
         if isinstance(value, Constant):
             return self.declare(register_type(value), self.source.number(value.array, value.dtype))
         name = self.declare(register_type(value))
-        self.source.line(f"load({name}, {self._address(value, coordinates, axis)});")
+        self.source.line(f"load({name}, {self.address(value, coordinates, axis)});")
         return name
 
     def store(self, value: Value) -> None:
         self.source.line(
-            f"store({self.get(value)}, {self._address(value, self.coordinates, self.axis)});"
+            f"store({self.get(value)}, {self.address(value, self.coordinates, self.axis)});"
         )
 
-    def _address(self, value: Value, coordinates: Sequence[str], axis: int | None) -> str:
+    def address(
+        self, value: Value, coordinates: Sequence[str], axis: int | None, view: Layout | None = None
+    ) -> str:
         """For `load` or `store`: a pointer, and a stride unless lanes form a vector."""
-        layout, size = value.layout, self.source.size
+        layout, size = view or value.layout, self.source.size
         moving = {
             i: stride for i, stride in enumerate(layout.strides) if stride and coordinates[i] != "0"
         }

@@ -80,6 +80,20 @@ def checked(source: Source, indices: Value, coordinates: Sequence[str], size: in
     return source.let(f"checked_index({index}, {source.size(size)}, {source.fault()})")
 
 
+@_anchor(ops.Append, lambda node, axis, _: axis > node.op.axis)
+def _append(at: Lanes, node: Any) -> str:
+    """Into a new tensor. A state's cache grows in place, in a kernel of its own."""
+    source, axis, (past, new, starts) = at.source, node.op.axis, node.inputs
+    result, row = at.declare(register_type(past), "0"), at.coordinates[axis]
+    start = element(source, starts, [at.coordinates[0]] + ["0"] * (starts.rank - 1))
+    local = source.let(f"{row} - {start}")
+    with source.block(f"if ({local} < 0 && {_inside(source, row, past.shape[axis])})"):
+        at.assign(result, f"{at.read(past, at.coordinates, at.axis)}[l]")
+    with source.block(f"if ({_inside(source, local, new.shape[axis])})"):
+        at.assign(result, f"{at.read(new, replaced(at.coordinates, axis, local), at.axis)}[l]")
+    return result
+
+
 @_anchor(ops.Gather, lambda node, axis, _: not 0 <= axis - node.op.axis < node.inputs[1].rank)
 def _gather(at: Lanes, node: Any) -> str:
     (x, indices), start = node.inputs, node.op.axis

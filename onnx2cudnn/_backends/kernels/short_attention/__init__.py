@@ -10,6 +10,7 @@ from onnx2cudnn._backends.kernels.codegen import reasons
 from onnx2cudnn._backends.kernels.short_attention.generator import generate
 from onnx2cudnn._declined import Declined
 from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.types import NARROW_FLOATS
 from onnx2cudnn._target import H100
 
 _MOST_KEYS = 256
@@ -25,6 +26,8 @@ def offer(request: Request) -> list[Offer] | Declined:
         return Declined(f"needs Hopper, and this is {request.target}")
     if not request.effort.specialise:
         return Declined("it is compiled for exact sizes, and this shape is not being tuned")
+    if node.output.layout.dtype not in NARROW_FLOATS:
+        return Declined("it multiplies only 16-bit floats")
     if k.shape[2] > _MOST_KEYS:
         return Declined(f"a row of {k.shape[2]} scores would not fit in registers")
     if q.shape[3] != v.shape[3]:

@@ -10,7 +10,8 @@ from onnx2cudnn._compile.importer.registry import lowers
 from onnx2cudnn._compile.importer.tracer import Tracer
 from onnx2cudnn._errors import ModelError
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.dims import all_equal
+from onnx2cudnn._ir.builder import Builder
+from onnx2cudnn._ir.dims import all_equal, equal
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import BOOL, FLOAT32, FLOAT64, FLOATS, INT64, require
 
@@ -123,6 +124,24 @@ def attention(
     return join_heads(b, y) if joined else y, k, v, shown
 
 
+def rotated(b: Builder, x: Value, cos: Value, sin: Value, interleaved: bool) -> Value:
+    """Turns pairs of channels, by tables that have a column for each channel or for each pair.
+
+    With each pair on an axis of its own, swapping is a view and the rotation is one kernel.
+    """
+    half, pair_axis = x.shape[-1] // 2, x.rank if interleaved else x.rank - 1
+
+    def in_pairs(value: Value) -> Value:
+        members = value.shape[-1] // half
+        inner = (half, members) if interleaved else (members, half)
+        return b.reshape(value, (*value.shape[:-1], *inner))
+
+    pairs, cos, sin = map(in_pairs, (x, cos, sin))
+    signs = b.along(b.constant([-1, 1], x.dtype), pair_axis, pairs.rank)
+    crossed = b.mul(b.mul(b.slice(pairs, pair_axis, range(1, -1, -1)), sin), signs)
+    return b.reshape(b.add(b.mul(pairs, cos), crossed), x.shape)
+
+
 @lowers("RotaryEmbedding", since=23)
 def rotary_embedding(
     b: Tracer,
@@ -140,13 +159,8 @@ def rotary_embedding(
     part, rest = b.split(heads, 3, [turned, heads.shape[3] - turned])
     if position_ids:
         cos, sin = (b.emit(ops.Gather(0), table, position_ids) for table in (cos, sin))
-    # With each pair on an axis of its own, swapping is a view and the rotation is one kernel.
-    pair_axis = 4 if interleaved else 3
-    pairs = b.reshape(
-        part, (*part.shape[:3], *((turned // 2, 2) if interleaved else (2, turned // 2)))
-    )
-    cos, sin = (b.unsqueeze(b.unsqueeze(table, 1), pair_axis) for table in (cos, sin))
-    signs = b.along(b.constant([-1, 1], x.dtype), pair_axis, 5)
-    crossed = b.mul(b.mul(b.slice(pairs, pair_axis, range(1, -1, -1)), sin), signs)
-    y = b.concat([b.reshape(b.add(b.mul(pairs, cos), crossed), part.shape), rest], 3)
+    cos, sin = (b.unsqueeze(table, 1) for table in (cos, sin))
+    fits = all(equal(2 * table.shape[-1], turned) for table in (cos, sin))
+    require(fits, f"the caches must have one column for each pair of {turned} channels")
+    y = b.concat([rotated(b, part, cos, sin, bool(interleaved)), rest], 3)
     return join_heads(b, y) if x.rank == 3 else y

@@ -12,15 +12,16 @@ from onnx2cudnn._compile.importer.lowerings.attention import (
     rotary_embedding,
     split_heads,
 )
-from onnx2cudnn._compile.importer.lowerings.indexing import from_start, gather_elements
+from onnx2cudnn._compile.importer.lowerings.indexing import from_start
 from onnx2cudnn._compile.importer.lowerings.microsoft import DOMAIN
 from onnx2cudnn._compile.importer.registry import Scalar, lowers
 from onnx2cudnn._compile.importer.tracer import Tracer
 from onnx2cudnn._errors import InputError, ModelError, UnsupportedError
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.dims import equal
+from onnx2cudnn._ir.constants import scalar
+from onnx2cudnn._ir.dims import all_equal, equal
 from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._ir.types import FLOAT32, INT64, require
+from onnx2cudnn._ir.types import FLOAT32, INT64, require, with_axis
 
 
 def _rotated(
@@ -63,15 +64,18 @@ def cached_rotary_embedding(
 
 def _cached(b: Tracer, past: Value | None, new: Value, start: Value, length: int) -> Value:
     """`length` rows: each sample's past up to its `start`, then its new rows, then zeros."""
-    count = new.shape[2]
-    shape = (*new.shape[:2], length, new.shape[3])
-    row = b.sub(b.positions(shape, 2), start)
-    placed = gather_elements(b, new, b.expand(b.clamp(row, 0, count - 1), shape), axis=2)
-    placed = b.where(b.apply("less", row, count), placed, 0)
     if not past or not past.size:
-        return b.where(b.apply("less", row, 0), 0, placed)
-    past = b.pad(past, (0,) * 4, (0, 0, length - past.shape[2], 0))
-    return b.where(b.apply("less", row, 0), past, placed)
+        if scalar(start) == 0:
+            return b.pad(new, (0,) * 4, (0, 0, length - new.shape[2], 0))
+        past = b.full(with_axis(new.shape, 2, length), 0, new.dtype)
+    fits = past.rank == 4 and all_equal(*(with_axis(x.shape, 2, 0) for x in (past, new)))
+    require(fits, f"a cache of {past.type} cannot take {new.type}")
+    return b.emit(ops.Append(2, length), past, new, start)
+
+
+def _checked_start(b: Tracer, start: Value, last: int) -> Value:
+    """One that is out of range is an error, and writes at the end, where no earlier row is lost."""
+    return b.where(b.apply("equal", from_start(b, start, last + 1), start), start, last)
 
 
 def _rms_normalised(b: Tracer, x: Value, weight: Value | None, epsilon: float) -> Value:
@@ -130,14 +134,16 @@ def group_query_attention(
     require(equal(k.shape[2], count), "each query must bring one key")
     if total < count:
         raise InputError(f"total_sequence_length {total} is out of range for {count} new tokens")
-    length = max(total, past_key.shape[2]) if past_key else total
-
+    past_length = past_key.shape[2] if past_key else 0
+    length = total if equal(total, past_length + count) else max(total, past_length)
     lengths = b.reshape(b.add(b.cast(seqlens_k, INT64), 1), (batch, 1, 1, 1))
     if query_seqlens:
         start = b.sub(lengths, b.reshape(b.cast(query_seqlens, INT64), lengths.shape))
-    else:  # a prompt may be padded at its end
-        start = b.sub(lengths, count) if count < total else b.constant([[[[0]]]], INT64)
-    start = from_start(b, start, (length if query_seqlens else total) - count + 1)
+        start = _checked_start(b, start, length - count)
+    elif count < total:
+        start = _checked_start(b, b.sub(lengths, count), total - count)
+    else:  # a prompt, which may be padded at its end
+        start = b.constant([[[[0]]]], INT64)
     places = b.add(start, b.positions(q.shape, 2))
 
     q = _rms_normalised(b, q, q_norm_weight, q_norm_epsilon or qk_norm_epsilon)

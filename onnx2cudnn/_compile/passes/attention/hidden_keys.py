@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 
+from onnx2cudnn._compile.passes.caches import is_cache
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.builder import Builder
 from onnx2cudnn._ir.constants import Constant
@@ -28,9 +29,25 @@ def projection_input(x: Value) -> Value | None:
         (x,) = variables
         if isinstance(node.op, ops.MatMul | ops.Conv):
             return x.root
-        if node.op.name not in ("add", "mul", "div"):
+        if node.op.name not in ("add", "mul", "div", "keep"):
             break
     return None
+
+
+def is_ordinary(x: Value, depth: int = _MOST_STEPS + 2) -> bool:
+    """Whether `x` is a projection, perhaps rotated, or a cache of such."""
+    if is_cache(x.root) or projection_input(x):
+        return True
+    if not (depth and (node := x.root.node)):
+        return False
+    if isinstance(node.op, ops.Concat | ops.Append):  # a cache that is fed is as its new rows are
+        return is_ordinary(node.inputs[1], depth - 1)
+    if node.op.name == "add":
+        return all(is_ordinary(term, depth - 1) for term in node.inputs)
+    if node.op.name == "mul":  # by a table of sines, or by a norm's gain
+        factors = [operand for operand in node.inputs if operand.size == node.output.size]
+        return any(is_ordinary(factor, depth - 1) for factor in factors)
+    return isinstance(node.op, ops.Norm)
 
 
 def values_share_faults(q: Value, k: Value, v: Value) -> bool:

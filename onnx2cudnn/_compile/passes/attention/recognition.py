@@ -17,6 +17,7 @@ from onnx2cudnn._compile.passes.attention.scores import (
     trace_scores,
     why_no_scores,
 )
+from onnx2cudnn._compile.passes.caches import is_cache
 from onnx2cudnn._compile.passes.magnitudes import fits
 from onnx2cudnn._compile.passes.matching import either_order, operands, scaled, uncast, with_scalar
 from onnx2cudnn._compile.passes.precision import may_be_float16, narrow_dtype
@@ -125,9 +126,11 @@ def _is_16_bit(v: Value, options: Options) -> bool:
 
 def _why_not_fused(b: Rewriter, found: _Match, options: Options) -> Declined | None:
     q, v = found.q, found.v
-    if not _is_16_bit(v, options):
+    # The kernel for one query uses no tensor cores, and is exact in float32.
+    is_exact = q.shape[-2] == 1 and v.dtype == FLOAT32 and options.prefer != "cudnn"
+    if not (_is_16_bit(v, options) or is_exact):
         return Declined("that exists only in 16 bits; use precision 'fp16' or 'bf16'")
-    if options.keep_fp32 and v.dtype == FLOAT32:
+    if options.keep_fp32 and v.dtype == FLOAT32 and narrow_dtype(options):
         names = names_in((b.lineage, *(x.node.lineage for x in found.parts if x.node)))
         if not set(options.keep_fp32).isdisjoint(names):
             return Declined("that exists only in 16 bits, and keep_fp32 names a part of it")
@@ -166,7 +169,7 @@ def _fuse(b: Rewriter, found: _Match, options: Options) -> Value | Declined:
     )
     # The causal form selects, as the graph does. A mask is only added.
     hides = visible is not None and not causal and not hidden_keys.values_share_faults(q, k, v)
-    guards_fed_scores = guard == "isnan" and any(x.root.node is None for x in (q, k))
+    guards_fed_scores = guard == "isnan" and any(map(_is_fed, (q, k)))
 
     q, k, v = (b.reshape(b.cast(x, v.dtype), shape[:2] + x.shape[-2:]) for x in (q, k, v))
     if (shared := (_shared_heads(b, k), _shared_heads(b, v)))[0].shape[1] == shared[1].shape[1]:
@@ -192,11 +195,15 @@ def _fuse(b: Rewriter, found: _Match, options: Options) -> Value | Declined:
     return b.reshape(y, node.output.shape)
 
 
+def _is_fed(x: Value) -> bool:
+    return x.root.node is None and not is_cache(x.root)
+
+
 def _may_need(x: Value, factor: float) -> bool:
     """Whether `x` may fit float16 only once it is multiplied by `factor`."""
     already_narrow = uncast(x.root).dtype == FLOAT16
     moderate = 1 / _MODERATE <= factor <= _MODERATE
-    return not already_narrow and not (moderate and hidden_keys.projection_input(x))
+    return not already_narrow and not (moderate and hidden_keys.is_ordinary(x))
 
 
 def _merges_heads(q: Value) -> bool:

@@ -1,0 +1,69 @@
+"""Primitives for a decoder's cache of keys and values."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnx2cudnn._ir.ops.base import Op, common_dtype
+from onnx2cudnn._ir.types import Array, Shape, TensorType, with_axis
+
+
+@dataclass(frozen=True)
+class Keep(Op):
+    """The same numbers, laid out as a state keeps them: with `axis` outermost.
+
+    Until the caches pass, a second operand is the cache that the result replaces. The layout pass
+    leaves a copy in its place, or nothing.
+    """
+
+    kind = "keep"
+    axis: int
+
+    def infer(self, x: TensorType, *_: TensorType) -> TensorType:
+        return x
+
+    def evaluate(self, x: Array, *_: Array) -> Array:
+        return x
+
+
+@dataclass(frozen=True)
+class Append(Op):
+    """`length` rows along `axis`: those of the past up to a start, the new ones, and then zeros.
+
+    An optional third operand gives each sample's start, which is otherwise the past's end. The new
+    rows may have their last axes split or merged.
+
+    `in_place`, the result lies where the past does. Rows of the past that follow the new ones may
+    then stay as they are, so a mask has to hide them.
+    """
+
+    kind = "append"
+    axis: int
+    length: int
+    in_place: bool = False
+
+    @property
+    def sizes(self) -> Shape:
+        return (self.length,)
+
+    def with_sizes(self, change: Callable[[int], int]) -> Op:
+        return dataclasses.replace(self, length=change(self.length))
+
+    def infer(self, past: TensorType, new: TensorType, *_: TensorType) -> TensorType:
+        return TensorType(common_dtype(past, new), with_axis(past.shape, self.axis, self.length))
+
+    def evaluate(self, past: Array, new: Array, starts: Array | None = None) -> Array:
+        axis, count = self.axis, new.shape[self.axis]
+        y = np.zeros(with_axis(past.shape, axis, self.length), past.dtype)
+        new = new.reshape(with_axis(past.shape, axis, count))
+        if starts is None:
+            return np.concatenate([past, new], axis, out=y)
+        for sample, start in enumerate(np.broadcast_to(starts.ravel(), len(y))):
+            rows, before, after = (x[sample].swapaxes(0, axis - 1) for x in (y, past, new))
+            rows[: min(start, len(before))] = before[:start]
+            rows[start : start + count] = after
+        return y

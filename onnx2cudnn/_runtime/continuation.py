@@ -1,0 +1,110 @@
+"""Skips the walk, for a run that differs from its state's last one only in sizes of one bucket."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+from onnx2cudnn._compile.generalise import Number
+from onnx2cudnn._compile.importer.carrying import Carrying
+from onnx2cudnn._compile.importer.tables import Table
+from onnx2cudnn._compile.importer.tracer import CachePlace, Incoming
+from onnx2cudnn._ir.caches import CacheType
+from onnx2cudnn._ir.constants import Constant
+from onnx2cudnn._ir.types import Shape
+from onnx2cudnn._runtime.cache_store import CacheStore, Held
+from onnx2cudnn._runtime.context import Context
+from onnx2cudnn._runtime.devices.base import Tensor
+from onnx2cudnn._runtime.variants import Variant
+from onnx2cudnn._specialise.linking import Extent
+
+
+class _Alike(NamedTuple):
+    """Caches of one type that grow together, so that the first can stand for all."""
+
+    names: list[str]
+    grown: Shape  # symbolic
+
+
+def can_continue(variant: Variant, carrying: Carrying) -> bool:
+    """Whether its program is the whole run, and leaves each cache in its place."""
+    segment, types = variant.segment, dict(variant.entry.live)
+    if not variant.general or variant.entry.position or segment.end < len(carrying.block.nodes):
+        return False
+    for name, result in carrying.results.items():
+        place = segment.live.get(result)
+        is_appended = type(place) is CachePlace and place.position in variant.linked.appended
+        if type(types[name]) is not CacheType or not (is_appended or type(place) is Incoming):
+            return False
+    returned = {at for name in carrying.given if type(at := segment.live.get(name)) is int}
+    tensors = not any(x is None or type(x) is tuple for x in types.values())
+    drawn = not all(isinstance(source, Incoming | Table) for source in segment.sources)
+    return len(returned) == len(carrying.given) and tensors and not drawn
+
+
+def _form(fed: Mapping[str, Any]) -> list[Hashable]:
+    return [
+        (name, x if type(x) is Constant else (x.dtype, len(x.shape))) for name, x in fed.items()
+    ]
+
+
+class Continuation:
+    """Its work for each token does not grow with the number of layers."""
+
+    def __init__(self, variant: Variant, carrying: Carrying, fed: Mapping[str, Any]) -> None:
+        general, segment, program = variant.general, variant.segment, variant.linked
+        assert general and variant.sizes
+        self._variant, self._form = variant, _form(fed)
+        types: dict[str, Any] = dict(general.entry.live)
+        alike: dict[Hashable, _Alike] = {}
+        for name, result in carrying.results.items():
+            place, shape = segment.live[result], types[name].shape
+            grown = program.appended[place.position].shape if type(place) is CachePlace else shape
+            symbols = [general.symbols.get(Number(name, axis)) for axis in range(len(shape))]
+            alike.setdefault((types[name], grown, *symbols), _Alike([], grown)).names.append(name)
+        self._alike = list(alike.values())
+        self.examples = [names[0] for names, _ in self._alike]
+        owners = {*fed, *self.examples}
+        self._general = dataclasses.replace(
+            general,
+            symbols={n: symbol for n, symbol in general.symbols.items() if n.owner in owners},
+            fixed={n: size for n, size in general.fixed.items() if n.owner in owners},
+        )
+        self._rungs = [(n, *variant.sizes.bucket.ranges[n]) for n in general.used_symbols]
+        cached = {cache.position for cache in program.caches}
+        self._sources: list[Any] = [x for i, x in enumerate(segment.sources) if i not in cached]
+        places: dict[str, Any] = {name: segment.live[name] for name in carrying.given}
+        self._outputs = {name: sorted(places.values()).index(at) for name, at in places.items()}
+
+    def run(
+        self,
+        context: Context,
+        store: CacheStore,
+        fed: Mapping[str, Any],
+        held: Mapping[str, Any],
+        to_host: bool,
+    ) -> tuple[dict[str, Tensor], dict[str, Held]] | None:
+        """The outputs, and the caches as they have grown. None where it does not apply."""
+        if _form(fed) != self._form:
+            return None
+        tensors = [*fed.items(), *((name, held[name]) for name in self.examples)]
+        numbers: dict[Any, int] = {
+            (name, axis): size for name, x in tensors for axis, size in enumerate(x.shape)
+        }
+        sizes = self._general.fit(numbers)
+        if not sizes or not all(low <= sizes.values[n] <= high for n, low, high in self._rungs):
+            return None
+        variant = self._variant
+        inputs = [fed[x.name] if type(x) is Incoming else x.at(sizes) for x in self._sources]
+        results = context.binding(variant, store).run(
+            inputs, to_host, Extent.of(variant.linked, sizes)
+        )
+        variant.tally.runs += 1
+        caches: dict[str, Held] = {}
+        for names, grown in self._alike:
+            dtype, _, storage, axis = held[names[0]].type
+            caches |= dict.fromkeys(
+                names, Held(CacheType(dtype, sizes.shape(grown), storage, axis))
+            )
+        return {name: results[at] for name, at in self._outputs.items()}, caches

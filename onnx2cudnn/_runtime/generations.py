@@ -1,0 +1,140 @@
+"""Prepares a decoder for ranges of prompts, and for the generations that follow them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from typing import Any
+
+import numpy as np
+
+from onnx2cudnn._compile.importer.carrying import Carrying
+from onnx2cudnn._compile.importer.model import Block
+from onnx2cudnn._errors import InputError, ModelError
+from onnx2cudnn._ir.dims import Interval, coarse_rung_of
+from onnx2cudnn._ir.types import BOOL, Array, DType, Shape, with_axis
+from onnx2cudnn._runtime.cache_store import Held
+from onnx2cudnn._runtime.carrier import Carrier
+from onnx2cudnn._runtime.context import Context
+from onnx2cudnn._runtime.control import Walker, entry_of
+from onnx2cudnn._runtime.engine import Purpose
+from onnx2cudnn._runtime.ranges import Ranges, Shapes, check_bucket_count, rungs
+from onnx2cudnn._runtime.survey import MadeUp, Tracker
+from onnx2cudnn._specialise.policy import RUNS_UNTIL_CAPTURED
+
+_TOTAL = object()
+_USUAL_LENGTH = 512  # of a cache, where no range gives it
+
+
+class _Spans:
+    """The sizes that vary on their own, by a name, and which of them count tokens."""
+
+    def __init__(self, carrying: Carrying, ranges: Ranges) -> None:
+        _, new, total = carrying.lengths
+        self._names: dict[str, list[Hashable]] = {x.name: [] for x in carrying.fed}
+        self.spans: dict[Hashable, Interval] = {}
+        for x in carrying.fed:
+            for axis, span in enumerate(ranges[x.name]):
+                size = x.shape[axis] if x.shape else None
+                name = size if isinstance(size, str) else (axis, span)
+                self._names[x.name].append(_TOTAL if (x.name, axis) in total else name)
+            self.spans |= zip(self._names[x.name], ranges[x.name], strict=True)
+        self.new = new and self._names[new[0]][new[1]]
+        self.tokens = self.spans.pop(self.new, (1, 1))
+        totals = [self.spans.pop(_TOTAL)[1]] if total else []
+        pasts = [ranges[x][axis][1] for x, axis in carrying.growing.items() if x in ranges]
+        self.total = min(totals, default=max(pasts, default=_USUAL_LENGTH) + self.tokens[1])
+        self.past = max(pasts, default=self.total - 1)
+
+    def steps(self) -> Iterator[tuple[int, int]]:
+        """Counts of new and past tokens at both ends of each bucket, from the largest down."""
+        for fewest, most in rungs(*self.tokens):
+            for low, high in rungs(0, min(self.past, self.total - fewest), coarse_rung_of):
+                count = min(most, self.total - low)
+                yield from dict.fromkeys([(count, min(high, self.total - count)), (fewest, low)])
+
+    def shapes(self, others: Mapping[Hashable, int], count: int, past: int) -> dict[str, Shape]:
+        sizes = {**others, self.new: count, _TOTAL: past + count}
+        return {name: tuple(map(sizes.__getitem__, axes)) for name, axes in self._names.items()}
+
+
+def cover_generations(
+    context: Context,
+    carrying: Carrying,
+    ranges: Ranges,
+    request_at: Callable[[Shapes], MadeUp],
+) -> None:
+    """Builds what a state needs. If `ranges` has the caches too, also what a plain run needs."""
+    lengths = _Spans(carrying, ranges)
+    steps = list(lengths.steps())
+    ladders = [[high for _, high in rungs(*span)] for span in lengths.spans.values()]
+    settings = [dict(zip(lengths.spans, each, strict=True)) for each in itertools.product(*ladders)]
+    check_bucket_count(len(settings) * -(-len(steps) // 2))
+
+    def fed_at(others: Mapping[Hashable, int], count: int, past: int) -> dict[str, Any]:
+        fed: dict[str, Any] = request_at(lengths.shapes(others, count, past)).sample()
+        flags = (name for name, x in fed.items() if np.size(x) == 1 and x.dtype == BOOL)
+        return fed | {name: np.full_like(fed[name], past > 0) for name in flags}
+
+    with closing(Carrier(context, carrying, None)) as carrier:
+        walker = Tracker(context, Purpose.COVER, store=carrier.store)
+        plain, stateful = [], []
+        for others in settings:
+            given = {x: ranges[x] for x in carrying.constant if x in ranges}
+            constant = request_at({x: tuple(high for _, high in given[x]) for x in given}).sample()
+            prompt = carrier.live(
+                fed_at(others, min(lengths.tokens[1], lengths.total), 0) | constant
+            )
+            _, caches = carrier.results(walker, prompt)
+            for count, past in steps:
+                fed, held = fed_at(others, count, past), _at_length(carrying, caches, past)
+                stateful.append(carrier.live(fed | (held if past else constant)))
+                plain.append(carrier.live(fed | _dense(held)) | fed)
+        if not carrying.growing.keys().isdisjoint(ranges):
+            _rehearse(Tracker(context, Purpose.COVER), context.engine.model.main, plain)
+        _rehearse(walker, carrying.block, stateful)
+
+
+def longest_step(carrying: Carrying, greatest: Shapes) -> dict[str, Shape]:
+    """The greatest shapes, with the caches cut to what the mask leaves of them."""
+    past, new, total = carrying.lengths
+    shapes = dict(greatest)
+    if new and total:
+        left = max(min(shapes[name][axis] for name, axis in total) - shapes[new[0]][new[1]], 0)
+        shapes |= {name: with_axis(shapes[name], axis, left) for name, axis in past}
+    return shapes
+
+
+def _at_length(carrying: Carrying, caches: Mapping[str, Any], past: int) -> dict[str, Any]:
+    """As if so many tokens had come. What a store holds matters to no rehearsal."""
+    found = {}
+    for name, x in caches.items():
+        axis = carrying.growing.get(name)
+        shape = x.shape if axis is None else with_axis(x.shape, axis, past)
+        is_held = isinstance(x, Held)
+        found[name] = Held(x.type._replace(shape=shape)) if is_held else _zeros(x.dtype, shape)
+    return found
+
+
+def _dense(caches: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _zeros(x.dtype, x.shape) for name, x in caches.items()}
+
+
+def _zeros(dtype: DType, shape: Shape) -> Array:
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
+def _rehearse(walker: Walker, block: Block, runs: Sequence[dict[str, Any]]) -> None:
+    """Runs each often enough that no request has to bind or capture it."""
+    context, entries = walker.context, []
+    for live in runs:
+        with suppress(ModelError, InputError):  # not every length need suit the model
+            context.engine.templates.fit(entry := entry_of(block, live), ())
+            entries.append(entry)
+    context.with_room(context.engine.choose_ahead, entries)
+    for live in runs:
+        with suppress(ModelError, InputError):
+            for _ in range(RUNS_UNTIL_CAPTURED if context.engine.selector else 1):
+                walker.run(block, live)
+        context.device.abandon()
