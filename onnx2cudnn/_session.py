@@ -363,7 +363,9 @@ class Session:
         """The ranges for a decoder's state need not name its caches."""
         decoder = self._decoder
         if decoder and isinstance(shapes, Mapping) and decoder.growing.keys().isdisjoint(shapes):
-            named = [x for x in self._model.inputs if x in decoder.fed or x.name in shapes]
+            named = [
+                x for x in self._model.inputs if x.name not in decoder.axes or x.name in shapes
+            ]
             without_caches = dataclasses.replace(self._model, inputs=tuple(named))
             if varies(ranges := _inputs.resolve_ranges(without_caches, shapes)):
                 return ranges

@@ -49,15 +49,18 @@ class Generation:
     """Chooses the likeliest token each time, or else follows another generation's."""
 
     def __init__(self, step: Step, prompt: list[int], count: int, follows: Sequence[int] = ()):
-        self.tokens, self.logits, self.times = [], [], []
+        self.tokens, self.times = [], []
         for index in range(count):
             new, seen = (self.tokens[-1:], len(prompt) + index - 1) if index else (prompt, 0)
             start = time.perf_counter()
             logits = step(new, seen)
             self.times.append((time.perf_counter() - start) * 1e3)
-            # Copied, so that each runtime gets its last output's memory back.
-            self.logits.append(logits := logits.astype(np.float32))
-            self.tokens.append(follows[index] if follows else int(logits.argmax()))
+            # Copied into one block, so that each runtime gets its last output's memory back.
+            if not index:
+                self.logits = np.empty((count, logits.size), np.float32)
+            self.logits[index] = logits
+            del logits
+            self.tokens.append(follows[index] if follows else int(self.logits[index].argmax()))
 
 
 def our_step(session: onnx2cudnn.Session, state: onnx2cudnn.State, **others: Any) -> Step:
@@ -126,6 +129,33 @@ def shared_buffer_step(peer: Peer, buffers: dict[str, np.ndarray]) -> Step:
         peer.session.run_with_iobinding(binding)
         return binding.get_outputs()[0].numpy()[0, -1]
 
+    return step
+
+
+def pytorch_step(folder: Path) -> Step:
+    """`torch.compile` with CUDA graphs and a static cache, on random weights."""
+    import torch
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(folder)
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.half).eval()
+    cache = transformers.StaticCache(config=config, max_cache_len=PROMPT + NEW_TOKENS)
+
+    def forward(ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        return model(ids, position_ids=positions, past_key_values=cache).logits[0, -1]
+
+    compiled = torch.compile(forward, mode="reduce-overhead")
+
+    @torch.no_grad()
+    def step(tokens: Sequence[int], seen: int) -> np.ndarray:
+        if not seen:
+            cache.reset()
+        inputs = feeds(["input_ids", "position_ids"], tokens, seen).values()
+        logits = (compiled if seen else forward)(*(torch.from_numpy(x).cuda() for x in inputs))
+        return logits.cpu().numpy()
+
+    Generation(step, [0] * PROMPT, 4)  # which compiles
     return step
 
 
@@ -250,13 +280,19 @@ def whisper(folder: Path, options: Sequence[dict[str, str]], checked: int) -> It
 @click.option("--prefer", multiple=True, default=["fastest"], help="Give it twice for both.")
 @click.option("--generations", default=1, help="Show the device's memory over so many.")
 @click.option("--checked", default=NEW_TOKENS, help="The tokens that ONNX Runtime follows, or 0.")
-def main(folders: Sequence[Path], prefer: Sequence[str], generations: int, checked: int) -> None:
+@click.option("--pytorch", is_flag=True, help="Time torch.compile too, from config.json.")
+def main(
+    folders: Sequence[Path], prefer: Sequence[str], generations: int, checked: int, pytorch: bool
+) -> None:
     options, right = [{"device": "cuda", "precision": "fp16", "prefer": x} for x in prefer], []
     for folder in folders:
         if (folder / "encoder_model.onnx").exists():
             right += whisper(folder, options, checked)
         else:
             right += language_model(folder, options, generations, checked)
+            if pytorch:
+                times = Generation(pytorch_step(folder), [0] * PROMPT, NEW_TOKENS + 1).times
+                click.echo(f"{folder.name}, torch.compile: {spread(times[1:])}")
     if not all(right):
         raise click.ClickException("some results were wrong")
 

@@ -13,7 +13,7 @@ from onnx2cudnn._device import memory
 from onnx2cudnn._device.gpu import Event, Stream
 from onnx2cudnn._device.memory import PinnedMemory
 from onnx2cudnn._ir.layout import BUFFER_ALIGNMENT
-from onnx2cudnn._ir.types import Array, TensorType, round_up
+from onnx2cudnn._ir.types import UINT8, Array, TensorType, round_up
 from onnx2cudnn._threads import COPYING, thread_pool
 
 # One core copies at a fraction of the bus's speed, so a large array goes in chunks: several threads
@@ -57,6 +57,15 @@ class Staging:
             for copy, (offset, _, twin) in zip(copies, parts, strict=True):
                 copy.result()
                 memory.copy(self._stream, address + offset, staged + offset, twin.nbytes)
+
+    def upload_adjacent(self, transfers: Sequence[tuple[int, Array]]) -> None:
+        """Queues one copy for small arrays, and for whatever lies between their addresses."""
+        start = min([address for address, _ in transfers])
+        nbytes = max([address + array.nbytes for address, array in transfers]) - start
+        ((staged, block),) = self._reserve([TensorType(UINT8, (nbytes,))])
+        for address, array in transfers:
+            np.ndarray(array.shape, array.dtype, block, address - start)[...] = array
+        memory.copy(self._stream, start, staged, nbytes)
 
     def download(self, transfers: Sequence[tuple[int, Array]]) -> None:
         """Fills each array from its device address, and waits for the stream."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -45,6 +45,11 @@ class Binding:
         self._device, self._program, self._bases = device, dataclasses.replace(program), bases
         self._size_table = program.size_table and program.size_table.at(bases)
         self.inputs = [location.at(bases) for location in program.inputs]
+        self._adjacent = {
+            position
+            for position, location in enumerate(program.inputs)
+            if program.offsets[location.base] < program.adjacent_bytes
+        }
         self.outputs = [location.at(bases) for location in program.outputs]
         self.commands = [*map(device.encode, self.launches())]
         self.graph: Captured | None = None
@@ -57,17 +62,22 @@ class Binding:
         return [call.at(self._bases) for call in self._program.calls]
 
     def run(
-        self, inputs: Sequence[Tensor], to_host: bool, extent: Extent | None = None
+        self,
+        inputs: Sequence[Tensor],
+        to_host: bool,
+        extent: Extent | None = None,
+        meanwhile: Callable[[], None] | None = None,
     ) -> Sequence[Tensor]:
-        """The results are new tensors, which stay on the device unless `to_host`."""
+        """The results are new tensors, which stay on the device unless `to_host`.
+
+        `meanwhile` is work for the host, between queueing the program and waiting for it.
+        """
         device, types = self._device, (extent or self._program).output_types
         results: list[Tensor]
         if to_host:
             results = [np.empty(shape, dtype) for dtype, shape in types]
         else:
             results = [*map(device.allocate, types)]
-        if extent and self._size_table:
-            device.write(self._size_table, extent.size_table)
         if not (to_host or extent):
             addresses = tuple(
                 [x._address if type(x) is DeviceArray else 0 for x in (*inputs, *results)]
@@ -76,18 +86,28 @@ class Binding:
             if graph:
                 graph()
                 return results
-        self._run_in_arena(inputs)
+        self._run_in_arena(inputs, extent)
+        if meanwhile:
+            meanwhile()
         device.read([*zip(self.outputs, results, strict=True)])
         return results
 
-    def _run_in_arena(self, inputs: Sequence[Tensor]) -> None:
+    def _run_in_arena(self, inputs: Sequence[Tensor], extent: Extent | None) -> None:
         if self.graph is None and self.commands:
             self.graph = self._capture(self.commands)
+        together = [(self._size_table, extent.size_table)] if extent and self._size_table else []
+        apart = []
         for position, (span, tensor) in enumerate(zip(self.inputs, inputs, strict=True)):
             if position in self._residents:
                 self._residents[position].hold(tensor)
+            elif position in self._adjacent and isinstance(tensor, np.ndarray):
+                together.append((span, tensor))
             else:
-                self._device.write(span, tensor)
+                apart.append((span, tensor))
+        if together:
+            self._device.write_adjacent(together)
+        for span, tensor in apart:
+            self._device.write(span, tensor)
         if self.graph:
             self.graph()
         else:

@@ -11,7 +11,7 @@ from onnx2cudnn._compile.importer.carrying import Carrying
 from onnx2cudnn._compile.importer.tracer import Symbolic
 from onnx2cudnn._compile.pipeline import Entry
 from onnx2cudnn._errors import InputError
-from onnx2cudnn._ir.types import BOOL, Array
+from onnx2cudnn._ir.types import BOOL, Array, DType, Shape
 from onnx2cudnn._runtime.cache_store import Held
 from onnx2cudnn._runtime.context import Context
 from onnx2cudnn._runtime.continuation import Continuation, can_continue
@@ -119,7 +119,12 @@ class Carrier:
         shape = [size if isinstance(size, int) else 0 for size in axes.info.shape]
         for axis, (source, its_axis) in axes.shared.items():
             shape[axis] = np.shape(fed[source])[its_axis]
-        return np.zeros(shape, axes.info.dtype)
+        return zeros(axes.info.dtype, tuple(shape))
+
+
+def zeros(dtype: DType, shape: Shape) -> Array:
+    """They take no memory, since a merged decoder's first run is given a cache that it ignores."""
+    return np.broadcast_to(np.zeros((), dtype), shape)
 
 
 def _is_flag(x: Any) -> bool:

@@ -12,7 +12,7 @@ from onnx2cudnn._compile.importer.tables import Table
 from onnx2cudnn._compile.importer.tracer import CachePlace, Incoming
 from onnx2cudnn._ir.caches import CacheType
 from onnx2cudnn._ir.constants import Constant
-from onnx2cudnn._ir.types import Shape
+from onnx2cudnn._ir.types import Array
 from onnx2cudnn._runtime.cache_store import CacheStore, Held
 from onnx2cudnn._runtime.context import Context
 from onnx2cudnn._runtime.devices.base import Tensor
@@ -24,7 +24,7 @@ class _Alike(NamedTuple):
     """Caches of one type that grow together, so that the first can stand for all."""
 
     names: list[str]
-    grown: Shape  # symbolic
+    grown: CacheType  # symbolic
 
 
 def can_continue(variant: Variant, carrying: Carrying) -> bool:
@@ -49,23 +49,36 @@ def _form(fed: Mapping[str, Any]) -> list[Hashable]:
     ]
 
 
+class _Sized(NamedTuple):
+    """All that follows from the sizes of a run's inputs."""
+
+    tables: dict[int, Array]  # by position among the program's inputs
+    extent: Extent
+    caches: dict[str, Held]
+
+
 class Continuation:
-    """Its work for each token does not grow with the number of layers."""
+    """While the device runs one token, it works out the sizes that the next is likely to have."""
 
     def __init__(self, variant: Variant, carrying: Carrying, fed: Mapping[str, Any]) -> None:
         general, segment, program = variant.general, variant.segment, variant.linked
         assert general and variant.sizes
         self._variant, self._form = variant, _form(fed)
+        self._last: list[int] = []
+        self._expected: tuple[list[int], _Sized | None] = [], None
         types: dict[str, Any] = dict(general.entry.live)
         alike: dict[Hashable, _Alike] = {}
         for name, result in carrying.results.items():
             place, shape = segment.live[result], types[name].shape
             grown = program.appended[place.position].shape if type(place) is CachePlace else shape
             symbols = [general.symbols.get(Number(name, axis)) for axis in range(len(shape))]
-            alike.setdefault((types[name], grown, *symbols), _Alike([], grown)).names.append(name)
+            alike.setdefault(
+                (types[name], grown, *symbols), _Alike([], types[name]._replace(shape=grown))
+            ).names.append(name)
         self._alike = list(alike.values())
         self.examples = [names[0] for names, _ in self._alike]
-        owners = {*fed, *self.examples}
+        owners = [*fed, *self.examples]
+        self._numbers = [Number(x, axis) for x in owners for axis in range(len(types[x].shape))]
         self._general = dataclasses.replace(
             general,
             symbols={n: symbol for n, symbol in general.symbols.items() if n.owner in owners},
@@ -88,23 +101,29 @@ class Continuation:
         """The outputs, and the caches as they have grown. None where it does not apply."""
         if _form(fed) != self._form:
             return None
-        tensors = [*fed.items(), *((name, held[name]) for name in self.examples)]
-        numbers: dict[Any, int] = {
-            (name, axis): size for name, x in tensors for axis, size in enumerate(x.shape)
-        }
-        sizes = self._general.fit(numbers)
+        tensors = *fed.values(), *[held[name] for name in self.examples]
+        numbers = [size for x in tensors for size in x.shape]
+        sized = self._expected[1] if numbers == self._expected[0] else self._sized(numbers)
+        if not sized:
+            return None
+
+        def expect_next() -> None:
+            steps = zip(self._last or numbers, numbers, strict=True)
+            likely = [2 * size - last for last, size in steps]
+            self._last, self._expected = numbers, (likely, self._sized(likely))
+
+        tables, extent, caches = sized
+        inputs = [tables[i] if i in tables else fed[x.name] for i, x in enumerate(self._sources)]
+        results = context.binding(self._variant, store).run(inputs, to_host, extent, expect_next)
+        self._variant.tally.runs += 1
+        return {name: results[at] for name, at in self._outputs.items()}, caches
+
+    def _sized(self, numbers: list[int]) -> _Sized | None:
+        sizes = self._general.fit(dict(zip(self._numbers, numbers, strict=True)))
         if not sizes or not all(low <= sizes.values[n] <= high for n, low, high in self._rungs):
             return None
-        variant = self._variant
-        inputs = [fed[x.name] if type(x) is Incoming else x.at(sizes) for x in self._sources]
-        results = context.binding(variant, store).run(
-            inputs, to_host, Extent.of(variant.linked, sizes)
-        )
-        variant.tally.runs += 1
+        tables = {i: x.at(sizes) for i, x in enumerate(self._sources) if type(x) is Table}
         caches: dict[str, Held] = {}
         for names, grown in self._alike:
-            dtype, _, storage, axis = held[names[0]].type
-            caches |= dict.fromkeys(
-                names, Held(CacheType(dtype, sizes.shape(grown), storage, axis))
-            )
-        return {name: results[at] for name, at in self._outputs.items()}, caches
+            caches |= dict.fromkeys(names, Held(grown._replace(shape=sizes.shape(grown.shape))))
+        return _Sized(tables, Extent.of(self._variant.linked, sizes), caches)

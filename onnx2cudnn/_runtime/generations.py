@@ -13,9 +13,9 @@ from onnx2cudnn._compile.importer.carrying import Carrying
 from onnx2cudnn._compile.importer.model import Block
 from onnx2cudnn._errors import InputError, ModelError
 from onnx2cudnn._ir.dims import Interval, coarse_rung_of
-from onnx2cudnn._ir.types import BOOL, Array, DType, Shape, with_axis
+from onnx2cudnn._ir.types import BOOL, Shape, with_axis
 from onnx2cudnn._runtime.cache_store import Held
-from onnx2cudnn._runtime.carrier import Carrier
+from onnx2cudnn._runtime.carrier import Carrier, zeros
 from onnx2cudnn._runtime.context import Context
 from onnx2cudnn._runtime.control import Walker, entry_of
 from onnx2cudnn._runtime.engine import Purpose
@@ -113,16 +113,12 @@ def _at_length(carrying: Carrying, caches: Mapping[str, Any], past: int) -> dict
         axis = carrying.growing.get(name)
         shape = x.shape if axis is None else with_axis(x.shape, axis, past)
         is_held = isinstance(x, Held)
-        found[name] = Held(x.type._replace(shape=shape)) if is_held else _zeros(x.dtype, shape)
+        found[name] = Held(x.type._replace(shape=shape)) if is_held else zeros(x.dtype, shape)
     return found
 
 
 def _dense(caches: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: _zeros(x.dtype, x.shape) for name, x in caches.items()}
-
-
-def _zeros(dtype: DType, shape: Shape) -> Array:
-    return np.broadcast_to(np.zeros((), dtype), shape)
+    return {name: zeros(x.dtype, x.shape) for name, x in caches.items()}
 
 
 def _rehearse(walker: Walker, block: Block, runs: Sequence[dict[str, Any]]) -> None:

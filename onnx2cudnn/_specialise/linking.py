@@ -85,6 +85,7 @@ class LinkedProgram:
     arena_bytes: int
     size_table: Location | None
     table_sizes: Sequence[int]
+    adjacent_bytes: int
     caches: Sequence[CacheUse]
     appended: Mapping[int, TensorType]  # by position among the graph's outputs
 
@@ -175,6 +176,7 @@ def link(program: Program, target: Target) -> LinkedProgram:
         arena_bytes=memory.arena_bytes,
         size_table=size_table,
         table_sizes=program.table_sizes,
+        adjacent_bytes=memory.adjacent_bytes,
         caches=caches,
         appended={i: _stored_type(y) for i, y in enumerate(program.outputs) if grows_in_place(y)},
     )

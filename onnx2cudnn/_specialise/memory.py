@@ -12,9 +12,13 @@ from onnx2cudnn._compile.passes.caches import is_cache
 from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.dims import Box
 from onnx2cudnn._ir.graph import Value
+from onnx2cudnn._ir.layout import BUFFER_ALIGNMENT
+from onnx2cudnn._ir.types import round_up
 from onnx2cudnn._specialise.choice import Step
 from onnx2cudnn._specialise.offsets import Lifetime, plan_offsets
 from onnx2cudnn._specialise.schedule import End, Schedule
+
+_SMALL_INPUT_BYTES, _MOST_ADJACENT = 32 << 10, 16
 
 # A stored value, or the step whose workspace it is.
 Buffer: TypeAlias = Value | Step
@@ -30,6 +34,7 @@ class MemoryPlan:
     lifetimes: Mapping[Buffer, Lifetime]
     offsets: Mapping[Buffer, int]
     arena_bytes: int
+    adjacent_bytes: int  # at its start, where small inputs lie for one copy to bring them all
 
 
 def plan_memory(
@@ -46,9 +51,22 @@ def plan_memory(
             (y,) = step.partition.outputs
             owner = owners[y] = owners[spent]
             places[owner] = places[owner]._replace(last=places.pop(y).last)
+    adjacent = [size_table] if size_table else []
+    adjacent += _small_inputs(inputs, lifetimes) if bucket else []
+    leads = [
+        0,
+        *itertools.accumulate(round_up(places.pop(x).nbytes, BUFFER_ALIGNMENT) for x in adjacent),
+    ]
     offsets, arena_bytes = plan_offsets(list(places.values()))
-    placed = dict(zip(places, offsets, strict=True))
-    return MemoryPlan(lifetimes, {x: placed[owner] for x, owner in owners.items()}, arena_bytes)
+    placed = {x: leads[-1] + offset for x, offset in zip(places, offsets, strict=True)}
+    placed |= zip(adjacent, leads, strict=False)
+    by_buffer = {x: placed[owner] for x, owner in owners.items()}
+    return MemoryPlan(lifetimes, by_buffer, leads[-1] + arena_bytes, leads[-1])
+
+
+def _small_inputs(inputs: Sequence[Value], lifetimes: Mapping[Buffer, Lifetime]) -> list[Value]:
+    small = (x for x in inputs if x in lifetimes and lifetimes[x].nbytes <= _SMALL_INPUT_BYTES)
+    return sorted(small, key=lambda x: lifetimes[x].nbytes)[:_MOST_ADJACENT]
 
 
 def _lifetimes(

@@ -10,7 +10,14 @@ from onnx2cudnn._device.gpu import Command
 from onnx2cudnn._ir.types import FLOAT32
 from onnx2cudnn.cudnn._core import GraphCore
 from onnx2cudnn.cudnn._enums import Attr, Heuristics, Kind, Note, Type
-from onnx2cudnn.cudnn._library import Descriptor, Handle, StatusError, check, last_error, library
+from onnx2cudnn.cudnn._library import (
+    Descriptor,
+    Handle,
+    StatusError,
+    check_launch,
+    last_error,
+    library,
+)
 from onnx2cudnn.cudnn._refusal import Refusal, known_fault, wrong_engines
 from onnx2cudnn.cudnn._tensor import Tensor
 
@@ -165,6 +172,6 @@ class ExecutionPlan:
         execute = library().cudnnBackendExecute
 
         def launch(_keep_alive: object = graph) -> None:
-            check(execute(handle.handle, self._descriptor.pointer, pack.pointer))
+            check_launch(execute, handle.handle, self._descriptor.pointer, pack.pointer)
 
         return launch

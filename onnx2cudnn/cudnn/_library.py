@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from ctypes import byref, c_int, c_int64, c_size_t, c_void_p
 from typing import Any, TypeAlias
 
@@ -77,6 +77,17 @@ def last_error() -> str:
 def check(status: int) -> None:
     if status:
         raise StatusError(library().cudnnGetErrorString(status).decode(), last_error())
+
+
+def check_launch(function: Callable[..., int], *arguments: Any) -> None:
+    """cuDNN's own CUDA runtime reports a spoilt capture once more, in a later launch."""
+    if status := function(*arguments):
+        try:
+            check(status)
+        except StatusError as error:
+            if "capture" not in error.detail:
+                raise
+            check(function(*arguments))
 
 
 # cuDNN leaks 77 kB for each handle that is destroyed, so they are used again.

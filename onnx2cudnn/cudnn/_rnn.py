@@ -12,7 +12,7 @@ from onnx2cudnn._errors import DeviceError
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.ops.recurrent import GATES, Cell
 from onnx2cudnn._ir.types import NARROW_FLOATS, TensorType, compute_dtype
-from onnx2cudnn.cudnn._library import DATA_TYPES, Handle, check, library
+from onnx2cudnn.cudnn._library import DATA_TYPES, Handle, check, check_launch, library
 
 ALGORITHMS = {"standard": 0, "persistent": 1, "persistent for small states": 3}
 _CELLS: dict[Cell, int] = {"relu": 0, "tanh": 1, "lstm": 2, "gru": 3}
@@ -188,6 +188,6 @@ class RecurrentPlan:
         )
 
         def launch(_keep_alive: object = self) -> None:
-            check(library().cudnnRNNForward(*arguments))
+            check_launch(library().cudnnRNNForward, *arguments)
 
         return launch

@@ -55,14 +55,15 @@ def test_tokens_in_pieces_give_what_they_give_at_once(placement, llama, precisio
         assert_close(got[:, piece], expected[:, piece], TOLERANCES[precision])
 
 
-def test_a_step_takes_six_launches_for_each_layer_and_copies_no_cache(llama):
+@pytest.mark.parametrize("prompt", [1, 200])
+def test_a_step_takes_six_launches_for_each_layer_and_copies_no_cache(llama, prompt):
     recorder = Recorder(llama, precision="fp16")
     carrier = recorder.carrier()
-    recorder.advance(carrier, feeds(llama, text(1, 200), 0))
-    for seen in range(200, 600):
+    recorder.advance(carrier, feeds(llama, text(1, prompt), 0))
+    for seen in range(prompt, 600):
         copied = recorder.device.copied_bytes
         events = recorder.advance(carrier, feeds(llama, text(1, 1), seen))
-        if seen not in (200, 257, 513):  # where a bucket starts
+        if seen not in (prompt, 257, 513):  # where a bucket starts
             assert (
                 recorder.device.copied_bytes - copied < 17 * seen + 1024
             )  # the mask, and positions

@@ -62,6 +62,9 @@ class Device(Protocol):
 
     def write(self, span: Span, tensor: Tensor) -> None: ...
 
+    def write_adjacent(self, transfers: Sequence[tuple[Span, Array]]) -> None:
+        """As `write`, except that it may spoil the bytes between the spans."""
+
     def clear(self, span: Span) -> None:
         """Fills it with zeros."""
 

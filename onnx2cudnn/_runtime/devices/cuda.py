@@ -98,6 +98,9 @@ class CudaDevice:
     def write(self, span: Span, tensor: Tensor) -> None:
         self.copy_in(span.address, tensor)
 
+    def write_adjacent(self, transfers: Sequence[tuple[Span, Array]]) -> None:
+        self.staging.upload_adjacent([(span.address, array) for span, array in transfers])
+
     def clear(self, span: Span) -> None:
         memory.fill(self.stream, span.start, 0, span.nbytes)
 

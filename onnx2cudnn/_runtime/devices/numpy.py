@@ -89,6 +89,10 @@ class NumpyDevice:
         self._row_major(span, tensor)[...] = tensor
         self._spoil_slack(span, np.asarray(tensor).nbytes)
 
+    def write_adjacent(self, transfers: Sequence[tuple[Span, Array]]) -> None:
+        for span, array in transfers:
+            self.write(span, array)
+
     def clear(self, span: Span) -> None:
         content, start = self._memory.find(span.start, span.nbytes)
         content[start : start + span.nbytes] = 0

@@ -152,6 +152,10 @@ class RecordingDevice:
         self._record_write(span, "an input's copy")
         self.copied_bytes += TensorType(tensor.dtype, tensor.shape).nbytes
 
+    def write_adjacent(self, transfers: Sequence[tuple[Span, Array]]) -> None:
+        for span, array in transfers:
+            self.write(span, array)
+
     def clear(self, span: Span) -> None:
         self._record_write(span, "clearing")
 

@@ -65,7 +65,7 @@ def test_every_split_of_a_product_agrees():
 @pytest.mark.parametrize(
     ("batch", "heads", "key_heads", "keys", "widths"),
     [
-        (1, 9, 3, 2, (64, 64)),
+        (1, 9, 3, 1, (64, 64)),
         (1, 9, 3, 1061, (64, 64)),
         (2, 2, 2, 300, (8, 8)),
         (1, 2, 1, 700, (256, 256)),

@@ -230,13 +230,12 @@ def _unguarded(value: Value) -> tuple[Value, _Guard]:
 def _finds_empty_rows(test: Value, weights: Value) -> bool:
     """Whether `test` is max(mask) == -inf, for the mask that is added just before the softmax."""
     peak, number = with_scalar(test, "equal") or (test, 0)
-    if (
-        number != -math.inf
-        or peak.op != ops.Reduce((peak.rank - 1,), "max")
-        or not operands(weights, "softmax")
-    ):
+    if number != -math.inf or not operands(weights, "softmax"):
         return False
-    mask = peak.source.source if isinstance(peak.source.op, ops.Expand) else peak.source
+    mask = peak.source if peak.op == ops.Reduce((peak.rank - 1,), "max") else peak
+    if mask is peak and weights.shape[-1] != 1:  # the maximum of one key is that key
+        return False
+    mask = mask.source if isinstance(mask.op, ops.Expand) else mask
     return any(
         term is mask and not operands(scores, "add")
         for term, scores in either_order(weights.source, "add")
