@@ -24,6 +24,7 @@ from cuda.bindings import driver
 from PIL import Image, ImageDraw
 
 import onnx2cudnn
+from onnx2cudnn._device.gpu import open_gpu
 
 Feeds = dict[str, np.ndarray]
 LARGEST_ERROR, LARGEST_SPECTRAL_ERROR = 2e-2, 5e-2
@@ -140,7 +141,8 @@ def peer_answers(traffic: Traffic, folder: Path, count: int) -> list[np.ndarray]
 
 
 def megabytes_in_use() -> float:
-    _, free, total = driver.cuMemGetInfo()
+    with open_gpu(0):
+        _, free, total = driver.cuMemGetInfo()
     return (total - free) / 1e6
 
 

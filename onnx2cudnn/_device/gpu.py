@@ -15,6 +15,7 @@ from onnx2cudnn._target import Target
 _OLDEST_ARCHITECTURE = 75
 _SUCCESS, _NOT_READY = cu.CUresult.CUDA_SUCCESS, cu.CUresult.CUDA_ERROR_NOT_READY
 _SPOILT = cu.CUresult.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED
+_INVALIDATED = cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_INVALIDATED
 _CAPTURE_ATTEMPTS = 4
 _UNTIMED = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
 
@@ -149,6 +150,10 @@ class Stream(Resource):
             check(cu.cuEventRecord(self._followed.handle, other_handle))
             self._followed.hold_back(self.handle)
 
+    def is_spoilt(self) -> bool:
+        """Whether it is in a capture that can no longer succeed."""
+        return bool(cu.cuStreamIsCapturing(self.handle)[1] == _INVALIDATED)
+
     @nvtx.ranged("capture")
     def capture(self, commands: Sequence[Command]) -> CapturedGraph | None:
         """Records `commands` as a CUDA graph, and runs none of them.
@@ -162,6 +167,8 @@ class Stream(Resource):
             try:
                 check(cu.cuStreamBeginCapture(self.handle, relaxed))
                 for command in commands:
+                    if self.is_spoilt():  # which a library need not survive
+                        break
                     command()
             except DeviceError as error:
                 failure = error

@@ -14,7 +14,6 @@ from onnx2cudnn.cudnn._library import (
     Descriptor,
     Handle,
     StatusError,
-    check_launch,
     last_error,
     library,
 )
@@ -172,6 +171,6 @@ class ExecutionPlan:
         execute = library().cudnnBackendExecute
 
         def launch(_keep_alive: object = graph) -> None:
-            check_launch(execute, handle.handle, self._descriptor.pointer, pack.pointer)
+            handle.launch(execute, self._descriptor.pointer, pack.pointer)
 
         return launch

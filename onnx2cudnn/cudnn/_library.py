@@ -79,17 +79,6 @@ def check(status: int) -> None:
         raise StatusError(library().cudnnGetErrorString(status).decode(), last_error())
 
 
-def check_launch(function: Callable[..., int], *arguments: Any) -> None:
-    """cuDNN's own CUDA runtime reports a spoilt capture once more, in a later launch."""
-    if status := function(*arguments):
-        try:
-            check(status)
-        except StatusError as error:
-            if "capture" not in error.detail:
-                raise
-            check(function(*arguments))
-
-
 # cuDNN leaks 77 kB for each handle that is destroyed, so they are used again.
 _spare_handles: dict[int, list[c_void_p]] = {}
 
@@ -112,6 +101,15 @@ class Handle(Resource):
             super().__init__(stream.gpu, handle, functools.partial(_put_by, spares))
             check(library().cudnnSetStream(handle, c_void_p(stream.address)))
         self.stream = stream
+
+    def launch(self, function: Callable[..., int], *arguments: Any) -> None:
+        """cuDNN's own CUDA runtime reports a spoilt capture once more, in a later launch."""
+        try:
+            check(function(self.handle, *arguments))
+        except StatusError as error:
+            if "capture" not in error.detail or self.stream.is_spoilt():
+                raise
+            check(function(self.handle, *arguments))
 
 
 # An attribute's value: its type and contents, or descriptors, or integers.

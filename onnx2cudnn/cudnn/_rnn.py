@@ -12,7 +12,7 @@ from onnx2cudnn._errors import DeviceError
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.ops.recurrent import GATES, Cell
 from onnx2cudnn._ir.types import NARROW_FLOATS, TensorType, compute_dtype
-from onnx2cudnn.cudnn._library import DATA_TYPES, Handle, check, check_launch, library
+from onnx2cudnn.cudnn._library import DATA_TYPES, Handle, check, library
 
 ALGORITHMS = {"standard": 0, "persistent": 1, "persistent for small states": 3}
 _CELLS: dict[Cell, int] = {"relu": 0, "tanh": 1, "lstm": 2, "gru": 3}
@@ -165,7 +165,6 @@ class RecurrentPlan:
         )
         state = self._state.pointer
         arguments = (
-            handle.handle,
             self._layer.pointer,
             _INFERENCE,
             None,
@@ -188,6 +187,6 @@ class RecurrentPlan:
         )
 
         def launch(_keep_alive: object = self) -> None:
-            check_launch(library().cudnnRNNForward, *arguments)
+            handle.launch(library().cudnnRNNForward, *arguments)
 
         return launch

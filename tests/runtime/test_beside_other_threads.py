@@ -9,7 +9,8 @@ from tests.support import call
 pytestmark = pytest.mark.gpu
 
 WAITS_FOR_THE_DEVICE = """
-import sys, threading, time
+import faulthandler, sys, threading, time
+faulthandler.enable()
 import numpy as np, onnx2cudnn
 from onnx2cudnn._device.driver import cu
 from onnx2cudnn._device.gpu import open_gpu
