@@ -11,7 +11,7 @@ Tune = Literal["off", "quick", "full"]
 Prefer = Literal["fastest", "cudnn"]
 # In order. The IR can be printed after each.
 Stage = Literal[
-    "trace", "recognise", "fold", "merge", "pad", "halo", "layout", "partition", "program"
+    "trace", "recognise", "fold", "merge", "pad", "halo", "8-bit", "layout", "partition", "program"
 ]
 
 

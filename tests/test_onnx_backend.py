@@ -3,6 +3,7 @@
 import re
 import warnings
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -40,6 +41,11 @@ KNOWN_FAILURES = {
         ),
     }
 )
+# ONNX takes these tests' expected values from ml_dtypes, whose older releases wrap as we do.
+if np.float32([9]).astype(ml_dtypes.int4) == 0:
+    KNOWN_FAILURES["cast(like)?_FLOAT(16)?_to_U?INT[24](_expanded)?"] = (
+        "casts floats that are out of range, which ONNX leaves undefined"
+    )
 # These fail on a GPU only.
 KNOWN_GPU_FAILURES = {
     "attention_4d_(fp16|causal_fp16(_expanded)?|gqa_with_past_and_present_fp16_expanded)": (
@@ -112,8 +118,11 @@ def test_node(device, name, request):
         _compare(expected, got, case)
 
 
-def test_known_failures_are_few():
-    assert len([*filter(_known_failure, CASES)]) <= 0.02 * len(CASES)
+def test_nearly_all_node_tests_pass():
+    """Those on strings and of other domains count as failures."""
+    with warnings.catch_warnings(action="ignore"):
+        every = load_model_tests(kind="node")
+    assert sum(not _known_failure(name) for name in CASES) >= 0.95 * len(every)
 
 
 @pytest.mark.skipif(not operator_table.knows_every_operator(), reason="needs another onnx")

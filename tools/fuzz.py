@@ -5,6 +5,7 @@
     python -m tools.fuzz plans    # the same graphs before NVRTC and cuDNN, with no GPU
     python -m tools.fuzz ops      # each op on constant, strided and retyped operands
     python -m tools.fuzz sizes    # graphs and ops at many sizes on one session
+    python -m tools.fuzz quantised # networks from ONNX Runtime's quantisers
     python -m tools.fuzz models   # damaged models, on the CPU
     python -m tools.fuzz compiled # damaged compiled files, on the CPU
 
@@ -66,6 +67,13 @@ def sizes_trial(seed, options):
     return "graph" if seed % 2 else "op", description, judge
 
 
+def quantised_trial(seed, options):
+    from tests.fuzzing import quantised
+
+    case = quantised.from_seed(seed)
+    return case.form, repr(case), partial(quantised.compare, case, options.device, options.prefer)
+
+
 def file_trial(seed, options, compiled=False):
     from tests.fuzzing import consensus, mutation
 
@@ -80,6 +88,7 @@ TRIALS = {
     "plans": partial(graph_trial, offline=True),
     "ops": op_trial,
     "sizes": sizes_trial,
+    "quantised": quantised_trial,
     "models": file_trial,
     "compiled": partial(file_trial, compiled=True),
 }

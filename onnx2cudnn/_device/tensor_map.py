@@ -1,4 +1,4 @@
-"""Describes tensors of 16-bit values to TMA, Hopper's tensor memory accelerator."""
+"""Describes tensors of 16-bit words to TMA, Hopper's tensor memory accelerator."""
 
 from __future__ import annotations
 

@@ -44,7 +44,7 @@ class Builder:
 
     def emit_all(self, op: ops.Op, *inputs: Value) -> Sequence[Value]:
         if inputs and type(inputs[0]) is Constant and all(type(x) is Constant for x in inputs):
-            if not is_symbolic(op.sizes):
+            if op.is_folded and not is_symbolic(op.sizes):
                 return self.pool.fold(op, cast(tuple[Constant, ...], inputs))
         if node := self._nodes.get((op, inputs)):
             node.lineage = (node.lineage, self.lineage)
@@ -116,7 +116,7 @@ class Builder:
         return self.emit(ops.Cast(dtype), x)
 
     def widen(self, x: Value) -> Value:
-        """`x`, in float32 if it is a 16-bit float."""
+        """`x`, in the type that it computes in."""
         return self.cast(x, compute_dtype(x.dtype))
 
     # Views

@@ -53,6 +53,10 @@ class Constant(Value):
         """The elements. Callers must not write to them."""
         return self._evaluate({})
 
+    @property
+    def recipe(self) -> tuple[Op, Sequence[Constant]] | None:
+        return self._recipe
+
     def _evaluate(self, known: dict[Constant, Array]) -> Array:
         if self._data is not None:
             return self._data

@@ -19,7 +19,7 @@ from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, Weight
 from onnx2cudnn._ir.graph import Graph, Node, Value
 from onnx2cudnn._ir.layout import channels_last
-from onnx2cudnn._ir.types import BFLOAT16, BOOL, DType
+from onnx2cudnn._ir.types import BFLOAT16, BOOL, SMALL_TYPES, DType
 from onnx2cudnn._printable import printable
 
 _MOST_ORIGINS = 3
@@ -139,4 +139,6 @@ def _listed(numbers: Sequence[int]) -> str:
 
 
 def _short(dtype: DType) -> str:
+    if dtype in SMALL_TYPES:
+        return dtype.name
     return {BOOL: "bool", BFLOAT16: "bf16"}.get(dtype) or f"{dtype.kind}{dtype.itemsize * 8}"

@@ -28,7 +28,22 @@ FLOAT64: DType = np.dtype(np.float64)
 NARROW_FLOATS = frozenset({FLOAT16, BFLOAT16})
 FLOATS = NARROW_FLOATS | {FLOAT32, FLOAT64}
 INTEGERS = frozenset(np.dtype(f"{sign}{size}") for sign in "iu" for size in (1, 2, 4, 8))
-DTYPES = FLOATS | INTEGERS | {BOOL}
+FLOAT8_E8M0: DType = np.dtype(ml_dtypes.float8_e8m0fnu)
+FLOAT8S = frozenset(
+    map(np.dtype, (ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2))
+)  # of tensor cores
+# Each takes a byte. They are stored, moved and cast, and take no arithmetic.
+SMALL_FLOATS = FLOAT8S | {
+    FLOAT8_E8M0,
+    *map(np.dtype, ("float8_e4m3fnuz", "float8_e5m2fnuz")),
+    *map(np.dtype, ("float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn")),
+}
+SMALL_INTEGERS = frozenset(map(np.dtype, ("int2", "int4", "uint2", "uint4")))
+SMALL_TYPES = SMALL_FLOATS | SMALL_INTEGERS
+DTYPES = FLOATS | INTEGERS | SMALL_TYPES | {BOOL}
+_COMPUTED_AS = dict.fromkeys(NARROW_FLOATS | SMALL_FLOATS, FLOAT32) | {
+    dtype: UINT8 if dtype.name.startswith("u") else INT8 for dtype in SMALL_INTEGERS
+}
 
 LARGEST_FLOAT16 = 65504
 
@@ -51,11 +66,11 @@ class TensorType(NamedTuple):
 
 def compute_dtype(dtype: DType) -> DType:
     """The type that arithmetic on `dtype` is carried out in."""
-    return FLOAT32 if dtype in NARROW_FLOATS else dtype
+    return _COMPUTED_AS.get(dtype, dtype)
 
 
 def widened(array: Array) -> Array:
-    return array.astype(FLOAT32) if array.dtype in NARROW_FLOATS else array
+    return array.astype(_COMPUTED_AS[array.dtype]) if array.dtype in _COMPUTED_AS else array
 
 
 def extremes(dtype: DType) -> tuple[Any, Any]:
@@ -64,7 +79,15 @@ def extremes(dtype: DType) -> tuple[Any, Any]:
         return -math.inf, math.inf
     if dtype == BOOL:
         return False, True
-    return np.iinfo(dtype).min, np.iinfo(dtype).max
+    info: Any = ml_dtypes.finfo if dtype in SMALL_FLOATS else ml_dtypes.iinfo
+    number = float if dtype in SMALL_FLOATS else int
+    return number(info(dtype).min), number(info(dtype).max)
+
+
+def packed_bits(dtype: DType) -> int:
+    """What an element takes in an ONNX file."""
+    info: Any = ml_dtypes.finfo if dtype in SMALL_FLOATS else ml_dtypes.iinfo
+    return int(info(dtype).bits) if dtype in SMALL_TYPES else 8 * dtype.itemsize
 
 
 def broadcast(*shapes: Shape) -> Shape:

@@ -92,6 +92,7 @@ def _entries(
             "ops": [node.op.name for node in nodes],
             "nodes": list(dict.fromkeys(origin for node in nodes for origin in node.origins)),
             "reason": _reason(step),
+            "input_dtypes": _input_dtypes(step),
             "dtype": str(result.layout.dtype),
             "shape": list(sizes[part].shape(result.shape) if part in sizes else result.shape),
             "declined": dict(step.declined),
@@ -119,10 +120,20 @@ def _pins(variants: Collection[Variant]) -> list[dict[str, Any]]:
     return [{"size": name, "node": cause, "reason": reason} for name, cause, reason in found]
 
 
+def _input_dtypes(step: Step) -> list[str]:
+    """As the main op's operands are stored, or else those of the whole step."""
+    partition = step.partition
+    anchor = partition.anchor
+    operands = anchor.inputs if anchor and not partition.prologue else partition.inputs
+    return [str(x.layout.dtype) for x in operands if x in partition.inputs]
+
+
 def _reason(step: Step) -> str:
     if why := step.partition.why_not_attention:
         return f"not fused as attention: {why}; {step.reason}"
-    return f"{kept}; {step.reason}" if (kept := step.partition.kept) else step.reason
+    why = step.partition.why_not_8_bit
+    parts = why and f"not in 8 bits: {why}", step.partition.kept, step.reason
+    return "; ".join(str(part) for part in parts if part)
 
 
 def _memory(programs: Sequence[Program]) -> dict[str, int]:

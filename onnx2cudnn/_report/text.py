@@ -44,17 +44,26 @@ def as_text(report: Mapping[str, Any]) -> str:
     return "\n".join([*lines, "", *_table(partitions), "", footer.format(**memory)])
 
 
+def _types(entry: Mapping[str, Any]) -> str:
+    """As in `u8,i8>f16`."""
+    if "dtype" not in entry:
+        return "-"
+    text = f"{','.join(dict.fromkeys(entry['input_dtypes']))}>{entry['dtype']}"
+    return re.sub(r"float8_|(?<=f)loat|(?<=u)int|(?<=i)nt", "", text)
+
+
 def _table(partitions: Sequence[Mapping[str, Any]]) -> Iterator[str]:
-    groups: dict[tuple[str, str, str], list[Mapping[str, Any]]] = {}
+    groups: dict[tuple[str, str, str, str], list[Mapping[str, Any]]] = {}
     for entry in partitions:
         reason = _TIMING.sub("timed as quicker than one cuDNN plan", printable(entry["reason"]))
-        groups.setdefault((entry["backend"], _chain(entry["ops"]), reason), []).append(entry)
-    rows = [["count", "total us", "backend", "ops", "first at", "why"]]
-    for (backend, chain, reason), entries in groups.items():
+        key = entry["backend"], _chain(entry["ops"]), _types(entry), reason
+        groups.setdefault(key, []).append(entry)
+    rows = [["count", "total us", "backend", "ops", "types", "first at", "why"]]
+    for (backend, chain, types, reason), entries in groups.items():
         first = printable(next(iter(entries[0]["nodes"]), "-"))
         first = first if len(first) <= 28 else f"...{first[-25:]}"
         time = f"{sum(entry.get('seconds', 0) for entry in entries) * 1e6:.1f}"
-        rows.append([str(len(entries)), time, backend, chain, first, reason])
+        rows.append([str(len(entries)), time, backend, chain, types, first, reason])
     if not any("seconds" in entry for entry in partitions):
         rows = [[count, *rest] for count, _, *rest in rows]
     widths = [min(32, max(map(len, column))) for column in zip(*rows, strict=True)][:-1]

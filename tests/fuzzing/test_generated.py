@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests import inspection, offline
-from tests.fuzzing import generated, resizing
+from tests.fuzzing import generated, quantised, resizing
 from tests.fuzzing.differential import build_offline, compare, distance, open_session
 from tests.support import TOLERANCES, parse, random_inputs
 
@@ -115,3 +115,8 @@ def test_one_wrong_element_among_many_is_noticed():
 def test_a_graph_that_magnifies_rounding_is_judged_by_that():
     model = parse("float[64] x", "a = Mul(x, k) y = Sub(a, x)", k=1.001)
     assert compare(generated.Case(model, random_inputs(model), "half", ""), "cpu") == "sensitive"
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_quantised_networks(placement, seed):
+    quantised.compare(quantised.from_seed(seed), **placement)

@@ -24,7 +24,7 @@ def built_in_epilogue(partition: Partition) -> FixedEpilogue:
 
 def _offer(request: Request) -> list[Offer] | Declined:
     partition = request.partition
-    if (dtype := partition.nodes[0].output.dtype) not in FLOATS:
+    if (dtype := partition.nodes[0].inputs[0].dtype) not in FLOATS:
         return Declined(f"cuBLASLt is not used for {dtype}")
     length = built_in_epilogue(partition).length
     if all(isinstance(node.op, ops.Copy) for node in partition.nodes[length:]):

@@ -19,11 +19,10 @@ from onnx import numpy_helper
 from onnx2cudnn._compile.importer.outline import read_outline
 from onnx2cudnn._errors import ModelError, UnsupportedError
 from onnx2cudnn._ir import limits
-from onnx2cudnn._ir.types import BOOL, DTYPES, INT8, Array, DType
+from onnx2cudnn._ir.types import BOOL, DTYPES, SMALL_TYPES, Array, DType, packed_bits
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
-_4_BIT_INTEGERS = onnx.TensorProto.INT4, onnx.TensorProto.UINT4
 
 _TOO_LARGE = 1 << 31  # bytes, for protobuf
 _TELLING_BYTES = 256
@@ -176,23 +175,19 @@ def element_type(code: int) -> DType:
     return dtype
 
 
-def read_tensor(tensor: onnx.TensorProto, file: OnnxFile | None, as_codes: bool = False) -> Array:
-    """With `as_codes`, 4-bit integers are taken, and come as int8."""
-    is_4_bit = as_codes and tensor.data_type in _4_BIT_INTEGERS
-    dtype = INT8 if is_4_bit else element_type(tensor.data_type)
+def read_tensor(tensor: onnx.TensorProto, file: OnnxFile | None) -> Array:
+    dtype = element_type(tensor.data_type)
     with _as_damage_to(tensor):
         if tensor.data_location != onnx.TensorProto.EXTERNAL:
             array = numpy_helper.to_array(tensor)
-        elif is_4_bit:
-            packed = _read_external(tensor, file).tobytes()
-            inline = onnx.TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=packed)
+        elif dtype in SMALL_TYPES:  # which may be packed
+            raw = _read_external(tensor, file).tobytes()
+            inline = onnx.TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=raw)
             array = numpy_helper.to_array(inline)
         else:
             array = _read_external(tensor, file).view(dtype).reshape(tuple(tensor.dims))
     # Kernels count on a boolean's byte being 0 or 1.
-    if dtype == BOOL:
-        return np.asarray(array.view(np.uint8) != 0)
-    return array.astype(INT8) if is_4_bit else array
+    return np.asarray(array.view(np.uint8) != 0) if dtype == BOOL else array
 
 
 def external_bytes(tensor: onnx.TensorProto, file: OnnxFile | None) -> bytes:
@@ -248,7 +243,7 @@ def _read_external(tensor: onnx.TensorProto, file: OnnxFile | None) -> Array:
     if location.is_absolute() or ".." in location.parts or ":" in str(location)[:2]:
         raise ModelError(f"{subject}, which is outside the model's folder")
     path, offset = file.path.parent / location, int(entries.get("offset", 0))
-    bits = 4 if tensor.data_type in _4_BIT_INTEGERS else 8 * element_type(tensor.data_type).itemsize
+    bits = packed_bits(element_type(tensor.data_type))
     size = -(-math.prod(tensor.dims) * bits // 8)
     if int(entries.get("length", size)) != size:
         raise ValueError(f"its shape needs {size} bytes, and its length is {entries['length']}")

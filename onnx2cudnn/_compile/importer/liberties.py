@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto
 
@@ -47,10 +47,10 @@ def _is_text(attribute: AttributeProto) -> bool:
     return text or attribute.t.data_type == TensorProto.STRING
 
 
-def names_used(graph: GraphProto, except_by: Collection[str] = ()) -> Iterator[str]:
+def names_used(graph: GraphProto) -> Iterator[str]:
     yield from (x.name for x in (*graph.input, *graph.output))
     for node in graph.node:
-        yield from () if node.op_type in except_by else node.input
+        yield from node.input
         for attribute in node.attribute:
             if attribute.type == AttributeProto.GRAPH:
-                yield from names_used(attribute.g, except_by)
+                yield from names_used(attribute.g)

@@ -194,10 +194,9 @@ class _Loader:
 
     def graph(self, graph: onnx.GraphProto, context: _Context) -> Block:
         constants, notes = {}, liberties.unread_strings(graph)
-        codes = _only_dequantised(graph)
         for tensor in (tensor for tensor in graph.initializer if tensor.name not in notes):
             with self._noting_problems(f"initializer '{tensor.name}'"):
-                array = files.read_tensor(tensor, self._file, as_codes=tensor.name in codes)
+                array = files.read_tensor(tensor, self._file)
                 constants[tensor.name] = self._constant(array)
         for sparse in graph.sparse_initializer:
             with self._noting_problems(f"initializer '{sparse.values.name}'"):
@@ -416,13 +415,6 @@ def _definition(
         ) from None
     require(body, "ONNX does not define it for these inputs and attributes")
     return onnx.FunctionProto.FromString(body)
-
-
-def _only_dequantised(graph: onnx.GraphProto) -> set[str]:
-    """The names whose readers take their numbers, whatever the range of their type."""
-    readers = {"DequantizeLinear", "GatherBlockQuantized"}
-    codes = {name for node in graph.node if node.op_type in readers for name in node.input}
-    return codes and codes.difference(liberties.names_used(graph, except_by=readers))
 
 
 def _type_proto(x: ItemType) -> onnx.TypeProto:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 from onnx2cudnn._compile.partition.partition import Group, Partition
 from onnx2cudnn._compile.passes.caches import grows_in_place
@@ -35,10 +35,13 @@ def join_groups(
     for node in graph.nodes:
         if grows_in_place(node.output):
             groups.join_lone_append(node)
-    if options.prefer != "cudnn" and target.has_async_mma and any(map(_is_a_step, graph.nodes)):
-        for partition in partitions:
-            if _is_matvec(partition, options):
-                groups.join_matvec(partition)
+    if options.prefer != "cudnn" and target.has_async_mma:
+        is_a_step = any(map(_is_a_step, graph.nodes))
+        products = [p for p in partitions if groups.is_matvec(p, options, is_a_step)]
+        for partition in products:
+            groups.join_matvec(partition)
+        for partition in products:
+            groups.join_unpacking(partition.nodes[0])
     return groups.partitions()
 
 
@@ -49,19 +52,9 @@ def _is_a_step(node: Node) -> bool:
     return isinstance(node.op, ops.Attention) and node.output.shape[2] == 1
 
 
-def _is_matvec(partition: Partition, options: Options) -> bool:
-    node = partition.anchor
-    if not node or not isinstance(node.op, ops.MatMul):
-        return False
-    (x, w), stored = node.inputs, node.output.layout.dtype
-    exact = options.precision == "fp32" or partition.exact
-    if not (stored in NARROW_FLOATS or (stored == FLOAT32 and not exact)):
-        return False
-    if not isinstance(w, Weight) or w.rank != 2 or any(size % 8 for size in w.shape):
-        return False
-    pitch = row_pitch(x)
-    is_one_token = not is_symbolic(x.shape[1:-1])
-    return pitch is not None and is_one_token and math.prod(x.shape[:-1]) <= MOST_ROWS
+def _form(w: Value) -> Hashable:
+    stored = w.root.node.inputs if w.root.node else ()
+    return w.layout, w.root.op, *(x.type for x in stored)
 
 
 def row_pitch(x: Value) -> int | None:
@@ -88,6 +81,42 @@ class _Groups:
 
     def _writer(self, x: Value) -> Partition | None:
         return self._owner.get(x.root.node) if x.root.node else None
+
+    def is_matvec(self, partition: Partition, options: Options, is_a_step: bool) -> bool:
+        """Outside a step, tuning finds a GEMM that is as quick, unless the weights are packed."""
+        node = partition.anchor
+        if not node or not isinstance(node.op, ops.MatMul):
+            return False
+        (x, w), stored = node.inputs, node.inputs[0].layout.dtype
+        exact = options.precision == "fp32" or partition.exact
+        if not (stored in NARROW_FLOATS or (stored == FLOAT32 and not exact)):
+            return False
+        is_packed, rows = self._is_packed(w), math.prod(x.shape[:-1])
+        if not (is_packed or isinstance(w, Weight)) or w.rank != 2 or any(n % 8 for n in w.shape):
+            return False
+        one_token = not is_symbolic(x.shape[1:-1]) if is_a_step else not is_symbolic([rows])
+        return (
+            (is_a_step or is_packed)
+            and one_token
+            and row_pitch(x) is not None
+            and rows <= MOST_ROWS
+        )
+
+    def _is_packed(self, w: Value) -> bool:
+        """Whether it is unpacked for one product alone, in blocks of whole 16-byte loads."""
+        table, op = w.root, w.root.op
+        if not (
+            isinstance(op, ops.Unpack) and isinstance(w.op, ops.Transpose) and w.source is table
+        ):
+            return False
+        assert table.node
+        are_weights = all(isinstance(x, Weight) for x in table.node.inputs)
+        is_alone = len(self._readers[table]) == 1 and table not in self._returned
+        return are_weights and is_alone and not op.rows and op.block * op.bits % 128 == 0
+
+    def join_unpacking(self, product: Node) -> None:
+        if (w := product.inputs[1]).node and (unpacking := self._writer(w)):
+            self._join([unpacking, self._owner[product]], [w.node], "matvec")
 
     def join_appends(self, attention: Node) -> None:
         q, k, v = attention.inputs[:3]
@@ -127,7 +156,7 @@ class _Groups:
         if first.inputs[0] is not anchor.inputs[0] or y.shape != anchor.output.shape:
             return False
         epilogue = self._owner[anchor].epilogue
-        return first.inputs[1].layout == anchor.inputs[1].layout and all(
+        return _form(first.inputs[1]) == _form(anchor.inputs[1]) and all(
             reader in epilogue and all(x is y for x in reader.inputs if x.root is y)
             for reader in self._readers[y]
         )

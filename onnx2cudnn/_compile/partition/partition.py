@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, TypeAlias
 
+from onnx2cudnn._compile.passes.eight_bit import NotEightBit
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, Weight
 from onnx2cudnn._ir.dims import Box, is_symbolic
@@ -88,7 +89,12 @@ class Partition:
 
     @property
     def stores_narrow(self) -> bool:
-        return all(y.layout.dtype in NARROW_FLOATS for y in self.outputs)
+        """Whether its results keep no more digits than 16 bits have."""
+        return all(
+            y.layout.dtype in NARROW_FLOATS
+            or (isinstance(y.op, ops.Quantize) and y.dtype.itemsize == 1)
+            for y in self.outputs
+        )
 
     @property
     def kept(self) -> Kept | None:
@@ -100,6 +106,13 @@ class Partition:
         if self.anchor and isinstance(self.anchor.op, ops.Softmax) and self.anchor.declined:
             return self.anchor.declined.reason
         return None
+
+    @property
+    def why_not_8_bit(self) -> str | None:
+        """Why its product, whose operands are both quantised, multiplies floats."""
+        is_product = self.anchor and isinstance(self.anchor.op, ops.Conv | ops.MatMul)
+        declined = self.anchor.declined if self.anchor and is_product else None
+        return declined.reason if isinstance(declined, NotEightBit) else None
 
     @property
     def exact(self) -> bool:

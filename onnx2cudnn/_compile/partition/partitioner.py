@@ -7,11 +7,13 @@ Partitions can therefore run in the order of their last nodes, and never form a 
 from __future__ import annotations
 
 import heapq
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._compile.passes.caches import grows_in_place
+from onnx2cudnn._compile.passes.magnitudes import is_8_bit
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.dims import guess
 from onnx2cudnn._ir.graph import Graph, Node, Value
@@ -44,6 +46,7 @@ class _Partitioner:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._position = {node: i for i, node in enumerate(graph.nodes)}
+        self._place_in_group: dict[Node, float] = dict(self._position)
         self._outputs = set(graph.outputs)
         self._group: dict[Node, list[Node]] = {}
 
@@ -57,14 +60,19 @@ class _Partitioner:
         for anchor in anchors:
             if isinstance(anchor.op, ops.Reduce | ops.Softmax | ops.Norm):
                 self._grow_backwards(anchor, anchor.inputs[0].shape, anchor.inputs)
+            elif isinstance(anchor.op, ops.Conv | ops.MatMul):
+                self._take_coded_operands(anchor)
             elif grows_in_place(anchor.output):
                 self._grow_backwards(anchor, anchor.inputs[1].shape, anchor.inputs[1:2])
+        for node in nodes:
+            if isinstance(node.op, ops.Quantize) and self._is_free(node):
+                self._join_norm(node)
         for node in reversed(nodes):
             if self._is_free(node):
                 self._claim([node], node)
                 self._grow_backwards(node, node.output.shape, node.inputs)
         groups = {
-            id(group): sorted(group, key=self._position.__getitem__)
+            id(group): sorted(group, key=self._place_in_group.__getitem__)
             for group in self._group.values()
         }
         return [*map(self._finish, sorted(groups.values(), key=lambda g: self._position[g[-1]]))]
@@ -98,11 +106,45 @@ class _Partitioner:
             taken.append(last)
             closed = closed if waiting else len(taken)
         taken = taken[:closed]
+        # Codes are smaller than what they stand for, so a pointwise reader dequantises them itself.
+        if (
+            taken
+            and isinstance(taken[-1].op, ops.Dequantize)
+            and taken[-1].inputs[0].dtype.itemsize == 1
+        ):
+            readers = self._readers(taken[-1].output)
+            if len(readers) == 1 and isinstance(readers[0].op, ops.Elementwise | ops.Reduce):
+                taken.pop()
         # Attention scores pass through memory either way, and a softmax compiles far quicker.
         if taken and isinstance(anchor.op, ops.MatMul) and anchor.inputs[1].rank > 2:
             if any(isinstance(r.op, ops.Softmax) for r in self._readers(taken[-1].output)):
                 return
         self._claim(taken, anchor)
+
+    def _take_coded_operands(self, anchor: Node) -> None:
+        """An epilogue dequantises its own residual, and that of 8 bits works out its scales."""
+        group, y = self._group[anchor], anchor.output
+        for reader in itertools.islice(group, 1, None):  # which grows meanwhile
+            for x in reader.inputs:
+                if not (x.node and self._is_free(x.node)) or x in self._outputs:
+                    continue
+                is_parameter = is_8_bit(anchor) and x.size in (1, *y.shape) and x.shape != y.shape
+                is_own = all(r in group for r in self._readers(x))
+                if is_own and (is_parameter or isinstance(x.op, ops.Dequantize)):
+                    self._claim([x.node], anchor)
+                    first_read = min(map(self._place_in_group.__getitem__, self._readers(x)))
+                    self._place_in_group[x.node] = first_read - 1 / _MOST_NODES
+
+    def _join_norm(self, quantize: Node) -> None:
+        """A norm stores its result's codes too."""
+        x, *parameters = quantize.inputs
+        group = self._group.get(x.node) if x.node else None
+        if not group or not isinstance(group[0].op, ops.Norm) or x.shape != group[0].output.shape:
+            return
+        inside = (r for node in group for r in self._readers(node.output))
+        later = all(r in group or self._position[r] >= self._position[quantize] for r in inside)
+        if later and all(not parameter.node and parameter.size == 1 for parameter in parameters):
+            self._claim([quantize], group[0])
 
     def _grow_backwards(self, owner: Node, shape: Shape, operands: Sequence[Value]) -> None:
         """Takes the pointwise producers that nothing outside needs sooner."""

@@ -9,9 +9,11 @@ from onnx2cudnn._compile.passes import (
     folding,
     hoisting,
     norms,
+    quantisation,
     rotary,
     simplify,
 )
+from onnx2cudnn._compile.passes.eight_bit import use_8_bit_products
 from onnx2cudnn._compile.passes.halo import add_halos
 from onnx2cudnn._compile.passes.layout import assign_layouts
 from onnx2cudnn._compile.passes.padding import pad_channels
@@ -33,7 +35,9 @@ def run_passes(
     kept = {i for i, y in enumerate(graph.outputs) if isinstance(y.op, ops.Keep)}
     graph = caches.keep_caches(graph, pool)
     patterns = [*simplify.RULES, *activations.RULES, *norms.RULES, *rotary.RULES, *caches.RULES]
-    graph = rewrite(graph, pool, [*patterns, *attention.rules(options, target)])
+    graph = rewrite(
+        graph, pool, [*patterns, *quantisation.RULES, *attention.rules(options, target)]
+    )
     yield "recognise", graph
     graph = rewrite(graph, pool, [*folding.rules(options), *hoisting.RULES])
     yield "fold", graph
@@ -43,5 +47,7 @@ def run_passes(
     yield "pad", graph
     graph = add_halos(graph, pool, options)
     yield "halo", graph
+    graph = use_8_bit_products(graph, pool, options, target)
+    yield "8-bit", graph
     precisions = choose_precisions(graph, options, beyond)
     yield "layout", assign_layouts(graph, options, precisions, kept)

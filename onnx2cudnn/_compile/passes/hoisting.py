@@ -41,7 +41,7 @@ def _before_view(b: Rewriter, operand: Value, view: Value) -> Value | None:
     )
 
 
-@rule(*FUNCTIONS, "cast")
+@rule(*FUNCTIONS, "cast", "quantize")
 def hoist_pointwise(b: Rewriter, node: Node) -> Value | None:
     """f(view(x), y)  ->  view(f(x, inverse view(y)))"""
     for view in node.inputs:

@@ -10,6 +10,7 @@ import math
 from collections.abc import Collection
 
 from onnx2cudnn._compile.passes.caches import grows_in_place, is_cache
+from onnx2cudnn._compile.passes.magnitudes import is_8_bit
 from onnx2cudnn._compile.passes.precision import Precisions, narrow_dtype, tensor_core_operands
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.caches import Cache, outermost
@@ -68,7 +69,7 @@ def _is_readable(node: Node, position: int, x: Value) -> bool:
     layout = x.layout
     if layout.alignment < 16 or is_symbolic([layout.offset]):
         return False
-    if isinstance(node.op, ops.MatMul) and not x.is_symbolic:
+    if isinstance(node.op, ops.MatMul) and not x.is_symbolic and not is_8_bit(node):
         return matrix_strides(x, position == 0 and node.inputs[1].rank == 2) is not None
     if isinstance(node.op, ops.Attention):
         outer = zip(layout.strides[:-1], x.shape, strict=False)
@@ -141,6 +142,8 @@ class _Assigner:
     def _storage(self, value: Value) -> DType:
         if grows_in_place(value):
             return value.source.layout.dtype
+        if isinstance(value.op, ops.DynamicQuantize):
+            return value.dtype
         return self._narrow_dtype if self._narrow_dtype and value in self._narrow else value.dtype
 
     def _dense(self, old: Value, dtype: DType, order: Shape, fresh: bool = False) -> Value:
@@ -196,7 +199,8 @@ class _Assigner:
         return node
 
     def _tensor_core_operand(self, node: Node, position: int) -> Value:
-        old, dtype = node.inputs[position], self._storage(node.output)
+        old = node.inputs[position]
+        dtype = old.dtype if is_8_bit(node) else self._storage(node.output)
         x = self._new.get(old)
         if x and x.layout.dtype == dtype and _is_readable(node, position, x):
             return x
@@ -208,6 +212,9 @@ class _Assigner:
             if mask and (mask.layout.strides[-1] == 1 or mask.shape[-1] == 1):
                 return mask
             return self._dense(x, x.dtype, _row_major(x))
+        if isinstance(node.op, ops.DynamicQuantize):  # it walks memory, in any order of axes
+            stored = self._new[x].layout
+            return self._dense(x, stored.dtype, stored.order, fresh=stored.alignment < 16)
         if not isinstance(x, Constant):
             return self._new[x]
         if x.size == 1:
@@ -228,7 +235,7 @@ class _Assigner:
             return _HEADS_INSIDE_TOKENS
         if isinstance(op, ops.Append) and op.in_place:
             return outermost(op.axis, y.rank)
-        if tensor_core_operands(node) or isinstance(op, ops.KeySpans):
+        if tensor_core_operands(node) or isinstance(op, ops.KeySpans | ops.Unpack):
             return _row_major(y)
         variables = [x for x in inputs if not isinstance(x, Constant | Weight)]
         if isinstance(op, ops.Elementwise):
@@ -236,7 +243,7 @@ class _Assigner:
             computed = [x for x in variables if x.op and not isinstance(x.op, ops.View)]
             if computed:
                 return max(computed, key=self._epilogues.__contains__).layout.order
-        elif isinstance(op, ops.RowOp | ops.Pool) and inputs[0] in variables:
+        elif isinstance(op, ops.RowOp | ops.Pool | ops.DynamicQuantize) and inputs[0] in variables:
             return inputs[0].layout.order
         if y in self._wishes:
             return self._wishes[y]

@@ -16,7 +16,7 @@ from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, magnitude
 from onnx2cudnn._ir.dims import guess
 from onnx2cudnn._ir.graph import Graph, Node, Value
-from onnx2cudnn._ir.types import FLOAT16, FLOAT64, FLOATS, DType
+from onnx2cudnn._ir.types import FLOAT16, FLOAT64, FLOATS, SMALL_FLOATS, DType, extremes
 
 PRODUCTS = (ops.Conv, ops.ConvTranspose, ops.MatMul)
 
@@ -72,6 +72,10 @@ def _terms(product: Node) -> int:
     if isinstance(product.op, ops.Conv | ops.ConvTranspose):
         return w.size // product.output.shape[1]
     return guess(w.shape[-2])
+
+
+def is_8_bit(node: Node) -> bool:
+    return isinstance(node.op, PRODUCTS) and node.inputs[0].dtype.itemsize == 1
 
 
 def is_short(product: Node) -> bool:
@@ -157,6 +161,10 @@ class Magnitudes:
             return self[node.inputs[0]]
         if isinstance(op, ops.Attention | ops.Recurrent):
             return Facts(stage=Stage.HIDDEN, rounded=True)
+        if is_8_bit(node):
+            return Facts(stage=Stage.HIDDEN, rounded=True)
+        if isinstance(op, ops.Dequantize | ops.Unpack):
+            return self._decoded(node)
         variables = [self[x] for x in node.inputs if not isinstance(x, Constant)]
         stage = max((x.stage for x in variables), default=Stage.RAW)
         if isinstance(op, PRODUCTS):
@@ -175,6 +183,21 @@ class Magnitudes:
         )
         found = self._range(node, operands, bounds)
         return Facts(bounds, found, stage, rounded and found is Range.FITS)
+
+    def _decoded(self, node: Node) -> Facts:
+        """Codes of a few bits bear more error than 16 bits would add. A product's sums fit."""
+        op, (codes, scale, *_) = node.op, node.inputs
+        if codes.dtype.itemsize > 1 and self[codes].stage is not Stage.HIDDEN:
+            return Facts(range=Range.EXCEEDS)
+        found = Range.FITS
+        if codes.dtype.itemsize == 1 and isinstance(scale, Constant):
+            low, high = (0, 2**op.bits) if isinstance(op, ops.Unpack) else extremes(codes.dtype)
+            peak = scale.fact(magnitude) * (high - low if codes.dtype not in SMALL_FLOATS else high)
+            if not fits(peak, self._narrow):
+                found = Range.EXCEEDS if peak > 1 else Range.TINY
+        is_table = isinstance(codes.op, ops.Gather) and isinstance(codes.source, Constant)
+        stage = Stage.HIDDEN if is_table or self[codes].stage else Stage.RAW
+        return Facts(UNBOUNDED, found, stage, stage is Stage.HIDDEN and found is Range.FITS)
 
     def _product(self, node: Node, stage: Stage) -> Facts:
         layer = self.is_hidden_layer(node)

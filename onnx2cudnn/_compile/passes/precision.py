@@ -77,7 +77,7 @@ def choose_precisions(graph: Graph, options: Options, beyond: Sequence[Need]) ->
         return Precisions((), {})
     narrow = narrow_dtype(options)
     facts = Magnitudes(graph, narrow, options.keep_fp32)
-    products = [n for n in graph.nodes if tensor_core_operands(n) and n.output.dtype == FLOAT32]
+    products = [n for n in graph.nodes if tensor_core_operands(n) and n.inputs[0].dtype == FLOAT32]
     settled = _settled(graph, facts, products) if narrow else set()
     needs = find_needs(graph, facts, beyond, settled)
     kept = {
@@ -122,7 +122,11 @@ def _narrow_values(
 ) -> set[Value]:
     """The results of these narrow `products`, what follows from them, and what only feeds them."""
     results = {y for node in products for y in node.outputs}
-    activations = set(results)
+    activations = results | {
+        node.output
+        for node in graph.nodes
+        if node.op == ops.Dequantize(FLOAT32) and facts[node.output].rounded
+    }
     for node in graph.nodes:
         if node.output.dtype == FLOAT32 and not tensor_core_operands(node):
             if not activations.isdisjoint(node.inputs):

@@ -81,6 +81,11 @@ def _own_needs(node: Node, facts: Magnitudes) -> Iterator[tuple[Value, Need]]:
     op, x = node.op, node.inputs[0]
     if isinstance(op, ops.Cast) and op.dtype in INTEGERS:
         yield x, need.INDEX
+    elif isinstance(op, ops.Quantize | ops.DynamicQuantize):
+        if op.name == "quantize" and node.output.dtype.itemsize > 1:
+            yield x, need.WHOLE_NUMBER
+        elif not facts[x].rounded:
+            yield x, need.CODE
     elif isinstance(op, ops.Suppress):
         yield x, need.COORDINATE
     elif wanted := _MAGNIFYING.get(op.name):
@@ -102,7 +107,7 @@ def _passed_on(node: Node, wanted: Need, facts: Magnitudes) -> Need | None:
         if wanted.level is Level.POSITION:
             return wanted._replace(level=Level.ABSOLUTE)
         return None if wanted.level is Level.STORAGE or facts.is_hidden_layer(node) else wanted
-    if isinstance(op, ops.Attention | ops.Recurrent):
+    if isinstance(op, ops.Attention | ops.Recurrent | ops.Dequantize):
         return None
     if wanted.level is Level.STORAGE:
         # A box's corner is the small difference of two large numbers, once a grid is added.

@@ -14,6 +14,7 @@ from onnx2cudnn._ir.ops.movement import (
 from onnx2cudnn._ir.ops.ordering import ArgSort, Cumulative, Suppress
 from onnx2cudnn._ir.ops.pointwise import Cast, Copy, Elementwise, Pointwise
 from onnx2cudnn._ir.ops.products import Attention, KeySpans, MatMul
+from onnx2cudnn._ir.ops.quantised import Dequantize, DynamicQuantize, Quantize, Unpack
 from onnx2cudnn._ir.ops.recurrent import Recurrent
 from onnx2cudnn._ir.ops.rows import Norm, NormWithStatistics, Reduce, RowOp, Softmax
 from onnx2cudnn._ir.ops.views import Expand, Reshape, Slice, Transpose, View
@@ -30,6 +31,8 @@ __all__ = [
     "ConvTranspose",
     "Copy",
     "Cumulative",
+    "Dequantize",
+    "DynamicQuantize",
     "Elementwise",
     "Expand",
     "Gather",
@@ -44,6 +47,7 @@ __all__ = [
     "Pad",
     "Pointwise",
     "Pool",
+    "Quantize",
     "Recurrent",
     "Reduce",
     "Reshape",
@@ -53,6 +57,7 @@ __all__ = [
     "Softmax",
     "Suppress",
     "Transpose",
+    "Unpack",
     "View",
     "Window",
 ]

@@ -10,7 +10,17 @@ import numpy as np
 
 from onnx2cudnn._errors import ModelError
 from onnx2cudnn._ir import limits
-from onnx2cudnn._ir.types import Array, DType, Shape, TensorType, widened
+from onnx2cudnn._ir.types import (
+    FLOAT8S,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    Array,
+    DType,
+    Shape,
+    TensorType,
+    widened,
+)
 
 
 @dataclass(frozen=True)
@@ -22,6 +32,7 @@ class Op:
     """
 
     kind: ClassVar[str]
+    is_folded: ClassVar[bool] = True  # where its operands are constants
 
     if TYPE_CHECKING:
         infer: ClassVar[Callable[..., TensorType | list[TensorType]]]
@@ -63,3 +74,15 @@ def common_dtype(*types: TensorType) -> DType:
         if other.dtype != dtype:
             raise ModelError(f"operands must have one element type, not {dtype} and {other.dtype}")
     return dtype
+
+
+def sum_dtype(x: TensorType, w: TensorType) -> DType:
+    """Of a product's result. Operands of 8 bits are summed in 32."""
+    if x.dtype.itemsize == w.dtype.itemsize == 1:
+        return FLOAT32 if x.dtype in FLOAT8S else INT32
+    return common_dtype(x, w)
+
+
+def summable(x: Array) -> Array:
+    """NumPy would multiply 8-bit integers in their own type. Doubles are exact, and quick."""
+    return x.astype(FLOAT64) if x.dtype.itemsize == 1 else x

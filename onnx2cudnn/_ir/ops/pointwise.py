@@ -15,10 +15,12 @@ from onnx2cudnn._ir.types import (
     BOOL,
     FLOATS,
     INTEGERS,
+    SMALL_INTEGERS,
     Array,
     DType,
     TensorType,
     broadcast,
+    compute_dtype,
     require,
 )
 
@@ -61,11 +63,16 @@ class Cast(Elementwise):
     def name(self) -> str:
         return "cast"
 
+    def wraps(self, source: DType) -> bool:
+        """Whether it goes by way of int64."""
+        is_narrow_integer = self.dtype in INTEGERS | SMALL_INTEGERS and self.dtype.itemsize < 8
+        return is_narrow_integer and compute_dtype(source) in FLOATS
+
     def infer(self, x: TensorType) -> TensorType:
         return TensorType(self.dtype, x.shape)
 
     def evaluate(self, x: Array) -> Array:
-        if x.dtype in FLOATS and self.dtype in INTEGERS and self.dtype.itemsize < 8:
+        if self.wraps(x.dtype):
             x = x.astype(np.int64)  # values out of range then wrap, on every device
         return x.astype(self.dtype)
 

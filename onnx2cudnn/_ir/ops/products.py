@@ -9,7 +9,7 @@ import numpy as np
 
 from onnx2cudnn._errors import ModelError
 from onnx2cudnn._ir.dims import all_equal, equal
-from onnx2cudnn._ir.ops.base import Op, common_dtype
+from onnx2cudnn._ir.ops.base import Op, common_dtype, sum_dtype, summable
 from onnx2cudnn._ir.ops.rows import softmax
 from onnx2cudnn._ir.types import INT32, Array, TensorType
 
@@ -24,9 +24,10 @@ class MatMul(Op):
         same_batch = len(b.shape) == 2 or all_equal(a.shape[:-2], b.shape[:-2])
         if not (same_batch and equal(a.shape[-1], b.shape[-2])):
             raise ModelError(f"{a} and {b} cannot be multiplied")
-        return TensorType(common_dtype(a, b), (*a.shape[:-1], b.shape[-1]))
+        return TensorType(sum_dtype(a, b), (*a.shape[:-1], b.shape[-1]))
 
     def evaluate(self, a: Array, b: Array) -> Any:
+        a, b = summable(a), summable(b)
         return np.tensordot(a, b, 1) if b.ndim == 2 else a @ b
 
 

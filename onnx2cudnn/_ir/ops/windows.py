@@ -11,7 +11,7 @@ import numpy as np
 
 from onnx2cudnn._errors import ModelError
 from onnx2cudnn._ir.dims import equal
-from onnx2cudnn._ir.ops.base import Op, common_dtype
+from onnx2cudnn._ir.ops.base import Op, common_dtype, sum_dtype, summable
 from onnx2cudnn._ir.types import Array, Shape, TensorType, extremes, require
 
 
@@ -58,6 +58,13 @@ class Window:
             axes = zip(tap, self.dilations, self.strides, positions, strict=True)
             yield tap, (slice(None), *(slice(k * d, k * d + n * s, s) for k, d, s, n in axes))
 
+    @property
+    def suits_tma(self) -> bool:
+        """Whether Hopper's TMA can gather its taps. Padding that is symbolic never reaches it."""
+        overhangs = (n - k + 1 for n, k in zip(self.after, self.extent, strict=True))
+        corners = map(abs, (*self.before, *overhangs, *self.extent))
+        return max(corners) <= 127 and max(self.strides) <= 8
+
     def padded(self, x: Array, fill: Any) -> Array:
         """`x`, channels-last and padded."""
         x = np.moveaxis(x, 1, -1)
@@ -91,11 +98,11 @@ class Conv(_Windowed):
         if not equal(x.shape[1], w.shape[1] * self.groups) or w.shape[0] % self.groups:
             raise ModelError(f"filter {w} in {self.groups} groups does not suit input {x}")
         shape = (x.shape[0], w.shape[0], *self.window.positions(x.shape[2:]))
-        return TensorType(common_dtype(x, w), shape)
+        return TensorType(sum_dtype(x, w), shape)
 
     def evaluate(self, x: Array, w: Array) -> Array:
-        positions = self.window.positions(x.shape[2:])
-        padded = self.window.padded(x, 0)
+        positions, w = self.window.positions(x.shape[2:]), summable(w)
+        padded = self.window.padded(summable(x), 0)
         w = w.reshape(self.groups, w.shape[0] // self.groups, *w.shape[1:]).swapaxes(1, 2)
         y: Any = sum(_mix(padded[met], _tap(w, tap)) for tap, met in self.window.taps(positions))
         return np.moveaxis(np.asarray(y), -1, 1)

@@ -9,7 +9,7 @@ from onnx.numpy_helper import from_array
 from onnxruntime import quantization
 from onnxruntime.quantization.matmul_bnb4_quantizer import MatMulBnb4Quantizer
 
-from onnx2cudnn import Session, UnsupportedError
+from onnx2cudnn import Session
 from tests.support import assert_close, check, onnxruntime_session, parse, random_inputs
 
 RANDOM, ABSENT = np.random.default_rng(0), '""'
@@ -168,9 +168,7 @@ def test_blocked_4_bit_weights_in_a_file_of_their_own(device, kind, tmp_path):
             assert_close([each.run(inputs)["y"]], expected, 1e-5)
 
 
-def test_quantising_to_4_bits_is_still_refused():
-    """Its zero point's type says where it saturates."""
+def test_a_zero_points_type_says_where_codes_saturate(device):
     model = parse("float[4] x", "q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s, z)", s=0.1)
     model.graph.initializer.append(from_array(four_bit("INT4", 1).reshape(()), "z"))
-    with pytest.raises(UnsupportedError, match="int4"):
-        Session(model, device="cpu")
+    check(model, device, x=np.float32([-9, -0.26, 0.31, 9]))

@@ -2,6 +2,9 @@
 
 template <class T> constexpr bool is_float = T(0.5) != T(0) && T(0.5) != T(1);
 
+template <class A, class B> constexpr bool is_same = false;
+template <class A> constexpr bool is_same<A, A> = true;
+
 #define UNARY(name, result) template <class T> T fn_##name(T x) { return result; }
 #define BINARY(name, result) template <class T> T fn_##name(T x, T y) { return result; }
 #define FROM_LIBRARY(name) UNARY(name, name(x))

@@ -72,6 +72,17 @@ def problem_of(request: Request) -> Problem | Declined:
     return _convolution(node.op, x, w, y) if isinstance(node.op, ops.Conv) else _matmul(x, w, y)
 
 
+def eight_bit_problem(node: Node) -> Problem | Declined:
+    """Its terms are counted in pairs, which lie in memory as 16-bit floats do."""
+    (x, w), y = node.inputs, node.output
+    if max(x.size, y.size, w.size) >= 1 << 30:
+        return Declined("an operand is too large for 32-bit offsets")
+    p = _convolution(node.op, x, w, y) if isinstance(node.op, ops.Conv) else _matmul(x, w, y)
+    if isinstance(p, Declined):
+        return p
+    return p._replace(k=p.k // 2, channels=p.channels // 2, pixel_stride=p.pixel_stride // 2)
+
+
 def _matmul(x: Value, w: Value, y: Value) -> Problem | Declined:
     (k, n), strides = w.shape[-2:], matrix_strides(x, True)
     if w.rank > 2:

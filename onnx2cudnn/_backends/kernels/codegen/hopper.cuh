@@ -117,6 +117,9 @@ void wgmma_wait() { ASM("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING)); }
 template <int N>
 void pin(float (&sums)[N]) { EACH(i, N) ASM("" : "+f"(sums[i]) :); }
 
+template <int N>
+void pin(int (&sums)[N]) { EACH(i, N) ASM("" : "+r"(sums[i]) :); }
+
 // Sixteen rows by sixteen columns of 16-bit values, in the order of the fragments of a GEMM.
 inline void load_fragments(u32 (&r)[4], u32 row) {
   ASM("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];" : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(row));
@@ -129,6 +132,12 @@ inline void store_fragments(const u32 (&r)[4], u32 row) {
 inline void send(const float* values, u32 to, Barrier done, u32 block) {
   ASM("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];"
       ::"r"(in_block(to, block)), "r"(in_block(done.address, block)), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]));
+}
+
+inline void send(const int* values, u32 to, Barrier done, u32 block) {
+  float same_bits[4];
+  EACH(i, 4) same_bits[i] = __int_as_float(values[i]);
+  send(same_bits, to, done, block);
 }
 
 inline void meet_cluster() {

@@ -12,7 +12,7 @@ from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.dims import known_factor
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.layout import Layout
-from onnx2cudnn._ir.types import FLOATS, INTEGERS, Shape
+from onnx2cudnn._ir.types import SMALL_FLOATS, Shape, extremes
 
 
 class Run(NamedTuple):
@@ -78,6 +78,8 @@ class Lanes:
             width,
         )
         self.known: dict[Value, str] = {}
+        self._codes: dict[Value, str] = {}  # what has been quantised here, in its storage type
+        self._steps: dict[Value, str] = {}  # and as floats
 
     def declare(self, kind: str, expression: str | None = None) -> str:
         """A new array. In `expression`, `l` is the lane."""
@@ -108,10 +110,14 @@ class Lanes:
         self.source.line(f"load({name}, {self.address(value, coordinates, axis)});")
         return name
 
+    def storable(self, value: Value) -> str:
+        """As `get`, but codes need not come back from their storage type."""
+        registers = self.get(value)
+        return self._codes.get(value, registers)
+
     def store(self, value: Value) -> None:
-        self.source.line(
-            f"store({self.get(value)}, {self.address(value, self.coordinates, self.axis)});"
-        )
+        registers = self.storable(value)
+        self.source.line(f"store({registers}, {self.address(value, self.coordinates, self.axis)});")
 
     def address(
         self, value: Value, coordinates: Sequence[str], axis: int | None, view: Layout | None = None
@@ -141,11 +147,17 @@ class Lanes:
         assert value.node
         op, operands = value.node.op, [f"{self.get(x)}[l]" for x in value.node.inputs]
         if isinstance(op, ops.Cast):
-            through_int64 = (
-                value.source.dtype in FLOATS and op.dtype in INTEGERS and op.dtype.itemsize < 8
-            )
-            through = "i64" if through_int64 else register_type(value.source)
+            through = "i64" if op.wraps(value.source.dtype) else register_type(value.source)
             expression = f"{c_type(op.dtype)}({through}({operands[0]}))"
+        elif isinstance(op, ops.Quantize):
+            expression = self._quantized(value, op, *operands)
+        elif isinstance(op, ops.Dequantize):
+            code, scale, *zero = operands
+            if value.source in self._steps:
+                code = f"{self._steps[value.source]}[l]"
+            elif value.source.dtype not in SMALL_FLOATS:
+                code = f"from_code({code})"
+            expression = f"({' - '.join((code, *zero))}) * {scale}"
         elif op.name == "gelu" and self.source.partition.stores_narrow:
             x, logit = operands[0], ""
             for natural in reversed(ops.pointwise.GELU_LOGIT):
@@ -157,3 +169,15 @@ class Lanes:
         else:
             expression = f"fn_{op.name}({', '.join(operands)})"
         return self.declare(register_type(value), expression)
+
+    def _quantized(self, y: Value, op: ops.Quantize, x: str, scale: str, zero: str = "") -> str:
+        kind, steps = c_type(y.dtype), f"{x} {'*' if op.multiplies else '/'} {scale}"
+        if y.dtype in SMALL_FLOATS:
+            shifted = f"{zero} ? {steps} + {zero} : {steps}" if zero else steps
+            self._codes[y] = self.declare(kind, f"{kind}::saturated({shifted})")
+            return f"{self._codes[y]}[l]"
+        low, high = (f"{end} - {zero or 0}" for end in extremes(y.dtype))
+        rounded = f"rounded_within({steps}, {low}, {high})"
+        biased = self.declare("float", f"{rounded} + {zero}" if zero else rounded)
+        self._steps[y] = self.declare("float", f"{biased}[l] - ROUNDER")
+        return f"{kind}(__float_as_int({biased}[l]))"

@@ -15,16 +15,28 @@ from onnx2cudnn._backends.kernel import Argument, Kernel, Operand
 from onnx2cudnn._backends.kernels.codegen.naming import kernel_name
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device.tensor_map import TensorMap
+from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.dims import Dim
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.layout import Layout
-from onnx2cudnn._ir.types import BFLOAT16, BOOL, FLOAT32, FLOAT64, DType, compute_dtype
+from onnx2cudnn._ir.types import (
+    BFLOAT16,
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    SMALL_INTEGERS,
+    SMALL_TYPES,
+    DType,
+    compute_dtype,
+)
 
 _MOST_PREFETCHED = 8 << 20
 
 
 def c_type(dtype: DType) -> str:
+    if dtype in SMALL_TYPES:
+        return f"{dtype.name}_t" if dtype in SMALL_INTEGERS else dtype.name
     return {BOOL: "bool", BFLOAT16: "bf16"}.get(dtype) or f"{dtype.kind}{dtype.itemsize * 8}"
 
 
@@ -35,6 +47,13 @@ def register_type(value: Value) -> str:
 @functools.cache
 def _header(path: str) -> str:
     return resources.files("onnx2cudnn._backends.kernels").joinpath(f"{path}.cuh").read_text()
+
+
+def _uses_codes(partition: Partition) -> bool:
+    quantising = ops.Quantize, ops.Dequantize, ops.DynamicQuantize, ops.Unpack
+    return any(isinstance(node.op, quantising) for node in partition.nodes) or any(
+        x.dtype in SMALL_TYPES for x in partition.values
+    )
 
 
 class Source:
@@ -48,7 +67,8 @@ class Source:
         self.partition, self.specialised = partition, specialised
         self.restaged: dict[int, Layout] = {}
         self.workspace_bytes = 0
-        self._headers = ("codegen/memory", "codegen/functions", *headers)
+        codes = ["codegen/codes"] if _uses_codes(partition) else []
+        self._headers = ("codegen/memory", "codegen/functions", *codes, *headers)
         self._parameters: dict[str, Argument] = {}
         self._declarations: list[str] = []
         self._lines: list[str] = []

@@ -1,5 +1,9 @@
 """Writes out Hopper's matrix instruction, which names each of its sums."""
 
+from onnx2cudnn._ir.types import FLOAT8S, DType
+
+_PTX_TYPES = {"int8": "s8", "uint8": "u8", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
+
 
 def instruction(
     name: str, columns: int, kind: str, a_in_registers: bool = False, b_by_rows: bool = False
@@ -22,4 +26,20 @@ def instruction(
     return (
         f"static void {name}(float (&d)[{count}], {parameter}, u64 b, int adds = 1) {{\n"
         f'  asm volatile("{text}" : {",".join(sums)} : {",".join(a)}, "l"(b), "r"(adds));\n}}\n'
+    )
+
+
+def eight_bit_instruction(name: str, columns: int, a: DType, b: DType) -> str:
+    """As `instruction`, on twice as many terms. Integers have integer sums."""
+    count, is_float = columns // 2, a in FLOAT8S
+    total, register, scales = ("f32", "f", ", 1, 1") if is_float else ("s32", "r", "")
+    sums = ",".join(f'"+{register}"(d[{i}])' for i in range(count))
+    slots = ",".join(f"%{i}" for i in range(count))
+    text = (
+        f"wgmma.mma_async.sync.aligned.m64n{columns}k32.{total}.{_PTX_TYPES[a.name]}.{_PTX_TYPES[b.name]}"
+        f" {{{slots}}}, %{count}, %{count + 1}, 1{scales};"
+    )
+    return (
+        f"static void {name}({'float' if is_float else 'int'} (&d)[{count}], u64 a, u64 b) {{\n"
+        f'  asm volatile("{text}" : {sums} : "l"(a), "l"(b));\n}}\n'
     )

@@ -1,4 +1,4 @@
-"""16-bit convolutions and matrix multiplications on Hopper's wgmma and TMA, with any epilogue."""
+"""8-bit and 16-bit convolutions and GEMMs on Hopper's wgmma and TMA, with any epilogue."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from onnx2cudnn._backends.kernels.codegen import reasons
 from onnx2cudnn._backends.kernels.codegen.gemm import Problem
 from onnx2cudnn._backends.kernels.gemm_wgmma.generator import generate, work_of
 from onnx2cudnn._backends.kernels.gemm_wgmma.tiling import tilings
+from onnx2cudnn._compile.passes.magnitudes import is_8_bit
 from onnx2cudnn._declined import Declined
 from onnx2cudnn._ir import ops
 
@@ -17,6 +18,8 @@ _TOO_SMALL = 1 << 25  # multiply-adds, below which setting up the pipeline may n
 def offer(request: Request) -> list[Offer] | Declined:
     if isinstance(work := work_of(request), Declined):
         return work
+    if is_8_bit(request.partition.nodes[0]):
+        return [Offer(Standing.UNRIVALLED)]
     return [Offer(Standing.FAVOURITE, reasons.QUICKER_ON_HOPPER)]
 
 
@@ -29,7 +32,9 @@ def spare_variants(problem: Problem, request: Request) -> int:
 def variants(request: Request) -> list[Kernel]:
     work = work_of(request)
     assert not isinstance(work, Declined)
-    own = request.effort.candidates - spare_variants(work.problem, request)
+    own = request.effort.candidates
+    if not is_8_bit(request.partition.nodes[0]):
+        own -= spare_variants(work.problem, request)
     ranked = tilings(work)[: -(-own * 2 // 3)]
     return [generate(request.partition, work, tiling) for tiling in ranked]
 

@@ -1,5 +1,5 @@
 // A persistent, warp-specialised GEMM on wgmma and TMA. A convolution is an implicit GEMM, whose
-// windows TMA gathers. `Problem` is that of gemm_mma/gemm.cuh.
+// windows TMA gathers. `Problem` is that of gemm_mma/gemm.cuh. It counts terms of 8 bits in pairs.
 //
 //                                COLUMNS
 //                              +---------+
@@ -21,12 +21,14 @@
 //               while the next multiplies.
 //   cluster     Its blocks either MULTICAST weights to each other, or SPLIT the K of one tile.
 
+// T is the type that results are stored in.
 template <class Problem, class Tiling, class T>
 struct Gemm : Tiling {
   using P = Problem;
   using Tiling::COLUMNS, Tiling::DEPTH, Tiling::WARPGROUPS, Tiling::SLABS, Tiling::CONSUMERS;
   using Tiling::STAGES, Tiling::RESIDENT, Tiling::MULTICAST, Tiling::SPLIT, Tiling::CLUSTERS;
-  using Tiling::BOX, Tiling::BUFFERS, Tiling::RESIDUAL;
+  using Tiling::BOX, Tiling::BUFFERS, Tiling::RESIDUAL, Tiling::RESULT_BYTES;
+  using Sum = typename Tiling::Sum;
 
   static constexpr int ROWS = WARPGROUPS * SLABS * 64;
   static constexpr int WARPS_PER_CONSUMER = WARPGROUPS * 4, WARPS = CONSUMERS * WARPS_PER_CONSUMER;
@@ -37,12 +39,12 @@ struct Gemm : Tiling {
 
   // Of each slab, a thread holds rows `lane / 4` and 8 below it, and two columns of every eight.
   static constexpr int SUMS = COLUMNS / 2;
-  using Sums = float[SLABS][SUMS];
+  using Sums = Sum[SLABS][SUMS];
 
   // A warp's results leave through its own BUFFERS, each a box of 16 rows by BOX columns.
   static constexpr int BOXES = ceil_div(COLUMNS, BOX), OWNERS = ceil_div(WARPS, SPLIT);
   static constexpr int INPUT_BYTES = ROWS * DEPTH * 2, WEIGHT_BYTES = COLUMNS * DEPTH * 2;
-  static constexpr int BOX_BYTES = 16 * BOX * 2, PARTIAL_BYTES = SLABS * SUMS * 32 * 4;
+  static constexpr int BOX_BYTES = 16 * BOX * RESULT_BYTES, PARTIAL_BYTES = SLABS * SUMS * 32 * 4;
 
   // Offsets in shared memory: | inputs | weights | results | partial sums | barriers |
   static constexpr int WEIGHTS = STAGES * INPUT_BYTES;
@@ -106,6 +108,9 @@ struct Gemm : Tiling {
   int column_of(u32 tile) const {
     return (CLUSTERS % TILES_ACROSS ? tile : first_tile) % TILES_ACROSS * COLUMNS;
   }
+
+  // TMA's coordinate for a column of the results.
+  static int word_of(int column) { return RESULT_BYTES == 1 ? column / 2 : column; }
 
   // ---- Producers ----
 
@@ -189,8 +194,15 @@ struct Gemm : Tiling {
       EACH(box, BOXES) EACH(slab, SLABS) {
         const u32 slot = BOXES * SLABS % BUFFERS ? buffer.slot : (box * SLABS + slab) % BUFFERS;
         const u32 staged = buffers + slot * BOX_BYTES;
-        stage_results(staged, sums[slab], box, slab, top, channel, epilogue);
-        if (elected()) tma_store(staged, results, left + box * BOX, top + slab * 64);
+        if constexpr (RESULT_BYTES == 0) {
+          store_results(sums[slab], box, top + slab * 64, left, epilogue);
+          continue;
+        } else if constexpr (RESULT_BYTES == 1) {
+          stage_codes(staged, sums[slab], box, top + slab * 64, channel, epilogue);
+        } else {
+          stage_results(staged, sums[slab], box, slab, top, channel, epilogue);
+        }
+        if (elected()) tma_store(staged, results, word_of(left + box * BOX), top + slab * 64);
         buffer.advance();
       }
     }
@@ -210,8 +222,8 @@ struct Gemm : Tiling {
     tma_store_wait<0>();
     residual_loaded[warp].arrive_expecting(BUFFERS * BOX_BYTES);
     EACH(i, BUFFERS)
-      tma_load(buffers + i * BOX_BYTES, residual, residual_loaded[warp], left + i / SLABS * BOX,
-               top + i % SLABS * 64);
+      tma_load(buffers + i * BOX_BYTES, residual, residual_loaded[warp],
+               word_of(left + i / SLABS * BOX), top + i % SLABS * 64);
   }
 
   void mainloop(Sums& sums, int count) const {
@@ -273,15 +285,15 @@ struct Gemm : Tiling {
     EACH(sender, SPLIT - 1) EACH(slab, SLABS) EACH(quad, SUMS / 4) {
       const char* sent =
           shared + first + sender * PARTIAL_BYTES + (slab * SUMS / 4 + quad) * QUAD_BYTES;
-      float partial[4];
-      load(partial, reinterpret_cast<const float*>(sent));
+      Sum partial[4];
+      load(partial, reinterpret_cast<const Sum*>(sent));
       EACH(i, 4) sums[slab][quad * 4 + i] += partial[i];
     }
   }
 
   // Runs the epilogue on one box, in pieces of 16 columns, and leaves it at `staged` for TMA.
   template <class Channel, class Epilogue>
-  void stage_results(u32 staged, const float (&sums)[SUMS], int box, int slab, int top,
+  void stage_results(u32 staged, const Sum (&sums)[SUMS], int box, int slab, int top,
                      Channel& channel, Epilogue& epilogue) const {
     auto address = [&](int piece) { return staged + fragment_row<BOX * 2>(piece); };
     auto exists = [&](int piece) { return box * BOX + piece * 16 < COLUMNS; };
@@ -293,7 +305,7 @@ struct Gemm : Tiling {
     EACH(piece, BOX / 16) if (exists(piece)) EACH(i, 4) {
       const int column = box * BOX + piece * 16 + i / 2 * 8;
       const int m = top + slab * 64 + i % 2 * 8 + lane / 4;
-      const float both[2] = {sums[column / 2 + i % 2 * 2], sums[column / 2 + i % 2 * 2 + 1]};
+      const Sum both[2] = {sums[column / 2 + i % 2 * 2], sums[column / 2 + i % 2 * 2 + 1]};
       const float added[2] = {T::from_bits(pairs[piece][i]), T::from_bits(pairs[piece][i] >> 16)};
       const float2 result = epilogue(min(m, P::M - 1), channel(column), both, added);
       pairs[piece][i] = pack(T(), result.x, result.y);
@@ -305,5 +317,42 @@ struct Gemm : Tiling {
     }
     EACH(piece, BOX / 16) if (exists(piece)) store_fragments(pairs[piece], address(piece));
     publish_to_tma();
+  }
+
+  // The same for results of one byte, which are too narrow for ldmatrix and stmatrix.
+  template <class Channel, class Epilogue>
+  void stage_codes(u32 staged, const Sum (&sums)[SUMS], int box, int top, Channel& channel,
+                   Epilogue& epilogue) const {
+    if (!RESIDUAL) {
+      tma_store_wait<BUFFERS - 1>();
+      __syncwarp();
+    }
+    char* const own = shared + (staged - base) + lane % 4 * 2;
+    EACH(piece, BOX / 16) if (box * BOX + piece * 16 < COLUMNS) {
+      Vector<T, 2>* places[4];
+      Vector<T, 2> pairs[4] = {};
+      EACH(i, 4) {
+        const u32 offset = swizzled<BOX>(lane / 4 * BOX + piece * 16) + i % 2 * 8 * BOX + i / 2 * 8;
+        places[i] = reinterpret_cast<Vector<T, 2>*>(own + offset);
+        if (RESIDUAL) pairs[i] = *places[i];
+      }
+      EACH(i, 4) {
+        const int column = box * BOX + piece * 16 + i / 2 * 8;
+        const Sum both[2] = {sums[column / 2 + i % 2 * 2], sums[column / 2 + i % 2 * 2 + 1]};
+        pairs[i] = epilogue(min(top + i % 2 * 8 + lane / 4, P::M - 1), channel(column), both, pairs[i]);
+      }
+      EACH(i, 4) *places[i] = pairs[i];
+    }
+    publish_to_tma();
+  }
+
+  // Where TMA cannot store the results, the epilogue does.
+  template <class Epilogue>
+  void store_results(const Sum (&sums)[SUMS], int box, int top, int left, Epilogue& epilogue) const {
+    EACH(octet, BOX / 8) if (const int column = box * BOX + octet * 8; column < COLUMNS) EACH(half, 2) {
+      const int m = top + half * 8 + lane / 4, n = left + column + lane % 4 * 2;
+      const Sum both[2] = {sums[column / 2 + half * 2], sums[column / 2 + half * 2 + 1]};
+      if (m < P::M && n < P::N) epilogue(m, n, both, 0);
+    }
   }
 };

@@ -33,6 +33,7 @@ class Work(NamedTuple):
     residual: bool
     epilogue_cost: int  # instructions for each result
     target: Target
+    result_bytes: int = 2  # of an element that leaves by TMA; 0 if threads store their own
 
     @property
     def half_of_shared(self) -> int:
@@ -127,6 +128,7 @@ def _outlines(work: Work) -> Iterator[Tiling]:
     widths = {n for n in (*_COLUMNS, whole) if n <= min(whole, 256)}
     for (warpgroups, slabs, consumers), columns in itertools.product(_ARRANGEMENTS, widths):
         box = 64 if columns % 64 == 0 or columns == whole > 32 else 32
+        box = 128 if work.result_bytes == 1 and columns % 128 == 0 else box
         plain = Tiling(warpgroups, slabs, consumers, columns, work.depth, False, 1, 1, box)
         if slabs * columns // 2 + _SPARE_REGISTERS > (plain.registers or 255):
             continue
@@ -156,7 +158,7 @@ def _fitted(work: Work, t: Tiling, budget: int) -> Tiling | None:
     if budget < work.target.shared_bytes and rounds > 1:
         return None
     owners, boxes = -(-t.all_warpgroups * 4 // t.split), -(-t.columns // t.box) * t.slabs
-    weights, buffer = t.columns * t.depth * 2, owners * 16 * t.box * 2
+    weights, buffer = t.columns * t.depth * 2, owners * 16 * t.box * work.result_bytes
     streamed, kept = (0, weights * steps) if t.resident else (weights, 0)
     stage = t.rows * t.depth * 2 + streamed
     partials = owners * (t.split - 1) * t.slabs * 16 * t.columns * 4
@@ -165,7 +167,7 @@ def _fitted(work: Work, t: Tiling, budget: int) -> Tiling | None:
     stages = min((budget - fixed - least * buffer) // stage, steps * rounds, 12)
     if stages < min(3, steps * rounds):
         return None
-    buffers = min(boxes, (budget - fixed - stages * stage) // buffer)
+    buffers = min(boxes, (budget - fixed - stages * stage) // max(buffer, 1))
     total = fixed + stages * stage + buffers * buffer
     return t._replace(stages=stages, buffers=buffers, shared_bytes=total)
 
@@ -178,7 +180,7 @@ def estimate(work: Work, t: Tiling) -> float:
     multiplying = steps * t.rows / 64 * t.depth / 16 * max(t.columns / 2, 16 + t.columns / 4)
     streamed_columns = 0 if t.resident else t.columns / t.multicast
     loaded = steps * (t.rows + streamed_columns) * t.depth * 2
-    stored = t.rows * t.columns * (4 if work.residual else 2) / t.split
+    stored = t.rows * t.columns * (work.result_bytes or 4) * (2 if work.residual else 1) / t.split
     rate = min(184, 54 / busy)  # bytes a cycle, for one block
     looping = max(multiplying, loaded / rate, steps * 76 / max(t.stages - 1, 1)) + steps * 40
     issued = t.slabs * t.columns / 2 * work.epilogue_cost * 0.92

@@ -34,7 +34,21 @@ def _products(partition: Partition) -> list[Node]:
 
 
 def _steps(w: Value) -> int:
-    return -(-w.shape[0] * w.layout.dtype.itemsize // _STEP_BYTES)
+    bits = w.root.op.bits if isinstance(w.root.op, ops.Unpack) else 8 * w.layout.dtype.itemsize
+    return -(-w.shape[0] * bits // (8 * _STEP_BYTES))
+
+
+def _weights(source: Source, products: list[Node]) -> tuple[str, str]:
+    """Their type in CUDA, and one of it for each product."""
+    matrices = [product.inputs[1].root for product in products]
+    op, element = matrices[0].op, c_type(matrices[0].layout.dtype)
+    stored = [w.node.inputs if w.node else [w] for w in matrices]
+    values = ", ".join(f"{{{', '.join(map(source.pointer, each))}}}" for each in stored)
+    if not isinstance(op, ops.Unpack):
+        return f"DenseWeights<{element}>", values
+    _, scale, *zero = (c_type(x.layout.dtype) for x in stored[0])
+    form = element, op.bits, op.block, op.zero, scale, *(zero or ["u8"]), len(zero)
+    return f"PackedWeights<{', '.join(map(str, form))}>", values
 
 
 def tilings(partition: Partition, target: Target) -> list[Tiling]:
@@ -48,20 +62,22 @@ def tilings(partition: Partition, target: Target) -> list[Tiling]:
 
 
 def generate(partition: Partition, tiling: Tiling) -> Kernel:
-    headers = "codegen/mma", "rows/team", "matvec/matvec"
+    is_packed = any(isinstance(node.op, ops.Unpack) for node in partition.nodes)
+    packed = ["matvec/packed"] if is_packed else []
+    headers = "codegen/mma", "rows/team", "matvec/weights", *packed, "matvec/matvec"
     source, products = Source(partition, not partition.bucket, *headers), _products(partition)
     (x, w), y = products[0].inputs, products[0].output
     (k, n), rows, element = w.shape, math.prod(x.shape[:-1]), c_type(w.layout.dtype)
-    depth = min(-(-_steps(w) // tiling.split), _LOADS_IN_FLIGHT // len(products))
+    in_flight = _LOADS_IN_FLIGHT // (2 if is_packed else 1)
+    depth = min(-(-_steps(w) // tiling.split), in_flight // len(products))
     source.constants("Problem", {"n": n, "k": k, "count": len(products)})
     source.constants("Tiling", {**tiling._asdict(), "depth": depth})
-    weights = ", ".join(source.pointer(product.inputs[1]) for product in products)
-    source.line(f"Matvec<Problem, Tiling, {element}> matvec({{{weights}}});")
-    for small in partition.inputs:
-        if isinstance(small, Weight) and all(small is not p.inputs[1] for p in products):
-            source.line(
-                f"prefetch({source.pointer(small)}, {small.size * small.layout.dtype.itemsize});"
-            )
+    kind, weights = _weights(source, products)
+    source.line(f"Matvec<Problem, Tiling, {element}, {kind}> matvec({{{weights}}});")
+    for vector in partition.inputs:
+        if isinstance(vector, Weight) and vector.size in (k, n):
+            nbytes = vector.size * vector.layout.dtype.itemsize
+            source.line(f"prefetch({source.pointer(vector)}, {nbytes});")
     source.line("await_predecessor();")
 
     # The epilogue's operands are loaded now, so that they arrive with the weights.
@@ -71,7 +87,7 @@ def generate(partition: Partition, tiling: Tiling) -> Kernel:
         lanes.get(operand)
 
     shared_bytes, threads = 0, 32 * tiling.warps
-    if isinstance((norm := partition.anchors[0]).op, ops.Norm):
+    if norm := next((node for node in partition.anchors if isinstance(node.op, ops.Norm)), None):
         pitch: int | None = k + _PADDING
         shared_bytes = partition.most(rows) * (k + _PADDING) * w.layout.dtype.itemsize
         source.line(f"extern __shared__ __align__(16) {element} normalised[];")

@@ -8,18 +8,8 @@
 //    tile 1           | warp SPLIT  |             |         |     and keeps DEPTH steps in flight.
 //                     +-------------+-------------+-----  --+
 //
-// A lane holds 16 adjacent bytes of row `lane / 4`, of the weights and of the input alike. That is
-// not mma's order of terms, but a sum needs only the same order in both.
-
-using Fragment = Vector<u32, 4>;
-
-// Volatile, so that the first loads stay ahead of the wait for the kernel before.
-inline Fragment stream_in(const void* from) {
-  Fragment f;
-  asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4];"
-               : "=r"(f.lane[0]), "=r"(f.lane[1]), "=r"(f.lane[2]), "=r"(f.lane[3]) : "l"(from));
-  return f;
-}
+// A lane holds adjacent terms of row `lane / 4`, of the weights and of the input alike. That is not
+// mma's order of terms, but a sum needs only the same order in both.
 
 inline u32 to_tf32(u32 bits) {
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
@@ -33,18 +23,20 @@ inline void multiply_add(f32, float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) 
       : "r"(to_tf32(a[0])), "r"(0), "r"(to_tf32(a[2])), "r"(to_tf32(b0)), "r"(to_tf32(b1)));
 }
 
-template <class Problem, class Tiling, class T>
+template <class Problem, class Tiling, class T, class Weights>
 struct Matvec {
   static constexpr int N = Problem::N, K = Problem::K, COUNT = Problem::COUNT;
   static constexpr int WARPS = Tiling::WARPS, SPLIT = Tiling::SPLIT, DEPTH = Tiling::DEPTH;
-  static constexpr int LANE = 16 / sizeof(T), STEP = 4 * LANE;
+  static constexpr int LANE = Weights::LANE, PARTS = Weights::PARTS, STEP = 4 * LANE;
   static constexpr int STEPS = ceil_div(ceil_div(K, STEP), SPLIT);  // of one warp
+  static constexpr int AHEAD = PARTS == 1 ? DEPTH : 1;  // steps whose inputs are loaded together
+  using Terms = typename Weights::Terms;
 
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int wanted_tile = blockIdx.x * (WARPS / SPLIT) + warp / SPLIT;
   const int tile = min(wanted_tile, N / 8 - 1), first_term = warp % SPLIT * STEPS * STEP + lane % 4 * LANE;
-  const T* weights[COUNT];
-  Fragment arriving[DEPTH][COUNT];
+  Weights weights[COUNT];
+  Terms arriving[DEPTH][COUNT];
 
   // This thread's two sums are those of `row`, from `column` on.
   int row() const { return lane / 4; }
@@ -52,29 +44,33 @@ struct Matvec {
 
   bool is_inside(int step) const { return step < STEPS && first_term + step * STEP < K; }
 
-  void fetch(Fragment (&slot)[COUNT], int step) const {
-    EACH(i, COUNT) slot[i] = is_inside(step) ? stream_in(weights[i] + step * STEP) : Fragment{};
+  void fetch(Terms (&slot)[COUNT], int step) const {
+    EACH(i, COUNT) slot[i] = is_inside(step) ? weights[i].fetch(step * STEP) : Terms{};
   }
 
-  explicit Matvec(const T* const (&matrices)[COUNT]) {
-    EACH(i, COUNT) weights[i] = matrices[i] + i64(tile * 8 + lane / 4) * K + first_term;
+  explicit Matvec(const Weights (&matrices)[COUNT]) {
+    EACH(i, COUNT) weights[i] = matrices[i], weights[i].advance(i64(tile * 8 + lane / 4) * K + first_term);
     EACH(step, DEPTH) fetch(arriving[step], step);
   }
 
   // Gives whether this thread has got whole sums, for the epilogue.
   bool multiply(float (&sums)[COUNT][2], const T* x, int pitch, int rows) {
     float partial[COUNT][2][4] = {};
-    const T* terms = x + row() * pitch + first_term;
-    NO_UNROLL for (int start = 0; start < STEPS; start += DEPTH) {
-      Fragment inputs[DEPTH];
-      EACH(slot, DEPTH) {
-        bool present = row() < rows && is_inside(start + slot);
-        inputs[slot] = present ? *reinterpret_cast<const Fragment*>(terms + (start + slot) * STEP) : Fragment{};
+    const Fragment* terms = reinterpret_cast<const Fragment*>(x + row() * pitch + first_term);
+    NO_UNROLL for (int start = 0; start < STEPS; start += DEPTH) EACH(group, DEPTH / AHEAD) {
+      Fragment inputs[AHEAD][PARTS];
+      EACH(at, AHEAD) EACH(part, PARTS) {
+        int step = start + group * AHEAD + at;
+        inputs[at][part] = row() < rows && is_inside(step) ? terms[step * 4 * PARTS + part] : Fragment{};
       }
-      EACH(slot, DEPTH) {
-        EACH(i, COUNT) EACH(half, 2) {
-          const u32 *w = arriving[slot][i].lane + 2 * half, *input = inputs[slot].lane + 2 * half;
-          multiply_add(T(), partial[i][half], {input[0], 0, input[1], 0}, w[0], w[1]);
+      EACH(at, AHEAD) {
+        int slot = group * AHEAD + at;
+        EACH(part, PARTS) EACH(i, COUNT) {
+          const Fragment w = Weights::part(arriving[slot][i], part);
+          EACH(half, 2) {
+            const u32* input = inputs[at][part].lane + 2 * half;
+            multiply_add(T(), partial[i][half], {input[0], 0, input[1], 0}, w.lane[2 * half], w.lane[2 * half + 1]);
+          }
         }
         if constexpr (STEPS > DEPTH) fetch(arriving[slot], start + slot + DEPTH);
       }

@@ -118,6 +118,33 @@ def _gather_elements(at: Lanes, node: Any) -> str:
     )
 
 
+@_anchor(
+    ops.Unpack,
+    lambda node, axis, width: (
+        axis == node.output.rank - 1
+        and node.op.block % width == 0
+        and width * node.op.bits % 8 == 0
+    ),
+)
+def _unpack(at: Lanes, node: Any) -> str:
+    source, op, (packed, scales, *zeros) = at.source, node.op, node.inputs
+    *row, column = at.coordinates
+    if op.start:
+        row[0] = source.let(f"{row[0]} + {source.size(op.start)}")
+    block, in_byte = [*row, source.let(f"{column} / {op.block}")], 8 // op.bits
+    scale, zero = (
+        element(source, scales, block),
+        element(source, zeros[0], block) if zeros else op.zero,
+    )
+    bytes = Lanes(source, (), None, -(-at.width // in_byte))
+    codes = bytes.read(
+        packed, [*row, source.let(f"{column} / {in_byte}")], len(row) if bytes.width > 1 else None
+    )
+    place = "l" if at.width > 1 else column
+    code = f"u8({codes}[l / {in_byte}] >> {place} % {in_byte} * {op.bits} & {2**op.bits - 1})"
+    return at.declare("float", f"(from_code({code}) - {zero}) * {scale}")
+
+
 @_anchor(ops.Interpolate, lambda node, axis, _: axis != node.op.axis)
 def _interpolate(at: Lanes, node: Any) -> str:
     (x, positions, weights), axis, source = node.inputs, node.op.axis, at.source
@@ -186,7 +213,7 @@ def _convolve(at: Lanes, node: Any) -> str:
     transposed = isinstance(op, ops.ConvTranspose)
     sample, output = at.coordinates[:2]
     inputs, outputs = (source.size(v.shape[1] // op.groups) for v in (x, node.output))
-    result = at.declare(register_type(x), "0")
+    result = at.declare(register_type(node.output), "0")
     with (
         _taps(at, op.window, x, transposed) as (taps, positions),
         source.block(f"for (Index c = 0; c < {inputs}; ++c)"),
@@ -205,7 +232,7 @@ _anchor(ops.ConvTranspose)(_convolve)
 @_anchor(ops.MatMul)
 def _matmul(at: Lanes, node: Any) -> str:
     (a, b), (*batch, row, column) = node.inputs, at.coordinates
-    result = at.declare(register_type(a), "0")
+    result = at.declare(register_type(node.output), "0")
     with at.source.block(f"for (Index k = 0; k < {at.source.size(a.shape[-1])}; ++k)"):
         left = element(at.source, a, [*batch, row, "k"])
         right = element(at.source, b, [*batch, "k", column][-b.rank :])

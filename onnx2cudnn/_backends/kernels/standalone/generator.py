@@ -1,4 +1,4 @@
-"""Writes the kernels for scatters, running totals, sorts, suppression of boxes and bit casts."""
+"""Writes the kernels for scatters, running totals, sorts, suppression, bit casts and ranges."""
 
 from __future__ import annotations
 
@@ -13,11 +13,13 @@ from onnx2cudnn._backends.kernels.codegen.source import Source, c_type, register
 from onnx2cudnn._backends.kernels.pointwise.anchors import checked, element, replaced
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.dims import known_factor
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import FLOAT32, Shape, with_axis
 
 _THREADS = 256
 _MERGED_RUNS = 16
+_MOST_RANGES = 512  # which each block of a dynamic quantiser merges
 
 
 class _Grid:
@@ -154,7 +156,23 @@ def _bit_cast(partition: Partition, specialised: bool) -> Kernel:
     return grid.finish("copy")
 
 
+def _dynamic_quantize(partition: Partition, specialised: bool) -> Kernel:
+    (node,) = partition.nodes
+    (x,), width = node.inputs, math.gcd(known_factor(node.output.size), 8)
+    blocks = min(-(-partition.most(x.size) // (4 * width * _THREADS)), _MOST_RANGES)
+    kernels = []
+    for stage, results in (("find_ranges", ()), ("quantize_to_range", node.outputs)):
+        source = Source(partition, specialised, "rows/team", "standalone/dynamic_quantize")
+        ranges = f"reinterpret_cast<float2*>({source.workspace(8 * blocks)})"
+        sizes = map(source.size, (x.size, blocks))
+        arguments = ", ".join((source.pointer(x), *sizes, ranges, *map(source.pointer, results)))
+        source.line(f"{stage}<{_THREADS}, {width}>({arguments});")
+        kernels.append(source.finish(partition.kind, stage, blocks, _THREADS))
+    return dataclasses.replace(kernels[1], earlier=(kernels[0],))
+
+
 GENERATORS: dict[type[ops.Op], Callable[[Partition, bool], Kernel]] = {
+    ops.DynamicQuantize: _dynamic_quantize,
     ops.Scatter: _scatter,
     ops.Cumulative: _cumulative,
     ops.ArgSort: _sort,

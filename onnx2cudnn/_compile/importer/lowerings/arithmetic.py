@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from onnx2cudnn._compile.importer.files import element_type
 from onnx2cudnn._compile.importer.registry import lowers
@@ -13,7 +13,18 @@ from onnx2cudnn._compile.importer.tracer import Tracer
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import scalar
 from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._ir.types import BOOL, FLOAT32, FLOAT64, FLOATS, INTEGERS
+from onnx2cudnn._ir.types import (
+    BOOL,
+    FLOAT8_E8M0,
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    INT32,
+    INTEGERS,
+    SMALL_FLOATS,
+    DType,
+    extremes,
+)
 
 _UNARY = {
     op_type: op_type.lower()
@@ -101,6 +112,7 @@ def bit_shift(b: Tracer, x: Value, y: Value, *, direction: Literal["LEFT", "RIGH
 
 @lowers("IsInf")
 def is_inf(b: Tracer, x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    x = b.widen(x) if x.dtype in SMALL_FLOATS else x
     if detect_negative and detect_positive:
         return b.apply("equal", b.apply("abs", x), math.inf)
     if detect_negative or detect_positive:
@@ -113,10 +125,33 @@ def where(b: Tracer, condition: Value, x: Value, y: Value) -> Value:
     return b.where(condition, x, y)
 
 
-# `saturate` and `round_mode` concern only 8-bit floats, which `element_type` refuses.
+RoundMode: TypeAlias = Literal["up", "down", "nearest"]
+
+
+def converted(b: Tracer, x: Value, dtype: DType, saturate: int, round_mode: RoundMode) -> Value:
+    """`saturate` concerns floats of 8 bits, and `round_mode` the one that is a power of two."""
+    if dtype not in SMALL_FLOATS or x.dtype == dtype:
+        return b.cast(x, dtype)
+    x = b.cast(x, FLOAT32)
+    if dtype == FLOAT8_E8M0:
+        return b.cast(_power_of_two(b, x, saturate, round_mode), dtype)
+    return b.emit(ops.Quantize(dtype), x, b.constant(1, FLOAT32)) if saturate else b.cast(x, dtype)
+
+
+def _power_of_two(b: Tracer, x: Value, saturate: int, round_mode: RoundMode) -> Value:
+    least, most = extremes(FLOAT8_E8M0)
+    size = b.apply("abs", x)
+    bits = b.emit(ops.BitCast(FLOAT32, INT32), b.apply("min", size, most) if saturate else size)
+    carry = {"up": (1 << 23) - 1, "down": 0, "nearest": 1 << 22}[round_mode]
+    power = b.emit(ops.BitCast(INT32, FLOAT32), b.apply("and", b.add(bits, carry), 0xFF << 23))
+    power = b.where(b.apply("less_equal", size, least), least, b.apply("max", power, least))
+    fits = b.apply("and", b.apply("equal", x, x), b.apply("less_equal", power, most))
+    return b.where(fits, power, math.nan)
+
+
 @lowers("Cast")
-def cast(b: Tracer, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    return b.cast(x, element_type(to))
+def cast(b: Tracer, x: Value, *, to: int, saturate: int = 1, round_mode: RoundMode = "up") -> Value:
+    return converted(b, x, element_type(to), saturate, round_mode)
 
 
 @lowers("BitCast")
@@ -127,6 +162,6 @@ def bit_cast(b: Tracer, x: Value, *, to: int) -> Value:
 
 @lowers("CastLike")
 def cast_like(
-    b: Tracer, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up"
+    b: Tracer, x: Value, like: Value, *, saturate: int = 1, round_mode: RoundMode = "up"
 ) -> Value:
-    return b.cast(x, like.dtype)
+    return converted(b, x, like.dtype, saturate, round_mode)

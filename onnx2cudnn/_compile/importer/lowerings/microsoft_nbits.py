@@ -6,6 +6,7 @@ from typing import Literal
 
 from onnx2cudnn._compile.importer.lowerings.indexing import gather
 from onnx2cudnn._compile.importer.lowerings.microsoft import DOMAIN, with_bias
+from onnx2cudnn._compile.importer.lowerings.quantization import dequantize, for_each_element
 from onnx2cudnn._compile.importer.registry import lowers
 from onnx2cudnn._compile.importer.tracer import Tracer
 from onnx2cudnn._ir import ops
@@ -27,17 +28,6 @@ def _unpacked(b: Tracer, x: Value, bits: int, high_first: bool = False) -> Value
     shifts = b.constant(range(0, 8, bits)[:: -1 if high_first else 1], UINT8)
     codes = b.apply("and", b.apply("shift_right", b.unsqueeze(x, x.rank), shifts), 2**bits - 1)
     return b.reshape(codes, (*x.shape[:-1], x.shape[-1] * shifts.size))
-
-
-def _for_each_element(b: Tracer, x: Value, axis: int, block_size: int, length: int) -> Value:
-    """Takes a number for each block along `axis`."""
-    blocks = x.shape[axis]
-    require(blocks == -(-length // block_size), f"{x.type} does not suit blocks of {block_size}")
-    column = b.unsqueeze(x, axis + 1)
-    spread = b.expand(column, with_axis(column.shape, axis + 1, block_size))
-    return b.narrow(
-        b.reshape(spread, with_axis(x.shape, axis, blocks * block_size)), axis, 0, length
-    )
 
 
 def _scaled(b: Tracer, codes: Value, scales: Value, zeros: Value | float) -> Value:
@@ -70,17 +60,34 @@ def matmul_nbits(
     def rows(operand: Value) -> Value:
         return b.reshape(operand, (N, operand.size // N))
 
-    def spread(parameter: Value) -> Value:
-        if groups:
-            return gather(b, parameter, b.narrow(groups, 0, 0, K), axis=1)
-        return _for_each_element(b, parameter, 1, block_size, K)
-
-    scales = rows(scales)
+    packed, scales = rows(packed), rows(scales)
     if zeros and zeros.dtype not in FLOATS:
         zeros = b.narrow(_unpacked(b, rows(zeros), bits), 1, 0, scales.shape[1])
-    codes = b.narrow(_unpacked(b, rows(packed), bits), 1, 0, K)
-    w = _scaled(b, codes, spread(scales), spread(rows(zeros)) if zeros else 2 ** (bits - 1))
-    return with_bias(b, b.matmul(x, b.move_axis(w, 0, 1)), bias)
+    zeros = zeros and rows(zeros)
+    if groups:
+
+        def spread(parameter: Value) -> Value:
+            return gather(b, parameter, b.narrow(groups, 0, 0, K), axis=1)
+
+        codes = b.narrow(_unpacked(b, packed, bits), 1, 0, K)
+        w = _scaled(b, codes, spread(scales), spread(zeros) if zeros else 2 ** (bits - 1))
+    else:
+        require(scales.shape[1] == -(-K // block_size), f"{scales.type} does not suit its blocks")
+        # Tensor cores take columns eight at a time.
+        whole = [b.pad(each, (0, 0), (-N % 8, 0)) for each in (packed, scales, zeros) if each]
+        w = b.narrow(_unpack(b, bits, block_size, *whole), 1, 0, K)
+    y = b.matmul(x, b.move_axis(w, 0, 1))
+    return with_bias(b, b.narrow(y, y.rank - 1, 0, N), bias)
+
+
+def _unpack(
+    b: Tracer, bits: int, block_size: int, packed: Value, scales: Value, *zeros: Value
+) -> Value:
+    whole = (*scales.shape[:-1], scales.shape[-1] * block_size * bits // 8)
+    fits = packed.type == (UINT8, whole) and all(x.shape == scales.shape for x in zeros)
+    require(fits and scales.dtype in FLOATS, f"{packed.type} does not suit scales of {scales.type}")
+    op = ops.Unpack(scales.dtype, bits, block_size, 2 ** (bits - 1))
+    return b.emit(op, packed, scales, *zeros)
 
 
 @lowers("GatherBlockQuantized", domain=DOMAIN)
@@ -96,17 +103,16 @@ def gather_block_quantized(
     gather_axis: int = 0,
     quantize_axis: int = 1,
 ) -> Value:
-    """A table of uint8 is packed. One of 4-bit integers has been loaded as int8."""
-    axis, middle = table.axis(quantize_axis), 0
-    if table.dtype == UINT8:
-        table, middle = _unpacked(b, table, bits), 2 ** (bits - 1)
-        zeros = zeros and b.narrow(_unpacked(b, zeros, bits), table.rank - 1, 0, scales.shape[-1])
-
-    def spread(parameter: Value) -> Value:
-        return _for_each_element(b, parameter, axis, block_size, table.shape[axis])
-
-    table = _scaled(b, table, spread(scales), spread(zeros) if zeros else middle)
-    return gather(b, table, indices, axis=gather_axis)
+    """A table of uint8 is packed along its last axis."""
+    if table.dtype != UINT8:
+        weights = dequantize(b, table, scales, zeros, axis=quantize_axis, block_size=block_size)
+        return gather(b, weights, indices, axis=gather_axis)
+    last, width = table.rank - 1, table.shape[-1] * 8 // bits
+    require(table.axis(quantize_axis) == last, "a packed table's blocks lie along its last axis")
+    given = [b.narrow(_unpacked(b, zeros, bits), last, 0, scales.shape[-1])] if zeros else []
+    spare = with_axis((0,) * table.rank, last, -width % block_size * bits // 8)
+    weights = _unpack(b, bits, block_size, b.pad(table, (0,) * table.rank, spare), scales, *given)
+    return gather(b, b.narrow(weights, last, 0, width), indices, axis=gather_axis)
 
 
 @lowers("MatMulBnb4", domain=DOMAIN)
@@ -127,6 +133,6 @@ def matmul_bnb4(
     codes = _unpacked(b, b.reshape(packed, (packed.size,)), 4, high_first=True)
     levels = b.constant(_NF4 if quant_type else _FP4, FLOAT32)
     values = b.emit(ops.Gather(0), levels, b.narrow(codes, 0, 0, count := N * K))
-    scales = _for_each_element(b, b.reshape(absmax, (absmax.size,)), 0, block_size, count)
+    scales = for_each_element(b, b.reshape(absmax, (absmax.size,)), 0, block_size, count)
     w = b.reshape(_scaled(b, values, scales, 0), (N, K))
     return b.matmul(x, b.move_axis(w, 0, 1) if transB else w)

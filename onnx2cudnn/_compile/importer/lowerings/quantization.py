@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from onnx2cudnn._compile.importer.files import element_type
 from onnx2cudnn._compile.importer.lowerings.convolution import (
     AutoPad,
@@ -14,19 +12,39 @@ from onnx2cudnn._compile.importer.lowerings.convolution import (
 from onnx2cudnn._compile.importer.lowerings.microsoft import DOMAIN, with_bias
 from onnx2cudnn._compile.importer.registry import Ints, lowers
 from onnx2cudnn._compile.importer.tracer import Tracer
-from onnx2cudnn._ir import limits, ops
+from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.constants import Constant, is_filled_with
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import (
+    FLOAT8_E8M0,
+    FLOAT32,
     FLOAT64,
     FLOATS,
+    INT8,
     INT32,
     INTEGERS,
+    SMALL_FLOATS,
+    SMALL_TYPES,
     UINT8,
     DType,
+    compute_dtype,
     extremes,
+    packed_bits,
     require,
     with_axis,
 )
+
+_CODES = (INTEGERS | SMALL_TYPES) - {FLOAT8_E8M0}
+
+
+def for_each_element(b: Tracer, x: Value, axis: int, block_size: int, length: int) -> Value:
+    """Takes a number for each block along `axis`."""
+    blocks = x.shape[axis]
+    require(blocks == -(-length // block_size), f"{x.type} does not suit blocks of {block_size}")
+    column, block_size = b.unsqueeze(x, axis + 1), min(block_size, length)
+    spread = b.expand(column, with_axis(column.shape, axis + 1, block_size))
+    joined = b.reshape(spread, with_axis(x.shape, axis, blocks * block_size))
+    return b.narrow(joined, axis, 0, length)
 
 
 def _spread(b: Tracer, parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
@@ -38,15 +56,26 @@ def _spread(b: Tracer, parameter: Value, x: Value, axis: int, block_size: int = 
     expected = with_axis(x.shape, axis, -(-length // block_size)) if block_size else (length,)
     require(parameter.shape == expected, f"{parameter.type} does not suit axis {axis} of {x.type}")
     if block_size:
-        limits.check_table(length)
-        return b.take(parameter, axis, np.arange(length) // block_size)
+        return for_each_element(b, parameter, axis, block_size, length)
     return b.along(parameter, axis, x.rank)
 
 
-def saturated(b: Tracer, steps: Value, zero: Value | None, dtype: DType) -> Value:
-    require(dtype in INTEGERS, f"{dtype} is not a quantised type")
-    y = b.apply("round", b.cast(steps, FLOAT64) if dtype.itemsize > 2 else b.widen(steps))
+def _parameters(b: Tracer, scale: Value, zero: Value | None) -> list[Value]:
+    given = [scale, zero] if zero and not is_filled_with(zero, 0) else [scale]
+    return [b.cast(x, FLOAT32) for x in given]
+
+
+def _quantized(b: Tracer, x: Value, scale: Value, zero: Value | None, dtype: DType) -> Value:
+    require(dtype in _CODES, f"{dtype} is not a quantised type")
+    if dtype in SMALL_TYPES or (dtype.itemsize <= 2 and x.dtype != FLOAT64):
+        x = b.cast(x, FLOAT32) if x.dtype == FLOAT64 else x
+        return b.emit(ops.Quantize(dtype), x, *_parameters(b, scale, zero))
+    y = b.apply("round", b.cast(b.div(x, b.cast(scale, x.dtype)), FLOAT64))
     return b.cast(b.clamp(b.add(y, b.cast(zero, y.dtype)) if zero else y, *extremes(dtype)), dtype)
+
+
+def saturated(b: Tracer, steps: Value, zero: Value | None, dtype: DType) -> Value:
+    return _quantized(b, steps, b.constant(1, FLOAT32), zero, dtype)
 
 
 def _centred(b: Tracer, x: Value, zero: Value | None) -> Value:
@@ -54,7 +83,6 @@ def _centred(b: Tracer, x: Value, zero: Value | None) -> Value:
     return b.sub(b.cast(x, INT32), b.cast(zero, INT32)) if zero else b.cast(x, INT32)
 
 
-# `saturate` concerns only 8-bit floats, which `element_type` refuses.
 @lowers("QuantizeLinear")
 @lowers("QuantizeLinear", domain=DOMAIN)
 def quantize(
@@ -71,9 +99,14 @@ def quantize(
 ) -> Value:
     dtype = element_type(output_dtype) if output_dtype else zero.dtype if zero else UINT8
     divided_in = element_type(precision) if precision else scale.dtype
+    divided_in = FLOAT32 if divided_in in SMALL_FLOATS else divided_in
     divided_in = divided_in if divided_in in FLOATS else FLOAT64
-    steps = b.div(b.cast(x, divided_in), b.cast(_spread(b, scale, x, axis, block_size), divided_in))
-    return saturated(b, steps, zero and _spread(b, zero, x, axis, block_size), dtype)
+    scale = b.cast(_spread(b, scale, x, axis, block_size), divided_in)
+    x, zero = b.cast(x, divided_in), zero and _spread(b, zero, x, axis, block_size)
+    if saturate or dtype not in SMALL_FLOATS:
+        return _quantized(b, x, scale, zero, dtype)
+    steps = b.div(x, scale)
+    return b.cast(b.add(steps, b.cast(zero, steps.dtype)) if zero else steps, dtype)
 
 
 @lowers("DequantizeLinear")
@@ -88,19 +121,51 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Value:
-    steps = _centred(b, x, zero and _spread(b, zero, x, axis, block_size))
-    factor = b.widen(_spread(b, scale, x, axis, block_size))
-    y = b.mul(b.cast(steps, factor.dtype), factor)
-    return b.cast(y, element_type(output_dtype) if output_dtype else scale.dtype)
+    require(x.dtype in _CODES, f"{x.dtype} is not a quantised type")
+    dtype = element_type(output_dtype) if output_dtype else scale.dtype
+    require(dtype in FLOATS, f"it cannot give {dtype}")
+    is_blocked = block_size and scale.size > 1
+    if is_blocked and (weights := _packed(b, x, scale, zero, x.axis(axis), block_size, dtype)):
+        return weights
+    scale, zero = (
+        _spread(b, scale, x, axis, block_size),
+        zero and _spread(b, zero, x, axis, block_size),
+    )
+    if zero and x.dtype.itemsize > 2:  # float32 would round both before they cancel
+        x, zero = b.sub(x, zero), None
+    return b.emit(ops.Dequantize(dtype), x, *_parameters(b, scale, zero))
+
+
+def _packed(
+    b: Tracer, x: Value, scale: Value, zero: Value | None, axis: int, block_size: int, dtype: DType
+) -> Value | None:
+    """A matrix of weights in whole blocks, in the form that stays packed on the device."""
+    given = [each for each in (x, scale, zero) if each]
+    if x.rank != 2 or not all(isinstance(each, Constant) for each in given):
+        return None
+    if compute_dtype(x.dtype) not in (INT8, UINT8) or block_size % 4 or x.shape[axis] % block_size:
+        return None
+    expected = with_axis(x.shape, axis, x.shape[axis] // block_size)
+    if any(each.shape != expected for each in given[1:]):
+        return None
+    (low, _), bits = extremes(x.dtype), packed_bits(x.dtype)
+
+    def unsigned(codes: Value) -> Value:
+        shifted = b.sub(b.cast(b.widen(codes), UINT8), b.cast(b.constant(low, INT8), UINT8))
+        return b.move_axis(shifted, axis, 1)
+
+    codes = b.reshape(unsigned(x), (x.shape[1 - axis], x.shape[axis] * bits // 8, 8 // bits))
+    shifted = b.apply("shift_left", codes, b.constant(range(0, 8, bits), UINT8))
+    operands = [b.squeeze(b.reduce("sum", shifted, [2]), 2), b.move_axis(scale, axis, 1)]
+    if zero and not is_filled_with(zero, 0):
+        operands.append(unsigned(zero))
+    return b.move_axis(b.emit(ops.Unpack(dtype, bits, block_size, -low), *operands), 1, axis)
 
 
 @lowers("DynamicQuantizeLinear")
-def dynamic_quantize(b: Tracer, x: Value) -> tuple[Value, Value, Value]:
-    low = b.apply("min", b.reshape(b.reduce("min", x, range(x.rank)), ()), 0)
-    high = b.apply("max", b.reshape(b.reduce("max", x, range(x.rank)), ()), 0)
-    scale = b.where(b.apply("equal", low, high), 1, b.div(b.sub(high, low), 255))
-    zero = saturated(b, b.div(b.apply("neg", low), scale), None, UINT8)
-    return quantize(b, x, scale, zero), scale, zero
+def dynamic_quantize(b: Tracer, x: Value) -> tuple[Value, ...]:
+    require(x.dtype == FLOAT32, f"it takes float32, not {x.dtype}")
+    return tuple(b.emit_all(ops.DynamicQuantize(), x))
 
 
 def _per_row(b: Tracer, parameter: Value) -> Value:
@@ -142,6 +207,18 @@ def quantized_matmul(
     y_scale: Value,
     y_zero: Value,
 ) -> Value:
+    if x.dtype in SMALL_FLOATS:
+        x = b.emit(
+            ops.Dequantize(FLOAT32), x, *_parameters(b, _per_row(b, x_scale), _per_row(b, x_zero))
+        )
+        w = b.emit(
+            ops.Dequantize(FLOAT32),
+            w,
+            *_parameters(b, _per_column(b, w_scale), _per_column(b, w_zero)),
+        )
+        return _quantized(
+            b, b.matmul(x, w), _per_row(b, y_scale), _per_row(b, y_zero), y_zero.dtype
+        )
     total = matmul_integer(b, x, w, x_zero, w_zero)
     scales = _per_row(b, x_scale), _per_column(b, w_scale), _per_row(b, y_scale)
     return _requantized(b, total, *scales, _per_row(b, y_zero))

@@ -1,0 +1,224 @@
+"""Products on the 8-bit tensor cores, and on weights that stay packed."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from onnx2cudnn import Session
+from onnx2cudnn._backends.candidate import Request
+from onnx2cudnn._backends.effort import Effort
+from onnx2cudnn._backends.kernels import gemm_wgmma
+from onnx2cudnn._backends.plan import Plan
+from onnx2cudnn._runtime.devices.recording import RecordingDevice
+from onnx2cudnn._specialise.choice import Step
+from onnx2cudnn._target import Target
+from tests import inspection, offline
+from tests.runtime.recording import Recorder
+from tests.support import assert_close, check, dims, onnxruntime_session, parse, partitions
+
+E4M3 = ml_dtypes.float8_e4m3fn
+ENDINGS = {
+    "codes": "r = Relu(b) y = QuantizeLinear(r, sy, zy)",
+    "floats": "y = Relu(b)",
+    "halves": "y = Cast<to=10>(b)",
+    "residual": """q = QuantizeLinear(b, sy, zy) d = DequantizeLinear(q, sy, zy) e = DequantizeLinear(other, sy, zy)
+        s = Add(e, d) y = QuantizeLinear(s, sy, zy)""",
+}
+
+
+def codes(shape, dtype, seed=0):
+    random = np.random.default_rng(seed)
+    if dtype is E4M3:
+        return (random.standard_normal(shape) * 32).astype(dtype)
+    return random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+
+
+def product(x, w, attributes=None, ending="codes", dtype=np.int8, zero=0):
+    """Gives a convolution if it has `attributes`, or else a matrix product, and its inputs."""
+    is_conv, weights = attributes is not None, codes(w, E4M3 if dtype is E4M3 else np.int8, 1)
+    channels = w[0] if is_conv else w[1]
+    op = f"Conv<{attributes}>" if is_conv else "MatMul"
+    constants = {
+        "w": weights,
+        "sw": np.linspace(0.5, 1, channels, dtype="f")
+        / 64
+        / np.float32(np.sqrt(weights.size / channels)),
+        "bias": np.linspace(-1, 1, channels, dtype="f").reshape((-1, 1, 1) if is_conv else -1),
+        "zx": np.array(zero, dtype),
+        "zy": np.array(zero, dtype),
+    }
+    body = f"""fx = DequantizeLinear(x, sx, zx) fw = DequantizeLinear<axis={int(not is_conv)}>(w, sw)
+    p = {op}(fx, fw) b = Add(p, bias) {ENDINGS[ending]}"""
+    name = "float8e4m3fn" if dtype is E4M3 else np.dtype(dtype).name
+    shapes = {"x": x}
+    if ending == "residual":
+        shapes["other"] = (x[0], channels, *x[2:]) if is_conv else (*x[:-1], channels)
+    declared = ", ".join(f"{name}[{dims(shape)}] {key}" for key, shape in shapes.items())
+    inputs = {key: codes(shape, dtype, len(key)) for key, shape in shapes.items()}
+    return parse(declared, body, sx=1 / 64, sy=1 / 50, **constants), inputs
+
+
+def run(model, inputs, device, **options):
+    with Session(model, device=device, **{"tune": "off"} | options) as session:
+        (y,) = session.run(inputs).values()
+        if device == "cpu":
+            offline.compile_kernels(session)
+        return y, [step.partition for step in inspection.steps(session)]
+
+
+def assert_same_codes(got, expected):
+    """A sum within rounding of a tie may fall either way."""
+    if got.dtype.itemsize > 1:
+        return assert_close(got, expected, 1e-3 if got.dtype == np.float16 else 1e-5)
+    steps = np.abs(got.astype(int) - expected)
+    assert steps.max() <= 1 and steps.mean() < 2e-3
+
+
+PRODUCTS = {
+    "a matrix": ((3, 70, 208), (208, 144)),
+    "one row": ((1, 2048), (2048, 1000)),
+    "a 1x1 convolution": ((2, 64, 19, 23), (256, 64, 1, 1), "group=1"),
+    "a 3x3 convolution": ((2, 48, 15, 17), (80, 48, 3, 3), "pads=[1,1,1,1]"),
+    "sixteen channels": ((1, 16, 9, 9), (24, 16, 3, 3), "pads=[2,2,2,2], dilations=[2,2]"),
+}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "zero"), [(np.int8, 0), (np.uint8, 0), (np.uint8, 131), (np.int8, -7)]
+)
+@pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.parametrize("shape", PRODUCTS)
+def test_integers_are_summed_exactly(device, shape, ending, dtype, zero):
+    model, inputs = product(*PRODUCTS[shape], ending=ending, dtype=dtype, zero=zero)
+    got, steps = run(model, inputs, device)
+    assert_same_codes(got, onnxruntime_session(model).run(None, inputs)[0])
+    (fused,) = (step for step in steps if step.kind in ("conv", "matmul"))
+    assert [x.layout.dtype for x in fused.anchor.inputs] == [dtype, np.int8]
+    assert {node.op.name for step in steps if step is not fused for node in step.nodes} <= {
+        "copy",
+        "pad",
+    }
+
+
+@pytest.mark.parametrize("ending", ["codes", "floats", "residual"])
+@pytest.mark.parametrize("shape", ["a matrix", "a 3x3 convolution"])
+def test_fp8(device, shape, ending):
+    """Against the same model in float32, which ONNX's node tests vouch for."""
+    model, inputs = product(*PRODUCTS[shape], ending=ending, dtype=E4M3)
+    (got, steps), (expected, exact_steps) = (
+        run(model, inputs, device),
+        run(model, inputs, "cpu", precision="fp32"),
+    )
+    assert_close(got.astype("f"), expected.astype("f"), 2e-3 if ending == "floats" else 1e-2)
+    assert E4M3 in [step.anchor.inputs[-1].dtype for step in steps if step.anchor]
+    assert any("fewer digits" in (step.why_not_8_bit or "") for step in exact_steps)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "case",
+    [
+        ((40, 64, 28, 28), (256, 64, 1, 1), "group=1", "residual"),
+        ((2, 512, 7, 7), (128, 512, 3, 3), "pads=[1,1,1,1]", "codes"),
+        ((20000, 256), (256, 96), None, "floats"),
+    ],
+)
+def test_every_likely_tiling(case):
+    model, inputs = product(*case)
+    (expected,) = onnxruntime_session(model).run(None, inputs)
+    with Session(model, device="cuda", tune="off") as session:
+        session.run(inputs)
+        steps, engine = inspection.steps(session), inspection.engine_of(session)
+        (old,) = (step for step in steps if step.partition.kind in ("conv", "matmul"))
+        request = Request(old.partition, engine.device.target, engine.options, Effort(15, 0))
+        for kernel in gemm_wgmma.variants(request):
+            new = Step(old.partition, "kernel", Plan.of_kernel(kernel))
+            (got,) = inspection.run_steps(session, [new if s is old else s for s in steps], inputs)
+            assert_same_codes(got, expected)
+
+
+def test_what_stays_in_floats_says_why():
+    model, inputs = product((1, 24, 8, 8), (8, 24, 1, 1), "group=1")
+    (conv,) = (entry for entry in partitions(model) if entry["kind"] == "conv")
+    assert conv["reason"].startswith("not in 8 bits: 24 channels in and 8 out")
+    assert conv["input_dtypes"] == ["float32", "float32"]
+    model, inputs = product(*PRODUCTS["a matrix"])
+    assert "i8>i8" in str(Session(model, device="cpu").report())
+    recorder = Recorder(model, RecordingDevice(Target("A100", 80, 108, 163 << 10, 40 << 20)))
+    recorder.run(**inputs)
+    reasons = [step.partition.why_not_8_bit for step in recorder.variant(**inputs).program.steps]
+    assert "that needs Hopper, and this is sm_80" in reasons
+
+
+@pytest.mark.parametrize("shape", [(1,), (7, 33), (64, 130, 384)])
+def test_a_dynamic_range_is_exact(device, shape):
+    model = parse(
+        f"float[{dims(shape)}] x",
+        "t = Transpose(x) y, scale, zero = DynamicQuantizeLinear(t)",
+        "y scale zero",
+    )
+    check(model, device)
+
+
+def few_bits(rows, terms, columns, bits=4, block=32, zeros=None, gated=False):
+    random, blocks = np.random.default_rng(0), -(-terms // block)
+    constants, lines = {}, ["n = RMSNormalization(x, gain)"]
+    for name in "wv":
+        constants[name] = random.integers(0, 256, (columns, blocks, block * bits // 8), np.uint8)
+        constants[f"{name}s"] = np.float32(
+            random.uniform(-1, 1, (columns, blocks)) / 2**bits / np.sqrt(terms)
+        )
+        constants[f"{name}z"] = (
+            np.float32(random.uniform(0, 2**bits, (columns, blocks)))
+            if zeros == "float"
+            else random.integers(0, 256, (columns, -(-blocks * bits // 8)), np.uint8)
+        )
+        attributes = f"K={terms}, N={columns}, bits={bits}, block_size={block}"
+        operands = f"n, {name}, {name}s" + (f", {name}z" if zeros else "")
+        lines.append(f"{name}y = com.microsoft.MatMulNBits<{attributes}>({operands})")
+    lines.append("g = Tanh(wy) y = Mul(g, vy)" if gated else "y = Neg(wy)")
+    return parse(
+        f"float[{rows},1,{terms}] x",
+        " ".join(lines),
+        weights=f"float[{terms}] gain",
+        opset=23,
+        **constants,
+    )
+
+
+@pytest.mark.parametrize("precision", ["tf32", "fp16", "bf16"])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        (1, 576, 960),
+        (8, 2016, 51, 4, 32, "packed"),
+        (2, 8192, 64, 4, 128, "packed", True),
+        (3, 256, 40, 4, 64, "float"),
+        (1, 320, 72, 8, 16, "packed"),
+        (2, 256, 16, 2, 64),
+    ],
+)
+def test_few_rows_meet_their_weights_packed(device, precision, arguments):
+    (fused,) = (ops for ops in check(few_bits(*arguments), device, precision) if "matmul" in ops)
+    assert {"rmsnorm", "unpack"} <= set(fused.split())
+
+
+@pytest.mark.parametrize("arguments", [(40, 96, 72), (1, 100, 9, 4, 16, "packed")])
+def test_others_have_them_unpacked_for_the_moment(device, arguments):
+    assert "unpack" in check(few_bits(*arguments), device, "fp16")
+
+
+def test_a_large_matrix_is_unpacked_in_parts_of_one_copy(placement):
+    model = few_bits(1, 4096, 9000)
+    model.graph.input[0].type.tensor_type.shape.dim[1].dim_param = "length"
+    with Session(model, precision="fp16", **placement) as session:
+        for length in (20, 1):
+            inputs = {"x": np.random.default_rng(0).standard_normal((1, length, 4096), np.float32)}
+            session.prepare({"x": inputs["x"].shape})
+            assert_close(
+                session.run(inputs)["y"], onnxruntime_session(model).run(None, inputs)[0], 4e-3
+            )
+        many = inspection.programs(session)[0]
+        weights = set().union(*(program.weights() for program in inspection.programs(session)))
+    assert [step.partition.kind for step in many.steps].count("unpack") == 2
+    assert sum(x.size * layout.dtype.itemsize for x, layout in weights) < 0.35 * 2 * 4096 * 9000
