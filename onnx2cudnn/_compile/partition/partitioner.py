@@ -129,7 +129,7 @@ class _Partitioner:
                 if not (x.node and self._is_free(x.node)) or x in self._outputs:
                     continue
                 is_parameter = is_8_bit(anchor) and x.size in (1, *y.shape) and x.shape != y.shape
-                is_own = all(r in group for r in self._readers(x))
+                is_own = all(r in group and r is not anchor for r in self._readers(x))
                 if is_own and (is_parameter or isinstance(x.op, ops.Dequantize)):
                     self._claim([x.node], anchor)
                     first_read = min(map(self._place_in_group.__getitem__, self._readers(x)))

@@ -27,7 +27,7 @@ def use_8_bit_products(graph: Graph, pool: ConstantPool, options: Options, targe
     if not any(isinstance(node.op, ops.Dequantize) for node in graph.nodes):
         return graph
     products = Rule(["conv", "matmul"], functools.partial(_product, options=options, target=target))
-    return rewrite(graph, pool, [products, requantise_by_multiplying])
+    return rewrite(graph, pool, [products, pad_codes, requantise_by_multiplying])
 
 
 def _product(b: Rewriter, node: Node, options: Options, target: Target) -> Value | None:
@@ -85,6 +85,15 @@ def _why_not_these_shapes(node: Node, w: Coded, w_axis: int) -> str | None:
     if terms % 16 or channels % 8:
         return f"{terms} channels in and {channels} out are not multiples of 16 and 8"
     return None
+
+
+@rule("pad")
+def pad_codes(b: Rewriter, node: Node) -> Value | None:
+    """pad(dequantize(codes))  ->  dequantize(pad(codes)), which is one kernel."""
+    op = node.inputs[0].op
+    if not isinstance(op, ops.Dequantize) or not (x := coded_activation(b, node.output)):
+        return None
+    return b.emit(op, *filter(None, x)) if x.codes.dtype in (INT8, UINT8) else None
 
 
 @rule("quantize")

@@ -11,7 +11,7 @@ import difflib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from onnx2cudnn._compile.importer.model import Block, OnnxNode
-from onnx2cudnn._compile.passes.magnitudes import PRODUCTS, Magnitudes, Range
+from onnx2cudnn._compile.passes.magnitudes import PRODUCTS, Magnitudes, Range, is_8_bit
 from onnx2cudnn._compile.passes.sensitivity import find_needs
 from onnx2cudnn._errors import InputError
 from onnx2cudnn._ir import ops
@@ -92,7 +92,7 @@ def choose_precisions(graph: Graph, options: Options, beyond: Sequence[Need]) ->
 
 def _settled(graph: Graph, facts: Magnitudes, products: Sequence[Node]) -> set[Value]:
     """What tensor cores read or write, epilogues included: these would be rounded anyway."""
-    epilogues = {y for node in products for y in node.outputs}
+    epilogues = {y for node in (*products, *filter(is_8_bit, graph.nodes)) for y in node.outputs}
     for node in graph.nodes:
         y = node.output
         if isinstance(node.op, ops.Elementwise) and not facts.adds_offset(node):

@@ -30,6 +30,22 @@ def requantised_alike(b: Rewriter, node: Node) -> Value | None:
     return found.codes if alike and 1e-30 < (scalar(scale) or 0) < 1e30 else None
 
 
+@rule("quantize")
+def rounded_once(b: Rewriter, node: Node) -> Value | None:
+    """quantize(relu(dequantize(quantize(x))))  ->  quantize(relu(x)), all with one scale"""
+    rectified, *parameters = node.inputs
+    (rounded,) = operands(rectified, "relu") or (None,)
+    if not rounded or rounded.op != ops.Dequantize(FLOAT32) or not rounded.node:
+        return None
+    codes, *theirs = rounded.node.inputs
+    if codes.op != node.op or theirs != parameters or [*operands(codes, "quantize")[1:]] != theirs:
+        return None
+    if codes.dtype not in INTEGERS or not (scalar(parameters[0]) or 0) > 0:
+        return None
+    b.absorb(rectified, rounded, codes)
+    return b.emit(node.op, b.apply("relu", codes.source), *parameters)
+
+
 @rule("max_pool")
 def pool_codes(b: Rewriter, node: Node) -> Value | None:
     """max_pool(dequantize(codes))  ->  dequantize(max_pool(codes))"""
@@ -142,6 +158,7 @@ def unpack_in_parts(b: Rewriter, node: Node) -> Value | None:
 
 RULES = [
     requantised_alike,
+    rounded_once,
     pool_codes,
     unsigned_codes,
     scaled_integer_product,

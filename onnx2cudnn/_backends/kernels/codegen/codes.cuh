@@ -89,6 +89,13 @@ constexpr float ROUNDER = 12582912.f;
 
 inline float rounded_within(float x, float low, float high) { return fminf(fmaxf(x, low), high) + ROUNDER; }
 
+// As `rounded_within`, to about 2^-16 of a step, in two instructions: an FMA can saturate to [0, 1].
+template <int LOW, int HIGH>
+float requantized(float x, float reciprocal, float zero) {
+  constexpr float SPAN = HIGH - LOW;
+  return fmaf(__saturatef(fmaf(x, reciprocal * (1 / SPAN), (zero - LOW) * (1 / SPAN))), SPAN, ROUNDER + LOW);
+}
+
 template <class T>
 float from_code(T code) {
   if constexpr (sizeof(T) <= 2) return __int_as_float(__float_as_int(ROUNDER) + code) - ROUNDER;

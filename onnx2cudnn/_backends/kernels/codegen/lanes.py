@@ -176,8 +176,11 @@ class Lanes:
             shifted = f"{zero} ? {steps} + {zero} : {steps}" if zero else steps
             self._codes[y] = self.declare(kind, f"{kind}::saturated({shifted})")
             return f"{self._codes[y]}[l]"
-        low, high = (f"{end} - {zero or 0}" for end in extremes(y.dtype))
-        rounded = f"rounded_within({steps}, {low}, {high})"
-        biased = self.declare("float", f"{rounded} + {zero}" if zero else rounded)
+        low, high = extremes(y.dtype)
+        if op.multiplies and y.dtype.itemsize == 1:
+            biased = self.declare("float", f"requantized<{low}, {high}>({x}, {scale}, {zero or 0})")
+        else:
+            rounded = f"rounded_within({steps}, {low} - {zero or 0}, {high} - {zero or 0})"
+            biased = self.declare("float", f"{rounded} + {zero}" if zero else rounded)
         self._steps[y] = self.declare("float", f"{biased}[l] - ROUNDER")
         return f"{kind}(__float_as_int({biased}[l]))"

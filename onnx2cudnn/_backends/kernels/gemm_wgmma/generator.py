@@ -20,7 +20,7 @@ from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.types import NARROW_FLOATS, with_rank
 
 _INSTRUCTIONS = {"gelu": 14, "gelu_tanh": 14, "silu": 14, "sigmoid": 14, "tanh": 20, "erf": 25}
-_INSTRUCTIONS |= {"quantize": 5, "dequantize": 2}
+_INSTRUCTIONS |= {"quantize": 3, "dequantize": 2}
 
 
 def work_of(request: Request) -> Work | Declined:
