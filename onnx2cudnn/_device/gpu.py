@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import threading
+import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Any, TypeAlias
@@ -17,6 +19,7 @@ _SUCCESS, _NOT_READY = cu.CUresult.CUDA_SUCCESS, cu.CUresult.CUDA_ERROR_NOT_READ
 _SPOILT = cu.CUresult.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED
 _INVALIDATED = cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_INVALIDATED
 _CAPTURE_ATTEMPTS = 4
+_SECONDS_IN_RETIREMENT = 2
 _UNTIMED = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
 
 
@@ -45,6 +48,7 @@ class Gpu:
         self.memory_bytes: int = check(cu.cuDeviceTotalMem(self._device))
         self._context = check(cu.cuDevicePrimaryCtxRetain(self._device))
         self._capturing = threading.Lock()
+        self._retired: deque[tuple[float, Any]] = deque()
 
     def attribute(self, name: str) -> int:
         which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -61,6 +65,18 @@ class Gpu:
             return event
         finally:
             self._capturing.release()
+
+    def _retire(self, graph: Any) -> None:
+        """Destroys a captured graph, later.
+
+        A thread whose `cuCtxSynchronize` met the capture may still be reading the graph. The driver
+        does not guard against that, and the process would crash.
+        """
+        with self._capturing:
+            now = time.monotonic()
+            self._retired.append((now, graph))
+            while now - self._retired[0][0] > _SECONDS_IN_RETIREMENT:
+                cu.cuGraphDestroy(self._retired.popleft()[1])
 
     def __enter__(self) -> None:
         check(cu.cuCtxPushCurrent(self._context))
@@ -182,7 +198,7 @@ class Stream(Resource):
         try:
             return CapturedGraph(self, check(cu.cuGraphInstantiate(graph, 0)), commands)
         finally:
-            cu.cuGraphDestroy(graph)
+            self.gpu._retire(graph)
 
     @contextmanager
     def replaying(self, commands: Sequence[Command]) -> Iterator[Command]:
