@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import click
 import numpy as np
@@ -102,13 +102,47 @@ def milliseconds(path: Path, inputs: Feeds, prefer: str) -> float:
 
 def agreement(path: Path, inputs: Feeds, device: str = "cuda", prefer: str = "fastest") -> str:
     expected = onnxruntime_session(path).run(None, inputs)[0]
-    optimised = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    errors = {"ONNX Runtime optimised": relative_error(optimised.run(None, inputs)[0], expected)}
+    errors = {}
+    if "fp8" not in path.name:  # ONNX Runtime's optimiser takes FP8 codes for integers, and fails
+        optimised = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        errors["ONNX Runtime optimised"] = relative_error(optimised.run(None, inputs)[0], expected)
     for precision in ("fp32", "fp16"):
         options = {"device": device, "precision": precision, "prefer": prefer, "tune": "off"}
         with onnx2cudnn.Session(path, **options) as session:
             errors[precision] = relative_error(next(iter(session.run(inputs).values())), expected)
     return ", ".join(f"{name} {error:.1e}" for name, error in errors.items())
+
+
+def steps_apart(path: Path, inputs: Feeds, **options: Any) -> str:
+    """How far each layer's codes are from ONNX Runtime's, when it starts from that runtime's."""
+    model = onnx.load(path)
+    graph, constants = model.graph, {x.name for x in model.graph.initializer}
+    quantisers = [
+        node
+        for node in graph.node
+        if node.op_type.startswith(("Q", "DynamicQuantizeLinear"))
+        and node.input[0] not in constants
+    ]
+    names = [name for node in quantisers for name in node.output]
+    del graph.output[:], graph.value_info[:]
+    graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    expected = dict(zip(names, onnxruntime_session(model).run(None, inputs), strict=True))
+    for node in graph.node:
+        node.input[:] = [f"given {name}" if name in expected else name for name in node.input]
+    given = {f"given {name}": codes for name, codes in expected.items()}
+    for name, x in given.items():
+        element = onnx.helper.np_dtype_to_tensor_dtype(x.dtype)
+        graph.input.append(onnx.helper.make_tensor_value_info(name, element, x.shape))
+    with onnx2cudnn.Session(model, tune="off", **options) as session:
+        got = session.run(inputs | given)
+
+    def steps(results: Feeds, node: onnx.NodeProto) -> np.ndarray:
+        zero = results[node.output[2]] if len(node.output) == 3 else 0
+        return results[node.output[0]].astype(int) - zero
+
+    apart = [np.abs(steps(got, node) - steps(expected, node)) for node in quantisers]
+    most, share = max(x.max() for x in apart), max((x > 0).mean() for x in apart)
+    return f"{len(apart)} layers, at most {most} steps apart, in at most {share:.2%} of one's codes"
 
 
 @main.command()
@@ -122,6 +156,9 @@ def race(folder: Path, rows: Sequence[str], prefer: str) -> None:
         ours, floats = (milliseconds(path, inputs(batch), prefer) for path in paths)
         click.echo(f"{name}: {ours:.3f} ms against {floats:.3f}, {floats / ours:.2f}x")
         click.echo(f"{name}: errors {agreement(paths[0], inputs(CHECKED_BATCH), prefer=prefer)}")
+        if "fp8" not in name:
+            options = {"device": "cuda", "precision": "fp16", "prefer": prefer}
+            click.echo(f"{name}: {steps_apart(paths[0], inputs(CHECKED_BATCH), **options)}")
 
 
 if __name__ == "__main__":

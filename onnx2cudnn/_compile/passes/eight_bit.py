@@ -9,6 +9,7 @@ import dataclasses
 import functools
 
 from onnx2cudnn._compile.passes.codes import Coded, coded_activation, coded_weights, zero_code
+from onnx2cudnn._compile.passes.matching import operands
 from onnx2cudnn._compile.passes.rewriter import Rewriter, Rule, rewrite, rule
 from onnx2cudnn._declined import Declined
 from onnx2cudnn._ir import ops
@@ -93,7 +94,14 @@ def pad_codes(b: Rewriter, node: Node) -> Value | None:
     op = node.inputs[0].op
     if not isinstance(op, ops.Dequantize) or not (x := coded_activation(b, node.output)):
         return None
-    return b.emit(op, *filter(None, x)) if x.codes.dtype in (INT8, UINT8) else None
+    if x.codes.dtype not in (INT8, UINT8):
+        return None
+    real, *parameters = operands(node.inputs[0].source, "quantize") or (None,)
+    if real and not real.root.node and parameters == [*filter(None, x[1:])]:
+        # An input is quantised in that kernel too, and zero's code is the zero point.
+        padded = b.emit(node.op, real, b.constant(0, real.dtype))
+        x = x._replace(codes=b.emit(ops.Quantize(x.codes.dtype), padded, *parameters))
+    return b.emit(op, *filter(None, x))
 
 
 @rule("quantize")

@@ -23,6 +23,7 @@ from onnx2cudnn._runtime.control import entry_of
 from onnx2cudnn._runtime.devices.recording import RecordingDevice
 from onnx2cudnn._target import H100, Target
 from tests.backends.kernels.test_decoding import step
+from tests.backends.kernels.test_quantised import E4M3, few_bits, product
 from tests.backends.kernels.test_tensor_cores import OTHERS, attention, conv, matmul
 from tests.decoders import LLAMAS, feeds
 from tests.runtime.recording import Recorder
@@ -53,11 +54,15 @@ def rows(body, weights=""):
 MODELS = {
     "depthwise": [conv("8,96,56,56", "96,1,7,7", "group=96, pads=[3,3,3,3]")],
     "stem": [conv("8,3,224,224", "64,3,7,7", "pads=[3,3,3,3], strides=[2,2]")],
-    "gemm_wgmma": [matmul("32,128", 768, 3072)],
+    "gemm_wgmma": [
+        matmul("32,128", 768, 3072),
+        product((64, 64, 28, 28), (256, 64, 1, 1), "group=1", "residual")[0],
+        product((4096, 768), (768, 768), dtype=E4M3)[0],
+    ],
     "gemm_mma": [conv("1,512,7,7", "512,512,3,3", "pads=[1,1,1,1]"), matmul("1,8", 2048, 1000)],
     "short_attention": [attention("2,3,256,64", "2,3,256,64")],
     "attention": [attention("2,4,300,256", "2,4,300,256", "is_causal=1"), OTHERS["masked"]],
-    "matvec": [step(8, 4096, 512), step(1, 64, 8192, "float")],
+    "matvec": [step(8, 4096, 512), step(1, 64, 8192, "float"), few_bits(8, 4096, 512)],
     "decode_attention": [
         attention("1,4,1,256", "1,4,4096,256"),
         attention("64,32,1,128", "64,8,300,128"),

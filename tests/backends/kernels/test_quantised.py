@@ -118,7 +118,7 @@ def test_fp8(device, shape, ending):
 @pytest.mark.parametrize(
     "case",
     [
-        ((40, 64, 28, 28), (256, 64, 1, 1), "group=1", "residual"),
+        ((100, 64, 28, 28), (256, 64, 1, 1), "group=1", "residual"),
         ((2, 512, 7, 7), (128, 512, 3, 3), "pads=[1,1,1,1]", "codes"),
         ((20000, 256), (256, 96), None, "floats"),
     ],
@@ -148,6 +148,35 @@ def test_what_stays_in_floats_says_why():
     recorder.run(**inputs)
     reasons = [step.partition.why_not_8_bit for step in recorder.variant(**inputs).program.steps]
     assert "that needs Hopper, and this is sm_80" in reasons
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+@pytest.mark.parametrize("shape", [(2, 24, 9, 11), (12, 1, 7, 7), (1, 5, 8, 8)])
+def test_codes_are_pooled_as_they_are(device, shape, dtype):
+    body = """f = DequantizeLinear(x, s, z)
+    p = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1], strides=[2,2]>(f) y = QuantizeLinear(p, s, z)"""
+    model = parse(f"{np.dtype(dtype).name}[{dims(shape)}] x", body, s=0.1, z=np.array(3, dtype))
+    inputs = {"x": codes(shape, dtype)}
+    got, steps = run(model, inputs, device)
+    np.testing.assert_array_equal(got, onnxruntime_session(model).run(None, inputs)[0])
+    assert {x.layout.dtype for step in steps for x in step.operands} == {np.dtype(dtype)}
+
+
+@pytest.mark.parametrize(("dtype", "zero"), [(np.int8, 0), (np.uint8, 131)])
+def test_an_image_is_padded_and_quantised_in_one_kernel(device, dtype, zero):
+    body = "q = QuantizeLinear(x, s, z) f = DequantizeLinear(q, s, z) y = Conv(f, w)"
+    weights = "float[32,3,3,3] w"
+    model = parse("float[2,3,20,20] x", body, weights=weights, s=0.02, z=np.array(zero, dtype))
+    assert check(model, device, "fp16")[0] == "pad quantize dequantize"
+
+
+@pytest.mark.parametrize("shape", [(9, 40), (64, 130, 1536)])
+def test_a_dynamic_range_of_halves_is_exact(device, shape):
+    body = "f = Cast<to=1>(x) y, scale, zero = DynamicQuantizeLinear(f)"
+    model = parse(f"float16[{dims(shape)}] x", body)
+    inputs = {"x": np.random.default_rng(0).standard_normal(shape, "f").astype(np.float16)}
+    got, _ = run(model, inputs, device, precision="fp16")
+    np.testing.assert_array_equal(got, onnxruntime_session(model).run(None, inputs)[0])
 
 
 @pytest.mark.parametrize("shape", [(1,), (7, 33), (64, 130, 384)])

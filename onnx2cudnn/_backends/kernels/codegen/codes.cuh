@@ -101,3 +101,24 @@ float from_code(T code) {
   if constexpr (sizeof(T) <= 2) return __int_as_float(__float_as_int(ROUNDER) + code) - ROUNDER;
   else return code;
 }
+
+// The greatest of N codes each, two in an instruction: a 16-bit maximum is right in its high byte.
+template <class T, int N>
+struct GreatestCodes {
+  static constexpr bool SIGNED = T(-1) < 0;
+  u32 even[N / 4], odd[N / 4];
+
+  GreatestCodes() { EACH(i, N / 4) even[i] = odd[i] = SIGNED ? 0x80008000 : 0; }
+
+  static u32 greater(u32 a, u32 b) { return SIGNED ? __vmaxs2(a, b) : __vmaxu2(a, b); }
+
+  template <class... Stride>
+  void take(const T* from, Stride... stride) {
+    Vector<u32, N / 4> words;
+    if constexpr (sizeof...(stride)) load(reinterpret_cast<T (&)[N]>(words), from, stride...);
+    else words = *reinterpret_cast<const Vector<u32, N / 4>*>(from);
+    EACH(i, N / 4) even[i] = greater(even[i], words.lane[i] << 8), odd[i] = greater(odd[i], words.lane[i]);
+  }
+
+  T operator[](int i) const { return (i % 2 ? odd : even)[i / 4] >> (i % 4 < 2 ? 8 : 24); }
+};

@@ -178,6 +178,10 @@ class Lanes:
             return f"{self._codes[y]}[l]"
         low, high = extremes(y.dtype)
         if op.multiplies and y.dtype.itemsize == 1:
+            assert y.node
+            real = y.node.inputs[0]
+            if not zero and real.op and real.op.name == "relu" and real.source in self.known:
+                x, low = f"{self.known[real.source]}[l]", 0  # saturating rectifies too
             biased = self.declare("float", f"requantized<{low}, {high}>({x}, {scale}, {zero or 0})")
         else:
             rounded = f"rounded_within({steps}, {low} - {zero or 0}, {high} - {zero or 0})"

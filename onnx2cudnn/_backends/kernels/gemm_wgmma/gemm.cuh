@@ -43,13 +43,15 @@ struct Gemm : Tiling {
 
   // A warp's results leave through its own BUFFERS, each a box of 16 rows by BOX columns.
   static constexpr int BOXES = ceil_div(COLUMNS, BOX), OWNERS = ceil_div(WARPS, SPLIT);
+  // Codes are small enough for two SETS, so that a residual can arrive a whole tile early.
+  static constexpr int SETS = RESIDUAL && RESULT_BYTES == 1 ? 2 : 1;
   static constexpr int INPUT_BYTES = ROWS * DEPTH * 2, WEIGHT_BYTES = COLUMNS * DEPTH * 2;
   static constexpr int BOX_BYTES = 16 * BOX * RESULT_BYTES, PARTIAL_BYTES = SLABS * SUMS * 32 * 4;
 
   // Offsets in shared memory: | inputs | weights | results | partial sums | barriers |
   static constexpr int WEIGHTS = STAGES * INPUT_BYTES;
   static constexpr int RESULTS = WEIGHTS + (RESIDENT ? STEPS : STAGES) * WEIGHT_BYTES;
-  static constexpr int PARTIALS = RESULTS + OWNERS * BUFFERS * BOX_BYTES;
+  static constexpr int PARTIALS = RESULTS + OWNERS * SETS * BUFFERS * BOX_BYTES;
   static constexpr int BARRIERS = PARTIALS + OWNERS * (SPLIT - 1) * PARTIAL_BYTES;
   static constexpr int BARRIER_COUNT = 2 * STAGES + 1 + CONSUMERS + 2 * WARPS;
   static_assert(BARRIERS + 8 * BARRIER_COUNT <= Tiling::SHARED_BYTES && WEIGHT_BYTES % 1024 == 0);
@@ -165,15 +167,18 @@ struct Gemm : Tiling {
   template <class Bias, class Epilogue>
   void consume(const TensorMap& results, const TensorMap& residual, Bias bias,
                Epilogue epilogue) const {
-    const u32 buffers = base + RESULTS + warp / SPLIT * BUFFERS * BOX_BYTES;
+    auto buffers_of = [&](u32 count) {
+      return base + RESULTS + (warp / SPLIT * SETS + count / CONSUMERS % SETS) * BUFFERS * BOX_BYTES;
+    };
+    auto top_of = [&](int tile) { return row_of(tile) + warp / 4 % WARPGROUPS * SLABS * 64 + warp % 4 * 16; };
     const bool owns = SPLIT == 1 || warp % SPLIT == rank;
     if (warp == 0 && lane == 0) results.prefetch(), residual.prefetch();
 
     Ring<BUFFERS> buffer;
     for (int count = warp / WARPS_PER_CONSUMER, tile = first_tile + count * CLUSTERS; tile < TILES;
          count += CONSUMERS, tile += CONSUMERS * CLUSTERS) {
-      const int top = row_of(tile) + warp / 4 % WARPGROUPS * SLABS * 64 + warp % 4 * 16;
-      const int left = column_of(tile);
+      const int top = top_of(tile), left = column_of(tile);
+      const u32 buffers = buffers_of(count);
       // The first of this thread's two channels among the eight from `column` on, kept in bounds.
       auto channel = [&](int column) {
         const int n = left + column + lane % 4 * 2;
@@ -183,7 +188,8 @@ struct Gemm : Tiling {
       Sums sums;
       start_from_bias(sums, channel, bias);
       if (count < CONSUMERS) await_predecessor();
-      if (RESIDUAL && owns && elected()) fetch_residual(residual, buffers, top, left);
+      if (RESIDUAL && (SETS == 1 || count < CONSUMERS) && owns && elected())
+        fetch_residual(residual, buffers, top, left);
       __syncwarp();
 
       mainloop(sums, count);
@@ -191,6 +197,11 @@ struct Gemm : Tiling {
       if (!owns) return;
 
       if (RESIDUAL) residual_loaded[warp].wait(count / CONSUMERS % 2);
+      if (const int next = tile + CONSUMERS * CLUSTERS; SETS > 1 && next < TILES) {
+        __syncwarp();
+        if (elected()) fetch_residual(residual, buffers_of(count + CONSUMERS), top_of(next), column_of(next));
+        __syncwarp();
+      }
       EACH(box, BOXES) EACH(slab, SLABS) {
         const u32 slot = BOXES * SLABS % BUFFERS ? buffer.slot : (box * SLABS + slab) % BUFFERS;
         const u32 staged = buffers + slot * BOX_BYTES;

@@ -159,6 +159,8 @@ def _fitted(work: Work, t: Tiling, budget: int) -> Tiling | None:
         return None
     owners, boxes = -(-t.all_warpgroups * 4 // t.split), -(-t.columns // t.box) * t.slabs
     weights, buffer = t.columns * t.depth * 2, owners * 16 * t.box * work.result_bytes
+    if work.residual and work.result_bytes == 1:
+        buffer *= 2  # SETS
     streamed, kept = (0, weights * steps) if t.resident else (weights, 0)
     stage = t.rows * t.depth * 2 + streamed
     partials = owners * (t.split - 1) * t.slabs * 16 * t.columns * 4

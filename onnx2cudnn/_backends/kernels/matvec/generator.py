@@ -21,6 +21,7 @@ from onnx2cudnn._target import Target
 _COLUMNS, _STEP_BYTES = 8, 64  # of a tile, and of each of its columns in one load
 _LOADS_IN_FLIGHT = 8  # for each thread
 _WARPS_TO_FILL_A_MULTIPROCESSOR = 16
+_MOST_PREFETCHED = 10 << 20  # bytes of a packed matrix, which reach L2 while the kernel ahead runs
 _PADDING = 32  # elements between normalised rows, which puts neighbours in different banks
 
 
@@ -74,10 +75,10 @@ def generate(partition: Partition, tiling: Tiling) -> Kernel:
     source.constants("Tiling", {**tiling._asdict(), "depth": depth})
     kind, weights = _weights(source, products)
     source.line(f"Matvec<Problem, Tiling, {element}, {kind}> matvec({{{weights}}});")
-    for vector in partition.inputs:
-        if isinstance(vector, Weight) and vector.size in (k, n):
-            nbytes = vector.size * vector.layout.dtype.itemsize
-            source.line(f"prefetch({source.pointer(vector)}, {nbytes});")
+    for weight in (each for each in partition.inputs if isinstance(each, Weight)):
+        nbytes = weight.size * weight.layout.dtype.itemsize
+        if weight.size in (k, n) or (is_packed and nbytes <= _MOST_PREFETCHED):
+            source.line(f"prefetch({source.pointer(weight)}, {nbytes});")
     source.line("await_predecessor();")
 
     # The epilogue's operands are loaded now, so that they arrive with the weights.

@@ -11,10 +11,10 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, TypeAlias
 
 from onnx2cudnn._backends.kernels.codegen.lanes import Lanes
-from onnx2cudnn._backends.kernels.codegen.source import Source, register_type
+from onnx2cudnn._backends.kernels.codegen.source import Source, c_type, register_type
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._ir.types import extremes
+from onnx2cudnn._ir.types import INT8, UINT8, extremes
 
 Body: TypeAlias = Callable[[Lanes, Any], str]
 # Whether lanes that are adjacent along an axis of the result read adjacent inputs.
@@ -191,6 +191,11 @@ def _taps(
 @_anchor(ops.Pool, lambda node, axis, _: axis < 2)
 def _pool(at: Lanes, node: Any) -> str:
     (x,), op, source = node.inputs, node.op, at.source
+    if op.function == "max" and x.dtype in (INT8, UINT8) and at.width % 4 == 0:
+        source.line(f"GreatestCodes<{c_type(x.dtype)}, {at.width}> {(most := source.name())};")
+        with _taps(at, op.window, x) as (_, positions):
+            source.line(f"{most}.take({at.address(x, at.coordinates[:2] + positions, at.axis)});")
+        return at.declare(register_type(x), f"{most}[l]")
     kind, count = register_type(x), source.name("count")
     result = at.declare(
         kind, source.number(extremes(x.dtype)[0], x.dtype) if op.function == "max" else "0"

@@ -23,13 +23,13 @@ def _power_of_two_from(number: int) -> int:
 
 
 def generate(partition: Partition, specialised: bool, most: int) -> list[Kernel]:
-    """Likeliest first. Teams of other sizes are worth timing only on large tensors of floats."""
+    """Likeliest first. Teams of other sizes are worth timing only on large tensors."""
     first = _RowKernel(partition, specialised)
     kernels = [first]
     if (
         specialised
         and first.x.size >= 1 << 19
-        and all(x.dtype in FLOATS for x in partition.operands)
+        and all(x.dtype in FLOATS or x.dtype.itemsize == 1 for x in partition.operands)
     ):
         if first.lanes_in_row:
             teams = (first.team // 2, first.team * 2, first.team // 4, first.team // 8)

@@ -8,40 +8,61 @@ void merge_ranges(float& low, float& high) {
   low = -ends[0], high = ends[1];
 }
 
-// Calls `visit(at, values)` for this thread's vectors of WIDTH elements.
-template <int WIDTH, class T, class Visit>
-void visit_share(const T* x, i64 count, int blocks, Visit visit) {
-  _Pragma("unroll 4")
-  for (i64 at = i64(blockIdx.x * blockDim.x + threadIdx.x) * WIDTH; at < count; at += blocks * blockDim.x * WIDTH) {
-    float values[WIDTH];
-    load(values, x + at);
-    visit(at, values);
-  }
-}
+// A thread's share of the tensor, in rounds of ITEMS vectors that are loaded together.
+template <int THREADS, int WIDTH, int ITEMS, class T>
+struct Share {
+  const T* x;
+  i64 count, step, first = i64(blockIdx.x * THREADS + threadIdx.x) * WIDTH;
+  Vector<T, WIDTH> held[ITEMS];
 
-template <int THREADS, int WIDTH, class T>
+  Share(const T* x, i64 count, int blocks) : x(x), count(count), step(blocks * THREADS * WIDTH) { fetch(); }
+
+  void fetch() {
+    EACH(item, ITEMS) if (const i64 at = first + item * step; at < count)
+      held[item] = *reinterpret_cast<const Vector<T, WIDTH>*>(x + at);
+  }
+
+  // Calls `visitor(at, values)` for each vector.
+  template <class Visitor>
+  void visit(Visitor visitor) {
+    NO_UNROLL for (; first < count; first += ITEMS * step, fetch())
+      EACH(item, ITEMS) if (const i64 at = first + item * step; at < count) {
+        float values[WIDTH];
+        EACH(i, WIDTH) values[i] = held[item].lane[i];
+        visitor(at, values);
+      }
+  }
+};
+
+template <int THREADS, int WIDTH, int ITEMS, class T>
 void find_ranges(const T* x, i64 count, int blocks, float2* ranges) {
   float low = 0, high = 0;
-  visit_share<WIDTH>(x, count, blocks, [&](i64, float (&values)[WIDTH]) {
+  Share<THREADS, WIDTH, ITEMS, T>(x, count, blocks).visit([&](i64, float (&values)[WIDTH]) {
     EACH(i, WIDTH) low = fn_min(low, values[i]), high = fn_max(high, values[i]);
   });
   merge_ranges<THREADS>(low, high);
   if (threadIdx.x == 0) ranges[blockIdx.x] = {low, high};
 }
 
-template <int THREADS, int WIDTH, class T>
+template <int THREADS, int WIDTH, int ITEMS, class T>
 void quantize_to_range(const T* x, i64 count, int blocks, const float2* ranges, u8* codes,
                        float* scale_out, u8* zero_out) {
+  Share<THREADS, WIDTH, ITEMS, T> share(x, count, blocks);
   float low = 0, high = 0;
   for (int i = threadIdx.x; i < blocks; i += THREADS)
     low = fn_min(low, ranges[i].x), high = fn_max(high, ranges[i].y);
   merge_ranges<THREADS>(low, high);
-  float scale = low == high ? 1.f : (high - low) / 255.f;
-  float zero = rounded_within(-low / scale, 0, 255) - ROUNDER;
+  const float scale = low == high ? 1.f : (high - low) / 255.f, inverse = 1 / scale;
+  const float zero = rounded_within(-low / scale, 0, 255) - ROUNDER;
   if (blockIdx.x == 0 && threadIdx.x == 0) *scale_out = scale, *zero_out = zero;
-  visit_share<WIDTH>(x, count, blocks, [&](i64 at, float (&values)[WIDTH]) {
+  // Division less its guards against extreme exponents, which float16 does not have.
+  auto in_steps = [&](float value) {
+    const float rough = value * inverse;
+    return is_same<T, f16> ? fmaf(fmaf(-rough, scale, value), inverse, rough) : value / scale;
+  };
+  share.visit([&](i64 at, float (&values)[WIDTH]) {
     u8 own[WIDTH];
-    EACH(i, WIDTH) own[i] = __float_as_int(rounded_within(values[i] / scale, -zero, 255 - zero) + zero);
+    EACH(i, WIDTH) own[i] = __float_as_int(rounded_within(in_steps(values[i]), -zero, 255 - zero) + zero);
     store(own, codes + at);
   });
 }
