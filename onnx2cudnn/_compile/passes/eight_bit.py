@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 
 from onnx2cudnn._compile.passes.codes import Coded, coded_activation, coded_weights, zero_code
-from onnx2cudnn._compile.passes.matching import operands
 from onnx2cudnn._compile.passes.rewriter import Rewriter, Rule, rewrite, rule
 from onnx2cudnn._declined import Declined
 from onnx2cudnn._ir import ops
@@ -28,7 +28,9 @@ def use_8_bit_products(graph: Graph, pool: ConstantPool, options: Options, targe
     if not any(isinstance(node.op, ops.Dequantize) for node in graph.nodes):
         return graph
     products = Rule(["conv", "matmul"], functools.partial(_product, options=options, target=target))
-    return rewrite(graph, pool, [products, pad_codes, requantise_by_multiplying])
+    return rewrite(
+        graph, pool, [products, pad_codes, pad_before_quantising, requantise_by_multiplying]
+    )
 
 
 def _product(b: Rewriter, node: Node, options: Options, target: Target) -> Value | None:
@@ -81,6 +83,9 @@ def _why_not_these_shapes(node: Node, w: Coded, w_axis: int) -> str | None:
             return "the convolution has groups, or three spatial axes"
         if not window.suits_tma:
             return "the window's extent, padding or stride is beyond TMA"
+        is_stem = terms == 4 and w.codes.dtype == INT8 and math.prod(window.extent) <= 128
+        if is_stem and channels % 8 == 0:
+            return None
     elif len(shape) > 2:
         return "its weights have a batch axis"
     if terms % 16 or channels % 8:
@@ -94,14 +99,22 @@ def pad_codes(b: Rewriter, node: Node) -> Value | None:
     op = node.inputs[0].op
     if not isinstance(op, ops.Dequantize) or not (x := coded_activation(b, node.output)):
         return None
-    if x.codes.dtype not in (INT8, UINT8):
+    return b.emit(op, *filter(None, x)) if x.codes.dtype in (INT8, UINT8) else None
+
+
+@rule("pad")
+def pad_before_quantising(b: Rewriter, node: Node) -> Value | None:
+    """pad(quantize(input), its zero point)  ->  quantize(pad(input)), which is one kernel."""
+    codes, fill = node.inputs
+    if not (codes.node and isinstance(codes.op, ops.Quantize)) or codes.dtype not in (INT8, UINT8):
         return None
-    real, *parameters = operands(node.inputs[0].source, "quantize") or (None,)
-    if real and not real.root.node and parameters == [*filter(None, x[1:])]:
-        # An input is quantised in that kernel too, and zero's code is the zero point.
-        padded = b.emit(node.op, real, b.constant(0, real.dtype))
-        x = x._replace(codes=b.emit(ops.Quantize(x.codes.dtype), padded, *parameters))
-    return b.emit(op, *filter(None, x))
+    x, scale, *zero = codes.node.inputs
+    if x.root.node or not (scalar(scale) or 0) > 0 or scalar(fill) is None:
+        return None
+    if scalar(fill) != (scalar(zero[0]) if zero else 0):
+        return None
+    b.absorb(codes)
+    return b.emit(codes.op, b.emit(node.op, x, b.constant(0, x.dtype)), scale, *zero)
 
 
 @rule("quantize")

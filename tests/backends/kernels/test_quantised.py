@@ -52,7 +52,9 @@ def product(x, w, attributes=None, ending="codes", dtype=np.int8, zero=0):
     name = "float8e4m3fn" if dtype is E4M3 else np.dtype(dtype).name
     shapes = {"x": x}
     if ending == "residual":
-        shapes["other"] = (x[0], channels, *x[2:]) if is_conv else (*x[:-1], channels)
+        stride = 2 if "strides" in op else 1
+        pixels = (-(-n // stride) for n in x[2:])
+        shapes["other"] = (x[0], channels, *pixels) if is_conv else (*x[:-1], channels)
     declared = ", ".join(f"{name}[{dims(shape)}] {key}" for key, shape in shapes.items())
     inputs = {key: codes(shape, dtype, len(key)) for key, shape in shapes.items()}
     return parse(declared, body, sx=1 / 64, sy=1 / 50, **constants), inputs
@@ -79,6 +81,8 @@ PRODUCTS = {
     "one row": ((1, 2048), (2048, 1000)),
     "a 1x1 convolution": ((2, 64, 19, 23), (256, 64, 1, 1), "group=1"),
     "a 3x3 convolution": ((2, 48, 15, 17), (80, 48, 3, 3), "pads=[1,1,1,1]"),
+    "a stem": ((2, 4, 37, 41), (40, 4, 7, 7), "pads=[3,3,3,3], strides=[2,2]"),
+    "a small stem": ((1, 4, 12, 12), (32, 4, 3, 3), "pads=[1,1,1,1]"),
     "sixteen channels": ((1, 16, 9, 9), (24, 16, 3, 3), "pads=[2,2,2,2], dilations=[2,2]"),
 }
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from onnx2cudnn._backends.candidate import Request
 from onnx2cudnn._backends.kernels.codegen.lanes import Lanes, place, runs
-from onnx2cudnn._backends.kernels.codegen.source import Source
+from onnx2cudnn._backends.kernels.codegen.source import Source, register_type
 from onnx2cudnn._compile.passes.layout import matrix_strides
 from onnx2cudnn._declined import Declined
 from onnx2cudnn._ir import ops
@@ -73,14 +73,10 @@ def problem_of(request: Request) -> Problem | Declined:
 
 
 def eight_bit_problem(node: Node) -> Problem | Declined:
-    """Its terms are counted in pairs, which lie in memory as 16-bit floats do."""
     (x, w), y = node.inputs, node.output
     if max(x.size, y.size, w.size) >= 1 << 30:
         return Declined("an operand is too large for 32-bit offsets")
-    p = _convolution(node.op, x, w, y) if isinstance(node.op, ops.Conv) else _matmul(x, w, y)
-    if isinstance(p, Declined):
-        return p
-    return p._replace(k=p.k // 2, channels=p.channels // 2, pixel_stride=p.pixel_stride // 2)
+    return _convolution(node.op, x, w, y) if isinstance(node.op, ops.Conv) else _matmul(x, w, y)
 
 
 def _matmul(x: Value, w: Value, y: Value) -> Problem | Declined:
@@ -142,8 +138,8 @@ def call(source: Source, function: str, problem: Problem, tiling: Mapping[str, i
     """Calls a kernel that hands its sums to the epilogue eight channels at a time."""
     node = source.partition.nodes[0]
     source.constants("Problem", problem._asdict())
-    source.constants("Tiling", tiling)
-    with source.block("auto epilogue = [&](Index m, Index n, float (&sums)[8])", "};"):
+    source.constants("Tiling", tiling, f"using Sum = {register_type(node.output)};")
+    with source.block("auto epilogue = [&](Index m, Index n, Tiling::Sum (&sums)[8])", "};"):
         lanes = lanes_at_result(source, 8)
         lanes.known[node.output] = "sums"
         lanes.store(source.partition.outputs[0])

@@ -33,10 +33,9 @@ def variants(request: Request) -> list[Kernel]:
     work = work_of(request)
     assert not isinstance(work, Declined)
     own = request.effort.candidates
-    if not is_8_bit(request.partition.nodes[0]):
-        own -= spare_variants(work.problem, request)
-    ranked = tilings(work)[: -(-own * 2 // 3)]
-    return [generate(request.partition, work, tiling) for tiling in ranked]
+    if not is_8_bit(request.partition.nodes[0]):  # the kernel on mma takes its share
+        own = -(-(own - spare_variants(work.problem, request)) * 2 // 3)
+    return [generate(request.partition, work, tiling) for tiling in tilings(work)[:own]]
 
 
 FAMILY = Family("gemm_wgmma", "kernel", (ops.Conv, ops.MatMul), offer, variants)

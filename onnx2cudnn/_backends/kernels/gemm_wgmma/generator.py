@@ -30,8 +30,13 @@ def work_of(request: Request) -> Work | Declined:
     problem = gemm.eight_bit_problem(node) if is_8_bit(node) else gemm.problem_of(request)
     if isinstance(problem, Declined):
         return problem
-    if problem.channels % 8:
-        return Declined(f"{problem.channels} channels are not a multiple of the 8 that TMA needs")
+    if problem.channels % (least := 16 if is_8_bit(node) else 8):
+        return Declined(
+            f"{problem.channels} channels are not a multiple of the {least} that TMA needs"
+        )
+    if is_8_bit(node):  # its terms are counted in pairs, which lie in memory as 16-bit floats do
+        k, channels, stride = problem.k // 2, problem.channels // 2, problem.pixel_stride // 2
+        problem = problem._replace(k=k, channels=channels, pixel_stride=stride)
     result_bytes = _result_bytes(partition, problem)
     if not (result_bytes or is_8_bit(node)):
         return Declined("the epilogue stores another type or layout than the GEMM gives")

@@ -6,16 +6,22 @@ from onnx2cudnn._backends.candidate import Family, Offer, Request, Standing
 from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.codegen import gemm, reasons
 from onnx2cudnn._backends.kernels.stem.generator import generate, tilings
+from onnx2cudnn._compile.passes.magnitudes import is_8_bit
 from onnx2cudnn._declined import Declined
 from onnx2cudnn._ir import ops
 
 _MOST_TAPS = 128
 
 
+def _problem_of(request: Request) -> gemm.Problem | Declined:
+    node = request.partition.nodes[0]
+    return gemm.eight_bit_problem(node) if is_8_bit(node) else gemm.problem_of(request)
+
+
 def offer(request: Request) -> list[Offer] | Declined:
     if not isinstance(request.partition.nodes[0].op, ops.Conv):
         return Declined("it is not a convolution")
-    if isinstance(problem := gemm.problem_of(request), Declined):
+    if isinstance(problem := _problem_of(request), Declined):
         return problem
     if problem.channels != 4:
         return Declined(f"the input has {problem.channels} channels, not 4")
@@ -23,13 +29,15 @@ def offer(request: Request) -> list[Offer] | Declined:
         return Declined(f"the window has more than {_MOST_TAPS} taps")
     if not tilings(problem, request.target):
         return Declined("no patch of the image fits in shared memory")
+    if is_8_bit(request.partition.nodes[0]):
+        return [Offer(Standing.UNRIVALLED)]
     if request.target.has_wgmma:
         return [Offer(Standing.FAVOURITE, reasons.QUICKER_ON_HOPPER)]
     return [Offer(Standing.RIVAL if gemm.could_win(problem, request) else Standing.RESERVE)]
 
 
 def variants(request: Request) -> list[Kernel]:
-    problem = gemm.problem_of(request)
+    problem = _problem_of(request)
     assert not isinstance(problem, Declined)
     ranked = tilings(problem, request.target)[: -(-request.effort.candidates // 2)]
     return [generate(request.partition, problem, tiling) for tiling in ranked]

@@ -1,4 +1,4 @@
-// Convolution of an image of four channels. A pixel is only eight bytes, too narrow for TMA, so a
+// Convolution of an image of four channels. A pixel is eight bytes at most, too narrow for TMA, so a
 // block brings a patch to shared memory once, and gathers each window from there.
 // `Problem` is that of gemm_mma/gemm.cuh.
 //
@@ -9,22 +9,35 @@
 //    ROWS | +------+        |                 | | 2 |  ... |
 //         +-----------------+                 +------------+
 //
-// Warps take SLABS of 16 pixels in turn. One step of K is four taps, one for each thread of a quad.
+// Warps take SLABS of 16 pixels in turn. One step of K is QUADS of taps, and each thread of a quad
+// takes one tap of each.
+
+#define MULTIPLY_CODES(T, name)                                                       \
+  inline void multiply_add(T, int (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {       \
+    asm("mma.sync.aligned.m16n8k32.row.col.s32." name ".s8.s32"                       \
+        " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                      \
+        : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])                              \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));              \
+  }
+MULTIPLY_CODES(i8, "s8")
+MULTIPLY_CODES(u8, "u8")
 
 template <class Problem, class Tiling, class T>
 struct Stem : Tiling {
   using P = Problem;
   using Tiling::DOWN, Tiling::ACROSS, Tiling::COLUMNS, Tiling::SLABS, Tiling::WARPS;
 
-  static constexpr int THREADS = WARPS * 32, TAPS = P::K / 4, STEPS = ceil_div(TAPS, 4);
+  static constexpr int WORDS = sizeof(T), QUADS = 2 / WORDS;  // WORDS in a pixel
+  static constexpr int THREADS = WARPS * 32, TAPS = P::K / 4, STEPS = ceil_div(TAPS, 4 * QUADS);
   static constexpr int PITCH = Tiling::PATCH_COLUMNS, PATCH_PIXELS = Tiling::PATCH_ROWS * PITCH;
   static constexpr int TILES_DOWN = ceil_div(P::OUT_HEIGHT, DOWN);
   static constexpr int TILES_ACROSS = ceil_div(P::OUT_WIDTH, ACROSS);
   static constexpr int TILES_DEEP = ceil_div(P::N, COLUMNS);
 
-  using Pixel = uint2;
+  using Pixel = Vector<u32, WORDS>;
   using Fragments = uint4[COLUMNS / 16][32];  // one step's weights, for each lane
-  using Sums = float[SLABS][COLUMNS / 8][4];
+  using Sum = typename Tiling::Sum;
+  using Sums = Sum[SLABS][COLUMNS / 8][4];
 
   Fragments* const weights;
   const u32 block;
@@ -36,18 +49,18 @@ struct Stem : Tiling {
   const int image = block / (TILES_DEEP * TILES_ACROSS * TILES_DOWN);
 
   template <class Epilogue>
-  void run(const T* x, const T* w, Epilogue& epilogue) const {
-    fetch_weights(w);
+  void run(const T* x, const void* w, Epilogue& epilogue) const {
+    fetch_weights(static_cast<const Pixel*>(w));
     await_predecessor();
     fetch_patch(x);
     commit_copies();
 
-    // How far this thread's tap of each step lies from a window's corner.
+    // How far this thread's tap of each quad lies from a window's corner.
     const u32 lane = threadIdx.x % 32;
-    u32 shifts[STEPS];
-    EACH(step, STEPS) {
-      const u32 tap = step * 4 + lane % 4;
-      shifts[step] = tap / P::TAPS_ACROSS * P::DILATION_DOWN * PITCH +
+    u32 shifts[STEPS * QUADS];
+    EACH(quad, STEPS * QUADS) {
+      const u32 tap = quad * 4 + lane % 4;
+      shifts[quad] = tap / P::TAPS_ACROSS * P::DILATION_DOWN * PITCH +
                      tap % P::TAPS_ACROSS * P::DILATION_ACROSS;
     }
     await_copies<0>();
@@ -64,14 +77,14 @@ struct Stem : Tiling {
 
   // Weights lie in the order of their fragments, and so that a thread's results are eight adjacent
   // channels.
-  void fetch_weights(const T* w) const {
-    for (u32 i = threadIdx.x; i < COLUMNS * STEPS * 4; i += THREADS) {
-      const u32 tap = i % (STEPS * 4), n = i / (STEPS * 4);
+  void fetch_weights(const Pixel* w) const {
+    for (u32 i = threadIdx.x; i < COLUMNS * STEPS * QUADS * 4; i += THREADS) {
+      const u32 tap = i % (STEPS * QUADS * 4), n = i / (STEPS * QUADS * 4);
       const u32 fragment = n / 32 * 4 + n % 8 / 2, column = n % 32 / 8 * 2 + n % 2;
       const bool inside = tap < TAPS && first_column + n < P::N;
-      uint4& pair = weights[tap / 4][fragment / 2][column * 4 + tap % 4];
-      start_copy<8>(reinterpret_cast<Pixel*>(&pair) + fragment % 2,
-                    w + (inside ? (first_column + n) * P::K + tap * 4 : 0), inside);
+      uint4& pair = weights[tap / 4 / QUADS][fragment / 2][column * 4 + tap % 4];
+      start_copy<sizeof(Pixel)>(reinterpret_cast<Pixel*>(&pair) + fragment % 2 * QUADS + tap / 4 % QUADS,
+                                w + (inside ? (first_column + n) * TAPS + tap : 0), inside);
     }
   }
 
@@ -81,7 +94,7 @@ struct Stem : Tiling {
       const u32 column = left * P::STRIDE_ACROSS - P::PAD_LEFT + i % PITCH;
       const bool inside = row < P::HEIGHT && column < P::WIDTH;
       const T* pixel = x + (inside ? ((image * P::HEIGHT + row) * P::WIDTH + column) * 4 : 0);
-      start_copy<8>(patch + i, pixel, inside);
+      start_copy<sizeof(Pixel)>(patch + i, pixel, inside);
     }
   }
 
@@ -94,15 +107,15 @@ struct Stem : Tiling {
     }
   }
 
-  void multiply(Sums& sums, const Pixel* (&corners)[SLABS * 2], const u32 (&shifts)[STEPS],
+  void multiply(Sums& sums, const Pixel* (&corners)[SLABS * 2], const u32 (&shifts)[STEPS * QUADS],
                 u32 lane) const {
     EACH(step, STEPS) {
       u32 inputs[SLABS][4];
-      EACH(i, SLABS * 2) {
-        const bool is_tap = step * 4 + 3 < TAPS || step * 4 + lane % 4 < TAPS;
-        const Pixel pixel = is_tap ? corners[i][shifts[step]] : Pixel{};
-        inputs[i / 2][i % 2] = pixel.x;
-        inputs[i / 2][i % 2 + 2] = pixel.y;
+      EACH(i, SLABS * 2) EACH(part, QUADS) {
+        const int quad = step * QUADS + part;
+        const bool is_tap = quad * 4 + 3 < TAPS || quad * 4 + lane % 4 < TAPS;
+        const Pixel pixel = is_tap ? corners[i][shifts[quad]] : Pixel{};
+        EACH(word, WORDS) inputs[i / 2][i % 2 + 2 * (part + word)] = pixel.lane[word];
       }
       EACH(j, COLUMNS / 16) {
         const uint4 pair = weights[step][j][lane];
@@ -120,7 +133,7 @@ struct Stem : Tiling {
       const u32 pixel = first + i * 8 + lane / 4;
       const u32 row = top + pixel / ACROSS, column = left + pixel % ACROSS;
       const u32 n = first_column + group * 32 + lane % 4 * 8;
-      float total[8];
+      Sum total[8];
       EACH(j, 8) total[j] = sums[i / 2][group * 4 + j / 2][i % 2 * 2 + j % 2];
       if (pixel < DOWN * ACROSS && row < P::OUT_HEIGHT && column < P::OUT_WIDTH && n < P::N)
         epilogue((image * P::OUT_HEIGHT + row) * P::OUT_WIDTH + column, n, total);
@@ -130,7 +143,7 @@ struct Stem : Tiling {
 
 // Calls `epilogue(m, n, sums)` for eight channels from n on. This awaits the kernel ahead.
 template <class Problem, class Tiling, class T, class Epilogue>
-void stem(const T* x, const T* w, u32 block, Epilogue epilogue) {
+void stem(const T* x, const void* w, u32 block, Epilogue epilogue) {
   using Kernel = Stem<Problem, Tiling, T>;
   extern __shared__ __align__(16) char shared[];
   Kernel{{}, reinterpret_cast<typename Kernel::Fragments*>(shared), block}.run(x, w, epilogue);
