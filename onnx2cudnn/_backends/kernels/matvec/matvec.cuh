@@ -9,7 +9,9 @@
 //                     +-------------+-------------+-----  --+
 //
 // A lane holds adjacent terms of row `lane / 4`, of the weights and of the input alike. That is not
-// mma's order of terms, but a sum needs only the same order in both.
+// mma's order of terms, but a sum needs only the same order in both. The input's registers serve
+// as they were loaded: mma takes the odd ones for eight more rows, so one instruction sums the even
+// registers' terms in its upper rows, and a second the odd ones' in its lower.
 
 inline u32 to_tf32(u32 bits) {
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
@@ -18,9 +20,10 @@ inline u32 to_tf32(u32 bits) {
 
 inline void multiply_add(f32, float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
-      " {%0,%1,%2,%3}, {%4,%5,%6,%5}, {%7,%8}, {%0,%1,%2,%3};"
+      " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-      : "r"(to_tf32(a[0])), "r"(0), "r"(to_tf32(a[2])), "r"(to_tf32(b0)), "r"(to_tf32(b1)));
+      : "r"(to_tf32(a[0])), "r"(to_tf32(a[1])), "r"(to_tf32(a[2])), "r"(to_tf32(a[3])),
+        "r"(to_tf32(b0)), "r"(to_tf32(b1)));
 }
 
 template <class Problem, class Tiling, class T, class Weights>
@@ -42,7 +45,9 @@ struct Matvec {
   int row() const { return lane / 4; }
   int column() const { return tile * 8 + lane % 4 * 2; }
 
-  bool is_inside(int step) const { return step < STEPS && first_term + step * STEP < K; }
+  bool is_inside(int step) const {
+    return step < STEPS && (K == STEPS * SPLIT * STEP || first_term + step * STEP < K);
+  }
 
   void fetch(Terms (&slot)[COUNT], int step) const {
     EACH(i, COUNT) slot[i] = is_inside(step) ? weights[i].fetch(step * STEP) : Terms{};
@@ -57,25 +62,23 @@ struct Matvec {
   bool multiply(float (&sums)[COUNT][2], const T* x, int pitch, int rows) {
     float partial[COUNT][2][4] = {};
     const Fragment* terms = reinterpret_cast<const Fragment*>(x + row() * pitch + first_term);
+    Fragment inputs[AHEAD][PARTS] = {};
     NO_UNROLL for (int start = 0; start < STEPS; start += DEPTH) EACH(group, DEPTH / AHEAD) {
-      Fragment inputs[AHEAD][PARTS];
       EACH(at, AHEAD) EACH(part, PARTS) {
         int step = start + group * AHEAD + at;
-        inputs[at][part] = row() < rows && is_inside(step) ? terms[step * 4 * PARTS + part] : Fragment{};
+        if (K % (DEPTH * SPLIT * STEP) && !is_inside(step)) inputs[at][part] = {};
+        else if (row() < rows) inputs[at][part] = terms[step * 4 * PARTS + part];
       }
       EACH(at, AHEAD) {
         int slot = group * AHEAD + at;
         EACH(part, PARTS) EACH(i, COUNT) {
           const Fragment w = Weights::part(arriving[slot][i], part);
-          EACH(half, 2) {
-            const u32* input = inputs[at][part].lane + 2 * half;
-            multiply_add(T(), partial[i][half], {input[0], 0, input[1], 0}, w.lane[2 * half], w.lane[2 * half + 1]);
-          }
+          EACH(odd, 2) multiply_add(T(), partial[i][odd], inputs[at][part].lane, w.lane[odd], w.lane[odd + 2]);
         }
         if constexpr (STEPS > DEPTH) fetch(arriving[slot], start + slot + DEPTH);
       }
     }
-    EACH(i, COUNT) EACH(j, 2) sums[i][j] = partial[i][0][j] + partial[i][1][j];
+    EACH(i, COUNT) EACH(j, 2) sums[i][j] = partial[i][0][j] + partial[i][1][2 + j];
     if constexpr (SPLIT > 1) add_up_parts(sums);
     return warp % SPLIT == 0 && row() < rows && tile == wanted_tile;
   }
