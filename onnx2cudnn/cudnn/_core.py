@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnx2cudnn._errors import InputError
-from onnx2cudnn._ir.types import FLOAT32, FLOAT64, DType, Shape, compute_dtype
+from onnx2cudnn._ir.types import FLOAT32, FLOAT64, DType, Shape
 from onnx2cudnn.cudnn._enums import Attr, Kind
 from onnx2cudnn.cudnn._library import Descriptor
 from onnx2cudnn.cudnn._tensor import Role, Tensor, matrix_axes, packed_strides
@@ -37,6 +37,10 @@ class Operation(NamedTuple):
 def expect(condition: object, problem: str) -> None:
     if not condition:
         raise InputError(problem)
+
+
+def arithmetic_type(x: Tensor) -> DType:
+    return FLOAT64 if x.dtype == FLOAT64 else FLOAT32
 
 
 class GraphCore:
@@ -70,11 +74,11 @@ class GraphCore:
 
     def _result(self, shape: Shape, like: Tensor, row_major: bool = False) -> Tensor:
         order = range(len(shape)) if row_major else like._order
-        return self._new(shape, compute_dtype(like.dtype), packed_strides(shape, order), "virtual")
+        return self._new(shape, arithmetic_type(like), packed_strides(shape, order), "virtual")
 
     def _scalar(self, number: float, like: Tensor) -> Tensor:
         ones = (1,) * len(like.shape)
-        tensor = self._new(ones, FLOAT64 if like.dtype == FLOAT64 else FLOAT32, ones, "scalar")
+        tensor = self._new(ones, arithmetic_type(like), ones, "scalar")
         tensor._number = np.array(number, tensor.dtype)
         return tensor
 

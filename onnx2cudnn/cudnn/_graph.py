@@ -24,11 +24,12 @@ from onnx2cudnn.cudnn._settings import (
     activation_settings,
     convolution_settings,
     factor_setting,
-    float_type,
     per_axis,
     pointwise_settings,
     positions_of,
+    stored_type,
     strides_of,
+    sum_type,
     window_of,
 )
 from onnx2cudnn.cudnn._tensor import Tensor, packed_strides
@@ -38,7 +39,7 @@ class Graph(GraphCore):
     """Tensors and ops for cuDNN to run as one plan.
 
     Results are virtual, and never touch memory, until they are passed to `output`. Arithmetic is
-    in float32, or in float64 for float64 tensors.
+    in float32, or in float64 for float64 tensors. Products of 8-bit integers are summed in int32.
     """
 
     __module__ = "onnx2cudnn.cudnn"
@@ -54,7 +55,7 @@ class Graph(GraphCore):
         """Declares an input. `layout` may also give strides, in elements."""
         shape = tuple(shape)
         expect(shape and min(shape) > 0, f"cuDNN takes no tensor of shape {shape}")
-        tensor = self._new(shape, float_type(dtype), strides_of(shape, layout), "input")
+        tensor = self._new(shape, stored_type(dtype), strides_of(shape, layout), "input")
         tensor._name = name or tensor._name
         return tensor
 
@@ -65,14 +66,17 @@ class Graph(GraphCore):
         *,
         layout: LayoutName | Sequence[int] | None = None,
     ) -> Tensor:
-        """Has a result stored. By default it has the first input's type, and its own layout."""
+        """Has a result stored. By default it has the first input's type, and its own layout.
+
+        Storing as an integer or as float8 rounds to the nearest, ties to even, and saturates.
+        """
         expect(
             tensor._graph is self and tensor._role == "virtual",
             f"{tensor} is not a pending result of this graph",
         )
         tensor._role = "output"
         fixed = tensor._fixed_dtype
-        tensor.dtype = float_type(
+        tensor.dtype = stored_type(
             (self._tensors[0].dtype if fixed is None else fixed) if dtype is None else dtype
         )
         expect(
@@ -105,6 +109,7 @@ class Graph(GraphCore):
         expect(onto or not beta, "beta needs a tensor, `onto`, to scale")
         window = window_of(w.shape[2:], stride, dilation, padding, end_padding)
         y = self._result((x.shape[0], w.shape[0], *positions_of(window, x.shape[2:])), x)
+        y.dtype = sum_type(x)
         self._add(
             "conv",
             Kind.OPERATION_CONVOLUTION_FORWARD,
@@ -198,6 +203,7 @@ class Graph(GraphCore):
         expect(len(b.shape) > 1 and a.shape[-1] == b.shape[-2], f"{a} and {b} cannot be multiplied")
         batch = tuple(map(max, a.shape[:-2], b.shape[:-2]))
         y = self._result((*batch, *a.shape[-2:-1], b.shape[-1]), a, row_major=True)
+        y.dtype = sum_type(a)
         return self._add(
             "matmul",
             Kind.OPERATION_MATMUL,

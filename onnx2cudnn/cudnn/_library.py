@@ -8,14 +8,38 @@ from collections.abc import Callable, Mapping
 from ctypes import byref, c_int, c_int64, c_size_t, c_void_p
 from typing import Any, TypeAlias
 
+import ml_dtypes
+import numpy as np
+
 from onnx2cudnn._device import libraries
 from onnx2cudnn._device.gpu import Resource, Stream
 from onnx2cudnn._errors import DeviceError
-from onnx2cudnn._ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, DType
+from onnx2cudnn._ir.types import (
+    BFLOAT16,
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT8,
+    INT32,
+    UINT8,
+    DType,
+)
 from onnx2cudnn.cudnn._enums import Attr, Kind, Type
 
 OLDEST_VERSION = 91900
-DATA_TYPES = {FLOAT32: 0, FLOAT64: 1, FLOAT16: 2, INT32: 4, BFLOAT16: 9, BOOL: 11}
+DATA_TYPES: dict[DType, int] = {
+    FLOAT32: 0,
+    FLOAT64: 1,
+    FLOAT16: 2,
+    INT8: 3,
+    INT32: 4,
+    UINT8: 6,
+    BFLOAT16: 9,
+    BOOL: 11,
+    np.dtype(ml_dtypes.float8_e4m3fn): 12,
+    np.dtype(ml_dtypes.float8_e5m2): 13,
+}
 
 _C_TYPES: dict[Type, Any] = {
     Type.BOOLEAN: ctypes.c_bool,

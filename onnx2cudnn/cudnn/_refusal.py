@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from onnx2cudnn._errors import UnsupportedError
 from onnx2cudnn._ir.layout import channels_last
-from onnx2cudnn._ir.types import BFLOAT16, FLOAT64, NARROW_FLOATS
+from onnx2cudnn._ir.types import BFLOAT16, FLOAT8S, FLOAT64, NARROW_FLOATS, UINT8
 from onnx2cudnn.cudnn._core import GraphCore
 from onnx2cudnn.cudnn._enums import Kind
 from onnx2cudnn.cudnn._library import is_oldest_version
@@ -126,7 +126,10 @@ def _advice(graph: GraphCore, log: str) -> Iterator[str]:
     for op in heavy:
         x, *others = op.operands
         multiplies = op.name.startswith(("conv", "matmul"))
-        if multiplies and x.dtype != others[0].dtype:
+        types = {y.dtype for y in op.operands[:2]}
+        if multiplies and UINT8 in types:
+            yield "type: products take no uint8; take 128 off its codes and zero point, as int8"
+        elif multiplies and len(types) > 1 and not types <= FLOAT8S:
             yield f"type: give {x._name} and {others[0]._name} the same type"
         if op.name == "matmul" and len(x.shape) < 3:
             yield "rank: matmul takes [batch, rows, columns]; add a batch axis of size 1"

@@ -16,12 +16,22 @@ from onnx2cudnn._errors import Error, InputError
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.ops.recurrent import GATE_ORDER, GATES, Cell
-from onnx2cudnn._ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, Shape, TensorType
+from onnx2cudnn._ir.types import (
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INTEGERS,
+    Array,
+    DType,
+    Shape,
+    TensorType,
+)
 from onnx2cudnn.cudnn._core import GraphCore
 from onnx2cudnn.cudnn._engines import engines
 from onnx2cudnn.cudnn._library import Handle, StatusError
 from onnx2cudnn.cudnn._refusal import Refusal
 from onnx2cudnn.cudnn._rnn import RecurrentPlan
+from onnx2cudnn.cudnn._settings import STORED_TYPES
 from onnx2cudnn.cudnn._tensor import Tensor
 
 
@@ -39,6 +49,11 @@ def _arranged(flat: Array, tensor: Tensor) -> Array:
         0,
         [s * flat.itemsize for s in tensor.strides],
     )
+
+
+def _holds(dtype: DType, array: Array) -> bool:
+    with np.errstate(invalid="ignore"):
+        return array.dtype == dtype or np.array_equal(array.astype(dtype), array)
 
 
 class Plan:
@@ -91,9 +106,11 @@ class Plan:
             for tensor in self._inputs:
                 array = np.asarray(inputs[tensor])
                 if array.shape != tensor.shape or (
-                    array.dtype.kind not in "biuf" and array.dtype != BFLOAT16
+                    array.dtype.kind not in "biuf" and array.dtype not in STORED_TYPES
                 ):
                     raise InputError(f"{tensor!r} was given {array.dtype}{list(array.shape)}")
+                if tensor.dtype in INTEGERS and not _holds(tensor.dtype, array):
+                    raise InputError(f"{tensor!r} was given numbers that it cannot hold")
                 flat = np.zeros(_span(tensor).shape, tensor.dtype)
                 _arranged(flat, tensor)[...] = array
                 memory.copy(

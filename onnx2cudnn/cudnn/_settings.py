@@ -12,8 +12,8 @@ from numpy.typing import DTypeLike
 from onnx2cudnn._errors import InputError, ModelError
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.layout import channels_last
-from onnx2cudnn._ir.types import FLOAT64, FLOATS, DType, Shape
-from onnx2cudnn.cudnn._core import Nested, expect
+from onnx2cudnn._ir.types import FLOAT8S, FLOAT64, FLOATS, INT8, INT32, UINT8, DType, Shape
+from onnx2cudnn.cudnn._core import Nested, arithmetic_type, expect
 from onnx2cudnn.cudnn._enums import Attr, ConvolutionMode, Kind, Mode, Type
 from onnx2cudnn.cudnn._library import data_type
 from onnx2cudnn.cudnn._tensor import Tensor, packed_strides
@@ -21,6 +21,7 @@ from onnx2cudnn.cudnn._tensor import Tensor, packed_strides
 Sizes: TypeAlias = int | Sequence[int]
 LayoutName: TypeAlias = Literal["row_major", "channels_last"]
 
+STORED_TYPES = FLOATS | FLOAT8S | {INT8, UINT8, INT32}
 BINARY = "add sub mul div pow min max".split()
 _UNARY = "neg abs sqrt exp log sin cos tan erf floor ceil identity".split()
 ARITHMETIC = {name: Mode[name.upper()] for name in BINARY + _UNARY}
@@ -45,9 +46,17 @@ def per_axis(sizes: Sizes, rank: int) -> list[int]:
     return result
 
 
-def float_type(dtype: DTypeLike) -> DType:
-    expect(np.dtype(dtype) in FLOATS, f"a tensor must hold floats, not {np.dtype(dtype)}")
+def stored_type(dtype: DTypeLike) -> DType:
+    expect(
+        np.dtype(dtype) in STORED_TYPES,
+        f"a tensor must hold floats, int8, uint8 or int32, not {np.dtype(dtype)}",
+    )
     return np.dtype(dtype)
+
+
+def sum_type(x: Tensor) -> DType:
+    """What a product of `x` accumulates in."""
+    return INT32 if x.dtype in (INT8, UINT8) else arithmetic_type(x)
 
 
 def strides_of(shape: Shape, layout: LayoutName | Sequence[int]) -> Shape:

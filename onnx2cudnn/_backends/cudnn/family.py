@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from onnx2cudnn._backends.candidate import Family, Offer, Request, Standing
 from onnx2cudnn._backends.cudnn import rules
+from onnx2cudnn._compile.passes.magnitudes import is_8_bit
 from onnx2cudnn._declined import Declined
 from onnx2cudnn._ir import ops
 
@@ -17,7 +18,7 @@ def _offer_fused(request: Request) -> list[Offer] | Declined:
 def _is_precompiled(request: Request) -> bool:
     partition = request.partition
     op = partition.nodes[0].op
-    if isinstance(op, ops.Conv | ops.ConvTranspose):
+    if isinstance(op, ops.Conv | ops.ConvTranspose) and not is_8_bit(partition.nodes[0]):
         return rules.precompiled_epilogue(partition).length == len(partition.nodes)
     return isinstance(op, ops.Recurrent)
 
@@ -25,7 +26,7 @@ def _is_precompiled(request: Request) -> bool:
 def _offer_split(request: Request) -> list[Offer] | Declined:
     """The convolution with as much as precompiled engines take, and in reserve with nothing."""
     partition = request.partition
-    if len(partition.nodes) == 1:
+    if len(partition.nodes) == 1 or is_8_bit(partition.nodes[0]):
         return []
     candidates: list[Offer] = []
     objection = None

@@ -14,11 +14,22 @@ from onnx2cudnn._backends.fixed_epilogue import (
     match_epilogue,
 )
 from onnx2cudnn._compile.partition.partition import Partition
+from onnx2cudnn._compile.passes.magnitudes import is_8_bit
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, Weight, scalar
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.layout import channels_last
-from onnx2cudnn._ir.types import BFLOAT16, FLOAT32, FLOAT64, FLOATS, with_rank
+from onnx2cudnn._ir.types import (
+    BFLOAT16,
+    FLOAT8S,
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    INT8,
+    INT32,
+    UINT8,
+    with_rank,
+)
 from onnx2cudnn.cudnn._settings import ACTIVATIONS, ARITHMETIC
 from onnx2cudnn.cudnn._tensor import MOST_POINTWISE_COLUMNS, matrix_axes
 
@@ -26,11 +37,12 @@ FUNCTION_NAMES = {name: name for name in (*ARITHMETIC, *ACTIVATIONS)} | {
     "silu": "swish",
     "copy": "identity",
 }
+_CODES = FLOAT8S | {INT8, UINT8}
 
 
 def precompiled_epilogue(partition: Partition) -> FixedEpilogue:
     """As much of a convolution's epilogue as engines that need no compiling can take."""
-    if not isinstance(partition.nodes[0].op, ops.Conv):
+    if not isinstance(partition.nodes[0].op, ops.Conv) or is_8_bit(partition.nodes[0]):
         return FixedEpilogue()
     found = match_epilogue(partition, 1, ["relu"])
     return found if found.bias and partition.outputs[0].dtype != FLOAT64 else FixedEpilogue()
@@ -51,13 +63,10 @@ def objection(partition: Partition, exact: bool) -> str | None:
     check = _ANCHORS.get(type(anchor.op)) if anchor else _chain_objection
     if check is None:
         return f"cuDNN has no engine for {(anchor or partition.nodes[0]).op.name}"
-    for node in partition.nodes:
-        if unusual := next(
-            (x.dtype for x in (*node.inputs, node.output) if x.dtype not in FLOATS), None
-        ):
-            return f"cuDNN does not fuse ops on {unusual}"
-        if isinstance(node.op, ops.Elementwise) and (problem := _function_objection(node)):
-            return problem
+    if anchor and is_8_bit(anchor):
+        check = _8_bit_objection
+    elif problem := next(filter(None, map(_float_objection, partition.nodes)), None):
+        return problem
     if any(min(x.layout.strides, default=0) < 0 for x in partition.inputs):
         return "cuDNN takes no negative strides"
     if any(x.layout.alignment < 16 for x in partition.inputs):
@@ -66,6 +75,13 @@ def objection(partition: Partition, exact: bool) -> str | None:
     if partition.outputs[0].dtype == FLOAT64 and not bare_conv:
         return "cuDNN has no fusion in float64"
     return check(partition, exact)
+
+
+def _float_objection(node: Node) -> str | None:
+    for x in (*node.inputs, node.output):
+        if x.dtype not in FLOATS:
+            return f"cuDNN does not fuse ops on {x.dtype}"
+    return _function_objection(node) if isinstance(node.op, ops.Elementwise) else None
 
 
 def _function_objection(node: Node) -> str | None:
@@ -167,6 +183,44 @@ def _matmul_objection(partition: Partition, exact: bool) -> str | None:
     ):
         return "cuDNN takes no repeated operand of a batched product"
     return _epilogue_objection(partition, y.rank - 1)
+
+
+def _8_bit_objection(partition: Partition, exact: bool) -> str | None:
+    product = partition.nodes[0]
+    y, types = product.output, [x.dtype for x in product.inputs]
+    if types != [INT8, INT8] and not FLOAT8S.issuperset(types):
+        return f"cuDNN does not multiply {types[0]} by {types[1]}"
+    for node in partition.epilogue:
+        if node.output.shape != y.shape:
+            return "cuDNN's epilogue does not work out its own scales and zero points"
+        if problem := _coded_objection(node, partition):
+            return problem
+    return _epilogue_objection(partition, 1 if isinstance(product.op, ops.Conv) else y.rank - 1)
+
+
+def _coded_objection(node: Node, partition: Partition) -> str | None:
+    """For a node in the epilogue of an 8-bit product."""
+    op, x, y = node.op, node.inputs[0], node.output
+    if any(value.dtype == FLOAT64 for value in (*node.inputs, y)):
+        return "cuDNN has no fusion in float64"
+    if isinstance(x, Constant) or any(
+        isinstance(v, Constant) and v.dtype == INT32 for v in node.inputs
+    ):
+        return _float_objection(node)
+    if isinstance(op, ops.Quantize) and y.dtype in _CODES:
+        if y.dtype in FLOAT8S and y not in partition.outputs:
+            return f"cuDNN is sure to round to {y.dtype} only as it stores a result"
+        return None
+    if isinstance(op, ops.Dequantize) and x.dtype in (*_CODES, INT32, FLOAT32):
+        return None
+    if isinstance(op, ops.Cast) and y.dtype in FLOATS and x.dtype in (*FLOATS, INT32):
+        if y.dtype == FLOAT32 or (y in partition.outputs and y.layout.dtype == y.dtype):
+            return None
+    if op.name in ("add", "sub") and y.dtype == INT32:
+        return None
+    if isinstance(op, ops.Copy) and y.dtype in (INT8, UINT8, INT32):
+        return None
+    return _float_objection(node)
 
 
 def _pool_objection(partition: Partition, exact: bool) -> str | None:

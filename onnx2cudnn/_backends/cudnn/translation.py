@@ -15,12 +15,14 @@ from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.layout import Layout, channels_last
-from onnx2cudnn._ir.types import DType, Shape, with_rank
+from onnx2cudnn._ir.types import FLOAT8S, INT32, DType, Shape, extremes, with_rank
 from onnx2cudnn.cudnn._settings import ARITHMETIC
 from onnx2cudnn.cudnn._tensor import packed_strides
 
 # The shape and strides that a stored value has in cuDNN's graph.
 Form: TypeAlias = Callable[[Value], tuple[Shape, Shape]]
+# cuDNN has no op that rounds. Float32s near this one are whole, so adding it does, ties to even.
+_ROUNDER = 1.5 * 2**23
 
 
 class Translation:
@@ -58,8 +60,14 @@ class Translation:
         return self._results.get(x) or self._input(x, self._form)
 
     def _pointwise(self, node: Node) -> cudnn.Tensor:
-        name = rules.FUNCTION_NAMES[node.op.name.removesuffix("_gradient")]
         operands: list[Any] = [*map(self._operand, node.inputs)]
+        if isinstance(node.op, ops.Quantize):
+            return self._quantize(node, *operands)
+        if isinstance(node.op, ops.Dequantize):
+            return self._dequantize(*operands)
+        if isinstance(node.op, ops.Cast):
+            return self.graph.pointwise("identity", *operands)
+        name = rules.FUNCTION_NAMES[node.op.name.removesuffix("_gradient")]
         if name in ARITHMETIC:
             if node.op.name in ops.pointwise.COMMUTATIVE and node.inputs[0] not in self._results:
                 if (
@@ -68,6 +76,8 @@ class Translation:
                     or isinstance(operands[0], float)
                 ):
                     operands.reverse()
+            if node.output.dtype == INT32:  # float32 would round sums over 2^24
+                return self.graph._pointwise(name, ARITHMETIC[name], operands, compute=INT32)
             return self.graph.pointwise(name, *operands)
         if name == "gelu" and node.op.name == name and self.quick_gelu:
             (x,), (*lower, highest) = operands, ops.pointwise.GELU_LOGIT
@@ -80,6 +90,32 @@ class Translation:
         if node.op.name.endswith("_gradient"):
             return self.graph.activation_gradient(name, *operands)
         return self.graph.activation(name, *operands)
+
+    def _quantize(
+        self,
+        node: Node,
+        x: cudnn.Tensor,
+        scale: cudnn.Tensor | float,
+        zero: cudnn.Tensor | float = 0,
+    ) -> cudnn.Tensor:
+        """Storing rounds and saturates. Codes that are not stored are whole numbers in float32."""
+        assert isinstance(node.op, ops.Quantize)
+        y, is_stored = node.output, node.output in self._partition.outputs
+        codes = x * scale if node.op.multiplies else x / scale
+        # A tie goes to the even neighbour before the zero point is added.
+        if y.dtype not in FLOAT8S and (zero or not is_stored):
+            codes = codes + _ROUNDER - _ROUNDER
+        if zero:
+            codes = codes + zero
+        if is_stored:
+            return codes
+        low, high = extremes(y.dtype)
+        return self.graph.pointwise("min", self.graph.pointwise("max", codes, low), high)
+
+    def _dequantize(
+        self, codes: cudnn.Tensor, scale: cudnn.Tensor | float, zero: cudnn.Tensor | float = 0
+    ) -> cudnn.Tensor:
+        return (codes - zero if zero else codes) * scale
 
     def _chain(self) -> Form:
         y = self._partition.outputs[0]

@@ -57,8 +57,6 @@ def _why_not(x: Coded, w: Coded, options: Options, target: Target) -> str | None
     types = x.codes.dtype, w.codes.dtype
     if not target.has_wgmma:
         return f"that needs Hopper, and this is {target}"
-    if options.prefer == "cudnn":
-        return "it runs on cuDNN, which is given floats"
     if FLOAT8S.issuperset(types) and not x.zero:
         exact = options.precision == "fp32"
         return "FP8 tensor cores keep fewer digits than 'fp32' asks for" if exact else None
