@@ -33,8 +33,11 @@ def codes(shape, dtype, seed=0):
     return random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
 
 
-def product(x, w, attributes=None, ending="codes", dtype=np.int8, zero=0):
-    """Gives a convolution if it has `attributes`, or else a matrix product, and its inputs."""
+def product(x, w, attributes=None, ending="codes", dtype=np.int8, zero=0, nhwc=False):
+    """Gives a convolution if it has `attributes`, or else a matrix product, and its inputs.
+
+    With `nhwc`, a convolution's residual and result have their channels last, as inside a network.
+    """
     is_conv, weights = attributes is not None, codes(w, E4M3 if dtype is E4M3 else np.int8, 1)
     channels = w[0] if is_conv else w[1]
     op = f"Conv<{attributes}>" if is_conv else "MatMul"
@@ -53,6 +56,11 @@ def product(x, w, attributes=None, ending="codes", dtype=np.int8, zero=0):
     shapes = {"x": x}
     if ending == "residual":
         shapes["other"] = (x[0], channels, *x[2:]) if is_conv else (*x[:-1], channels)
+    if nhwc and is_conv:
+        body = body.replace(" y = ", " t = ") + " y = Transpose<perm=[0,2,3,1]>(t)"
+        if ending == "residual":
+            shapes["other"] = (x[0], *x[2:], channels)
+            body = "o = Transpose<perm=[0,3,1,2]>(other) " + body.replace("(other", "(o")
     declared = ", ".join(f"{name}[{dims(shape)}] {key}" for key, shape in shapes.items())
     inputs = {key: codes(shape, dtype, len(key)) for key, shape in shapes.items()}
     return parse(declared, body, sx=1 / 64, sy=1 / 50, **constants), inputs
