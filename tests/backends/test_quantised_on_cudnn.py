@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onnx2cudnn import Session
-from tests import inspection, offline
+from tests import offline
 from tests.backends.kernels.test_quantised import (
     E4M3,
     ENDINGS,
@@ -154,10 +154,10 @@ def test_an_open_batch_runs_at_capacity(device):
         for batch in (3, 5, 6):
             inputs = {"x": codes((batch, 70, 208), np.int8)}
             assert_same_codes(session.run(inputs)["y"], reference(model, inputs))
+            entries = session.report({"x": inputs["x"].shape}).to_dict()["partitions"]
+            assert_on_cudnn([entry for entry in entries if entry["kind"] == "matmul"])
         if device == "cpu":
             assert offline.ask_cudnn(session)
-        steps = [step for step in inspection.steps(session) if step.partition.kind == "matmul"]
-    assert {step.backend for step in steps} == {"cudnn"}
 
 
 def test_a_residual_network_as_onnx_runtime_quantises_it(device):

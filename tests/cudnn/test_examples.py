@@ -26,6 +26,13 @@ def test_fused_convolution():
     assert relative_error(e.result, np.maximum(references.correlate(x, w, 1) + bias, 0)) < 1e-3
 
 
+def test_int8_convolution():
+    e = example("int8_convolution")
+    x, w, scale, bias = e.inputs.values()
+    steps = np.rint(references.correlate(x, w, 1) * scale + bias)
+    np.testing.assert_array_equal(e.result, np.clip(steps, 0, 127))
+
+
 def test_layer_norm():
     e = example("layer_norm")
     y, mean, factor = references.normalise(e.data, (3, 4))
