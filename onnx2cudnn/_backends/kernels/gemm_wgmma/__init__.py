@@ -19,7 +19,7 @@ def offer(request: Request) -> list[Offer] | Declined:
     if isinstance(work := work_of(request), Declined):
         return work
     if is_8_bit(request.partition.nodes[0]):
-        return [Offer(Standing.UNRIVALLED)]
+        return [Offer(Standing.UNRIVALLED, reasons.EIGHT_BITS)]
     return [Offer(Standing.FAVOURITE, reasons.QUICKER_ON_HOPPER)]
 
 

@@ -30,7 +30,7 @@ def offer(request: Request) -> list[Offer] | Declined:
     if not tilings(problem, request.target):
         return Declined("no patch of the image fits in shared memory")
     if is_8_bit(request.partition.nodes[0]):
-        return [Offer(Standing.UNRIVALLED)]
+        return [Offer(Standing.UNRIVALLED, reasons.EIGHT_BITS)]
     if request.target.has_wgmma:
         return [Offer(Standing.FAVOURITE, reasons.QUICKER_ON_HOPPER)]
     return [Offer(Standing.RIVAL if gemm.could_win(problem, request) else Standing.RESERVE)]
