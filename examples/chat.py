@@ -12,7 +12,6 @@ from pathlib import Path
 
 import numpy as np
 from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
 
 import onnx2cudnn
 
@@ -43,13 +42,20 @@ def main() -> None:
     arguments = parser.parse_args()
 
     tokenizer = Tokenizer.from_file(str(arguments.folder / "tokenizer.json"))
+    if hasattr(tokenizer, "compile"):  # from tokenizers 1.0 on
+        tokenizer = tokenizer.compile()
     prompt = f"<|im_start|>user\n{arguments.question}<|im_end|>\n<|im_start|>assistant\n"
-    text, options = DecodeStream(), {"device": arguments.device, "precision": arguments.precision}
+    options = {"device": arguments.device, "precision": arguments.precision}
+    answer, shown = [], 0
     with onnx2cudnn.Session(arguments.folder / "model.onnx", **options) as session:
         for token in greedy_tokens(session, tokenizer.encode(prompt).ids, arguments.tokens):
             if token == tokenizer.token_to_id("<|im_end|>"):
                 break
-            print(text.step(tokenizer, token) or "", end="", flush=True)
+            answer.append(token)
+            # A character can span tokens, so an unfinished one waits.
+            text = tokenizer.decode(answer).rstrip("\N{REPLACEMENT CHARACTER}")
+            print(text[shown:], end="", flush=True)
+            shown = len(text)
     print()
 
 

@@ -41,6 +41,8 @@ def main() -> None:
         heard = encoder.run({"input_features": features})["last_hidden_state"]
 
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    if hasattr(tokenizer, "compile"):  # from tokenizers 1.0 on
+        tokenizer = tokenizer.compile()
     tokens, seen = [*map(tokenizer.token_to_id, PROMPT)], 0
     decoder = onnx2cudnn.Session(folder / "decoder_model_merged.onnx", **options)
     with decoder, decoder.state() as state:

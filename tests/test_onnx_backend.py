@@ -42,7 +42,9 @@ KNOWN_FAILURES = {
     }
 )
 # ONNX takes these tests' expected values from ml_dtypes, whose older releases wrap as we do.
-if np.float32([9]).astype(ml_dtypes.int4) == 0:
+with np.errstate(invalid="ignore"):
+    _CASTS_WRAP = np.float32([9]).astype(ml_dtypes.int4) != 0
+if not _CASTS_WRAP:
     KNOWN_FAILURES["cast(like)?_FLOAT(16)?_to_U?INT[24](_expanded)?"] = (
         "casts floats that are out of range, which ONNX leaves undefined"
     )

@@ -1,8 +1,11 @@
 """Decoders that generate tokens, through a state and through plain runs."""
 
 import itertools
+import json
+import sys
 
 import numpy as np
+import onnx
 import pytest
 
 from onnx2cudnn import InputError, Session
@@ -20,7 +23,7 @@ from tests.decoders import (
     text,
 )
 from tests.runtime.recording import Recorder
-from tests.support import TOLERANCES, assert_close, onnxruntime_session, parse, random_inputs
+from tests.support import TOLERANCES, assert_close, call, onnxruntime_session, parse, random_inputs
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -261,3 +264,23 @@ def test_caches_of_other_kinds(placement, body):
             x = random_inputs(model)["x"] + step
             expected, past = oracle.run(None, {"x": x, "past": past})
             assert_close(state.run({"x": x})["y"], expected, 1e-6)
+
+
+def test_the_chat_example_prints_the_likeliest_words(tmp_path):
+    pytest.importorskip("tokenizers")
+    model, words = LLAMAS["plain"], [f"w{i}" for i in range(WORDS)]
+    vocabulary = {word: i for i, word in enumerate(words)}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [],
+        "pre_tokenizer": {"type": "WhitespaceSplit"},
+        "model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": "w0"},
+    }
+    (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
+    onnx.save(model, tmp_path / "model.onnx")
+    ids = [0, 5, 9, 0, 0]  # ChatML's markers are unknown words
+    for _ in range(4):
+        ids.append(logits_at_once(model, np.array([ids]))[0, -1].argmax())
+    options = "--tokens", "4", "--device", "cpu", "--precision", "fp32"
+    printed = call(sys.executable, "examples/chat.py", str(tmp_path), "w5 w9 ", *options)
+    assert printed.replace(" ", "").strip() == "".join(words[i] for i in ids[5:])
