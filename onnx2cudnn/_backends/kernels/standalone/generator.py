@@ -19,7 +19,8 @@ from onnx2cudnn._ir.types import FLOAT32, Shape, with_axis
 
 _THREADS = 256
 _MERGED_RUNS = 16
-_MOST_RANGES = 512  # which each block of a dynamic quantiser merges
+_QUANTISING_THREADS = 512
+_MOST_RANGES = 256  # which each block of a dynamic quantiser merges, one in a thread
 _MOST_HELD = 8  # vectors that each of its threads loads at once
 
 
@@ -160,17 +161,19 @@ def _bit_cast(partition: Partition, specialised: bool) -> Kernel:
 def _dynamic_quantize(partition: Partition, specialised: bool) -> Kernel:
     (node,) = partition.nodes
     (x,), width = node.inputs, math.gcd(known_factor(node.output.size), 8)
-    shares = -(-partition.most(x.size) // (width * _THREADS))
+    shares = -(-partition.most(x.size) // (width * _QUANTISING_THREADS))
     items = min(-(-shares // _MOST_RANGES), _MOST_HELD)
     blocks = min(-(-shares // items), _MOST_RANGES)
     kernels = []
     for stage, results in (("find_ranges", ()), ("quantize_to_range", node.outputs)):
         source = Source(partition, specialised, "rows/team", "standalone/dynamic_quantize")
-        ranges = f"reinterpret_cast<float2*>({source.workspace(8 * blocks)})"
+        ranges = f"reinterpret_cast<Range*>({source.workspace(8 * blocks)})"
         sizes = map(source.size, (x.size, blocks))
         arguments = ", ".join((source.pointer(x), *sizes, ranges, *map(source.pointer, results)))
-        source.line(f"{stage}<{_THREADS}, {width}, {items}>({arguments});")
-        kernels.append(source.finish(partition.kind, stage, blocks, _THREADS))
+        source.line(f"{stage}<{_QUANTISING_THREADS}, {width}, {items}>({arguments});")
+        kernels.append(
+            source.finish(partition.kind, stage, blocks, _QUANTISING_THREADS, awaits=False)
+        )
     return dataclasses.replace(kernels[1], earlier=(kernels[0],))
 
 
