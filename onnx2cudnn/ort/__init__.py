@@ -3,6 +3,8 @@
 `import onnx2cudnn.ort as ort` serves your own code, and `install` the packages that it imports.
 """
 
+from typing import TYPE_CHECKING, NoReturn
+
 from onnx2cudnn.ort._binding import IOBinding
 from onnx2cudnn.ort._exceptions import (
     EPFail,
@@ -29,7 +31,7 @@ from onnx2cudnn.ort._settings import (
     set_default_logger_severity,
     set_default_logger_verbosity,
 )
-from onnx2cudnn.ort._value import OrtValue
+from onnx2cudnn.ort._value import OrtDevice, OrtValue
 
 __version__ = "1.30.0"  # the release of ONNX Runtime whose interface this follows
 __all__ = [
@@ -47,6 +49,7 @@ __all__ = [
     "NoSuchFile",
     "NodeArg",
     "NotImplemented",
+    "OrtDevice",
     "OrtValue",
     "RunOptions",
     "RuntimeException",
@@ -61,3 +64,11 @@ __all__ = [
     "set_default_logger_severity",
     "set_default_logger_verbosity",
 ]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> NoReturn:
+        raise AttributeError(
+            f"onnx2cudnn.ort, which stands in for onnxruntime, has no {name!r}; "
+            "docs/onnxruntime.md lists what it has"
+        )

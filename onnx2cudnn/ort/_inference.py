@@ -19,6 +19,7 @@ from onnx2cudnn.ort import _providers
 from onnx2cudnn.ort._binding import IOBinding
 from onnx2cudnn.ort._exceptions import Fail, InvalidArgument, InvalidGraph, NoSuchFile, translated
 from onnx2cudnn.ort._providers import CPU, CUDA, ProviderOptions, Providers
+from onnx2cudnn.ort._saving import save_optimized_model
 from onnx2cudnn.ort._settings import RunOptions, SessionOptions
 from onnx2cudnn.ort._value import OrtValue, moved, type_name
 
@@ -56,10 +57,12 @@ class InferenceSession:
             if name not in ("disabled_optimizers", "enable_fallback", "read_config_from_model"):
                 warnings.warn(f"there is no argument {name!r}; it is ignored", stacklevel=2)
         self._source, self._settings = path_or_bytes, sess_options or SessionOptions()
-        for name in ("enable_profiling", "optimized_model_filepath"):
-            if getattr(self._settings, name):
-                warnings.warn(f"onnx2cudnn writes no file for {name}", stacklevel=2)
+        if self._settings.enable_profiling:
+            warnings.warn("onnx2cudnn writes no file for enable_profiling", stacklevel=2)
         self._open(*_providers.choose(_providers.requested(providers, provider_options)))
+        if self._settings.optimized_model_filepath:
+            with translated():
+                save_optimized_model(self._session._origin, self._settings)
 
     def set_providers(
         self, providers: Providers | None = None, provider_options: ProviderOptions | None = None
@@ -75,7 +78,7 @@ class InferenceSession:
         if self._session.device == "cpu":
             return {CPU: {}}
         device_id = self._session.device.removeprefix("cuda:")
-        return {CUDA: self._provider_options | {"device_id": device_id}, CPU: {}}
+        return {CUDA: self._chosen_options | {"device_id": device_id}, CPU: {}}
 
     def get_session_options(self) -> SessionOptions:
         return self._settings
@@ -160,11 +163,6 @@ class InferenceSession:
         """The empty name, as no profile is written."""
         return ""
 
-    @property
-    def _model_path(self) -> str | None:
-        """ONNX Runtime's own private name, which Optimum and others read."""
-        return os.fspath(self._source) if isinstance(self._source, str | os.PathLike) else None
-
     @functools.cached_property
     def _worker(self) -> ThreadPoolExecutor:
         return ThreadPoolExecutor(1)
@@ -176,7 +174,18 @@ class InferenceSession:
             stream = _providers.compute_stream(options)
             arguments = _providers.session_arguments(device, options, self._settings)
             self._session = Session(source, **arguments)
-        self._provider_options, self._stream = options, stream
+        self._chosen_options, self._stream = options, stream
+        self._mirror_private_names()
+
+    def _mirror_private_names(self) -> None:
+        """Sets the private attributes of ONNX Runtime's class that other packages read."""
+        source, own = self._source, InferenceSession  # a subclass may not be ready to answer yet
+        self._model_path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+        self._model_bytes = source if isinstance(source, bytes) else None
+        self._sess_options, self._model_meta = self._settings, own.get_modelmeta(self)
+        self._inputs_meta, self._outputs_meta = own.get_inputs(self), own.get_outputs(self)
+        self._providers = own.get_providers(self)
+        self._provider_options = own.get_provider_options(self)
 
     def _describe(self, infos: Iterable[TensorInfo]) -> list[NodeArg]:
         described, sizes = [], self._settings._sizes

@@ -66,7 +66,8 @@ def _add_module(name: str, folders: Sequence[str] = ()) -> None:
     spec = importlib.machinery.ModuleSpec(name, None, origin=interface.__file__)
     spec.submodule_search_locations, spec.has_location = list(folders), True
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    vars(module).update({x: getattr(interface, x) for x in (*interface.__all__, "__version__")})
+    names = *interface.__all__, "__version__", "__getattr__"
+    vars(module).update({x: getattr(interface, x) for x in names})
     parent, _, child = name.rpartition(".")
     if parent:
         setattr(sys.modules[parent], child, module)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,6 +22,25 @@ from onnx2cudnn.ort._exceptions import InvalidArgument, translated
 Tensor: TypeAlias = Array | DeviceArray
 Content: TypeAlias = Tensor | list[Tensor] | None
 Place: TypeAlias = Gpu | None  # None is the host
+
+
+@dataclass(frozen=True)
+class OrtDevice:
+    """Names the host or a GPU, which need not exist."""
+
+    _is_gpu: bool
+    _id: int
+
+    @classmethod
+    def make(cls, ort_device_name: str, device_id: int) -> OrtDevice:
+        return cls(_names_gpu(ort_device_name), device_id)
+
+    def device_id(self) -> int:
+        return self._id
+
+    def device_type(self) -> int:
+        """ONNX Runtime's number for the kind of device."""
+        return 1 if self._is_gpu else 0
 
 
 class OrtValue:
@@ -145,9 +165,13 @@ def tensor_type(element: Any, shape: Sequence[int]) -> TensorType:
 
 
 def place(device_type: str, device_id: int) -> Place:
+    return open_gpu(device_id or 0) if _names_gpu(device_type) else None
+
+
+def _names_gpu(device_type: str) -> bool:
     if device_type.lower() not in ("cpu", "cuda", "gpu"):
         raise InvalidArgument(f"device_type is {device_type!r}; choose from 'cpu', 'cuda'")
-    return None if device_type.lower() == "cpu" else open_gpu(device_id or 0)
+    return device_type.lower() != "cpu"
 
 
 def place_of(tensor: Tensor) -> Place:

@@ -91,6 +91,29 @@ def test_a_path_and_options(ort, tmp_path):
         assert session.get_provider_options() == {CPU: {}}
 
 
+def test_the_private_names_that_packages_read(ort, load, tmp_path):
+    session = load(adder())
+    assert (session._model_path, session._model_bytes) == (None, adder().SerializeToString())
+    assert session._providers == session.get_providers()
+    assert session._provider_options == session.get_provider_options()
+    assert described(session._inputs_meta) == described(session.get_inputs())
+    assert described(session._outputs_meta) == described(session.get_outputs())
+    assert (session._model_meta.graph_name, session._sess_options.logid) == ("g", "")
+    session.set_providers([CPU])
+    assert (session._providers, session._provider_options) == ([CPU], {CPU: {}})
+
+    onnx.save(adder(), path := tmp_path / "model.onnx")
+    session = ort.InferenceSession(path, providers=[CPU])
+    assert (session._model_path, session._model_bytes) == (str(path), None)
+
+
+def test_devices(ort):
+    devices = ort.OrtDevice.make("cpu", 0), ort.OrtDevice.make("cuda", 3)
+    assert [(x.device_type(), x.device_id()) for x in devices] == [(0, 0), (1, 3)]
+    with pytest.raises(Exception, match="abacus"):
+        ort.OrtDevice.make("abacus", 0)
+
+
 @pytest.mark.parametrize("name", ["SessionOptions", "RunOptions"])
 def test_options_have_the_same_defaults(name):
     ours, theirs = (getattr(module, name)() for module in (onnx2cudnn.ort, onnxruntime))

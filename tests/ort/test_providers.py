@@ -51,7 +51,7 @@ def test_what_is_left_undone_is_said():
     assert caught[0].filename == __file__
     with pytest.warns(UserWarning, match="no argument 'provider'"):
         ort.InferenceSession(adder(), provider=[CPU])
-    for name, value in ("enable_profiling", True), ("optimized_model_filepath", "out.onnx"):
+    for name, value in ("enable_profiling", True), ("optimized_model_filepath", "out.ort"):
         with pytest.warns(UserWarning, match=f"no file for {name}"):
             ort.InferenceSession(adder(), settings(**{name: value}), [CPU])
     with pytest.raises(onnx2cudnn.UnsupportedError, match="store them in the model"):
