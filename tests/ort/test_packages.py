@@ -146,7 +146,8 @@ def test_optimum_optimises_and_quantises(on_both, minilm, tmp_path):
 
         model = optimum.ORTModelForFeatureExtraction.from_pretrained(sys.argv[1])
         optimum.ORTOptimizer.from_pretrained(model).optimize(optimum.AutoOptimizationConfig.O2(), sys.argv[2])
-        dynamic = optimum.AutoQuantizationConfig.arm64(is_static=False)
+        # Unsigned weights: with signed ones, ONNX Runtime's sums saturate on some x86 processors.
+        dynamic = optimum.AutoQuantizationConfig.avx2(is_static=False)
         optimum.ORTQuantizer.from_pretrained(model).quantize(dynamic, sys.argv[2])
 
         ids, results = torch.tensor([[101, 7592, 2088, 102]]), []
@@ -157,7 +158,7 @@ def test_optimum_optimises_and_quantises(on_both, minilm, tmp_path):
     """
     got, expected = on_both(script, minilm, tmp_path / "made")
     assert_close(got[0], expected[0], 1e-5)
-    assert_close(got[1], expected[1], 0.1)  # a rounding that falls the other way spreads
+    assert_close(got[1], expected[1], 0.05)  # a rounding that falls the other way spreads
 
 
 @needs("fastembed")
@@ -175,8 +176,17 @@ def test_fastembed_embeds(on_both, minilm):
 
 
 @needs("kokoro_onnx")
-def test_kokoro_speaks_as_long_and_as_loud(on_both, tmp_path):
-    """Its waveform hangs on the phase of rounding noise, so only the envelope can be compared."""
+def test_kokoro_speaks_the_same_audio(on_both, tmp_path):
+    # The model takes the phase of STFT bins that hold only rounding noise, on which no two runtimes
+    # agree. Away from zero, the phase is well defined.
+    model = onnx.load(real_model("kokoro.onnx"))
+    ((index, stft),) = (x for x in enumerate(model.graph.node) if x[1].op_type == "STFT")
+    model.graph.node.insert(
+        index + 1, onnx.helper.make_node("Add", ["bins", "offset"], stft.output)
+    )
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(20), "offset"))
+    stft.output[0] = "bins"
+    onnx.save(model, tmp_path / "kokoro.onnx")
     np.savez(tmp_path / "voices.npz", plain=np.zeros((510, 1, 256), np.float32))
     script = """
         import onnxruntime
@@ -184,11 +194,11 @@ def test_kokoro_speaks_as_long_and_as_loud(on_both, tmp_path):
 
         speaker = Kokoro.from_session(onnxruntime.InferenceSession(sys.argv[1]), sys.argv[2])
         audio, _ = speaker.create("Hello.", "plain", speed=1.5, trim=False)
-        results = [audio.reshape(-1, 600).std(axis=1)]
+        results = [audio]
     """
-    got, expected = on_both(script, real_model("kokoro.onnx"), tmp_path / "voices.npz")
-    assert expected[0].max() > 0.01
-    assert_close(got, expected, 0.1)
+    got, expected = on_both(script, tmp_path / "kokoro.onnx", tmp_path / "voices.npz")
+    assert expected[0].size > 10_000 and expected[0].std() > 0.01
+    assert_close(got, expected, 2e-3)
 
 
 def face_detector():
