@@ -263,3 +263,9 @@ def test_a_large_matrix_is_unpacked_in_parts_of_one_copy(placement):
         weights = set().union(*(program.weights() for program in inspection.programs(session)))
     assert [step.partition.kind for step in many.steps].count("unpack") == 2
     assert sum(x.size * layout.dtype.itemsize for x, layout in weights) < 0.35 * 2 * 4096 * 9000
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_a_pool_of_codes_with_no_quantiser_beside_it(device, dtype):
+    body = "t = Transpose<perm=[0,3,1,2]>(x) p = MaxPool<kernel_shape=[2,2]>(t) y = Transpose<perm=[0,2,3,1]>(p)"
+    check(parse(f"{dtype}[2,6,6,16] x", body), device)

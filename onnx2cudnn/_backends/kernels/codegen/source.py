@@ -51,9 +51,11 @@ def _header(path: str) -> str:
 
 def _uses_codes(partition: Partition) -> bool:
     quantising = ops.Quantize, ops.Dequantize, ops.DynamicQuantize, ops.Unpack
-    return any(isinstance(node.op, quantising) for node in partition.nodes) or any(
-        x.dtype in SMALL_TYPES for x in partition.values
-    )
+    return any(
+        isinstance(node.op, quantising)
+        or (isinstance(node.op, ops.Pool) and node.output.dtype.itemsize == 1)
+        for node in partition.nodes
+    ) or any(x.dtype in SMALL_TYPES for x in partition.values)
 
 
 class Source:
