@@ -9,11 +9,13 @@ if TYPE_CHECKING:
     from onnx2cudnn._compile.importer.model import TensorInfo
     from onnx2cudnn._device.array import DeviceArray
     from onnx2cudnn._report.report import Report
+    from onnx2cudnn._serving.batcher import Batcher
     from onnx2cudnn._session import Session
     from onnx2cudnn._state import State
 
 __version__ = "0.1.0"
 __all__ = [
+    "Batcher",
     "DeviceArray",
     "DeviceError",
     "Error",
@@ -28,6 +30,7 @@ __all__ = [
 
 # Loaded on first use, so that `onnx2cudnn --help` imports neither onnx nor CUDA.
 _MODULES = {
+    "Batcher": "_serving.batcher",
     "DeviceArray": "_device.array",
     "Report": "_report.report",
     "Session": "_session",

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
 
 from onnx2cudnn import _inputs
-from onnx2cudnn._compile.importer.model import TensorInfo
+from onnx2cudnn._compile.importer.model import Block, TensorInfo
 from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._errors import InputError
 from onnx2cudnn._ir.constants import Constant
@@ -22,7 +23,7 @@ from onnx2cudnn._runtime.exchange import Exchange, tensors_in
 from onnx2cudnn._runtime.loops import Datum
 from onnx2cudnn._runtime.shortcut import Shortcut, find_shortcut
 
-_MOST_SHORTCUTS = 64
+_MOST_SHORTCUTS = _MOST_PRUNED = 64
 
 
 class Dispatcher:
@@ -31,40 +32,55 @@ class Dispatcher:
         self._model = model = context.engine.model
         self.accepted = {info.name: info for info in (*model.inputs, *model.defaulted)}
         self._required = {info.name for info in model.inputs if not info.optional}
-        self._shortcuts: dict[Hashable, Shortcut] = {}  # by the inputs' names and types
+        self._shortcuts: dict[Hashable, Shortcut] = {}  # by the block, and the inputs' types
+        self._pruned = functools.lru_cache(_MOST_PRUNED)(model.main.pruned)
 
     def clear(self) -> None:
         self._shortcuts.clear()
 
     def run(
-        self, inputs: Mapping[str, Any], outputs: Mapping[str, Any] | None, on_device: bool
+        self,
+        inputs: Mapping[str, Any],
+        outputs: Mapping[str, Any] | None,
+        on_device: bool | None,
+        only: object = None,
     ) -> dict[str, Any]:
-        """Inputs of the names and types that an earlier run took as they were need no checks."""
+        """Where `on_device` is None, the results go where the inputs are.
+
+        Inputs of the names and types that an earlier run took as they were need no checks.
+        """
         if type(inputs) is not dict and not isinstance(inputs, Mapping):
             example = ", ".join(f"{info.name!r}: array" for info in self._model.inputs)
             raise InputError(f"inputs must map names to arrays, as in {{{example}}}")
         given: dict[str, Any] = {}
-        types: list[Hashable] = []
+        block = self._model.main if only is None else self._block_for(only)
+        types: list[Hashable] = [block]
+        to_host = not on_device
         for name, x in inputs.items():
             if type(x) is np.ndarray:
                 types.append((name, x.dtype, x.shape))
             elif borrowed := self._borrow(name, x):
-                x, on_device = borrowed, True
+                x, to_host = borrowed, on_device is False
                 types.append((name, *borrowed._type))
             else:
                 types.append(None)
             given[name] = x
         if outputs is None and (shortcut := self._shortcuts.get(tuple(types))):
-            return shortcut.run(self._context, given, not on_device)
+            return shortcut.run(self._context, given, to_host)
 
         feeds = self.accept(given)
-        results = self._run_checked(feeds, {} if outputs is None else outputs, on_device)
+        results = self._run_checked(block, feeds, {} if outputs is None else outputs, on_device)
         unchanged = None not in types and all(feeds[name] is x for name, x in given.items())
-        if unchanged and not outputs and (shortcut := find_shortcut(self._context.engine, feeds)):
+        engine = self._context.engine
+        if unchanged and not outputs and (shortcut := find_shortcut(engine, block, feeds)):
             if len(self._shortcuts) == _MOST_SHORTCUTS:
                 self._shortcuts.clear()
             self._shortcuts[tuple(types)] = shortcut
         return results
+
+    def _block_for(self, only: object) -> Block:
+        main, names = self._model.main, _inputs.chosen_outputs(self._model, only)
+        return main if names.issuperset(main.outputs) else self._pruned(names)
 
     def run_carrying(self, carrier: Carrier, inputs: Mapping[str, Any]) -> Advance:
         """What is carried stays on the device. The other outputs go where `inputs` are."""
@@ -86,20 +102,27 @@ class Dispatcher:
         outputs = {name: hand_over(y, on_device, shared) for name, y in advance.outputs.items()}
         return advance._replace(outputs=outputs)
 
-    def _walk(self, feeds: dict[str, Datum], to_host: bool) -> dict[str, Datum]:
-        engine, main = self._context.engine, self._model.main
+    def _walk(self, block: Block, feeds: dict[str, Datum], to_host: bool) -> dict[str, Datum]:
+        engine = self._context.engine
         engine.before_run()
-        computed = self._walker.run(main, feeds, to_host)
+        computed = self._walker.run(block, feeds, to_host)
         engine.after_run()
-        return dict(zip(main.outputs, computed, strict=True))
+        return dict(zip(block.outputs, computed, strict=True))
 
     def _run_checked(
-        self, feeds: dict[str, Datum], outputs: Mapping[str, Any], on_device: bool
+        self,
+        block: Block,
+        feeds: dict[str, Datum],
+        outputs: Mapping[str, Any],
+        on_device: bool | None,
     ) -> dict[str, Any]:
         exchange, fed = self._exchange, tensors_in(feeds.values())
-        on_device = on_device or any(type(x) is DeviceArray for x in fed)
+        if on_device is None:
+            on_device = any(type(x) is DeviceArray for x in fed)
         buffers = self._accept_buffers(outputs, feeds)
-        results = self._walk(feeds, to_host=not on_device and not buffers)
+        if unwanted := buffers.keys() - block.outputs:
+            raise InputError(f"output {min(unwanted)!r} has a buffer, and is not in `only`")
+        results = self._walk(block, feeds, to_host=not on_device and not buffers)
         contents = [_content_for(buffer, name, results[name]) for name, buffer in buffers.items()]
         for buffer, content in zip(buffers.values(), contents, strict=True):
             exchange.fill(buffer, content)

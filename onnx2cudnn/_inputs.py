@@ -6,7 +6,7 @@ import difflib
 import operator
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -24,6 +24,23 @@ def check_output_name(model: Model, name: str) -> None:
     if name not in (names := model.main.outputs):
         gives = ", ".join(map(repr, names))
         raise InputError(f"there is no output {name!r}; the model gives {gives}")
+
+
+def chosen_outputs(model: Model, only: object) -> frozenset[str]:
+    is_collection = isinstance(only, Collection) and not isinstance(only, str | bytes)
+    if not (is_collection and (names := list(cast(Collection[str], only)))):
+        raise InputError(
+            f"only is {only!r}; give a list of output names, as in {list(model.main.outputs[:1])}"
+        )
+    for name in names:
+        check_output_name(model, name)
+    return frozenset(names)
+
+
+def check_count(name: str, given: object, what: str) -> int:
+    if isinstance(given, bool) or not isinstance(given, int | np.integer) or given < 1:
+        raise InputError(f"{name} is {given!r}; give a whole number of {what}, 1 or more")
+    return int(given)
 
 
 def check_names(model: Model, given: Collection[str], complete: bool = True) -> None:

@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import io
 import os
-import threading
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -23,6 +22,7 @@ from onnx2cudnn._compile.importer.model import TensorInfo
 from onnx2cudnn._compile.importer.tracer import Signature
 from onnx2cudnn._compile.passes.precision import resolve_kept_nodes
 from onnx2cudnn._device import nvtx
+from onnx2cudnn._device.budget import Budget
 from onnx2cudnn._dispatch import Dispatcher
 from onnx2cudnn._errors import DeviceError, Error, InputError, ModelError
 from onnx2cudnn._ir.types import FLOAT32, Shape, TensorType
@@ -41,6 +41,7 @@ from onnx2cudnn._runtime.ranges import Ranges, cover, greatest, varies
 from onnx2cudnn._runtime.survey import Itinerary, MadeUp, survey
 from onnx2cudnn._specialise.selection import Progress
 from onnx2cudnn._state import State, check_capacity, checked_carrying
+from onnx2cudnn._turns import Turns
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -77,6 +78,7 @@ class Session:
         prefer: "fastest" (default), or "cudnn" to run on cuDNN all that it accepts.
         keep_fp32: The names of ONNX nodes that stay in float32 under "fp16" and "bf16".
         progress: Called with the number of plans built so far and their total.
+        memory_limit: The most bytes of device memory that it holds, tuning included.
     """
 
     __module__ = "onnx2cudnn"
@@ -93,7 +95,11 @@ class Session:
         prefer: Prefer | None = None,
         keep_fp32: Collection[str] | None = None,
         progress: Progress | None = None,
+        memory_limit: int | None = None,
     ) -> None:
+        if memory_limit is not None:
+            memory_limit = _inputs.check_count("memory_limit", memory_limit, "bytes")
+        self._memory_limit = memory_limit
         self._origin, self._asked_device = _compiled.Origin(model), device
         model, stored = self._origin.open()
         given: dict[str, Any] = {
@@ -108,11 +114,11 @@ class Session:
         with started_early(device):
             self._model = load_model(model)
         options = resolve_kept_nodes(options, self._model.main)
-        self._device, why_cpu = open_device(device, options)
+        self._device, why_cpu = open_device(device, options, Budget(memory_limit))
         self._engine = Engine(self._model, options, self._device, stored.choices, progress)
         self._context, self._exchange = Context(self._engine), exchange_for(self._device)
         self._dispatcher = Dispatcher(self._context, self._exchange)
-        self._lock = threading.Lock()
+        self._turns = Turns()
         self._state: Literal["open", "closed", "forked"] = "open"
         self._watches_for_nan = options.precision in ("fp16", "bf16")
         _sessions.add(self)
@@ -143,14 +149,13 @@ class Session:
         """Where it runs: "cpu", or "cuda:N"."""
         return self._device.name
 
-    @nvtx.ranged("run")
-    @_explaining_memory_errors
     def run(
         self,
         inputs: Mapping[str, Any],
         *,
         outputs: Mapping[str, Any] | None = None,
         stream: Any = None,
+        only: Collection[str] | None = None,
     ) -> dict[str, Any]:
         """Runs the model, and gives its outputs in order. They belong to the caller.
 
@@ -163,18 +168,33 @@ class Session:
             stream: A CUDA stream. The run follows the work queued on it and precedes what is queued
                 later, and `run` does not wait for it. An index out of range is then raised by
                 `synchronize`, `close` or a later run.
+            only: The names of the outputs to compute and give.
         """
+        return self._run(inputs, outputs, stream, only)
+
+    @nvtx.ranged("run")
+    @_explaining_memory_errors
+    def _run(
+        self,
+        inputs: Mapping[str, Any],
+        outputs: Mapping[str, Any] | None = None,
+        stream: Any = None,
+        only: Collection[str] | None = None,
+        on_device: bool | None = None,
+    ) -> dict[str, Any]:
         exchange, context, dispatch = self._exchange, self._context, self._dispatcher.run
-        with self._lock:
+        with self._turns.gate:
+            pass
+        with self._turns.lock:
             self._check_usable()
             with self._device:
                 try:
                     if stream is None:
-                        results = context.with_room(dispatch, inputs, outputs, False)
+                        results = context.with_room(dispatch, inputs, outputs, on_device, only)
                         exchange.finish()
                     else:
                         handle = exchange.follow(stream)
-                        results = context.with_room(dispatch, inputs, outputs, True)
+                        results = context.with_room(dispatch, inputs, outputs, True, only)
                         exchange.hand_off(handle, results.values())
                     if self._watches_for_nan:
                         self._warn_of_nan(inputs, results)
@@ -208,7 +228,7 @@ class Session:
         return advance.outputs
 
     def _close_state(self, carrier: Carrier) -> None:
-        with self._lock:
+        with self._turns.lock:
             if self._state == "open":
                 with self._device:
                     carrier.close()
@@ -223,10 +243,10 @@ class Session:
         """Builds and tunes for these input shapes now, so that no later run has to.
 
         A dimension is a size, or a pair of its least and greatest sizes. If the model cannot take
-        a range symbolically, a warning says which node is the cause.
+        a range symbolically, a warning says which node is the cause. Other threads' runs go on.
         """
         ranges, pins = self._resolve_to_prepare(shapes or self._default_shapes), {}
-        with self._in_use():
+        with self._turns.long_work, self._in_use(), self._turns.shared(self._exchange.abandon):
             if varies(ranges) and (decoder := self._decoder):
                 cover_generations(self._context, decoder, ranges, self._made_up)
             elif varies(ranges):
@@ -284,7 +304,7 @@ class Session:
 
     def close(self) -> None:
         """Frees the session's memory and plans. Outputs stay valid."""
-        with self._lock:
+        with self._turns.long_work, self._turns.lock:
             if self._state != "open":
                 return
             self._state = "closed"
@@ -307,6 +327,8 @@ class Session:
             self._check_usable()
         _compiled.pack(content := io.BytesIO(), *self._origin.read())
         options = _compiled.given_options(self._options)
+        if self._memory_limit:
+            options["memory_limit"] = self._memory_limit
         return functools.partial(Session, device=self._asked_device, **options), (
             content.getvalue(),
         )
@@ -319,7 +341,9 @@ class Session:
 
     @contextmanager
     def _in_use(self) -> Iterator[None]:
-        with self._lock:
+        with self._turns.gate:
+            pass
+        with self._turns.lock:
             self._check_usable()
             with self._device:
                 try:
@@ -342,7 +366,7 @@ class Session:
         if finite:
             self._watches_for_nan = False
             message = _nan_watch.warning(output, self._options.precision)
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
+            warnings.warn(message, RuntimeWarning, stacklevel=5)
 
     def _why_rebuilt(self, stored: _compiled.Settings) -> str | None:
         if stored.target not in (None, self._target):
@@ -398,6 +422,11 @@ def context_of(session: Session) -> Context:
     return session._context
 
 
+def run_to_host(session: Session, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """As `run`, with NumPy results wherever the inputs are."""
+    return session._run(inputs, on_device=False)
+
+
 def to_device(session: Session, inputs: Mapping[str, Any]) -> dict[str, Any]:
     """The inputs as the device holds them, so that a run can be timed without their copies."""
     with session._in_use():
@@ -420,7 +449,7 @@ def ir_after(
 
 def _after_fork() -> None:
     for session in _sessions:
-        session._lock = threading.Lock()  # the thread that held it is not in the child
+        session._turns = Turns()  # the thread that held it is not in the child
         if session._state == "open" and session.device != "cpu":
             session._state = "forked"
 

@@ -16,6 +16,11 @@ def options_of(session):
     return engine_of(session if isinstance(session, Session) else session._session).options
 
 
+def held_bytes(session):
+    """Of device memory, as `memory_limit` counts them."""
+    return engine_of(session).device.budget.held
+
+
 def address_of(array):
     return array._address
 

@@ -43,6 +43,14 @@ def _shape(text: str) -> tuple[str, GivenShape]:
     return name.strip(), tuple((int(low), int(high)) if high else int(low) for low, high in found)
 
 
+def _bytes(text: str) -> int:
+    found = re.fullmatch(r"([0-9]{1,20}(?:\.[0-9]+)?)\s*(?:([kmgt])(i?))?b?", text.strip().lower())
+    if not found:
+        raise ValueError(f"{text!r} is not a size such as 4GiB, 500MB or 1048576")
+    number, prefix, is_binary = found.groups()
+    return int(float(number) * (1024 if is_binary else 1000) ** " kmgt".index(prefix or " "))
+
+
 def _device(text: str) -> str:
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", text):
         raise ValueError(f"{text!r} is not one of auto, cuda, cuda:N, cpu")
@@ -70,6 +78,12 @@ def model_options(command: F) -> F:
 
     for decorate in (
         json_option,
+        single_option(
+            "--memory-limit",
+            type=_bytes,
+            metavar="SIZE",
+            help="The most device memory to hold, as in 4GiB.",
+        ),
         choice("--prefer", Prefer, "fastest", "With cudnn, all that cuDNN accepts runs on it."),
         choice("--tune", Tune, "quick", "How many candidates to time."),
         click.option(

@@ -7,13 +7,15 @@ from collections import deque
 
 import numpy as np
 
+from onnx2cudnn._device.budget import Budget
 from onnx2cudnn._device.driver import OutOfMemory, check, cu
 from onnx2cudnn._device.gpu import Event, Gpu, Resource, Stream
 from onnx2cudnn._ir.types import Array, TensorType
 
 
 class DeviceMemory(Resource):
-    def __init__(self, gpu: Gpu, nbytes: int) -> None:
+    def __init__(self, gpu: Gpu, nbytes: int, budget: Budget | None = None) -> None:
+        charge = budget.charge(nbytes) if budget else None
         with gpu:
             try:
                 handle = check(cu.cuMemAlloc(min(max(nbytes, 1), 1 << 62)))
@@ -24,7 +26,12 @@ class DeviceMemory(Resource):
                     f"{gpu.memory_bytes:,} are free; try a smaller batch, or precision fp16"
                 ) from None
         super().__init__(gpu, handle, cu.cuMemFree)
-        self.address, self.nbytes = int(handle), nbytes
+        self.address, self.nbytes, self._charge = int(handle), nbytes, charge
+
+    def close(self) -> None:
+        if self.handle is not None:
+            super().close()
+            self._charge = None
 
 
 class PinnedMemory(Resource):
@@ -52,9 +59,9 @@ def fill(stream: Stream, address: int, byte: int, nbytes: int) -> None:
     check(cu.cuMemsetD8Async(address, byte, nbytes, stream.handle))
 
 
-def upload(stream: Stream, array: Array) -> DeviceMemory:
+def upload(stream: Stream, array: Array, budget: Budget | None = None) -> DeviceMemory:
     array = np.ascontiguousarray(array)
-    memory = DeviceMemory(stream.gpu, array.nbytes)
+    memory = DeviceMemory(stream.gpu, array.nbytes, budget)
     copy(stream, memory.address, array.ctypes.data, array.nbytes)
     return memory
 
@@ -76,8 +83,8 @@ class MemoryPool:
 
     _SPARE_BYTES = 256 << 20  # for each size of block, both idle and behind fences
 
-    def __init__(self, stream: Stream) -> None:
-        self._stream = stream
+    def __init__(self, stream: Stream, budget: Budget) -> None:
+        self._stream, self._budget = stream, budget
         self._idle: dict[int, list[DeviceMemory]] = {}
         self._returned: list[DeviceMemory] = []
         self._fenced: deque[tuple[Event, list[DeviceMemory]]] = deque()
@@ -88,10 +95,13 @@ class MemoryPool:
         if self._fenced and not idle:
             self._reclaim(most_fences=min(max(self._SPARE_BYTES // size, 2), 256))
         try:
-            return Loan(idle.pop() if idle else DeviceMemory(self._stream.gpu, size), self)
+            return Loan(idle.pop() if idle else self._new(size), self)
         except OutOfMemory:
             self.clear()
-            return Loan(DeviceMemory(self._stream.gpu, nbytes), self)
+            return Loan(self._new(nbytes), self)
+
+    def _new(self, nbytes: int) -> DeviceMemory:
+        return DeviceMemory(self._stream.gpu, nbytes, self._budget)
 
     def give_back(self, memory: DeviceMemory, exported: bool) -> None:
         """Any thread may call this, at any time."""

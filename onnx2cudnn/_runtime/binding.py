@@ -19,6 +19,11 @@ from onnx2cudnn._specialise.linking import Extent, LinkedProgram
 
 _MOST_GRAPHS_IN_PLACE = 8
 _SIGHTINGS_BEFORE_CAPTURE, _MOST_SIGHTED = 2, 64
+_BYTES_OF_A_NODE = 8 << 10  # on the device, in a CUDA graph
+
+
+def graph_bytes(program: LinkedProgram) -> int:
+    return len(program.calls) * _BYTES_OF_A_NODE
 
 
 class Binding:
@@ -39,6 +44,7 @@ class Binding:
     ) -> None:
         """`residents` hold some of the inputs, by position, in place of the arena."""
         self._residents, bases = residents, list(bases)
+        self._charges = [device.budget.charge(graph_bytes(program))]
         for position, resident in residents.items():
             bases[program.inputs[position].base] = resident.memory.address
         # Not the program itself, which is the weak key that this is kept under.
@@ -138,7 +144,11 @@ class Binding:
             or self._runs < self._next_capture
         ):
             return None
+        budget, nbytes = self._device.budget, graph_bytes(self._program)
+        if not budget.has_room_for(nbytes):
+            return None
         if graph := self._capture(self._commands_in_place(addresses, results)):
+            self._charges.append(budget.charge(nbytes))
             self.graphs_in_place[addresses] = graph
         return graph
 
@@ -164,3 +174,4 @@ class Binding:
     def close(self) -> None:
         for graph in filter(None, (self.graph, *self.graphs_in_place.values())):
             graph.close()
+        self._charges.clear()

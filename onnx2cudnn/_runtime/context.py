@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary, WeakSet
 from onnx2cudnn._compile.importer.tracer import Incoming
 from onnx2cudnn._device import nvtx
 from onnx2cudnn._device.driver import OutOfMemory
-from onnx2cudnn._runtime.binding import Binding
+from onnx2cudnn._runtime.binding import Binding, graph_bytes
 from onnx2cudnn._runtime.cache_store import CacheStore
 from onnx2cudnn._runtime.devices.base import Memory
 from onnx2cudnn._runtime.engine import Engine
@@ -44,6 +44,10 @@ class Context:
     @nvtx.ranged("upload and bind")
     def _bind(self, variant: Variant, store: CacheStore | None) -> Binding:
         program = variant.linked
+        weights = (x.size * layout.dtype.itemsize for x, layout in program.weights)
+        caches = (cache.nbytes for cache in program.caches)
+        blocks = program.arena_bytes, graph_bytes(program), *weights, *caches
+        self.device.budget.check_could_hold(blocks)
         arena = self._arena_of(program.arena_bytes, more_to_come=not variant.effort.specialise)
         bases = [arena + offset for offset in program.offsets]
         bases += self.engine.weights.addresses(program.weights)
@@ -71,11 +75,14 @@ class Context:
 
     def _arena_of(self, nbytes: int, more_to_come: bool) -> int:
         """The address of the arena, grown to `nbytes`."""
-        if self._arena and more_to_come:  # better now, while few programs are bound
-            nbytes = max(nbytes, _LEAST_GROWN_ARENA)
-        if self._arena and self._arena.nbytes < nbytes:
-            nbytes = max(_grown(self._arena.nbytes, nbytes), _LEAST_GROWN_ARENA)
-            self._release_arena()
+        had = self._arena.nbytes if self._arena else 0
+        # Where more programs are to come, growing is better done now, while few are bound.
+        if self._arena and (had < nbytes or (more_to_come and had < _LEAST_GROWN_ARENA)):
+            ample = max(_grown(had, nbytes), _LEAST_GROWN_ARENA)
+            if self.device.budget.has_room_for(2 * ample - had):
+                nbytes = ample
+            if had < nbytes:
+                self._release_arena()
         self._arena = self._arena or self.device.reserve(nbytes)
         return self._arena.address
 
@@ -121,6 +128,7 @@ class Context:
             had_arena = self._arena is not None
             self._release_arena()
             self.close_store(None)
+            self.engine.stop_tuning()
             self.device.trim()
             if not self.engine.weights.release() and not had_arena:
                 raise

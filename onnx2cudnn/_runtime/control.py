@@ -48,7 +48,7 @@ class Walker:
         try:
             return self._segments(block, live, to_host)
         finally:
-            if block is self.context.engine.model.main:
+            if block.whole is self.context.engine.model.main:
                 self.context.forget_residents()
 
     def _segments(self, block: Block, live: dict[str, Datum], to_host: bool) -> list[Datum]:

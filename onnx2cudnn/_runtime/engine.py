@@ -194,10 +194,13 @@ class Engine:
     def _tally(self, entry: Entry) -> Tally:
         return self._tallies.setdefault(_place(entry), Tally())
 
-    def close(self) -> None:
+    def stop_tuning(self) -> None:
         if self._promotion:
             self._promotion[1].close()
         self._promotion = None
+
+    def close(self) -> None:
+        self.stop_tuning()
         self.variants.clear()
         self.templates.clear()
         self._specialiser.clear()

@@ -14,7 +14,6 @@ from onnx2cudnn._backends.effort import Effort
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device import memory
 from onnx2cudnn._device.gpu import Command
-from onnx2cudnn._device.memory import DeviceMemory
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.graph import Node, Value
@@ -168,7 +167,7 @@ class _Profiler:
     def _byte_rate(self) -> float:
         """Bytes read and written each second, by a copy far larger than the cache."""
         half = _COPIED_BYTES // 2
-        with closing(DeviceMemory(self._stream.gpu, _COPIED_BYTES)) as scratch:
+        with closing(self._device.reserve(_COPIED_BYTES)) as scratch:
             start = scratch.address
             copy = functools.partial(memory.copy, self._stream, start + half, start, half)
 

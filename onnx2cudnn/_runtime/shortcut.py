@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from onnx2cudnn._compile.importer.model import Block
 from onnx2cudnn._compile.importer.tracer import Incoming
 from onnx2cudnn._runtime.context import Context
 from onnx2cudnn._runtime.control import entry_of
@@ -31,9 +32,8 @@ class Shortcut(NamedTuple):
         return {name: results[at] for name, at in outputs}
 
 
-def find_shortcut(engine: Engine, feeds: Mapping[str, Datum]) -> Shortcut | None:
+def find_shortcut(engine: Engine, main: Block, feeds: Mapping[str, Datum]) -> Shortcut | None:
     """A way to repeat the run just made on `feeds`, if it needs nothing but its program."""
-    main = engine.model.main
     variant = engine.cached(entry_of(main, feeds))
     if not variant or not engine.is_final(variant) or variant.segment.end < len(main.nodes):
         return None

@@ -21,6 +21,7 @@ from onnx2cudnn._runtime.engine import Purpose
 from onnx2cudnn._runtime.loops import Datum
 from onnx2cudnn._runtime.variants import Variant
 from onnx2cudnn._specialise.program import Program
+from onnx2cudnn._turns import pause
 
 # Made-up data can keep a loop going for ever, so all such loops share this many repetitions.
 _MOST_REPETITIONS = 64
@@ -79,6 +80,7 @@ class Tracker(Walker):
         self.itinerary, self._purpose, self._exact = Itinerary(), purpose, exact
 
     def variant(self, entry: Entry, symbolic: Symbolic) -> Variant:
+        pause()
         engine, variants = self.context.engine, self.itinerary.variants
         if entry not in variants:
             variant = engine.variant(entry, symbolic, self._purpose)

@@ -124,7 +124,7 @@ class Templates:
         return self._histories[form], numbers
 
     def _open_dimensions(self, entry: Entry, numbers: Numbers) -> dict[Number, str]:
-        if not (entry.block is self._model.main or entry.block.caches) or entry.position:
+        if not (entry.block.whole is self._model.main or entry.block.caches) or entry.position:
             return {}
         declared = {info.name: info.shape for info in (*self._model.inputs, *self._model.defaulted)}
         names = {}

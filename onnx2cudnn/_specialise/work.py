@@ -8,6 +8,8 @@ from concurrent.futures import Future
 from contextlib import closing
 from typing import Any, Generic, TypeAlias, TypeVar
 
+from onnx2cudnn._turns import pause
+
 T = TypeVar("T")
 
 # It yields wherever it can pause, and yields a future before it would wait for one.
@@ -18,7 +20,7 @@ def finish(work: Work[T]) -> T:
     with closing(work):
         try:
             while True:
-                next(work)
+                pause(next(work))
         except StopIteration as end:
             result: T = end.value
             return result

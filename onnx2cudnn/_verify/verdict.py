@@ -109,7 +109,9 @@ def suggest(
         announce(f"trial {next(trials)}: {precision}, keeping {len(added)} more in fp32")
         trial = given_options(options)
         trial.update(precision=precision, keep_fp32=added.union(options.keep_fp32))
-        with Session(case.model, device=device, **trial) as session:
+        with Session(
+            case.model, device=device, memory_limit=case.session._memory_limit, **trial
+        ) as session:
             return [*case.findings(settled_outputs(session, case.inputs)).values()]
 
     def within(share: float, added: frozenset[str]) -> bool:

@@ -37,7 +37,7 @@ class Recorder:
     def run(self, **inputs):
         """Takes shapes, for float32 zeros, or arrays. Gives how many events of each kind it took."""
         self.device.events.clear()
-        self.context.with_room(self._dispatcher.run, _arrays(inputs), None, False)
+        self.context.with_room(self._dispatcher.run, _arrays(inputs), None, None)
         return Counter(event.kind for event in self.device.events)
 
     def run_on_device(self, **tensors):

@@ -135,7 +135,7 @@ class Carryings:
         return self._known[key]
 
     def lengths(self, block: Block) -> Lengths:
-        if block is self._model.main:
+        if block.whole is self._model.main:
             return self.usual.lengths if self.usual else Lengths()
         return next((x.lengths for x in self._known.values() if x.block is block), Lengths())
 

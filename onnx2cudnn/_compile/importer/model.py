@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
@@ -114,6 +114,26 @@ class Block:
     needs: dict[str, Need] = field(default_factory=dict)  # by name; see `mark_needs`
     # The names that may stand for a state's cache as it is stored, and the input that each feeds.
     caches: Mapping[str, str] = field(default_factory=dict)
+    pruned_from: Block | None = None
+
+    @property
+    def whole(self) -> Block:
+        return self.pruned_from or self
+
+    def pruned(self, outputs: Collection[str]) -> Block:
+        """With only these outputs, and the nodes that they need."""
+        needed, nodes = set(outputs), []
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.outputs):
+                needed.update(node.reads)
+                nodes.append(node)
+        return replace(
+            self,
+            outputs=tuple(name for name in self.outputs if name in outputs),
+            declared_outputs=tuple(y for y in self.declared_outputs if y.name in outputs),
+            nodes=tuple(reversed(nodes)),
+            pruned_from=self,
+        )
 
     @cached_property
     def last_read(self) -> dict[str, int]:

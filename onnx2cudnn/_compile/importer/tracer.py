@@ -24,6 +24,7 @@ from onnx2cudnn._ir.dims import Dim, Scope, is_symbolic, symbols_in
 from onnx2cudnn._ir.graph import Graph, Lineage, Value
 from onnx2cudnn._ir.need import INDEX, OUTPUT, Need
 from onnx2cudnn._ir.types import INT64, Array, DType, Shape, TensorType, require
+from onnx2cudnn._turns import pause
 
 # All that tracing may know of an item. A list of them, frozen, is a sequence.
 Signature: TypeAlias = (
@@ -318,6 +319,7 @@ class Tracer(Builder):
         return self._block.constants.get(name)
 
     def _lower(self, node: OnnxNode, callers: Lineage) -> None:
+        pause()
         self.lineage, self._node = (*callers, node.name), node
         items = [*map(self._lookup, node.inputs)]
         if self._symbols:

@@ -12,6 +12,7 @@ from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.builder import Builder
 from onnx2cudnn._ir.constants import ConstantPool
 from onnx2cudnn._ir.graph import Graph, Node, Value
+from onnx2cudnn._turns import pause
 
 RuleFunction: TypeAlias = Callable[["Rewriter", Node], Value | None]
 
@@ -86,6 +87,7 @@ class Rewriter(Builder):
         graph, new = self._graph, self.new
         outputs = set(graph.outputs)
         for node in graph.nodes:
+            pause()
             self.lineage = node.lineage
             inputs = tuple(new.get(x, x) for x in node.inputs)
             if ends_round_trip(node.output) and not isinstance(inputs[0].op, ops.Cast):

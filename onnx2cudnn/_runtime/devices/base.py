@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Protocol, TypeAlias
 
 from onnx2cudnn._device.array import DeviceArray
+from onnx2cudnn._device.budget import Budget
 from onnx2cudnn._device.gpu import Command
 from onnx2cudnn._ir.types import Array, TensorType
 from onnx2cudnn._specialise.launch import Launch, Span
@@ -37,6 +38,7 @@ class Device(Protocol):
 
     name: str
     target: Target
+    budget: Budget
 
     @property
     def workbench(self) -> Workbench | None:

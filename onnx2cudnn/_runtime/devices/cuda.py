@@ -16,6 +16,7 @@ from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.plan import Library
 from onnx2cudnn._device import memory, nvtx
 from onnx2cudnn._device.array import DeviceArray
+from onnx2cudnn._device.budget import Budget
 from onnx2cudnn._device.gpu import CapturedGraph, Command, Event, Gpu, Stream
 from onnx2cudnn._device.memory import DeviceMemory, MemoryPool
 from onnx2cudnn._device.nvrtc import nvrtc_version
@@ -33,7 +34,8 @@ from onnx2cudnn.cudnn import _library as cudnn_library
 class CudaDevice:
     """It is its own workbench."""
 
-    def __init__(self, gpu: Gpu) -> None:
+    def __init__(self, gpu: Gpu, budget: Budget) -> None:
+        self.budget = budget
         self.gpu, self.name, self.target = gpu, f"cuda:{gpu.ordinal}", gpu.target
         self.identity = (
             f"{gpu.name} ({gpu.target.multiprocessors} SMs), onnx2cudnn {__version__}, "
@@ -47,7 +49,7 @@ class CudaDevice:
                 "cublas": Cublas(stream),
                 "cudnn": Cudnn(stream),
             }
-        self.pool, self.staging = MemoryPool(stream), Staging(stream)
+        self.pool, self.staging = MemoryPool(stream, budget), Staging(stream)
         self._left_running = False  # whether a run has returned that no one has waited for
 
     @property
@@ -66,7 +68,7 @@ class CudaDevice:
         self._encoder.load(kernel)
 
     def stopwatch(self) -> CudaStopwatch:
-        return CudaStopwatch(self.stream, self._encoder)
+        return CudaStopwatch(self.stream, self._encoder, self.budget)
 
     def encode(self, launch: Launch) -> Command:
         size_table = launch.sizes.address if launch.sizes else 0
@@ -81,10 +83,10 @@ class CudaDevice:
     # Memory
 
     def reserve(self, nbytes: int) -> DeviceMemory:
-        return DeviceMemory(self.gpu, nbytes)
+        return DeviceMemory(self.gpu, nbytes, self.budget)
 
     def upload(self, array: Array) -> DeviceMemory:
-        return memory.upload(self.stream, array)
+        return memory.upload(self.stream, array, self.budget)
 
     def allocate(self, type: TensorType) -> DeviceArray:
         loan = self.pool.take(type.nbytes)

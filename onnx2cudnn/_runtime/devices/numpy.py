@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnx2cudnn._compile.partition.partition import Partition
+from onnx2cudnn._device.budget import Budget
 from onnx2cudnn._device.driver import OutOfMemory
 from onnx2cudnn._device.gpu import Command
 from onnx2cudnn._ir.constants import Constant
@@ -26,8 +27,9 @@ from onnx2cudnn._target import H100
 class NumpyDevice:
     name, target, workbench = "cpu", H100, None
 
-    def __init__(self) -> None:
-        self._memory: AddressSpace[Array] = AddressSpace()
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
+        self._memory: AddressSpace[Array] = AddressSpace(budget)
 
     def __enter__(self) -> None:
         pass

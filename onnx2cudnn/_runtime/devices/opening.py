@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+from onnx2cudnn._device.budget import Budget
 from onnx2cudnn._device.gpu import Gpu, open_gpu
 from onnx2cudnn._errors import DeviceError, InputError
 from onnx2cudnn._options import Options
@@ -24,16 +25,16 @@ def started_early(name: str) -> Iterator[None]:
         yield
 
 
-def open_device(name: str, options: Options) -> tuple[Device, str | None]:
+def open_device(name: str, options: Options, budget: Budget) -> tuple[Device, str | None]:
     """Also says why, where the CPU stands in for a GPU."""
     if name == "cpu":
-        return NumpyDevice(), None
+        return NumpyDevice(budget), None
     try:
-        device = CudaDevice(_gpu(name))
+        device = CudaDevice(_gpu(name), budget)
     except DeviceError as error:
         if name != "auto":
             raise DeviceError(f"{error}\n  or run without a GPU, with device 'cpu'") from None
-        return NumpyDevice(), f"running on the CPU, slowly: {error}"
+        return NumpyDevice(budget), f"running on the CPU, slowly: {error}"
     if options.precision == "bf16" and not device.target.has_bfloat16:
         raise DeviceError(f"{device.target.name} has no bfloat16; use precision 'fp16'")
     return device, None

@@ -18,6 +18,7 @@ from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.plan import Library, NoPlan, Plan
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device.array import DeviceArray
+from onnx2cudnn._device.budget import Budget
 from onnx2cudnn._device.driver import OutOfMemory
 from onnx2cudnn._device.gpu import Command, Gpu
 from onnx2cudnn._ir.types import Array, TensorType
@@ -55,12 +56,15 @@ class _Contents:
 class RecordingDevice:
     name, identity = "recording", "the recording device"
 
-    def __init__(self, target: Target = H100, memory_bytes: int = 80 << 30) -> None:
+    def __init__(
+        self, target: Target = H100, memory_bytes: int = 80 << 30, memory_limit: int | None = None
+    ) -> None:
+        self.budget = Budget(memory_limit)
         self.target, self._memory_bytes = target, memory_bytes
         self.libraries: Mapping[Backend, Library] = {}
         self.events: list[Event] = []
         self.copied_bytes = 0  # of inputs
-        self._memory: AddressSpace[_Contents] = AddressSpace()
+        self._memory: AddressSpace[_Contents] = AddressSpace(self.budget)
 
     @property
     def workbench(self) -> Workbench:

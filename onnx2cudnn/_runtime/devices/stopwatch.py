@@ -12,6 +12,7 @@ import numpy as np
 from onnx2cudnn._backends.plan import NoPlan, Plan
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device import memory
+from onnx2cudnn._device.budget import Budget
 from onnx2cudnn._device.driver import OutOfMemory
 from onnx2cudnn._device.gpu import Command, Stream
 from onnx2cudnn._device.memory import DeviceMemory
@@ -51,15 +52,16 @@ def _agree(result: Array, reference: Array) -> bool:
 class CudaStopwatch:
     """Holds scratch memory until `close`."""
 
-    def __init__(self, stream: Stream, encoder: Encoder) -> None:
-        self._stream, self._encoder = stream, encoder
+    def __init__(self, stream: Stream, encoder: Encoder, budget: Budget) -> None:
+        self._stream, self._encoder, self._budget = stream, encoder, budget
         self._scratch: DeviceMemory | None = None
         self._references: dict[Hashable, Array] = {}
 
     def _fresh_scratch(self, nbytes: int) -> int:
         if self._scratch is None or self._scratch.nbytes < nbytes:
             self.close()
-            self._scratch = DeviceMemory(self._stream.gpu, round_up(nbytes, _NOISE_BYTES))
+            rounded = round_up(nbytes, _NOISE_BYTES)
+            self._scratch = DeviceMemory(self._stream.gpu, rounded, self._budget)
         base = self._scratch.address
         memory.copy(self._stream, base, _noise().ctypes.data, filled := _NOISE_BYTES)
         while (count := min(filled, nbytes - filled)) > 0:
@@ -72,10 +74,15 @@ class CudaStopwatch:
 
         The first plan that runs is the reference, as it is what would run without tuning.
         """
-        operand_sets, workspace = self._lay_out(partition, max(p.workspace_bytes for p in plans))
+        least = sum(map(_footprint, partition.operands))
+        fitting = [plan for plan in plans if self._fits(least + plan.workspace_bytes)] or plans
+        operand_sets, workspace = self._lay_out(partition, max(p.workspace_bytes for p in fitting))
         results: list[float | NoPlan] = []
         best = math.inf
         for plan in plans:
+            if plan not in fitting:
+                results.append(NoPlan(f"'{plan.engine}' needs more than memory_limit leaves"))
+                continue
             try:
                 commands = [self._encoder.encode(plan, each, workspace) for each in operand_sets]
                 self._check(partition, plan, commands[0], result_address=operand_sets[0][-1])
@@ -89,14 +96,20 @@ class CudaStopwatch:
                 best = min(best, seconds)
         return results
 
+    def _fits(self, nbytes: int) -> bool:
+        return self._budget.has_room_for(nbytes - (self._scratch.nbytes if self._scratch else 0))
+
     def _lay_out(self, partition: Partition, workspace_bytes: int) -> tuple[list[list[int]], int]:
         """The operands' addresses for each launch, and the workspace's.
 
-        Each launch has weights of its own, since in a model they are seldom in the cache.
+        Each launch has weights of its own, since in a model they are seldom in the cache,
+        unless the session's limit has no room for those.
         """
         operands = partition.operands
         copies = [_LAUNCHES if isinstance(x, Weight) else 1 for x in operands]
-        sizes = (_footprint(x) * count for x, count in zip(operands, copies, strict=True))
+        sizes = [_footprint(x) * count for x, count in zip(operands, copies, strict=True)]
+        if not self._fits(sum(sizes) + workspace_bytes):
+            copies, sizes = [1] * len(operands), [*map(_footprint, operands)]
         *starts, end = itertools.accumulate(sizes, initial=0)
         base = self._fresh_scratch(end + workspace_bytes)
 

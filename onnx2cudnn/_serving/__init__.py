@@ -1,0 +1,1 @@
+"""Joins single requests into batches."""

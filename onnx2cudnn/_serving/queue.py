@@ -1,0 +1,140 @@
+"""The batches that are being filled, or wait for their turn."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Hashable
+from concurrent.futures import Future
+from typing import NamedTuple
+
+import numpy as np
+
+from onnx2cudnn._errors import Error
+from onnx2cudnn._ir.types import Array, TensorType
+from onnx2cudnn._serving.buffers import HostBuffers
+from onnx2cudnn._serving.rows import Arrays, count_rows
+
+_LATENESS_SECONDS = 1e-4  # of a timer
+# Batches wait for room beyond so many bytes, except the few that keep every stage busy.
+_MOST_BYTES, _FEW_BATCHES = 512 << 20, 3
+
+
+class Request(NamedTuple):
+    rows: slice
+    future: Future[dict[str, Array]]
+
+
+class Batch:
+    def __init__(self, form: Hashable, arrays: Arrays, capacity: int, due: float) -> None:
+        self.form, self.arrays, self.capacity, self.due = form, arrays, capacity, due
+        self.requests: list[Request] = []
+        self.rows = 0
+        self.writers = 0  # threads that are still copying a request in
+
+
+class BatchQueue:
+    """Each caller copies its own request into a batch, so that many copies run at once."""
+
+    def __init__(
+        self, buffers: HostBuffers, max_batch: int, max_wait_seconds: float, max_queued: int
+    ) -> None:
+        self._buffers, self._max_batch, self._max_queued = buffers, max_batch, max_queued
+        self._patience = max(max_wait_seconds - _LATENESS_SECONDS, 0)
+        self._lock = threading.Lock()
+        self._has_room, self._has_work = (threading.Condition(self._lock) for _ in range(2))
+        self._waiting: list[Batch] = []  # oldest first
+        self._filling: dict[Hashable, Batch] = {}
+        self._requests = self._batches = self._bytes = 0  # waiting or running
+        self._is_closed = False
+
+    def put(self, arrays: Arrays, future: Future[dict[str, Array]], block: bool) -> bool:
+        """False if it is full, and may not `block`."""
+        count, form = count_rows(arrays), tuple([(x.dtype, x.shape[1:]) for x in arrays.values()])
+        with self._lock:
+            while not (batch := self._with_room(form, arrays, count)):
+                if not block:
+                    return False
+                self._has_room.wait()
+            request = Request(slice(batch.rows, batch.rows + count), future)
+            batch.requests.append(request)
+            batch.rows += count
+            batch.writers += 1
+            self._requests += 1
+            if batch.rows == batch.capacity:
+                self._seal(batch)
+        try:
+            for name, x in arrays.items():
+                batch.arrays[name][request.rows] = x
+        finally:
+            with self._lock:
+                batch.writers -= 1
+                if not batch.writers and self._is_due(batch):
+                    self._has_work.notify_all()
+        return True
+
+    def _with_room(self, form: Hashable, arrays: Arrays, count: int) -> Batch | None:
+        if self._is_closed:
+            raise Error("the batcher is closed; open a new one")
+        batch = self._filling.get(form)
+        if self._requests == self._max_queued:
+            return None
+        if batch and batch.rows + count <= batch.capacity:
+            return batch
+        if batch:
+            self._seal(batch)
+        if self._bytes > _MOST_BYTES and self._batches >= _FEW_BATCHES:
+            return None
+        capacity = max(count, self._max_batch)
+        due = time.monotonic() + self._patience
+        types = {name: TensorType(x.dtype, (capacity, *x.shape[1:])) for name, x in arrays.items()}
+        stored = {name: self._buffers.take(type) for name, type in types.items()}
+        self._filling[form] = batch = Batch(form, stored, capacity, due)
+        self._waiting.append(batch)
+        self._batches += 1
+        self._bytes += _bytes_of(batch)
+        self._has_work.notify_all()  # so that the workers set their timers
+        return batch
+
+    def _seal(self, batch: Batch) -> None:
+        if self._filling.get(batch.form) is batch:
+            del self._filling[batch.form]
+            batch.due = -np.inf
+            self._has_work.notify_all()
+
+    def _is_due(self, batch: Batch) -> bool:
+        return self._is_closed or batch.due <= time.monotonic()
+
+    def take(self) -> Batch | None:
+        """Waits for a batch that is full or due. None once it is closed and empty."""
+        with self._lock:
+            while self._waiting or not self._is_closed:
+                for batch in filter(self._is_due, self._waiting):
+                    self._seal(batch)
+                    if not batch.writers:
+                        self._waiting.remove(batch)
+                        return batch
+                soonest = min((batch.due for batch in self._filling.values()), default=None)
+                self._has_work.wait(soonest and soonest - time.monotonic())
+            self._has_work.notify_all()
+        return None
+
+    def release(self, batch: Batch) -> None:
+        with self._lock:
+            self._requests -= len(batch.requests)
+            self._batches -= 1
+            self._bytes -= _bytes_of(batch)
+            for array in batch.arrays.values():
+                self._buffers.give_back(array)
+            self._has_room.notify_all()
+
+    def close(self) -> None:
+        """What is queued still runs."""
+        with self._lock:
+            self._is_closed = True
+            self._has_room.notify_all()
+            self._has_work.notify_all()
+
+
+def _bytes_of(batch: Batch) -> int:
+    return sum(array.nbytes for array in batch.arrays.values())

@@ -1,0 +1,55 @@
+"""Runs batches, and answers their requests."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from onnx2cudnn._ir.types import Array
+from onnx2cudnn._runtime.devices.cuda import CudaDevice
+from onnx2cudnn._serving.buffers import HostBuffers, Uploader
+from onnx2cudnn._serving.queue import Batch, BatchQueue, Request
+from onnx2cudnn._serving.rows import Arrays, check_rows
+from onnx2cudnn._session import Session, context_of, run_to_host
+
+Answer: TypeAlias = dict[str, Array] | Exception
+
+
+class Worker:
+    def __init__(self, session: Session, queue: BatchQueue, buffers: HostBuffers) -> None:
+        self._session, self._queue = session, queue
+        device = context_of(session).device
+        self._uploader = Uploader(device, buffers) if isinstance(device, CudaDevice) else None
+
+    def serve(self) -> None:
+        while batch := self._queue.take():
+            wanted = [each.future.set_running_or_notify_cancel() for each in batch.requests]
+            answers = zip(batch.requests, self._answers(batch, batch.requests), strict=True)
+            self._queue.release(batch)  # first, since a future's callback may submit another
+            for (_, future), answer in itertools.compress(answers, wanted):
+                if isinstance(answer, Exception):
+                    future.set_exception(answer)
+                else:
+                    future.set_result(answer)
+
+    def _answers(self, batch: Batch, requests: Sequence[Request]) -> list[Answer]:
+        """A batch that fails is halved, until the requests at fault stand alone."""
+        first, end = requests[0].rows.start, requests[-1].rows.stop
+        try:
+            outputs = self._run({name: x[first:end] for name, x in batch.arrays.items()})
+            check_rows(outputs, end - first)
+            parts = (slice(rows.start - first, rows.stop - first) for rows, _ in requests)
+            return [{name: y[part].copy() for name, y in outputs.items()} for part in parts]
+        except Exception as error:
+            if self._uploader:
+                self._uploader.free_memory()
+            if len(requests) == 1:
+                return [error]
+        half = len(requests) // 2
+        return self._answers(batch, requests[:half]) + self._answers(batch, requests[half:])
+
+    def _run(self, arrays: Arrays) -> Arrays:
+        return run_to_host(
+            self._session, self._uploader.upload(arrays) if self._uploader else arrays
+        )
