@@ -209,6 +209,7 @@ class InferenceSession:
         session = self._session
         for name in names or ():
             check_output_name(session._model, name)
+        only = names if names and set(names) < set(session._model.main.outputs) else None
         if run_options is not None and run_options.terminate:
             raise Fail("the run was refused, as RunOptions.terminate is set")
         if isinstance(feed, Mapping):
@@ -216,8 +217,8 @@ class InferenceSession:
             on_device = on_device or DeviceArray in map(type, feed.values())
         if on_device and session.device != "cpu":
             # A bare address does not say which stream wrote to it.
-            outputs = session.run(feed, stream=self._stream)
+            outputs = session.run(feed, stream=self._stream, only=only)
             session.synchronize()
         else:
-            outputs = session.run(feed)
+            outputs = session.run(feed, only=only)
         return [outputs[name] for name in names or session._model.main.outputs]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -17,6 +18,7 @@ ProviderOptions: TypeAlias = Sequence[Mapping[str, Any]]
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _ON_GPU = (CUDA, "TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvider")
+_LARGEST_SIZE = 2**64 - 1
 _OWN_OPTIONS = ("precision", "tune", "prefer")
 # How the names of ONNX Runtime's options for those providers start.
 _KNOWN_OPTIONS = tuple(
@@ -99,6 +101,8 @@ def session_arguments(
         arguments["device"] = "cuda"
     if settings.use_deterministic_compute:
         arguments["tune"] = "off"
+    if device != "cpu":
+        arguments["memory_limit"] = _memory_limit(options.get("gpu_mem_limit", "0"))
     if is_on("trt_fp16_enable"):
         arguments["precision"] = "fp16"
     elif is_on("trt_bf16_enable"):
@@ -106,3 +110,11 @@ def session_arguments(
     elif not is_on("use_tf32", default="1"):
         arguments["precision"] = "fp32"
     return arguments | {key: options[key] for key in _OWN_OPTIONS if key in options} | forced
+
+
+def _memory_limit(given: str) -> int | None:
+    """Callers often compute it as a float. 0 and the largest `size_t` mean no limit."""
+    if not re.fullmatch(r"\d+(\.\d*)?", given):
+        raise InvalidArgument(f"gpu_mem_limit is {given!r}; give a number of bytes")
+    limit = int(given.partition(".")[0])
+    return limit if 0 < limit < _LARGEST_SIZE else None

@@ -9,7 +9,7 @@ import onnx2cudnn
 import onnx2cudnn.ort as ort
 from tests.inspection import options_of
 from tests.ort.test_interface import BIAS, CPU, CUDA, X, adder
-from tests.support import has_gpu
+from tests.support import has_gpu, parse
 
 pytestmark = pytest.mark.filterwarnings("ignore:running on the CPU")
 
@@ -19,6 +19,10 @@ def settings(**attributes):
     for name, value in attributes.items():
         setattr(options, name, value)
     return options
+
+
+def outer_product():
+    return parse("float[N,1] x", "row = Transpose(x) y = Mul(x, row)")
 
 
 @pytest.mark.parametrize(
@@ -37,6 +41,38 @@ def test_provider_options_reach_the_session(provider, options, expected):
         chosen = options_of(session)
         assert f"{chosen.precision} {chosen.tune} {chosen.prefer}" == expected
         assert session.get_providers() == ort.get_available_providers()
+
+
+@pytest.mark.parametrize("limit", [1 << 25, str(1 << 25), 0.5 * (1 << 26)])
+def test_gpu_mem_limit_refuses_only_what_does_not_fit(limit):
+    session = ort.InferenceSession(outer_product(), providers=[(CUDA, {"gpu_mem_limit": limit})])
+    with pytest.raises(ort.EPFail, match="memory_limit is 33,554,432"):
+        session.run(None, {"x": np.ones((4096, 1), "f")})
+    assert session.run(None, {"x": np.ones((8, 1), "f")})[0].tolist() == [[1] * 8] * 8
+
+
+@pytest.mark.parametrize(("provider", "limit"), [(CUDA, 0), (CUDA, 2**64 - 1), (CPU, 1000)])
+def test_a_gpu_mem_limit_that_sets_none(provider, limit):
+    session = ort.InferenceSession(outer_product(), None, [provider], [{"gpu_mem_limit": limit}])
+    assert session.run(None, {"x": np.ones((512, 1), "f")})[0].all()
+
+
+def test_only_the_named_outputs_are_computed(device):
+    model = parse("float[2,3] x, int64[1] at", "y = Neg(x) row = Gather(x, at)", "y row")
+    session = ort.InferenceSession(model, providers=[CUDA if device == "cuda" else CPU])
+    feed = {"x": X, "at": np.array([5])}
+    assert [y.tolist() for y in session.run(["y", "y"], feed)] == [(-X).tolist()] * 2
+
+    binding = session.io_binding()
+    for name, array in feed.items():
+        binding.bind_cpu_input(name, array)
+    binding.bind_output("y", device)
+    session.run_with_iobinding(binding)
+    assert [y.tolist() for y in binding.copy_outputs_to_cpu()] == [(-X).tolist()]
+
+    for names in None, [], ["row"], ["row", "y"]:
+        with pytest.raises(ort.InvalidArgument, match="out of range"):
+            session.run(names, feed)
 
 
 def test_deterministic_compute_does_not_tune():
@@ -58,7 +94,9 @@ def test_what_is_left_undone_is_said():
         ort.SessionOptions().add_initializer("bias", ort.OrtValue.ortvalue_from_numpy(BIAS))
 
 
-@pytest.mark.parametrize("options", [{"precision": "fp8"}, {"user_compute_stream": "mine"}])
+@pytest.mark.parametrize(
+    "options", [{"precision": "fp8"}, {"user_compute_stream": "mine"}, {"gpu_mem_limit": "2GB"}]
+)
 def test_a_wrong_option_is_an_input_error(options):
     with pytest.raises(onnx2cudnn.InputError, match=repr(*options.values())):
         ort.InferenceSession(adder(), providers=[(CUDA, options)])
