@@ -15,8 +15,7 @@ from onnx2cudnn._errors import InputError
 from onnx2cudnn._inputs import check_names
 from onnx2cudnn._ir.types import Array
 from onnx2cudnn._session import Session
-
-__all__ = ["Predictor"]
+from onnx2cudnn.ray._opening import open_session
 
 
 class Predictor:
@@ -28,12 +27,8 @@ class Predictor:
     """
 
     def __init__(self, model: Session | ModelSource, **options: Any) -> None:
-        if not isinstance(model, Session):
-            model = Session(model, **{"device": "cuda", **options})
-        elif options:
-            raise InputError(f"a Session has its own options; give {min(options)!r} to it")
-        self.session = model
-        first_sizes = [info.shape[0] for info in model.inputs if info.shape]
+        self.session = open_session(model, options)
+        first_sizes = [info.shape[0] for info in self.session.inputs if info.shape]
         self._fixed_rows = next((n for n in first_sizes if isinstance(n, int)), None)
 
     def __call__(self, batch: Mapping[str, Array]) -> dict[str, Array]:
