@@ -1,5 +1,6 @@
 """The package as users install it, and the README as they read it."""
 
+import copy
 import os
 import re
 import shlex
@@ -7,8 +8,11 @@ import shutil
 import sys
 import tomllib
 
+import onnx
 import pytest
 
+from tests.decoders import LLAMAS
+from tests.shape_models import TEXT
 from tests.support import DIGIT, DIGITS, ROOT, call
 
 THIS_CHECKOUT = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
@@ -77,5 +81,13 @@ def test_the_commands_in_the_readme_run(clone):
 
 
 def test_the_python_in_the_readme_runs(clone):
-    code = "".join(readme_blocks("python"))
-    assert call(sys.executable, "-c", code, cwd=clone, env=THIS_CHECKOUT).startswith("8\n")
+    names = {"ids": "input_ids", "mask": "attention_mask"}
+    encoder = copy.deepcopy(TEXT)
+    for info in encoder.graph.input:
+        info.name = names[info.name]
+    for node in encoder.graph.node:
+        node.input[:] = [names.get(name, name) for name in node.input]
+    onnx.save(encoder, clone / "encoder.onnx")
+    onnx.save(LLAMAS["builder"], clone / "decoder.onnx")
+    code = "".join(readme_blocks("python")) + "print(outputs['y'].shape, len(text))"
+    assert call(sys.executable, "-c", code, cwd=clone, env=THIS_CHECKOUT) == "8\n(1, 5, 64) 23\n"

@@ -42,7 +42,7 @@ def _why_no_rows(info: TensorInfo, is_input: bool) -> str | None:
     if not info.shape:
         return "is a scalar"
     if isinstance(info.shape[0], int):
-        return f"has a first size that is fixed at {info.shape[0]}; export it with a dynamic batch"
+        return f"has a first size that is fixed at {info.shape[0]}, and not open"
     return None
 
 
