@@ -71,6 +71,10 @@ class Origin:
         elif isinstance(source, str | os.PathLike):
             self._source = files.OnnxFile(source)
 
+    @property
+    def file_name(self) -> str | None:
+        return self._source.path.name if isinstance(self._source, files.OnnxFile) else None
+
     def open(self) -> tuple[files.ModelSource, Settings]:
         """What to load. From then on `read` gives just what was loaded, or refuses."""
         return unpack(self._source)

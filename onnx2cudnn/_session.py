@@ -29,6 +29,7 @@ from onnx2cudnn._ir.types import FLOAT32, Shape, TensorType
 from onnx2cudnn._options import Precision, Prefer, Stage, Tune
 from onnx2cudnn._report.ir import ir_text
 from onnx2cudnn._report.report import Report
+from onnx2cudnn._report.subject import Subject
 from onnx2cudnn._runtime.carrier import Carrier
 from onnx2cudnn._runtime.context import Context
 from onnx2cudnn._runtime.devices.cuda import CudaDevice
@@ -279,8 +280,7 @@ class Session:
                 itinerary, measured = profile_run(self._context, sample)
             else:
                 itinerary, measured = self._inspect(ranges), {}
-        predicted, variants = self._engine.selector is None, itinerary.variants.values()
-        return Report(itinerary.parts, self._options.precision, predicted, measured, variants)
+        return Report(Subject.of(self._engine, self._origin.file_name, ranges), itinerary, measured)
 
     @_explaining_memory_errors
     def save(self, path: str | os.PathLike[str]) -> None:

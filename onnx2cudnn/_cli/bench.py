@@ -10,7 +10,7 @@ import click
 
 from onnx2cudnn._cli import common, flags
 from onnx2cudnn._cli.console import print_json
-from onnx2cudnn._report.text import format_bytes
+from onnx2cudnn._report.phrases import format_bytes
 
 _WARM_UP_RUNS = 3
 _MEASURES = "seconds", "flops", "bytes", "floor_seconds"

@@ -35,7 +35,7 @@ def report(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Show how MODEL is partitioned, and why each partition ends where it does."""
+    """Show where MODEL's time goes, what runs, and why."""
     from onnx2cudnn._cli import arguments
     from onnx2cudnn._session import ir_after
 
@@ -46,7 +46,7 @@ def report(
         ir = ir_after(session, stage, sizes) if stage else None
     if page:
         with output_file(page) as file:
-            file.write(result.to_html(Path(model).name).encode(errors="replace"))
+            file.write(result.to_html().encode(errors="replace"))
         notice(f"wrote '{page}'")
     if as_json:
         print_json(result.to_dict() | ({"ir": ir} if ir else {}))

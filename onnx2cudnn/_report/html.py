@@ -4,32 +4,43 @@ from __future__ import annotations
 
 import base64
 import hashlib
+import itertools
 import json
-from collections.abc import Mapping, Sequence
 from importlib import resources
 from string import Template
 from typing import Any
 
-from onnx2cudnn._ir.graph import Value
+from onnx2cudnn._ir.types import TensorType
 from onnx2cudnn._printable import printable
-from onnx2cudnn._runtime.survey import HostStep
-from onnx2cudnn._specialise.program import Program
+from onnx2cudnn._report import arena
+from onnx2cudnn._report.header import header
+from onnx2cudnn._report.phrases import Record
+from onnx2cudnn._report.run import HostStep, Run
 from onnx2cudnn._specialise.schedule import End, Vertex
 
-_SCRIPTS = "elements.js", "layout.js", "graph.js", "arena.js", "main.js"
+_SCRIPTS = "elements report layout graph arena search list details header main".split()
 
 
-def as_html(report: Mapping[str, Any], parts: Sequence[Program | HostStep], title: str) -> str:
+def as_html(report: Record, run: Run, title: str) -> str:
     """Names reach the page only inside its JSON, and the script shows them only as text."""
-    partitions = [p | {"nodes": [*map(printable, p["nodes"])]} for p in report["partitions"]]
-    data = {**report, "title": printable(title), "partitions": partitions, **_structure(parts)}
-    style, script = _read("style.css"), "\n".join(map(_read, _SCRIPTS))
+    buffers = arena.buffers(run)
+    data = {
+        **report,
+        "title": title,
+        "header": list(header(report)),
+        "reads": _reads(run),
+        "nodes": _nodes(run, report),
+        "buffers": buffers,
+        "in_use": arena.bytes_in_use(buffers, len(report["partitions"])),
+    }
+    style, script = _read("style.css"), "\n".join(_read(f"{name}.js") for name in _SCRIPTS)
+    text = json.dumps(_made_printable(data), separators=(",", ":"), allow_nan=False)
     return Template(_read("page.html")).substitute(
         style=style,
         style_hash=_digest(style),
         script=script,
         script_hash=_digest(script),
-        data=json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
+        data=text.replace("<", "\\u003c"),
     )
 
 
@@ -41,39 +52,57 @@ def _digest(text: str) -> str:
     return f"sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}"
 
 
-def _structure(parts: Sequence[Program | HostStep]) -> dict[str, Any]:
-    """The partitions that each one reads, and the arena's buffers, both by `id`.
+def _made_printable(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {key: _made_printable(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [*map(_made_printable, data)]
+    return printable(data) if isinstance(data, str) else data
+
+
+def _reads(run: Run) -> list[list[int]]:
+    """The partitions that each one reads, by `id`.
 
     Values cross from one segment to the next through the host, so its step stands between them.
     """
     reads: list[list[int]] = []
-    buffers: list[dict[str, Any]] = []
     before: list[int] = []  # what the next part waits for
-    for part in parts:
+    for part in run.parts:
         start = len(reads)
         if isinstance(part, HostStep):
             reads.append(before)
             before = [start]
-        elif part.steps:
+        elif steps := part.program.steps:
             ids: dict[Vertex, list[int]] = {End.INPUTS: before}
-            ids |= {step: [start + index] for index, step in enumerate(part.steps)}
-            writers = part.schedule.dag.predecessors
-            reads += [sorted({i for w in writers(step) for i in ids[w]}) for step in part.steps]
+            ids |= {step: [start + index] for index, step in enumerate(steps)}
+            writers = part.program.schedule.dag.predecessors
+            reads += [sorted({i for w in writers(step) for i in ids[w]}) for step in steps]
             before = sorted({i for writer in writers(End.OUTPUTS) for i in ids[writer]})
-            buffers += _buffers(part, start)
-    return {"reads": reads, "buffers": buffers}
+    return reads
 
 
-def _buffers(program: Program, start: int) -> list[dict[str, Any]]:
+def _nodes(run: Run, report: Record) -> list[dict[str, Any]]:
+    """The model's own graph, with the partitions that each node is in, or has a helper in."""
+    nodes, partitions = run.nodes.every(), iter(report["partitions"])
+    within: list[list[int]] = [[] for _ in nodes]
+    for part in run.parts:
+        if isinstance(part, HostStep):
+            within[run.nodes.of(part.question.path[-1]).index].append(next(partitions)["id"])
+            continue
+        for entry in itertools.islice(partitions, len(part.program.steps)):
+            for name in {entry["node"], *entry["nodes"]} & part.named.keys():
+                within[part.named[name].index].append(entry["id"])
     return [
         {
-            "role": ("result" if owner.node else "input")
-            if isinstance(owner, Value)
-            else "workspace",
-            "offset": program.memory.offsets[owner],
-            "bytes": life.nbytes,
-            "first": start + life.first,
-            "last": start + min(life.last, len(program.steps) - 1),
+            "name": node.name,
+            "op_type": node.op_type,
+            "fate": node.fate,
+            "partitions": ids,
+            "sources": [source.index for source in node.sources],
+            "results": [
+                [str(name), str(type) if isinstance(type, TensorType) else ""]
+                for name, type in node.results.items()
+            ],
         }
-        for owner, life in program.memory.lifetimes.items()
+        for node, ids in zip(nodes, within, strict=True)
     ]

@@ -1,4 +1,4 @@
-"""The report as a table, with repeated partitions on one row."""
+"""The report for a terminal: its findings, and a table with equal partitions on one row."""
 
 from __future__ import annotations
 
@@ -7,75 +7,125 @@ import re
 import shutil
 import textwrap
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from onnx2cudnn._printable import printable
+from onnx2cudnn._report.header import header
+from onnx2cudnn._report.phrases import (
+    Record,
+    counted,
+    format_bytes,
+    ops_of,
+    shapes_of,
+    short_types,
+)
 
 _TIMING = re.compile(r"timed at [\d.]+ us, against [\d.]+ us as one cuDNN plan")
+_ENDING = re.compile(r"; (?=ends here: |split before )")
+_MOST_ITEMS, _MOST_TENSORS = 8, 4
+_NARROWEST_COLUMN = 14
 
 
-def format_bytes(count: float) -> str:
-    for unit in ("B", "kB", "MB"):
-        if count < 1000:
-            return f"{count:.3g} {unit}" if count < 999.5 else f"{count:.0f} {unit}"
-        count /= 1000
-    return f"{count:.2f} GB"
+def as_text(report: Record, title: str) -> str:
+    producer = report["model"]["producer"]
+    about = [("model", [f"{title}, from {producer}" if producer else title]), *header(report)]
+    sections = [
+        _labelled(about),
+        *map(_finding, report["findings"]),
+        *_partitions(report["partitions"], report["precision"]),
+        _labelled(_memory(report)),
+    ]
+    return "\n\n".join(filter(None, map("\n".join, sections)))
 
 
-def as_text(report: Mapping[str, Any]) -> str:
-    partitions = report["partitions"]
+def _labelled(facts: Sequence[tuple[str, Sequence[str]]]) -> Iterator[str]:
+    return _columns(
+        [["" if i else label, line] for label, lines in facts for i, line in enumerate(lines)]
+    )
+
+
+def _finding(finding: Record) -> Iterator[str]:
+    yield finding["title"]
+    items = finding["items"]
+    rows = [[*_which(x["partitions"]), x["cost"], x["node"] or "-", x["text"]] for x in items]
+    yield from _columns(rows[:_MOST_ITEMS], "  ", names=3)
+    if rest := sum(len(item["partitions"]) for item in items[_MOST_ITEMS:]):
+        yield f"  and {rest:,} more, which `--json` and `--html` list"
+    yield from _columns([["->", advice] for advice in finding["advice"]], "  ")
+
+
+def _partitions(partitions: Sequence[Record], precision: str) -> list[list[str]]:
+    """The table, and the notes that its last column refers to."""
     backends = Counter(entry["backend"] for entry in partitions)
     split = ", ".join(f"{count} {backend}" for backend, count in backends.most_common())
-    lines = [
-        f"{len(partitions)} partitions in {report['precision']}{f': {split}' if split else ''}"
-    ]
-    if report["predicted"]:
-        lines.append("Predicted from rules: no GPU was asked.")
-    if buckets := report["buckets"]:
-        ranges = ", ".join("{size} {least}..{most}".format(**bucket) for bucket in buckets)
-        lines.append(printable(f"These programs serve the bucket {ranges}."))
-    pinned = "{size} is pinned by {node}: {reason}."
-    lines += [printable(pinned.format(**pin)) for pin in report["pinned"]]
-    memory = {
-        name.removesuffix("_bytes"): format_bytes(size) for name, size in report["memory"].items()
-    }
-    footer = "weights {weights}; arena {arena} ({unshared} unshared); largest workspace {workspace}"
-    return "\n".join([*lines, "", *_table(partitions), "", footer.format(**memory)])
+    heading = f"{counted(len(partitions), 'partition')} in {precision}"
+    if not partitions:
+        return [[heading]]
+    notes: dict[str, str] = {}
+    groups: dict[tuple[str, ...], list[Record]] = {}
+    for entry in partitions:
+        reason = _TIMING.sub("timed as quicker than one cuDNN plan", entry["reason"])
+        why = (notes.setdefault(x, str(len(notes) + 1)) for x in _ENDING.split(reason))
+        key = entry["backend"], ops_of(entry), _types(entry), shapes_of(entry), ",".join(why)
+        groups.setdefault(key, []).append(entry)
+    rows = [["first", "count", "total us", "backend", "ops", "types", "shapes", "node", "notes"]]
+    for (*cells, numbers), alike in groups.items():
+        time = f"{sum(entry.get('seconds', 0) for entry in alike) * 1e6:.1f}"
+        rows.append(
+            [*_which([x["id"] for x in alike]), time, *cells, alike[0]["node"] or "-", numbers]
+        )
+    if not any("seconds" in entry for entry in partitions):
+        rows = [row[:2] + row[3:] for row in rows]
+    explained = [[number, note] for note, number in notes.items()]
+    table = _columns(rows, "  ", names=rows[0].index("node"))
+    return [[f"{heading}: {split}", *table], ["Notes", *_columns(explained, "  ")]]
 
 
-def _types(entry: Mapping[str, Any]) -> str:
+def _memory(report: Record) -> list[tuple[str, list[str]]]:
+    sizes = {x.removesuffix("_bytes"): format_bytes(n) for x, n in report["memory"].items()}
+    line = "weights {weights}; arena {arena} ({unshared} unshared); largest workspace {workspace}"
+    facts = [("memory", [line.format(**sizes)])]
+    if peak := report["peak"]:
+        held = [x for x in peak["tensors"] if not x["in_place"]]
+        size, count = format_bytes(peak["bytes"]), counted(len(held), "tensor")
+        lines = [f"{size} at #{peak['partition']}, in {count}"]
+        lines += [f"{format_bytes(x['bytes']):>9}  {x['name']}" for x in held[:_MOST_TENSORS]]
+        facts.append(("peak", lines))
+    return facts
+
+
+def _which(ids: Sequence[int]) -> list[str]:
+    return [f"#{ids[0]}", f"{len(ids)}x"]
+
+
+def _types(entry: Record) -> str:
     """As in `u8,i8>f16`."""
     if "dtype" not in entry:
         return "-"
-    text = f"{','.join(dict.fromkeys(entry['input_dtypes']))}>{entry['dtype']}"
-    return re.sub(r"float8_|(?<=f)loat|(?<=u)int|(?<=i)nt", "", text)
+    return short_types(f"{','.join(dict.fromkeys(entry['input_dtypes']))}>{entry['dtype']}")
 
 
-def _table(partitions: Sequence[Mapping[str, Any]]) -> Iterator[str]:
-    groups: dict[tuple[str, str, str, str], list[Mapping[str, Any]]] = {}
-    for entry in partitions:
-        reason = _TIMING.sub("timed as quicker than one cuDNN plan", printable(entry["reason"]))
-        key = entry["backend"], _chain(entry["ops"]), _types(entry), reason
-        groups.setdefault(key, []).append(entry)
-    rows = [["count", "total us", "backend", "ops", "types", "first at", "why"]]
-    for (backend, chain, types, reason), entries in groups.items():
-        first = printable(next(iter(entries[0]["nodes"]), "-"))
-        first = first if len(first) <= 28 else f"...{first[-25:]}"
-        time = f"{sum(entry.get('seconds', 0) for entry in entries) * 1e6:.1f}"
-        rows.append([str(len(entries)), time, backend, chain, types, first, reason])
-    if not any("seconds" in entry for entry in partitions):
-        rows = [[count, *rest] for count, _, *rest in rows]
-    widths = [min(32, max(map(len, column))) for column in zip(*rows, strict=True)][:-1]
-    taken = sum(widths) + 2 * len(widths)
-    widths.append(max(36, shutil.get_terminal_size((140, 0)).columns - taken))
+def _columns(
+    rows: Sequence[Sequence[str]], indent: str = "", names: int | None = None
+) -> Iterator[str]:
+    """Aligns cells, and narrows the widest columns until all fit the terminal.
+
+    Cells wrap, except in the column of `names`, which lose their start.
+    """
+    rows = [[*map(printable, row)] for row in rows]
+    widths = [max(1, *map(len, column)) for column in zip(*rows, strict=True)]
+    room = shutil.get_terminal_size((140, 0)).columns - len(indent) - 2 * (len(widths) - 1)
+    for limit in range(max(room, _NARROWEST_COLUMN), _NARROWEST_COLUMN - 1, -1):
+        if sum(widths := [min(width, limit) for width in widths]) <= room:
+            break
     for row in rows:
-        cells = [textwrap.wrap(cell, width) for cell, width in zip(row, widths, strict=True)]
+        cells = [
+            [_end_of(cell, width)] if column == names else textwrap.wrap(cell, width)
+            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ]
         for line in itertools.zip_longest(*cells, fillvalue=""):
-            yield "  ".join(map(str.ljust, line, widths)).rstrip()
+            yield (indent + "  ".join(map(str.ljust, line, widths))).rstrip()
 
 
-def _chain(names: Sequence[str]) -> str:
-    return (
-        " + ".join(names) if len(names) <= 8 else f"{' + '.join(names[:6])} + {len(names) - 6} more"
-    )
+def _end_of(name: str, width: int) -> str:
+    return name if len(name) <= width else f"...{name[3 - width :]}"

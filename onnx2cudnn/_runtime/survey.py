@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from onnx2cudnn._compile.importer.model import OnnxNode
 from onnx2cudnn._compile.importer.tracer import Signature, Symbolic
 from onnx2cudnn._compile.pipeline import Entry
 from onnx2cudnn._device.driver import OutOfMemory
@@ -20,50 +19,19 @@ from onnx2cudnn._runtime.devices.base import Tensor
 from onnx2cudnn._runtime.engine import Purpose
 from onnx2cudnn._runtime.loops import Datum
 from onnx2cudnn._runtime.variants import Variant
-from onnx2cudnn._specialise.program import Program
 from onnx2cudnn._turns import pause
 
 # Made-up data can keep a loop going for ever, so all such loops share this many repetitions.
 _MOST_REPETITIONS = 64
 
 
-class HostStep(NamedTuple):
-    node: OnnxNode
-    reason: str
-
-
 @dataclass
 class Itinerary:
-    """The programs of a run, and the host's steps between them, each once and in order."""
+    """The segments of a run, each once and in order."""
 
     variants: dict[Entry, Variant] = field(default_factory=dict)
     # Where made-up inputs led nowhere: the last segment that was reached, and what went wrong.
     dead_end: tuple[Variant, Error] | None = None
-
-    @property
-    def parts(self) -> list[Program | HostStep]:
-        parts: dict[Program | HostStep, None] = {}
-        for variant in self.variants.values():
-            assert variant.program
-            parts[variant.program] = None
-            if step := self._host_step_after(variant):
-                parts[step] = None
-        return list(parts)
-
-    def _host_step_after(self, variant: Variant) -> HostStep | None:
-        nodes, segment = variant.entry.block.nodes, variant.segment
-        if segment.end == len(nodes):
-            return None
-        if segment.questions:
-            reason = "the host reads a few numbers, on which a shape or a branch depends"
-        elif not nodes[segment.end].stepwise:
-            return None
-        else:
-            reason = "the host counts the iterations, and launches the body"
-        if self.dead_end and self.dead_end[0] is variant:
-            problem = " ".join(str(self.dead_end[1]).split())
-            reason += f"; the rest is built in a real run, as made-up inputs gave: {problem}"
-        return HostStep(nodes[segment.end], reason)
 
 
 class Tracker(Walker):

@@ -17,7 +17,7 @@ from onnx2cudnn._ir.types import FLOATS, Array
 from onnx2cudnn._runtime.context import Context
 from onnx2cudnn._runtime.devices.base import Tensor
 from onnx2cudnn._runtime.loops import Datum
-from onnx2cudnn._runtime.survey import HostStep, Tracker
+from onnx2cudnn._runtime.survey import Itinerary, Tracker
 from onnx2cudnn._runtime.variants import Variant
 from onnx2cudnn._session import Session, context_of
 from onnx2cudnn._specialise.choice import Step
@@ -49,7 +49,7 @@ class Reading:
 
 @dataclass(frozen=True)
 class Trace:
-    parts: Sequence[Program | HostStep]
+    itinerary: Itinerary
     readings: Sequence[Reading]
     outputs: Mapping[str, Array]
     culprits: Mapping[str, Reading | None]  # by output
@@ -101,7 +101,7 @@ def trace(session: Session, inputs: Mapping[str, Any], is_wrong: Check) -> Trace
         results = walker.run(session._model.main, session._dispatcher.accept(inputs))
     outputs = flattened({info.name: y for info, y in zip(session.outputs, results, strict=True)})
     return Trace(
-        walker.itinerary.parts,
+        walker.itinerary,
         walker.readings,
         {name: np.asarray(_shadowed(y)) for name, y in outputs.items()},
         {name: _shadowed(y).culprit for name, y in outputs.items()},

@@ -14,7 +14,7 @@ from onnx2cudnn._compiled import given_options
 from onnx2cudnn._inputs import flattened
 from onnx2cudnn._ir.types import Array
 from onnx2cudnn._options import Precision
-from onnx2cudnn._report.report import Report, step_id
+from onnx2cudnn._report.partitions import entry_for
 from onnx2cudnn._session import Session
 from onnx2cudnn._verify import remedy, shadow
 from onnx2cudnn._verify.comparison import difference
@@ -85,10 +85,9 @@ def locate(case: Case, trace: shadow.Trace) -> dict[str, Any]:
         return {"kind": "unsteady"}
     if not (culprit := shadow.first([*map(trace.culprits.get, wrong), trace.decision])):
         return {"kind": "elsewhere"}
-    report = Report(trace.parts, case.session._options.precision, case.session.device == "cpu")
     return {
         "kind": culprit.fault,
-        "partition": report.to_dict()["partitions"][step_id(trace.parts, culprit.step)],
+        "partition": entry_for(culprit.step, trace.itinerary, case.session.device == "cpu"),
         "stored_as": str(culprit.value.layout.dtype),
         "exact_peak": culprit.peak,
         "error": _finite(culprit.error),

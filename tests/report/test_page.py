@@ -1,14 +1,12 @@
-"""Opens the report's page in Chromium, from a local file."""
+"""The page in a browser: its drawings, its details and its keys."""
 
 import itertools
 import json
-import shutil
 
 import onnx
 import pytest
 
-import onnx2cudnn
-from tests import inspection
+from tests.report.support import blocks, overlap, rectangles, report_on, timed_report
 from tests.support import DIGITS, invoke, parse
 
 # Points along the drawn edges that lie inside a box.
@@ -21,70 +19,20 @@ EDGES_THROUGH_BOXES = """() => {
 }"""
 
 
-@pytest.fixture(scope="module")
-def browser():
-    api = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("needs Chromium")
-    with api.sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    """Any error, dialog, refused resource or request for another file fails the test."""
-    page, path = browser.new_page(offline=True), tmp_path / "report.html"
-    troubles, requests = [], []
-    for event in ("pageerror", "console", "dialog"):
-        page.on(event, lambda trouble: troubles.append(str(trouble)))
-    page.on("request", lambda request: requests.append(request.url))
-
-    def open_page(report, *title):
-        path.write_text(report.to_html(*title), "utf-8")
-        page.goto(path.as_uri())
-        return page
-
-    yield open_page
-    page.close()
-    assert (troubles, set(requests)) == ([], {path.as_uri()})
-
-
-def report_on(model, device="cpu", shapes=None, **options):
-    with onnx2cudnn.Session(model, device=device, tune="off", **options) as session:
-        return session.report(shapes)
-
-
-def blocks(count):
-    """Four nodes and four partitions a block, with a branch and an edge that skips it."""
-    layers = (
-        f"""a{i} = MatMul(h{i}, w) b{i} = Softmax(h{i}) c{i} = Concat<axis=1>(a{i}, b{i}, h{i})
-        h{i + 1} = MatMul(c{i}, v)"""
-        for i in range(count)
-    )
-    return parse(
-        "float[4,8] h0", " ".join(layers), f"h{count}", weights="float[8,8] w, float[24,8] v"
-    )
-
-
 def box(page, number):
     return page.locator(f'.box[data-id="{number}"] .body')
 
 
-def rectangles(page, selector):
-    return page.eval_on_selector_all(
-        selector, "all => all.map((e) => e.getBoundingClientRect().toJSON())"
-    )
-
-
-def overlap(a, b):
-    across = min(a["right"], b["right"]) - max(a["left"], b["left"])
-    return across > 0.01 and min(a["bottom"], b["bottom"]) - max(a["top"], b["top"]) > 0.01
+def stands_for(page):
+    return page.locator("#details .names li > :first-child").all_inner_texts()
 
 
 def test_every_partition_is_drawn_and_described(show, device):
     report = report_on(DIGITS, device, precision="fp16")
     page, entries = show(report, "digits"), report.to_dict()["partitions"]
     assert page.inner_text("h1") == "digits"
+    assert "image: f32[1,1,8,8]" in page.inner_text("header")
+    assert "precision fp16, tune off" in page.inner_text("header")
     assert ("no GPU was asked" in page.inner_text("header")) == (device == "cpu")
     assert page.locator("#summary dd").first.inner_text() == str(len(entries))
     colours = set()
@@ -92,7 +40,9 @@ def test_every_partition_is_drawn_and_described(show, device):
         box(page, entry["id"]).click(position={"x": 4, "y": 4})
         details = page.inner_text("#details")
         assert entry["reason"] in details and entry.get("engine", "") in details
-        assert page.locator("#details li").all_inner_texts() == entry["nodes"]
+        assert stands_for(page) == entry["nodes"]
+        assert page.text_content(".box.selected .number") == str(entry["id"])
+        assert page.inner_text("#list [aria-selected] .number") == str(entry["id"])
         colours.add(
             (entry["backend"], box(page, entry["id"]).evaluate("e => getComputedStyle(e).fill"))
         )
@@ -103,10 +53,10 @@ def test_a_partition_links_to_what_it_reads_and_what_reads_it(show):
     page = show(report_on(blocks(2)))
     page.fill("#search", "concat_6")
     page.press("#search", "Enter")
-    links = page.locator("#details button")
+    links = page.locator("dt:text('Read') + dd button")
     assert links.all_inner_texts() == ["3 matmul", "4 matmul", "5 softmax", "7 matmul"]
     links.last.click()
-    assert page.locator("#details li").all_inner_texts() == ["MatMul_7"]
+    assert stands_for(page) == ["MatMul_7"]
 
 
 def test_boxes_lie_apart_and_edges_go_around_them(show):
@@ -152,6 +102,55 @@ def test_the_arena_shows_buffers_apart_and_is_full_at_its_peak(show):
     assert page.inner_text("#arena-note") == f"{3 * 128 + 384} B in use at partition 2"
 
 
+def test_the_peak_is_marked_and_lists_its_tensors(show):
+    page = show(report_on(blocks(1)))
+    assert page.inner_text("#peak") == "Peak: 768 B at partition 2"
+    (plot,), (mark,) = rectangles(page, "#arena"), rectangles(page, ".peak")
+    assert mark["left"] == pytest.approx(plot["left"] + plot["width"] * 2.5 / 4, abs=2)
+    page.click("#peak")
+    assert page.inner_text("#details h2") == "Memory peak: 768 B"
+    rows = [text.split()[:3] for text in page.locator(".tensors tr").all_inner_texts()]
+    assert rows == [["384", "B", "c0"], *(["128", "B", name] for name in ("h0", "a0", "b0"))]
+
+
+def test_every_part_is_a_few_keys_away(show):
+    page, stops = show(report_on(blocks(60))), []
+    for _ in range(8):
+        page.keyboard.press("Tab")
+        stops.append(
+            page.evaluate("() => document.activeElement.id || document.activeElement.tagName")
+        )
+    assert stops == ["graph", "peak", "arena", "search", "overview", "list", "details", "BUTTON"]
+
+    def after(*keys):
+        for key in keys:
+            page.keyboard.press(key)
+        return page.locator("#details h2").first.inner_text()
+
+    assert after("Enter").startswith("Partition ")  # a finding's link
+    assert after("Shift+Tab", "End", "ArrowUp") == "Partition 238: concat"
+    assert after("Tab", "Tab", "Enter") == "Memory: 768 B"
+    assert after(*["Shift+Tab"] * 4, "Home", "ArrowRight", "ArrowRight") == "Memory peak: 768 B"
+    assert after("Escape").startswith("Where the work is")
+
+
+@pytest.mark.parametrize(("width", "height"), [(700, 800), (390, 760), (1280, 600)])
+def test_the_details_are_in_view_beside_what_was_chosen(show, width, height):
+    page = show(report_on(blocks(3)), size={"width": width, "height": height})
+    for chosen, number in [(box(page, 5), 5), (page.locator("#list li").last, 11)]:
+        chosen.click()
+        assert page.inner_text("#details h2").startswith(f"Partition {number}:")
+        for part in rectangles(page, "#graph, #arena, #list, #details"):
+            assert 0 <= part["top"] < part["bottom"] <= height and part["right"] <= width
+        assert rectangles(page, "#details")[0]["height"] > 200
+
+
+def test_a_box_keeps_its_number_when_the_graph_is_small(show):
+    page = show(report_on(blocks(20)))
+    label = page.locator('.box[data-id="41"] text:visible')
+    assert label.text_content() == "41 softmax" and label.bounding_box()["height"] > 7
+
+
 def test_one_node_of_2000_can_be_found(show):
     page = show(report_on(blocks(500)))
     (frame,), boxes = rectangles(page, "#graph"), rectangles(page, ".body")
@@ -162,8 +161,8 @@ def test_one_node_of_2000_can_be_found(show):
     assert page.locator(".box:not(.dimmed)").count() == page.locator("#list li").count() == 3
     for key, name in [("Enter", "177"), ("Shift+Enter", "1777"), ("Shift+Enter", "1773")]:
         page.keyboard.press(key)
-        assert page.locator("#details li").all_inner_texts() == [f"Softmax_{name}"]
-        label = rectangles(page, ".box.selected text")[0]
+        assert stands_for(page) == [f"Softmax_{name}"]
+        label = rectangles(page, ".box.selected .ops")[0]
         assert overlap(frame, label) and label["height"] > 10
 
 
@@ -180,27 +179,40 @@ def test_names_stay_text(show):
     page = show(report_on(model), "</title><b>bold")
     assert page.inner_text("h1") == "</title><b>bold"
     for number, name in enumerate([*names, r"a\nb\u202ec"]):
-        page.locator("#list button").nth(number).click()
-        assert page.locator("#details li").all_inner_texts() == [name]
+        page.locator("#list li").nth(number).click()
+        assert stands_for(page) == [name]
+    for name in names:
+        page.fill("#search", name)
+        assert stands_for(page) == [name]
+    page.click("#overview")
     assert page.locator("img, b").count() == 0
 
 
 def test_times_are_shown_slowest_first(show):
-    with onnx2cudnn.Session(blocks(1), device="cpu") as session:
-        session.prepare()
-        parts, steps = inspection.programs(session), inspection.steps(session)
-    measured = {
-        step: {"seconds": us * 1e-6, "flops": 8e6, "bytes": 2e6, "floor_seconds": 1e-6}
-        for step, us in zip(steps, (2, 1, 4, 3), strict=True)
-    }
-    report = onnx2cudnn.Report(parts, "tf32", False, measured)
-    assert "total us" in str(report) and " 4.0 " in str(report)
-    page = show(report)
+    page = show(timed_report(blocks(1), [2, 1, 4, 3]))
+    assert (
+        page.locator("#details h2").first.inner_text()
+        == "Where the time goes: 10 us, for a floor of 4 us"
+    )
     assert "10 \u00b5s" in page.inner_text("#summary")
     assert page.locator("#list .number").all_inner_texts() == ["2", "3", "0", "1"]
-    page.locator("#list button").first.click()
+    page.locator("#list li").first.click()
     assert "4 \u00b5s, 40.0% of all" in page.inner_text("#details")
-    assert "2 TFLOP/s, 500 GB/s" in page.inner_text("#details")
+    assert "2000 TFLOP/s, 500 GB/s" in page.inner_text("#details")
+
+
+@pytest.mark.gpu
+def test_the_page_of_a_profile_from_a_gpu(show):
+    report = report_on(DIGITS, "cuda", profile=True, precision="fp16")
+    page, entries = show(report), report.to_dict()["partitions"]
+    slowest = max(entries, key=lambda entry: entry["seconds"])
+    assert page.inner_text("#details").startswith("Where the time goes")
+    page.locator("#list li").first.click()
+    details = page.inner_text("#details")
+    assert details.startswith(f"Partition {slowest['id']}:")
+    assert "Floor" in details and slowest["engine"] in details
+    page.click("#peak")
+    assert report.to_dict()["peak"]["tensors"][0]["name"] in page.inner_text("#details")
 
 
 def test_the_host_stands_between_segments(show):
@@ -208,8 +220,9 @@ def test_the_host_stands_between_segments(show):
     report = report_on(parse("float[4,8] x", body))
     page = show(report)
     host = next(p["id"] for p in report.to_dict()["partitions"] if p["backend"] == "host")
-    page.locator("#list button").nth(host).click()
+    page.locator("#list li").nth(host).click()
     linked = [int(text.split()[0]) for text in page.locator("#details button").all_inner_texts()]
+    assert "depends on data" in page.inner_text("#details")
     assert min(linked) < host < max(linked)
 
 
@@ -242,7 +255,8 @@ def test_the_command_profiles_only_on_a_gpu(device, tmp_path):
 def test_the_command_writes_the_page(tmp_path):
     flags = "--device", "cpu", "--tune", "off", "--html"
     assert invoke("report", DIGITS, *flags, tmp_path / "a.html").stdout == ""
-    assert (tmp_path / "a.html").read_text() == report_on(DIGITS).to_html("digits.onnx")
+    assert (tmp_path / "a.html").read_text() == report_on(DIGITS).to_html()
+    assert '"title":"digits.onnx"' in (tmp_path / "a.html").read_text()
     assert json.loads(invoke("report", DIGITS, "--json", *flags, tmp_path / "b.html").stdout)
     assert "cannot write" in invoke("report", DIGITS, *flags, tmp_path / "absent" / "a.html").stderr
     onnx.save(blocks(1), model := tmp_path / "m.onnx")

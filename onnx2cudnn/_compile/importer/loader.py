@@ -205,9 +205,9 @@ class _Loader:
         outputs = tuple(self.describe(x, "output") for x in graph.output)
         inputs, names = tuple(x.name for x in graph.input), tuple(x.name for x in outputs)
         kept = ((i, node) for i, node in enumerate(graph.node) if notes.isdisjoint(node.output))
-        nodes = self._nodes(kept, context, inputs, constants)
+        nodes, named = self._nodes(kept, context, inputs, constants)
         declared = tuple(self.describe(x, "input") for x in graph.input)
-        return Block(inputs, names, nodes, constants, outputs, declared)
+        return Block(inputs, names, nodes, constants, outputs, declared, constant_nodes=named)
 
     def _subgraph(self, graph: onnx.GraphProto, context: _Context) -> Block:
         """IR version 3 lists initializers as inputs, here too, where nothing can feed them."""
@@ -224,8 +224,8 @@ class _Loader:
         context: _Context,
         inputs: Collection[str],
         constants: dict[str, Constant],
-    ) -> tuple[OnnxNode, ...]:
-        """The nodes that compute, in order. The others are added to `constants`."""
+    ) -> tuple[tuple[OnnxNode, ...], dict[str, str]]:
+        """The nodes that compute, in order, and the names of the others, which join `constants`."""
         nodes = []
         for index, proto in protos:
             name = f"{context.prefix}{proto.name or f'{proto.op_type}_{index}'}"
@@ -245,7 +245,8 @@ class _Loader:
                 require(name not in inputs, f"'{name}' is defined twice")
                 constants[name] = constant
         computed = [node for node in nodes if node.op_type != "Constant"]
-        return tuple(_in_dependency_order(computed, {*inputs, *constants}))
+        named = {y: node.name for node in nodes if node.op_type == "Constant" for y in node.outputs}
+        return tuple(_in_dependency_order(computed, {*inputs, *constants})), named
 
     def _node(self, proto: onnx.NodeProto, name: str, context: _Context) -> OnnxNode:
         domain, inputs = _domain(proto.domain), list(proto.input)
@@ -309,8 +310,9 @@ class _Loader:
         opsets = {**context.opsets, **_opsets(function.opset_import)}
         inner = context.inside(caller, opsets=opsets, arguments={**arguments, **attributes})
         constants: dict[str, Constant] = {}
-        nodes = self._nodes(enumerate(function.node), inner, function.input, constants)
-        return Block(tuple(function.input), tuple(function.output), nodes, constants)
+        inputs, outputs = tuple(function.input), tuple(function.output)
+        nodes, named = self._nodes(enumerate(function.node), inner, inputs, constants)
+        return Block(inputs, outputs, nodes, constants, constant_nodes=named)
 
     def _definer(
         self,

@@ -114,6 +114,8 @@ class Block:
     needs: dict[str, Need] = field(default_factory=dict)  # by name; see `mark_needs`
     # The names that may stand for a state's cache as it is stored, and the input that each feeds.
     caches: Mapping[str, str] = field(default_factory=dict)
+    # For the report: the name of the Constant node behind each of `constants` that has one.
+    constant_nodes: Mapping[str, str] = field(default_factory=dict)
     pruned_from: Block | None = None
 
     @property

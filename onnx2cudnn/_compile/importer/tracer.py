@@ -209,7 +209,7 @@ class Tracer(Builder):
         self.scope, self._block = inner, block
         try:
             for node in block.nodes:
-                self._lower(node, outer[2])
+                self.lower_node(node, outer[2])
             return tuple(map(self._lookup, block.outputs))
         finally:
             self.scope, self._block, self.lineage = outer
@@ -225,7 +225,7 @@ class Tracer(Builder):
             if self._symbols:
                 self._symbols.position = end
             try:
-                self._lower(block.nodes[end], ())
+                self.lower_node(block.nodes[end], ())
             except _NeedsData as needed:
                 questions = needed.questions
                 break
@@ -318,7 +318,7 @@ class Tracer(Builder):
         assert self._block
         return self._block.constants.get(name)
 
-    def _lower(self, node: OnnxNode, callers: Lineage) -> None:
+    def lower_node(self, node: OnnxNode, callers: Lineage) -> None:
         pause()
         self.lineage, self._node = (*callers, node.name), node
         items = [*map(self._lookup, node.inputs)]

@@ -1,45 +1,51 @@
 // Draws each buffer as a rectangle: its lifetime across, and its place in the arena upwards.
 
-function drawArena({ partitions, buffers, memory }, onSelect) {
+const ARENA_HEIGHT = 1000;
+
+function drawBuffer({ name, role, offset, bytes, first, last }) {
+  const height = (size) => (ARENA_HEIGHT * size) / (memory.arena_bytes || 1);
+  const attributes = {
+    class: `buffer ${role === "result" ? partitions[first].backend : role}`,
+    x: first,
+    width: last - first + 1,
+    y: ARENA_HEIGHT - height(offset + bytes),
+    height: height(bytes),
+  };
+  return svg("rect", attributes, svg("title", {}, `${name}: ${formatBytes(bytes)}, from partition ${first} to ${last}`));
+}
+
+function drawArena(onSelect) {
   const plot = byId("arena");
   const count = partitions.length;
-  const height = (bytes) => (1000 * bytes) / memory.arena_bytes;
-  plot.setAttribute("viewBox", `0 0 ${count || 1} 1000`);
+  const cursor = svg("rect", { class: "cursor", height: ARENA_HEIGHT });
+  const peakMark = peak ? svg("path", { class: "peak", d: `M${peak.partition + 0.5} 0V${ARENA_HEIGHT}` }) : [];
+  const attributes = { viewBox: `0 0 ${count || 1} ${ARENA_HEIGHT}`, "aria-valuemax": Math.max(count - 1, 0) };
+  filled(plot, attributes, [buffers.map(drawBuffer), cursor, peakMark]);
   plot.classList.toggle("sparse", count <= 250);
-  for (const { role, offset, bytes, first, last } of buffers) {
-    const attributes = {
-      class: `buffer ${role === "result" ? partitions[first].backend : role}`,
-      x: first,
-      width: last - first + 1,
-      y: 1000 - height(offset + bytes),
-      height: height(bytes),
-    };
-    const title = `${role}, ${formatBytes(bytes)}, alive from partition ${first} to ${last}`;
-    plot.append(svg("rect", attributes, svg("title", {}, title)));
-  }
-  const cursor = svg("rect", { class: "cursor", height: 1000 });
-  plot.append(cursor);
 
   const labels = (id, ...texts) => filled(byId(id), {}, texts.map((text) => html("span", {}, text)));
   labels("arena-scale", formatBytes(memory.arena_bytes), "0");
   if (count) labels("arena-steps", "0", "partitions, in the order that they run", String(count - 1));
 
+  const choose = (id) => onSelect({ memory: id });
+  byId("peak").hidden = !peak;
+  if (peak) byId("peak").textContent = `Peak: ${formatBytes(peak.bytes)} at partition ${peak.partition}`;
+  byId("peak").onclick = () => choose(peak.partition);
   plot.onclick = (event) => {
     const { left, width } = plot.getBoundingClientRect();
     const id = Math.floor(((event.clientX - left) / width) * count);
-    if (id in partitions) onSelect(id);
+    if (id in partitions) choose(id);
   };
+  let marked;
+  onKeys(plot, stepping("ArrowLeft", "ArrowRight", () => marked ?? -1, () => count - 1, choose));
 
   return {
     mark(id) {
-      filled(cursor, { x: id ?? 0, width: id === null ? 0 : 1 }, []);
-      const alive = buffers.filter(({ first, last }) => first <= id && id <= last);
-      // A result that is written over an operand shares its offset.
-      const sizes = new Map(alive.map(({ offset, bytes }) => [offset, bytes]));
-      byId("arena-note").textContent =
-        id === null
-          ? "Results have their backend's colour; inputs and workspaces are grey"
-          : `${formatBytes(sum([...sizes.values()]))} in use at partition ${id}`;
+      marked = id;
+      const note = id === undefined ? "" : `${formatBytes(report.in_use[id])} in use at partition ${id}`;
+      filled(cursor, { x: id ?? 0, width: id === undefined ? 0 : 1 }, []);
+      filled(plot, { "aria-valuenow": id ?? 0, "aria-valuetext": note }, []);
+      byId("arena-note").textContent = note || "Results have their backend's colour; inputs and workspaces are grey";
     },
   };
 }

@@ -4,7 +4,7 @@ const byId = (id) => document.getElementById(id);
 
 function filled(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  for (const child of children.flat()) element.append(child);
+  for (const child of children.flat(Infinity)) element.append(child);
   return element;
 }
 
@@ -16,6 +16,24 @@ function svg(tag, attributes = {}, ...children) {
   return filled(document.createElementNS(byId("graph").namespaceURI, tag), attributes, children);
 }
 
+function onKeys(element, actions) {
+  element.addEventListener("keydown", (event) => {
+    if (!Object.hasOwn(actions, event.key) || event.ctrlKey || event.metaKey || event.altKey) return;
+    event.preventDefault();
+    actions[event.key](event);
+  });
+}
+
+// The keys that walk through the positions from 0 to `last()`.
+function stepping(back, forth, current, last, moveTo) {
+  const by = (distance) => () => last() >= 0 && moveTo(Math.min(Math.max(current() + distance, 0), last()));
+  return { [back]: by(-1), [forth]: by(1), PageUp: by(-10), PageDown: by(10), Home: by(-Infinity), End: by(Infinity) };
+}
+
+const dot = (kind) => html("span", { class: `dot ${kind}` });
+const faint = (text) => html("span", { class: "faint" }, text);
+const fact = (name, ...content) => [html("dt", {}, name), html("dd", {}, ...content)];
+
 function inUnits(amount, units) {
   let step = 0;
   for (; amount >= 999.5 && step < units.length - 1; step++) amount /= 1000;
@@ -24,6 +42,7 @@ function inUnits(amount, units) {
 
 const formatBytes = (count) => inUnits(count, ["B", "kB", "MB", "GB", "TB"]);
 const formatSeconds = (seconds) => inUnits(seconds * 1e6, ["\u00b5s", "ms", "s"]);
+const formatFlops = (count) => inUnits(count, ["FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP"]);
 const formatCount = (count) => count.toLocaleString("en");
 const formatShare = (part, whole) => `${(whole ? (100 * part) / whole : 0).toFixed(1)}%`;
 const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);

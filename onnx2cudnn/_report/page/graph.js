@@ -1,28 +1,31 @@
 // Draws the partitions, with pan and zoom.
 
 const MARGIN = 16;
-const LEGIBLE_SCALE = 0.33;
+// The least scale at which a box shows all its text, its number and kind, its number, or nothing.
+const DETAIL = { near: 0.55, far: 0.28, distant: 0.14, blank: 0 };
 const DRAG_THRESHOLD = 4;
 
-function drawBox(partition, { x, y }, slowest) {
-  const { id, backend, ops, nodes, seconds } = partition;
+function drawBox({ id, backend, ops, node, seconds }, { x, y }, slowest) {
   const time = seconds === undefined ? "" : `${formatSeconds(seconds)} `;
   const share = ((BOX.width - 20) * seconds) / slowest;
+  const left = 16 + 8 * String(id).length;
   return svg(
     "g",
     { class: `box ${backend}`, "data-id": id, transform: `translate(${x - BOX.width / 2} ${y})` },
     svg("title", {}, `${id}: ${ops.join(" + ")} on ${backend}`),
     svg("rect", { class: "body", width: BOX.width, height: BOX.height, rx: 7 }),
     share > 0 ? svg("rect", { class: "share", x: 10, y: BOX.height - 6, width: share, height: 3 }) : [],
-    svg("text", { x: 10, y: 18 }, chain(ops, 24)),
-    svg("text", { x: 10, y: 33 }, time + shortName(nodes[0] ?? "", 26 - time.length)),
+    svg("text", { class: "brief", x: 10, y: 32 }, labelOf(id).slice(0, 13)),
+    svg("text", { class: "number", x: 10, y: 18 }, String(id)),
+    svg("text", { class: "ops", x: left + 4, y: 18 }, chain(ops, 25 - String(id).length)),
+    svg("text", { class: "name", x: 10, y: 33 }, time + shortName(node ?? "", 30 - time.length)),
   );
 }
 
 // Edges overlap along lanes, so each stretch is drawn once.
 const pathOf = (edges) => [...new Set(edges.flat())].join("");
 
-function drawGraph({ partitions, reads }, readers, onSelect) {
+function drawGraph(onSelect) {
   const frame = byId("graph");
   const size = () => frame.getBoundingClientRect();
   const { width, height, places, route } = layOut(reads, readers, size());
@@ -42,12 +45,13 @@ function drawGraph({ partitions, reads }, readers, onSelect) {
     view.x += right;
     view.y += down;
     scene.setAttribute("transform", `translate(${view.x} ${view.y}) scale(${view.scale})`);
-    const far = scene.classList.toggle("far", view.scale < LEGIBLE_SCALE);
+    const detail = Object.keys(DETAIL).find((name) => view.scale >= DETAIL[name]) ?? "blank";
+    scene.setAttribute("class", detail);
     // Zooming lays all text out again, so only the boxes in or near the window have any.
     const near = (at, length) => at > -length / 2 && at < length * 1.5;
     places.forEach(({ x, y }, id) => {
       const inSight = near(x * view.scale + view.x, bounds.width) && near(y * view.scale + view.y, bounds.height);
-      boxes[id].classList.toggle("bare", far || !inSight);
+      boxes[id].classList.toggle("bare", detail === "blank" || !inSight);
     });
   }
 
@@ -98,32 +102,36 @@ function drawGraph({ partitions, reads }, readers, onSelect) {
   frame.onpointercancel = (event) => pointers.delete(event.pointerId);
   frame.onpointerup = (event) => {
     if (pointers.delete(event.pointerId) && travelled < DRAG_THRESHOLD) {
-      onSelect(pressed && Number(pressed.dataset.id));
+      onSelect(pressed ? { partition: Number(pressed.dataset.id) } : OVERVIEW);
     }
   };
 
-  const keys = {
+  byId("zoom-in").onclick = () => zoom(1.5);
+  byId("zoom-out").onclick = () => zoom(1 / 1.5);
+  byId("fit").onclick = fit;
+  onKeys(frame, {
     ArrowLeft: () => pan(80, 0),
     ArrowRight: () => pan(-80, 0),
     ArrowUp: () => pan(0, 80),
     ArrowDown: () => pan(0, -80),
-    "+": (byId("zoom-in").onclick = () => zoom(1.5)),
-    "-": (byId("zoom-out").onclick = () => zoom(1 / 1.5)),
-    0: (byId("fit").onclick = fit),
-  };
-  frame.onkeydown = (event) => {
-    if (!keys[event.key] || event.ctrlKey || event.metaKey || event.altKey) return;
-    event.preventDefault();
-    keys[event.key]();
-  };
+    "+": byId("zoom-in").onclick,
+    "-": byId("zoom-out").onclick,
+    0: fit,
+  });
   fit();
   frame.append(scene);
 
   return {
-    boxes,
     reveal: (id) => centre(places[id].x, places[id].y + BOX.height / 2, Math.max(view.scale, 0.9)),
+    // Dims all other boxes, or none if `ids` is null.
+    emphasise(ids) {
+      const kept = new Set(ids);
+      boxes.forEach((box, id) => box.classList.toggle("dimmed", ids !== null && !kept.has(id)));
+    },
     mark(id) {
-      const edges = id === null ? [] : [...edgesInto(id), ...readers[id].map((r) => route(id, r))];
+      scene.querySelector(".box.selected")?.classList.remove("selected");
+      boxes[id]?.classList.add("selected");
+      const edges = id === undefined ? [] : [...edgesInto(id), ...readers[id].map((r) => route(id, r))];
       selectedEdges.setAttribute("d", pathOf(edges));
     },
   };

@@ -1,7 +1,7 @@
 // Puts partitions in rows, and wraps the rows into columns as a newspaper does, so that a deep
 // model fills the window. An edge that skips rows runs in a lane beside them.
 
-const BOX = { width: 188, height: 44, gap: 16 };
+const BOX = { width: 212, height: 44, gap: 16 };
 const ROW_GAP = 24;
 const ROW_PITCH = BOX.height + ROW_GAP;
 const LANE_GAP = 10;

@@ -1,0 +1,46 @@
+"""The lines that say what a report is about, for the text and the page alike."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from onnx2cudnn._report.phrases import Record, short_types, some
+
+
+def header(report: Record) -> Iterator[tuple[str, list[str]]]:
+    """Each label, and the lines beside it."""
+    yield "inputs", _tensors(report["model"]["inputs"])
+    yield "outputs", _tensors(report["model"]["outputs"])
+    options = (
+        f"{name} {some(value, 3) if isinstance(value, list) else value}"
+        for name, value in report["options"].items()
+        if value
+    )
+    yield "options", [", ".join(options)]
+    gpu = report["gpu"]
+    yield "gpu", [f"{gpu}, predicted from rules: no GPU was asked" if report["predicted"] else gpu]
+    if buckets := report["buckets"]:
+        yield "bucket", [", ".join("{size} {least}..{most}".format(**x) for x in buckets)]
+    if pins := report["pinned"]:
+        yield "pinned", ["{size} is pinned by {node}: {reason}".format(**pin) for pin in pins]
+
+
+def _tensors(tensors: Sequence[Record]) -> list[str]:
+    """Those of one type share a line, as a decoder has dozens."""
+    names: dict[str, list[str]] = {}
+    for tensor in tensors:
+        names.setdefault(_type(tensor), []).append(tensor["name"])
+    return [f"{some(alike, 3)}: {type}" for type, alike in names.items()] or ["none"]
+
+
+def _type(tensor: Record) -> str:
+    shape = tensor["declared_shape"] if tensor["shape"] is None else tensor["shape"]
+    sizes = "..." if shape is None else ",".join(map(_size, shape))
+    text = f"{short_types(tensor['dtype'] or '')}[{sizes}]"
+    return f"sequence of {text}" if tensor["kind"] == "sequence" else text
+
+
+def _size(size: int | str | list[int] | None) -> str:
+    if isinstance(size, list):
+        return "..".join(map(str, size))
+    return "?" if size is None else str(size)
