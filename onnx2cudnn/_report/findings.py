@@ -185,6 +185,6 @@ def _host(steps: Group) -> dict[str, Any]:
     ]
     advice = (
         "At a round trip the host waits for the GPU, which then idles. "
-        "Export such numbers as constants, or derive them from shapes."
+        "Where the model allows, export such numbers as constants or derive them from shapes."
     )
     return _finding("host", title, items, [advice] if waiting else [])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from onnx2cudnn._compile.importer.model import OnnxNode
@@ -16,10 +17,10 @@ _BRANCHES = "then_branch", "else_branch"
 def host_entry(step: HostStep, nodes: ModelNodes) -> dict[str, Any]:
     path = step.question.path
     node = path[-1]
-    reason, waits = _answering(step, nodes) if step.after.question else _driving(node)
+    reason, waits = _answering(step, nodes) if step.after.question else _driving(node, nodes)
     branches = _BRANCHES if node.op_type == "If" else ()
     if len(taken := [x for x in branches if node.attributes.get(x) in nodes.entered]) == 1:
-        reason += f"; made-up inputs chose {taken[0]}, and the other is not shown"
+        reason += f"; on made-up inputs it took {taken[0]}, and the other is not shown"
     if step.dead_end:
         problem = " ".join(str(step.dead_end).split())
         reason += f"; the rest is built in a real run, as made-up inputs gave: {problem}"
@@ -50,13 +51,18 @@ def _answering(step: HostStep, nodes: ModelNodes) -> tuple[str, bool]:
     return f"the host reads {'the input ' if is_fed else ''}{names} {purpose}", not is_fed
 
 
-def _driving(node: OnnxNode) -> tuple[str, bool]:
+def _driving(node: OnnxNode, nodes: ModelNodes) -> tuple[str, bool]:
+    def are_computed(names: Sequence[str]) -> bool:
+        return any(writer.fate not in ("constant", "input") for writer in nodes.writers_of(names))
+
     if node.op_type == "If":
-        return "the host chooses the branch, as one holds a loop or a random op", True
+        reason = "the host chooses the branch, as one holds a loop or a random op"
+        return reason, are_computed(node.inputs)
     if node.op_type not in ("Loop", "Scan") and not node.definition:
         return "the host runs its body apart, as that holds a loop or a random op", False
-    reason = "the host launches its body for each iteration, and the body is listed once"
-    return reason, node.op_type == "Loop" and _tests_a_condition(node)
+    reason = "the host launches its body for each iteration, and the report counts it once"
+    waits = node.op_type == "Loop" and (are_computed(node.inputs[:2]) or _tests_a_condition(node))
+    return reason, waits
 
 
 def _tests_a_condition(loop: OnnxNode) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -49,11 +50,14 @@ def entry_for(step: Step, itinerary: Itinerary, predicted: bool) -> dict[str, An
 
 def _entry(step: Step, stretch: Stretch, predicted: bool) -> dict[str, Any]:
     partition, sizes = step.partition, stretch.variant.sizes
-    result, operands = partition.outputs[-1], _main_operands(partition)
+    result = max(reversed(partition.outputs), key=lambda y: math.prod(stretch.shape(y)))
+    operands = _main_operands(partition)
     names = list(dict.fromkeys(name for node in partition.nodes for name in node.origins))
     leading = partition.anchor or next((x for x in partition.nodes if x.origins), None)
     cause = cause_of_copy(partition, stretch)
     known_by = cause.node if cause else leading and stretch.origin(leading)
+    if is_nameless := not (known_by or names):  # as the passes made it, such as attention's mask
+        known_by = stretch.first_user(result)
     exact = partition.with_sizes(sizes.of) if sizes else partition
     is_norm = leading and partition.kind == leading.op.name == "layernorm"
     entry: dict[str, Any] = {
@@ -70,10 +74,11 @@ def _entry(step: Step, stretch: Stretch, predicted: bool) -> dict[str, Any]:
         "shape": list(stretch.shape(result)),
         "flops": count_flops(exact),
         "bytes": count_bytes(exact),
+        "helper": cause.helper if cause else is_nameless,
         "declined": dict(step.declined),
     }
     if cause:
-        entry |= {"why_copied": cause.reason, "helper": cause.helper}
+        entry["why_copied"] = cause.reason
     if why := partition.why_not_attention:
         entry["why_not_attention"] = re.sub("^that ", "fused attention ", why)
     if why := _why_wider(partition):

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from onnx2cudnn._compile.importer.tracer import Draw, Incoming
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.graph import Node, Value
-from onnx2cudnn._ir.types import Shape
+from onnx2cudnn._ir.types import Shape, TensorType
 from onnx2cudnn._report.nodes import ModelNode, ModelNodes
 from onnx2cudnn._report.phrases import some
 from onnx2cudnn._runtime.variants import Variant
@@ -39,6 +39,15 @@ class Stretch:
         primitive = "softmax" if isinstance(node.op, ops.Attention) else node.op.name
         return next((x for x in origins if primitive in x.primitives), next(iter(origins), None))
 
+    def first_user(self, y: Value) -> ModelNode | None:
+        """The nearest node of the model that `y` is computed for."""
+        while reads := self.reads_of(y):
+            reader, _ = reads[0]
+            if origin := self.origin(reader):
+                return origin
+            y = reader.output
+        return None
+
     def reads_of(self, y: Value) -> Sequence[tuple[Node, Value]]:
         """Each node that reads `y`, and the view of it that the node reads."""
         return self._reads.get(y, ())
@@ -55,14 +64,15 @@ class Stretch:
 
     def name_of(self, y: Value) -> str:
         """As the model names a stored value or, where it does not, whose that value is."""
-        if y in self._names_at_ends:
-            return self._names_at_ends[y]
+        if y in self._names_at_ends or y not in self._originals:
+            return self._names_at_ends.get(y) or self._inner_name(y)
+        original = self._originals[y]
+        is_stored = original in self.program.memory.lifetimes or not original.node
+        return f"copy of {self.name_of(original)}" if is_stored else self.name_of(original)
+
+    def _inner_name(self, y: Value) -> str:
         if not y.node:
             return "a weight" if isinstance(y, Weight) else "sizes"
-        if isinstance(y.op, ops.Copy):
-            source = y.source.root
-            is_stored = source in self.program.memory.lifetimes or not source.node
-            return f"copy of {self.name_of(source)}" if is_stored else self.name_of(source)
         if not (origins := self.origins(y.node)):
             return f"temporary {y.node.op.name}"
         last = origins[-1]
@@ -71,15 +81,29 @@ class Stretch:
         # Merged nodes, such as attention's three projections, share one buffer.
         inner = {source for node in origins for source in node.sources}
         merged = [x for x in origins if x.op_type == last.op_type and x not in inner] or [last]
-        return some([_result_like(y, node) for node in merged if node.results], 1)
+        type = TensorType(y.dtype, self.shape(y))
+        return some([_result_like(type, node) for node in merged if node.results], 1)
+
+    def _nodes(self) -> Iterator[Node]:
+        return (node for step in self.program.steps for node in step.partition.nodes)
 
     @cached_property
     def _reads(self) -> dict[Value, list[tuple[Node, Value]]]:
         reads = defaultdict(list)
-        for node in (node for step in self.program.steps for node in step.partition.nodes):
+        for node in self._nodes():
             for x in node.inputs:
                 reads[x.root].append((node, x))
         return reads
+
+    @cached_property
+    def _originals(self) -> dict[Value, Value]:
+        """What each copy is a copy of, through any others."""
+        originals: dict[Value, Value] = {}
+        for node in self._nodes():
+            if isinstance(node.op, ops.Copy):
+                source = node.inputs[0].root
+                originals[node.output] = originals.get(source, source)
+        return originals
 
     @cached_property
     def _names_at_ends(self) -> dict[Value, str]:
@@ -94,6 +118,6 @@ class Stretch:
         return names
 
 
-def _result_like(y: Value, node: ModelNode) -> str:
-    alike = (name for name, type in node.results.items() if str(type) == str(y.type))
+def _result_like(type: TensorType, node: ModelNode) -> str:
+    alike = (name for name, own in node.results.items() if own == type)
     return str(next(alike, next(iter(node.results))))

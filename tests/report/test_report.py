@@ -140,3 +140,10 @@ def test_a_result_that_is_written_over_its_operand_counts_once():
     lives = [(0, 1, False), (1, 2, True), (1, 1, False)]
     buffers = [{"first": a, "last": b, "in_place": over, "bytes": 10} for a, b, over in lives]
     assert bytes_in_use(buffers, 3) == [10, 20, 10]
+
+
+def test_what_prepares_a_mask_is_a_helper_of_its_attention():
+    steps = partitions(attention("Add(s, m)"), precision="fp16")
+    mask, fused = (next(x for x in steps if op in x["ops"]) for op in ("where", "attention"))
+    assert (mask["helper"], fused["helper"], fused["kind"]) == (True, False, "attention")
+    assert mask["node"] == fused["node"] == "Softmax_3"
