@@ -280,7 +280,8 @@ class Session:
                 itinerary, measured = profile_run(self._context, sample)
             else:
                 itinerary, measured = self._inspect(ranges), {}
-        return Report(Subject.of(self._engine, self._origin.file_name, ranges), itinerary, measured)
+        subject = Subject.of(self._engine, self._origin.file_name, ranges, self._memory_limit)
+        return Report(subject, itinerary, measured)
 
     @_explaining_memory_errors
     def save(self, path: str | os.PathLike[str]) -> None:

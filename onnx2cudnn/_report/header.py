@@ -4,18 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from onnx2cudnn._report.phrases import Record, short_types, some
+from onnx2cudnn._report.phrases import Record, format_bytes, short_types, some
 
 
 def header(report: Record) -> Iterator[tuple[str, list[str]]]:
     """Each label, and the lines beside it."""
     yield "inputs", _tensors(report["model"]["inputs"])
     yield "outputs", _tensors(report["model"]["outputs"])
-    options = (
-        f"{name} {some(value, 3) if isinstance(value, list) else value}"
-        for name, value in report["options"].items()
-        if value
-    )
+    options = (f"{name} {_option(value)}" for name, value in report["options"].items() if value)
     yield "options", [", ".join(options)]
     gpu = report["gpu"]
     yield "gpu", [f"{gpu}, predicted from rules: no GPU was asked" if report["predicted"] else gpu]
@@ -23,6 +19,12 @@ def header(report: Record) -> Iterator[tuple[str, list[str]]]:
         yield "bucket", [", ".join("{size} {least}..{most}".format(**x) for x in buckets)]
     if pins := report["pinned"]:
         yield "pinned", ["{size} is pinned by {node}: {reason}".format(**pin) for pin in pins]
+
+
+def _option(value: str | int | list[str]) -> str:
+    if isinstance(value, list):
+        return some(value, 3)
+    return format_bytes(value) if isinstance(value, int) else value
 
 
 def _tensors(tensors: Sequence[Record]) -> list[str]:

@@ -10,7 +10,6 @@ from importlib import resources
 from string import Template
 from typing import Any
 
-from onnx2cudnn._ir.types import TensorType
 from onnx2cudnn._printable import printable
 from onnx2cudnn._report import arena
 from onnx2cudnn._report.header import header
@@ -99,10 +98,7 @@ def _nodes(run: Run, report: Record) -> list[dict[str, Any]]:
             "fate": node.fate,
             "partitions": ids,
             "sources": [source.index for source in node.sources],
-            "results": [
-                [str(name), str(type) if isinstance(type, TensorType) else ""]
-                for name, type in node.results.items()
-            ],
+            "results": [[str(name), str(type or "")] for name, type in node.results.items()],
         }
         for node, ids in zip(nodes, within, strict=True)
     ]

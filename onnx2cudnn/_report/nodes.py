@@ -1,7 +1,7 @@
 """What each of a model's own nodes turns into.
 
 Compiling keeps only the names of nodes, so the report traces each segment again and watches. It
-does so with a constant pool of its own, and leaves nothing behind in the session.
+does so with a constant pool of its own and with symbols that are sealed, and so changes no program.
 """
 
 from __future__ import annotations
@@ -11,12 +11,12 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
-from onnx2cudnn._compile.importer.model import Block, Item, ItemType, OnnxNode, type_of
+from onnx2cudnn._compile.importer.model import Block, Item, OnnxNode
 from onnx2cudnn._compile.importer.tracer import Tracer
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.constants import Constant, ConstantPool
+from onnx2cudnn._ir.constants import ConstantPool
 from onnx2cudnn._ir.graph import Lineage, Value
-from onnx2cudnn._ir.types import Array
+from onnx2cudnn._ir.types import Array, TensorType
 from onnx2cudnn._runtime.variants import Variant
 
 # An `inlined` node is a branch or a function, for which the nodes of its body stand.
@@ -31,7 +31,7 @@ class ModelNode:
     name: str
     op_type: str
     fate: Fate = "unreached"
-    results: dict[str, ItemType] = field(default_factory=dict)
+    results: dict[str, TensorType | None] = field(default_factory=dict)
     sources: list[ModelNode] = field(default_factory=list)
     primitives: set[str] = field(default_factory=set)
 
@@ -64,21 +64,22 @@ class ModelNodes:
         self._pool = ConstantPool()
 
     def follow(self, variant: Variant) -> Traced:
-        (block, position, live, answers, _), segment = variant.entry, variant.segment
+        # Answers are numbered as the compiled trace asked, which differs where sizes are symbols.
+        general, segment = variant.general, variant.segment
+        block, position, live, answers, _ = general.entry if general else variant.entry
         self.enter(block)
-        watcher = _Watcher(self._pool, self)
-        for name, signature in live if block is self.main and not position else ():
+        for name, signature in variant.entry.live if block is self.main and not position else ():
             fed = self.writers[name] = self._made((name, "input"), name, "input")
-            fed.fate, fed.results = "input", {name: signature}  # type: ignore[dict-item]
+            fed.fate = "input"
+            fed.results = {name: signature if isinstance(signature, TensorType) else None}
+        watcher = _Watcher(self._pool, variant, self)
         end = segment.end + 1 if segment.questions else segment.end
         watcher.trace(block, range(position, end), dict(live), answers)
         for node in watcher.unfinished:
             node.fate = "unreached"
-        if not segment.questions:
-            if end < len(block.nodes) and block.nodes[end].stepwise:
-                self._hand_to_host(block.nodes[end])
-            return Traced(watcher.named, None)
-        return Traced(watcher.named, watcher.question or Question([block.nodes[segment.end]]))
+        if not segment.questions and end < len(block.nodes) and block.nodes[end].stepwise:
+            self._hand_to_host(block.nodes[end])
+        return Traced(watcher.named, watcher.question)
 
     def enter(self, block: Block) -> None:
         self.entered.add(block)
@@ -118,9 +119,9 @@ class ModelNodes:
 
 
 class _Watcher(Tracer):
-    def __init__(self, pool: ConstantPool, nodes: ModelNodes) -> None:
-        super().__init__(pool)
-        self._model_nodes = nodes
+    def __init__(self, pool: ConstantPool, variant: Variant, nodes: ModelNodes) -> None:
+        super().__init__(pool, variant.general.scope if variant.general else None)
+        self._sizes, self._model_nodes = variant.sizes, nodes
         self.named: dict[str, ModelNode] = {}
         self.question: Question | None = None
         self.unfinished: list[ModelNode] = []  # a question discards all of its outermost node
@@ -137,14 +138,19 @@ class _Watcher(Tracer):
         if not self._path:
             self.unfinished.clear()
         results = {name: self.scope.get(name) for name in node.outputs if name}
-        watched.results = {name: type_of(item) for name, item in results.items()}
+        watched.results = {name: self._type_of(item) for name, item in results.items()}
         nodes.writers.update(dict.fromkeys(results, watched))
         if node.blocks or node.definition:
             watched.fate = "inlined"
-        elif all(isinstance(item, Constant) for item in results.values()):
+        elif all(isinstance(x, Value) and not self._is_fed(x) for x in results.values()):
             watched.fate = "constant"
         else:
             watched.fate = "computed" if watched.primitives else "view"
+
+    def _type_of(self, item: Item) -> TensorType | None:
+        if not isinstance(item, Value):
+            return None
+        return TensorType(item.dtype, self._sizes.shape(item.shape) if self._sizes else item.shape)
 
     def inline(self, block: Block, arguments: Sequence[Item]) -> tuple[Item, ...]:
         nodes, caller = self._model_nodes, self._path[-1]
@@ -169,7 +175,7 @@ class _Watcher(Tracer):
 
     def known_symbolically(self, *values: Value) -> list[Array]:
         """Keeps the question unless it is answered."""
-        data = [x for x in values if not isinstance(x, Constant)]
+        data = [x for x in values if self._is_fed(x)]
         inputs = [name for name in self._path[-1].inputs if self.scope.get(name) in data]
         self.question = Question([*self._path], [*dict.fromkeys(inputs)])
         arrays = super().known_symbolically(*values)

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnx2cudnn._compile.importer.model import Model, TensorInfo
-from onnx2cudnn._ir.types import TensorType
 from onnx2cudnn._options import Options
 from onnx2cudnn._report.run import Run
 from onnx2cudnn._runtime.engine import Engine
@@ -24,15 +23,27 @@ class Subject:
     file_name: str | None
     ranges: Ranges
     options: Options
+    memory_limit: int | None
     gpu: str
     predicted: bool
     is_decoder: bool
 
     @staticmethod
-    def of(engine: Engine, file_name: str | None, ranges: Ranges) -> Subject:
+    def of(
+        engine: Engine, file_name: str | None, ranges: Ranges, memory_limit: int | None
+    ) -> Subject:
         gpu, predicted = engine.device.target.name, engine.selector is None
         is_decoder = bool(engine.carryings.usual and engine.carryings.usual.growing)
-        return Subject(engine.model, file_name, ranges, engine.options, gpu, predicted, is_decoder)
+        return Subject(
+            engine.model,
+            file_name,
+            ranges,
+            engine.options,
+            memory_limit,
+            gpu,
+            predicted,
+            is_decoder,
+        )
 
     @property
     def title(self) -> str:
@@ -47,7 +58,7 @@ class Subject:
             "precision": self.options.precision,
             "predicted": self.predicted,
             "gpu": self.gpu,
-            "options": options,
+            "options": options | {"memory_limit": self.memory_limit},
             "model": {
                 "name": metadata.graph_name,
                 "producer": f"{metadata.producer_name} {metadata.producer_version}".strip(),
@@ -74,7 +85,7 @@ def _declared(info: TensorInfo) -> dict[str, Any]:
 
 def _output(info: TensorInfo, run: Run) -> dict[str, Any]:
     writer = run.nodes.writers.get(info.name)
-    if writer and isinstance(found := writer.results.get(info.name), TensorType):
+    if writer and (found := writer.results.get(info.name)):
         return _declared(info) | {"dtype": str(found.dtype), "shape": list(found.shape)}
     return _declared(info) | {"shape": None}
 

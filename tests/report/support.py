@@ -16,7 +16,7 @@ def timed_report(model, microseconds, floor=1, **options):
     with Session(model, device="cpu", **options) as session:
         ranges = session._resolve(None)
         subject, itinerary = (
-            Subject.of(inspection.engine_of(session), None, ranges),
+            Subject.of(inspection.engine_of(session), None, ranges, None),
             session._inspect(ranges),
         )
         measured = {

@@ -122,3 +122,13 @@ def test_the_nodes_within_a_branch_are_shown_and_not_the_branch():
     hosts = [step["node"] for step in steps if step["backend"] == "host"]
     assert hosts == ["If_0", "If_0/NonZero_1"]
     assert all(step["node"].startswith("If_0/") for step in steps[1:])
+
+
+def test_a_branch_is_followed_with_symbolic_sizes_too():
+    inner = """k = Shape(x) o = ConstantOfShape(k) i = NonZero(x) f = Cast<to=1>(i)
+        s = ReduceSum<keepdims=0>(f) t = Add(o, s)"""
+    model = parse("float[n] x, bool flag", BRANCHES.replace("[4]", "[n]") % inner)
+    report = report_on(model, shapes={"x": ((2, 8),)}, tune="quick").to_dict()
+    hosts = [step["node"] for step in report["partitions"] if step["backend"] == "host"]
+    assert hosts == ["If_0", "If_0/NonZero_2"] and report["model"]["outputs"][0]["shape"] == [8]
+    assert all(all(step["op_types"]) for step in report["partitions"])

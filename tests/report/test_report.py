@@ -73,6 +73,7 @@ def test_the_header_gives_the_model_its_shapes_and_the_options():
         "options  precision fp16, tune off, prefer fastest, keep_fp32 /MaxPool"
     )
     assert gpu.endswith("no GPU was asked")
+    assert "prefer fastest, memory_limit 2.00 GB" in str(report_on(DIGITS, memory_limit=2 * 10**9))
     (image,) = report.to_dict()["model"]["inputs"]
     assert (image["name"], image["shape"]) == ("image", [[2, 8], 1, 8, 8])
 
