@@ -133,3 +133,16 @@ def test_with_tuning_off_no_bit_depends_on_what_ran_before(placement):
         with Session(TEXT, precision="fp16", tune="off", **placement) as session:
             results.append([session.run(inputs)["y"] for inputs in requests[::order]][::order])
     assert_close(*results, 0)
+
+
+def test_answers_reach_their_own_nodes_once_a_shape_is_tuned(placement):
+    """With symbols, the branch's shape arithmetic is asked for too. With integers it folds."""
+    branch = """k = Shape(x) o = ConstantOfShape(k) a = Abs(n) p = Expand(one, a) b = Add(a, a)
+    q = Expand(one, b) u = ReduceSum<keepdims=0>(p) v = ReduceSum<keepdims=0>(q) w = Sub(v, u) t = Add(o, w)"""
+    body = f"""y = If(flag) <then_branch = a () => (float[s] t) {{ {branch} }},
+                            else_branch = b () => (float[s] e) {{ e = Neg(x) }}>"""
+    model = parse("float[s] x, int64[1] n, bool flag", body, one=[1.0])
+    with Session(model, **placement) as session:
+        for size in (2, 3, 4, *[5] * 120):
+            inputs = {"x": np.ones(size, "f"), "n": np.array([3]), "flag": np.array(True)}
+            assert_close(session.run(inputs)["y"], np.full(size, 3, "f"), 0)

@@ -30,7 +30,7 @@ from onnx2cudnn._turns import pause
 Signature: TypeAlias = (
     TensorType | CacheType | Constant | Table | tuple[TensorType | Constant, ...] | None
 )
-# The numbers that a node asked for, by the order in which it asked.
+# The numbers that a node asked for, by the ordinals of its questions.
 Answers: TypeAlias = tuple[tuple[int, Constant | Table], ...]
 
 
@@ -113,6 +113,9 @@ class Tracer(Builder):
         self.scope: dict[str, Item] = {}
         self._block: Block | None = None
         self._answers: dict[int, Constant | Table] = {}
+        # Where a question arises: the way to its node, and what that node has asked or inlined.
+        # A plain count would depend on what folds, which differs between symbols and integers.
+        self._route: tuple[int, ...] = ()
         self._asked = 0
         self._revealed: dict[Value, Value] = {}
         self._node: OnnxNode | None = None
@@ -187,9 +190,12 @@ class Tracer(Builder):
     def known_symbolically(self, *values: Value) -> list[Array]:
         """As `known`, except that an array may be of objects, with `Dim`s among them."""
         arrays, questions = [], {}
-        for ordinal, value in enumerate(values, self._asked):
-            known = value
-            if not isinstance(value, Constant) and (answer := self._answers.get(ordinal)):
+        for turn, value in enumerate(values, self._asked):
+            if isinstance(value, Constant):
+                arrays.append(value.array)
+                continue
+            known, ordinal = value, self.pool.ordinal_of((*self._route, turn))
+            if answer := self._answers.get(ordinal):
                 known = self._revealed[value] = self._input(answer)
             array = known.array if isinstance(known, Constant) else self._elements(known)
             if array is None:
@@ -207,12 +213,15 @@ class Tracer(Builder):
         inner |= zip(block.inputs, arguments, strict=False)
         outer = self.scope, self._block, self.lineage
         self.scope, self._block = inner, block
+        route, turn = self._route, self._asked
         try:
-            for node in block.nodes:
+            for position, node in enumerate(block.nodes):
+                self._route, self._asked = (*route, turn, position), 0
                 self.lower_node(node, outer[2])
             return tuple(map(self._lookup, block.outputs))
         finally:
             self.scope, self._block, self.lineage = outer
+            self._route, self._asked = route, turn + 1
 
     def trace(
         self, block: Block, positions: range, live: Mapping[str, Signature], answers: Answers
@@ -371,11 +380,10 @@ class Tracer(Builder):
         """Most of a transformer's nodes are shape arithmetic, the same in every layer."""
         if node.blocks or not all(type(item) is Constant for item in items):
             return node.lower(self, node, items)
-        key, asked = (node.meaning, *cast(list[Constant], items)), self._asked
+        key = node.meaning, *cast(list[Constant], items)
         if known := self.pool.small_results.get(key):
             return known
         results = node.lower(self, node, items)
         if all(type(result) is Constant for result in results):
             self.pool.remember(key, cast(tuple[Constant, ...], tuple(results)))
-            self._asked = asked  # as when it is remembered
         return results
