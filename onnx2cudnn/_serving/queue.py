@@ -15,7 +15,7 @@ from onnx2cudnn._ir.types import Array, TensorType
 from onnx2cudnn._serving.buffers import HostBuffers
 from onnx2cudnn._serving.rows import Arrays, count_rows
 
-_LATENESS_SECONDS = 1e-4  # of a timer
+_LATENESS_SECONDS = 2e-4  # of a timer, and of the thread that it wakes
 # Batches wait for room beyond so many bytes, except the few that keep every stage busy.
 _MOST_BYTES, _FEW_BATCHES = 512 << 20, 3
 
