@@ -18,8 +18,7 @@ _OLDEST_ARCHITECTURE = 75
 _SUCCESS, _NOT_READY = cu.CUresult.CUDA_SUCCESS, cu.CUresult.CUDA_ERROR_NOT_READY
 _SPOILT = cu.CUresult.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED
 _INVALIDATED = cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_INVALIDATED
-_CAPTURE_ATTEMPTS = 4
-_SECONDS_IN_RETIREMENT = 2
+_SECONDS_IN_RETIREMENT = _SECONDS_WITHOUT_CAPTURES = 2
 _UNTIMED = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
 
 
@@ -48,6 +47,7 @@ class Gpu:
         self.memory_bytes: int = check(cu.cuDeviceTotalMem(self._device))
         self._context = check(cu.cuDevicePrimaryCtxRetain(self._device))
         self._capturing = threading.Lock()
+        self._next_capture = 0.0  # by the monotonic clock
         self._retired: deque[tuple[float, Any]] = deque()
 
     def attribute(self, name: str) -> int:
@@ -174,8 +174,11 @@ class Stream(Resource):
     def capture(self, commands: Sequence[Command]) -> CapturedGraph | None:
         """Records `commands` as a CUDA graph, and runs none of them.
 
-        None where another thread has spoilt the capture, as waiting for the whole device does.
+        None where another thread has spoilt the capture, as waiting for the whole device does, and
+        for a while after. Each such wait fails, and one that meets a capture's end can crash.
         """
+        if time.monotonic() < self.gpu._next_capture:
+            return None
         # Relaxed, so that another thread or a finaliser may allocate and free meanwhile.
         relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         failure = None
@@ -191,6 +194,7 @@ class Stream(Resource):
             finally:
                 ended = cu.cuStreamEndCapture(self.handle)
         if ended[0] == _SPOILT:
+            self.gpu._next_capture = time.monotonic() + _SECONDS_WITHOUT_CAPTURES
             return None
         if failure:
             raise failure
@@ -203,12 +207,11 @@ class Stream(Resource):
     @contextmanager
     def replaying(self, commands: Sequence[Command]) -> Iterator[Command]:
         """For timing: a graph of `commands`, or themselves if other threads allow no capture."""
-        for _ in range(_CAPTURE_ATTEMPTS):
-            if graph := self.capture(commands):
-                with closing(graph):
-                    yield graph
-                return
-        yield in_turn(commands)
+        if graph := self.capture(commands):
+            with closing(graph):
+                yield graph
+        else:
+            yield in_turn(commands)
 
     def time(self, command: Command) -> float:
         """The seconds that `command` takes on the device."""
