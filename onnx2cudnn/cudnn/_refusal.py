@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from onnx2cudnn._errors import UnsupportedError
 from onnx2cudnn._ir.layout import channels_last
-from onnx2cudnn._ir.types import BFLOAT16, FLOAT8S, FLOAT64, NARROW_FLOATS, UINT8
+from onnx2cudnn._ir.types import BFLOAT16, FLOAT8S, FLOAT64, INT32, NARROW_FLOATS, UINT8
 from onnx2cudnn.cudnn._core import GraphCore
 from onnx2cudnn.cudnn._enums import Kind
 from onnx2cudnn.cudnn._library import is_oldest_version
@@ -66,13 +66,15 @@ def _stored(graph: GraphCore) -> list[Tensor]:
 
 
 def known_fault(graph: GraphCore) -> str | None:
-    """Graphs that cuDNN offers an engine for, which then faults the GPU or overflows an index."""
+    """Graphs that cuDNN offers an engine for, which then faults the GPU or is wrong."""
     for op in graph._operations:
         if op.name == "attention" and any(
             x.dtype not in NARROW_FLOATS for x in op.operands if x._is_stored
         ):
             return "attention on tensors other than float16 or bfloat16 faults the GPU"
     if any(op.name.startswith("conv") for op in graph._operations):
+        if any(y._is_stored and y.dtype == INT32 for op in graph._operations for y in op.results):
+            return "a convolution's sums come out wrong when they are stored as int32"
         for op in (op for op in graph._operations if op.kind == Kind.OPERATION_POINTWISE):
             batch = max(x.shape[0] for x in op.operands)
             for x in op.operands:
@@ -145,6 +147,8 @@ def _advice(graph: GraphCore, log: str) -> Iterator[str]:
                 yield "pattern: a norm fuses only with an add before it"
     if "leaky ReLU's slope" in log:
         yield "pattern: for a slope up to 1, write it as the maximum of x and x times the slope"
+    if "stored as int32" in log:
+        yield "type: multiply the sums by a scale, and store them as float32"
     if "batch shares" in log:
         yield "pattern: repeat it for each image, or apply it in a graph of its own"
     if "cannot launch on rows" in log:

@@ -56,8 +56,17 @@ def check(graph, device, inputs, expected, dtype):
     np.testing.assert_array_equal(got.astype("f"), stored(expected, dtype).astype("f"))
 
 
-@pytest.mark.parametrize(("dtype", "sum_type"), [(np.int8, np.int32), (E4M3, np.float32)])
-@pytest.mark.parametrize("kind", ["conv", "matmul"])
+def test_a_convolution_that_stores_int32_is_refused(device):
+    graph = cudnn.Graph()
+    graph.output(product(graph, "conv", np.int8, np.int8)[0], np.int32)
+    with pytest.raises(cudnn.Refusal, match="store them as float32"):
+        graph.build() if device == "cuda" else ask(graph)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "sum_type"),
+    [("matmul", np.int8, np.int32), ("matmul", E4M3, np.float32), ("conv", E4M3, np.float32)],
+)
 def test_bare_sums(device, kind, dtype, sum_type):
     graph = cudnn.Graph()
     y, _, inputs, sums = product(graph, kind, dtype, dtype)

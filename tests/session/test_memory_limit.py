@@ -14,6 +14,7 @@ MODEL = parse(
     weights="float[256,1024] w, float[1024,256] v",
 )
 LIMIT = 12 << 20
+CUDNN_WORKSPACE = 48 << 20  # its products ask for 32 MiB, and a limit leaves a part for code
 
 
 def rows(count):
@@ -26,10 +27,11 @@ def check_run(session, count):
 
 
 def test_changing_shapes_stay_within_it(placement):
-    with Session(MODEL, memory_limit=LIMIT, **placement) as session:
+    limit = LIMIT + (CUDNN_WORKSPACE if placement["prefer"] == "cudnn" else 0)
+    with Session(MODEL, memory_limit=limit, **placement) as session:
         for count in (5, 700, 3, 1000, 64, 64, 64, 900):
             check_run(session, count)
-            assert 2 << 20 < held_bytes(session) <= LIMIT
+            assert 2 << 20 < held_bytes(session) <= limit
     assert held_bytes(session) == 0
 
 

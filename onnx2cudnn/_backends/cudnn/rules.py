@@ -190,6 +190,8 @@ def _8_bit_objection(partition: Partition, exact: bool) -> str | None:
     y, types = product.output, [x.dtype for x in product.inputs]
     if types != [INT8, INT8] and not FLOAT8S.issuperset(types):
         return f"cuDNN does not multiply {types[0]} by {types[1]}"
+    if isinstance(product.op, ops.Conv) and any(z.dtype == INT32 for z in partition.outputs):
+        return "cuDNN stores a convolution's int32 sums wrongly"
     for node in partition.epilogue:
         if node.output.shape != y.shape:
             return "cuDNN's epilogue does not work out its own scales and zero points"
