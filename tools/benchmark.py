@@ -31,9 +31,10 @@ import onnx2cudnn
 
 SUITE = (
     "resnet50:1 resnet50:64 mobilenet_v2:1 mobilenet_v2:64 efficientnet_b0:64 convnext_tiny:64 "
-    "bert:1 bert:32 vit:1 vit:32"
+    "bert:1 bert:32 vit:1 vit:32 "
+    "unet3d:1 vae:1 sdunet:2 llama:1 wav2vec:4 bert512:16 yolo:16 densenet121:32"
 ).split()
-OURS = "onnx2cudnn"
+OURS, ON_CUDNN = "onnx2cudnn", "onnx2cudnn on cuDNN"
 LARGEST_ERROR = 2e-2
 Entrant = tuple[str, Callable[[], AbstractContextManager[Runner]]]
 
@@ -79,16 +80,22 @@ class Row:
             if peers.has_onnxruntime():
                 self.entrants.append(("onnxruntime", peer))
         else:
-            self.options |= {"precision": "fp16", "tune": settings["tune"]}
-            self._enter_pytorch(specimen.module, settings["compile_mode"])
-            if self._is_main_race and peers.has_onnxruntime():
+            self.options |= {"precision": settings["precision"], "tune": settings["tune"]}
+            is_half = settings["precision"] == "fp16"
+            dtype = torch.half if is_half else torch.float
+            self._enter_pytorch(specimen.module, settings["compile_mode"], dtype)
+            if self._is_main_race and is_half and peers.has_onnxruntime():
                 self._enter_onnxruntime()
+        if self._is_main_race:
+            self.entrants.append((ON_CUDNN, functools.partial(self._ours, "cudnn")))
+            build_candidates(self.path, self.inputs, prefer="cudnn", **self.options)
         build_candidates(self.path, self.inputs, **self.options)
         torch.cuda.synchronize()
 
-    def _enter_pytorch(self, module: torch.nn.Module, mode: str) -> None:
-        inputs = [*map(peers.halved, self.inputs.values())]
-        module = peers.for_pytorch(self.name, module)
+    def _enter_pytorch(self, module: torch.nn.Module, mode: str, dtype: torch.dtype) -> None:
+        torch.set_float32_matmul_precision("high")  # TF32, now that the reference is computed
+        inputs = [peers.converted(x, dtype) for x in self.inputs.values()]
+        module = peers.for_pytorch(self.name, module, dtype)
         self.weight_megabytes = sum(x.nbytes for x in module.parameters()) / 1e6
         peers.compile_in_workers()
         compiled = torch.compile(module, mode=mode)
@@ -107,11 +114,11 @@ class Row:
             self.entrants.append(("onnxruntime", peer))
 
     @contextmanager
-    def _ours(self) -> Iterator[Runner]:
-        with onnx2cudnn.Session(self.path, **self.options) as session:
+    def _ours(self, prefer: str = "fastest") -> Iterator[Runner]:
+        with onnx2cudnn.Session(self.path, prefer=prefer, **self.options) as session:
             run = functools.partial(session.run, self.inputs)
             yield Runner(run, lambda: run()["output"])
-            if self._is_main_race:
+            if self._is_main_race and prefer == "fastest":
                 shapes = {key: x.shape for key, x in self.inputs.items()}
                 for step in session.report(shapes, profile=True).to_dict()["partitions"]:
                     kind = "depthwise" if "depthwise" in step["engine"] else step["kind"]
@@ -161,10 +168,11 @@ def measure(name: str, settings: dict[str, Any], prepared: Any, turn: Any) -> di
             return {"row": name, **row.race()}
 
 
-def speedup(result: dict[str, Any]) -> float | None:
-    times = {title: runner["ms"] for title, runner in result["runners"].items()}
-    ours = times.pop(OURS, None)
-    return min(times.values()) / ours if ours and times else None
+def speedup(result: dict[str, Any], runner: str = OURS) -> float | None:
+    """Over the best peer."""
+    times = {title: each["ms"] for title, each in result["runners"].items()}
+    theirs = [ms for title, ms in times.items() if title not in (OURS, ON_CUDNN)]
+    return min(theirs) / times[runner] if runner in times and theirs else None
 
 
 @click.command(help=__doc__)
@@ -172,6 +180,7 @@ def speedup(result: dict[str, Any]) -> float | None:
 @click.option(
     "--tune", type=click.Choice(["off", "quick", "full"]), default="full", show_default=True
 )
+@click.option("--precision", type=click.Choice(["fp16", "tf32"]), default="fp16", show_default=True)
 @click.option(
     "--compile-mode",
     default="default",
@@ -204,6 +213,8 @@ def main(rows: tuple[str, ...], json_path: Path | None, **settings: Any) -> None
     if len(speedups := [*filter(None, map(speedup, results))]) < len(rows):
         raise click.ClickException("some rows failed")
     click.echo(f"geometric mean {statistics.geometric_mean(speedups):.2f}x on {results[0]['gpu']}")
+    if all(on_cudnn := [speedup(result, ON_CUDNN) for result in results]):
+        click.echo(f'with prefer="cudnn", {statistics.geometric_mean(on_cudnn):.2f}x')
 
 
 if __name__ == "__main__":

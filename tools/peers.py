@@ -14,7 +14,8 @@ import numpy as np
 import torch
 
 Module = Callable[..., torch.Tensor]
-_TRANSFORMERS = "bert", "vit"
+# By name, what ONNX Runtime's transformer optimiser calls it.
+_TRANSFORMERS = {"bert": "bert", "bert512": "bert", "vit": "vit"}
 
 
 class Runner(NamedTuple):
@@ -22,16 +23,19 @@ class Runner(NamedTuple):
     output: Callable[[], Any]
 
 
-def halved(x: torch.Tensor) -> torch.Tensor:
-    x = x.half() if x.is_floating_point() else x
-    return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
+def converted(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """With channels last."""
+    x = x.to(dtype) if x.is_floating_point() else x
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    return x.contiguous(memory_format=formats[x.ndim]) if x.ndim in formats else x
 
 
-def for_pytorch(name: str, module: torch.nn.Module) -> torch.nn.Module:
-    """A copy in fp16, with channels last."""
-    module = copy.deepcopy(module).half().to(memory_format=torch.channels_last)
-    if name == "vit":
-        # When compiled, transformers makes up a mask that hides nothing. At 197 tokens that sends
+def for_pytorch(name: str, module: torch.nn.Module, dtype: torch.dtype) -> torch.nn.Module:
+    """A copy in `dtype`, with channels last."""
+    layout = torch.channels_last_3d if name == "unet3d" else torch.channels_last
+    module = copy.deepcopy(module).to(dtype).to(memory_format=layout)
+    if name in ("vit", "llama", "wav2vec"):
+        # When compiled, transformers makes up a mask that hides nothing. That can send
         # attention down PyTorch's unfused path. It makes none for an attention of another name.
         from transformers import AttentionInterface
 
@@ -113,7 +117,9 @@ def for_onnxruntime(name: str, path: Path) -> bytes:
 
     if name not in _TRANSFORMERS:
         return float16.convert_float_to_float16(onnx.load(path)).SerializeToString()
-    fused = optimizer.optimize_model(str(path), name, num_heads=12, hidden_size=768, opt_level=0)
+    fused = optimizer.optimize_model(
+        str(path), _TRANSFORMERS[name], num_heads=12, hidden_size=768, opt_level=0
+    )
     fused.convert_float_to_float16(keep_io_types=False)
     fused.topological_sort()
     fused.model.opset_import.add(domain="com.microsoft", version=1)
@@ -124,7 +130,8 @@ def onnxruntime_settings(name: str) -> list[dict[str, int]]:
     """Those that may be its fastest."""
     if name == "lstm":
         return [{}]
-    if name in _TRANSFORMERS:  # a CUDA graph is refused if a node falls to the CPU
+    # A CUDA graph is refused if a node falls to the CPU.
+    if name in (*_TRANSFORMERS, "llama", "wav2vec", "vae", "sdunet"):
         return [{"enable_cuda_graph": 1}, {}]
     return [{"enable_cuda_graph": 1, "prefer_nhwc": nhwc} for nhwc in (0, 1)]
 

@@ -9,6 +9,7 @@ Runtime on the CPU, and so is that runtime's own optimised run.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -65,7 +66,8 @@ def main() -> None:
 @main.command()
 @click.argument("folder", type=click.Path(exists=True, path_type=Path))
 def make(folder: Path) -> None:
-    from tools import zoo
+    sys.path.append(str(Path(__file__).parent))
+    import zoo
 
     for name in ("resnet50", "bert"):
         zoo.load(name, trained=True).export(folder / f"{name}.onnx", opset=21)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import zoo_modules
 from torch import Tensor, nn
 
 # Hugging Face repository and revision of each model that has pinned trained weights.
@@ -22,7 +23,9 @@ CHECKPOINTS = {
     "whisper": ("openai/whisper-tiny", "169d4a4341b33bc18d8881c4b69c2e104e1cc0af"),
 }
 TORCHVISION = ("mobilenet_v2", "mobilenet_v3_large", "efficientnet_b0", "densenet121")
-NAMES = (*CHECKPOINTS, *TORCHVISION, "unet", "lstm")
+# The last two need diffusers.
+LONG_OR_LARGE = ("unet3d", "yolo", "llama", "wav2vec", "bert512", "vae", "sdunet")
+NAMES = (*CHECKPOINTS, *TORCHVISION, *LONG_OR_LARGE, "unet", "lstm")
 
 
 @dataclass(frozen=True)
@@ -65,8 +68,10 @@ def load(name: str, *, trained: bool, attention: str = "sdpa", **config: Any) ->
     torch.manual_seed(0)
     if name in ("vit", "bert", "distilgpt2", "whisper"):
         specimen = _transformer(name, trained, attention, config)
+    elif name in LONG_OR_LARGE:
+        specimen = _long_or_large(name, attention)
     elif name == "lstm":
-        specimen = Specimen(_Recurrent(), lambda n: {"input": torch.randn(n, 100, 512)})
+        specimen = Specimen(zoo_modules.Recurrent(), lambda n: {"input": torch.randn(n, 100, 512)})
     else:
         specimen = Specimen(_convolutional(name, trained), _images)
     specimen.module.eval().requires_grad_(False)
@@ -95,7 +100,7 @@ def _convolutional(name: str, trained: bool) -> nn.Module:
 
         return _enlivened(timm.create_model(name, zero_init_last=False))
     if name == "unet":
-        return _enlivened(_UNet())
+        return _enlivened(zoo_modules.UNet())
     import torchvision
 
     return _enlivened(torchvision.models.get_model(name))
@@ -155,6 +160,66 @@ def _transformer(name: str, trained: bool, attention: str, config: dict[str, Any
     return _decoder(model)
 
 
+def _noise(**shapes: tuple[int, ...]) -> Callable[[int], dict[str, Tensor]]:
+    return lambda batch: {name: torch.randn(batch, *shape) for name, shape in shapes.items()}
+
+
+def _long_or_large(name: str, attention: str) -> Specimen:
+    if name == "yolo":
+        return Specimen(_enlivened(zoo_modules.Yolo()), _noise(input=(3, 640, 640)))
+    if name == "unet3d":
+        specimen = Specimen(zoo_modules.UNet3d(), _noise(input=(1, 96, 96, 96)))
+    elif name in ("vae", "sdunet"):
+        specimen = _diffusion(name)
+    else:
+        specimen = _long_transformer(name, attention)
+    _jitter(specimen.module)
+    return specimen
+
+
+def _long_transformer(name: str, attention: str) -> Specimen:
+    import transformers as hf
+
+    if name == "bert512":
+        model = hf.BertModel(hf.BertConfig(attn_implementation=attention))
+        return Specimen(_Masked(model), lambda n: _tokens(n, 512))
+    if name == "wav2vec":
+        config = hf.Wav2Vec2Config(num_hidden_layers=6, attn_implementation=attention)
+        return Specimen(_FirstOutput(hf.Wav2Vec2Model(config)), _noise(input=(160_000,)))
+    config = hf.LlamaConfig(
+        num_hidden_layers=4,
+        hidden_size=2048,
+        intermediate_size=8192,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        use_cache=False,
+        attn_implementation=attention,
+    )
+    model = _Unpadded(hf.LlamaModel(config))
+    return Specimen(model, lambda n: {"input_ids": torch.randint(1000, 20000, (n, 2048))})
+
+
+def _diffusion(name: str) -> Specimen:
+    import diffusers
+
+    if name == "vae":
+        decoder = diffusers.AutoencoderKL(
+            down_block_types=("DownEncoderBlock2D",) * 4,
+            up_block_types=("UpDecoderBlock2D",) * 4,
+            block_out_channels=(128, 256, 512, 512),
+            layers_per_block=2,
+        ).decoder
+        return Specimen(decoder, _noise(input=(4, 64, 64)))
+    model = diffusers.UNet2DConditionModel(
+        down_block_types=("CrossAttnDownBlock2D", "CrossAttnDownBlock2D", "DownBlock2D"),
+        up_block_types=("UpBlock2D", "CrossAttnUpBlock2D", "CrossAttnUpBlock2D"),
+        block_out_channels=(320, 640, 640),
+        layers_per_block=1,
+        cross_attention_dim=768,
+    )
+    return Specimen(_Denoiser(model), _noise(input=(4, 64, 64), time=(), text=(77, 768)))
+
+
 def _decoder(model: Any) -> Specimen:
     heads, width = model.config.n_head, model.config.n_embd
     slots = [f"{kind}_{i}" for i in range(model.config.n_layer) for kind in ("key", "value")]
@@ -188,6 +253,18 @@ class _Masked(_FirstOutput):
         return self.model(input_ids, attention_mask)[0]
 
 
+class _Unpadded(_FirstOutput):
+    def forward(self, input_ids: Tensor) -> Tensor:
+        # With no mask, transformers looks for packed sequences, by an op that does not export.
+        mask = torch.ones_like(input_ids) if torch.onnx.is_in_onnx_export() else None
+        return self.model(input_ids, mask)[0]
+
+
+class _Denoiser(_FirstOutput):
+    def forward(self, x: Tensor, time: Tensor, text: Tensor) -> Tensor:
+        return self.model(x, time, text)[0]
+
+
 class _Decoder(_FirstOutput):
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor, position_ids: Tensor, *past: Tensor
@@ -204,42 +281,3 @@ class _Decoder(_FirstOutput):
             past_key_values=cache,
         ).logits
         return logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
-
-
-class _Recurrent(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.lstm = nn.LSTM(512, 512, num_layers=2, bidirectional=True, batch_first=True)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.lstm(x)[0]
-
-
-class _UNet(nn.Module):
-    def __init__(self, widths: tuple[int, ...] = (32, 64, 128, 256)) -> None:
-        super().__init__()
-        self.down = nn.ModuleList(map(self._stage, (3, *widths), widths))
-        wide, narrow = widths[:0:-1], widths[-2::-1]
-        self.up = nn.ModuleList(
-            nn.ConvTranspose2d(a, b, 2, stride=2) for a, b in zip(wide, narrow, strict=True)
-        )
-        self.merge = nn.ModuleList(map(self._stage, wide, narrow))
-        self.head = nn.Conv2d(widths[0], 2, 1)
-
-    @staticmethod
-    def _stage(inputs: int, outputs: int) -> nn.Module:
-        layers: list[nn.Module] = []
-        for width in (inputs, outputs):
-            conv = nn.Conv2d(width, outputs, 3, padding=1, bias=False)
-            layers += [conv, nn.BatchNorm2d(outputs), nn.ReLU()]
-        return nn.Sequential(*layers)
-
-    def forward(self, x: Tensor) -> Tensor:
-        skips = []
-        for stage in self.down[:-1]:
-            skips.append(stage(x))
-            x = nn.functional.max_pool2d(skips[-1], 2)
-        x = self.down[-1](x)
-        for up, merge in zip(self.up, self.merge, strict=True):
-            x = merge(torch.cat([skips.pop(), up(x)], dim=1))
-        return self.head(x)

@@ -1,0 +1,152 @@
+"""The networks of `zoo.py` that no library at hand defines."""
+
+from __future__ import annotations
+
+import itertools
+
+import torch
+from torch import Tensor, nn
+
+
+class Recurrent(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lstm = nn.LSTM(512, 512, num_layers=2, bidirectional=True, batch_first=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.lstm(x)[0]
+
+
+class UNet(nn.Module):
+    def __init__(self, widths: tuple[int, ...] = (32, 64, 128, 256)) -> None:
+        super().__init__()
+        self.down = nn.ModuleList(map(self._stage, (3, *widths), widths))
+        wide, narrow = widths[:0:-1], widths[-2::-1]
+        self.up = nn.ModuleList(
+            nn.ConvTranspose2d(a, b, 2, stride=2) for a, b in zip(wide, narrow, strict=True)
+        )
+        self.merge = nn.ModuleList(map(self._stage, wide, narrow))
+        self.head = nn.Conv2d(widths[0], 2, 1)
+
+    @staticmethod
+    def _stage(inputs: int, outputs: int) -> nn.Module:
+        layers: list[nn.Module] = []
+        for width in (inputs, outputs):
+            conv = nn.Conv2d(width, outputs, 3, padding=1, bias=False)
+            layers += [conv, nn.BatchNorm2d(outputs), nn.ReLU()]
+        return nn.Sequential(*layers)
+
+    def forward(self, x: Tensor) -> Tensor:
+        skips = []
+        for stage in self.down[:-1]:
+            skips.append(stage(x))
+            x = nn.functional.max_pool2d(skips[-1], 2)
+        x = self.down[-1](x)
+        for up, merge in zip(self.up, self.merge, strict=True):
+            x = merge(torch.cat([skips.pop(), up(x)], dim=1))
+        return self.head(x)
+
+
+class UNet3d(nn.Module):
+    """As in medical segmentation: strided down, transposed up, with instance norms."""
+
+    def __init__(self, widths: tuple[int, ...] = (32, 64, 128, 256)) -> None:
+        super().__init__()
+        strides = 1, *[2] * (len(widths) - 1)
+        self.down = nn.ModuleList(map(self._stage, (1, *widths), widths, strides))
+        rises = list(itertools.pairwise(widths[::-1]))
+        self.up = nn.ModuleList(nn.ConvTranspose3d(a, b, 2, stride=2) for a, b in rises)
+        self.merge = nn.ModuleList(self._stage(2 * b, b, 1) for _, b in rises)
+        self.head = nn.Conv3d(widths[0], 2, 1)
+
+    @staticmethod
+    def _stage(inputs: int, outputs: int, stride: int) -> nn.Module:
+        layers: list[nn.Module] = []
+        for width, step in ((inputs, stride), (outputs, 1)):
+            conv = nn.Conv3d(width, outputs, 3, step, padding=1)
+            layers += [conv, nn.InstanceNorm3d(outputs, affine=True), nn.LeakyReLU()]
+        return nn.Sequential(*layers)
+
+    def forward(self, x: Tensor) -> Tensor:
+        *skips, x = list(itertools.accumulate(self.down, lambda x, f: f(x), initial=x))[1:]
+        for up, merge in zip(self.up, self.merge, strict=True):
+            x = merge(torch.cat([skips.pop(), up(x)], dim=1))
+        return self.head(x)
+
+
+def _unit(inputs: int, outputs: int, size: int = 1, stride: int = 1) -> nn.Module:
+    conv = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(outputs), nn.SiLU())
+
+
+class _CrossStage(nn.Module):
+    """Half of the channels pass through a chain of blocks, and every block's result is kept."""
+
+    def __init__(self, inputs: int, outputs: int, depth: int = 1, residual: bool = False) -> None:
+        super().__init__()
+        half, self.residual = outputs // 2, residual
+        self.split, self.join = _unit(inputs, outputs), _unit((2 + depth) * half, outputs)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(_unit(half, half, 3), _unit(half, half, 3)) for _ in range(depth)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        parts = list(self.split(x).chunk(2, 1))
+        for block in self.blocks:
+            parts.append(parts[-1] + block(parts[-1]) if self.residual else block(parts[-1]))
+        return self.join(torch.cat(parts, 1))
+
+
+class _PoolPyramid(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.narrow, self.join = _unit(width, width // 2), _unit(2 * width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        parts = [self.narrow(x)]
+        for _ in range(3):
+            parts.append(nn.functional.max_pool2d(parts[-1], 5, 1, 2))
+        return self.join(torch.cat(parts, 1))
+
+
+class Yolo(nn.Module):
+    """A detector of YOLOv8s's sizes. It gives each cell's distances to its box, and its scores."""
+
+    BINS, CLASSES = 16, 80
+
+    def __init__(self) -> None:
+        super().__init__()
+
+        def stage(width: int, depth: int) -> list[nn.Module]:
+            return [_unit(width // 2, width, 3, 2), _CrossStage(width, width, depth, residual=True)]
+
+        def head(inputs: int, width: int, outputs: int) -> nn.Module:
+            last = nn.Conv2d(width, outputs, 1)
+            return nn.Sequential(_unit(inputs, width, 3), _unit(width, width, 3), last)
+
+        self.fine = nn.Sequential(_unit(3, 32, 3, 2), *stage(64, 1), *stage(128, 2))
+        self.middle = nn.Sequential(*stage(256, 2))
+        self.coarse = nn.Sequential(*stage(512, 1), _PoolPyramid(512))
+        self.necks = nn.ModuleList(map(_CrossStage, (768, 384, 384, 768), (256, 128, 256, 512)))
+        self.shrink = nn.ModuleList(_unit(width, width, 3, 2) for width in (128, 256))
+        self.boxes = nn.ModuleList(head(n, 64, 4 * self.BINS) for n in (128, 256, 512))
+        self.scores = nn.ModuleList(head(n, 128, self.CLASSES) for n in (128, 256, 512))
+        self.register_buffer("bins", torch.arange(self.BINS).float()[:, None])
+
+    def forward(self, x: Tensor) -> Tensor:
+        def doubled(x: Tensor) -> Tensor:
+            return nn.functional.interpolate(x, scale_factor=2.0)
+
+        coarse = self.coarse(middle := self.middle(fine := self.fine(x)))
+        middle = self.necks[0](torch.cat([doubled(coarse), middle], 1))
+        fine = self.necks[1](torch.cat([doubled(middle), fine], 1))
+        middle = self.necks[2](torch.cat([self.shrink[0](fine), middle], 1))
+        coarse = self.necks[3](torch.cat([self.shrink[1](middle), coarse], 1))
+        boxes, scores = (
+            torch.cat(
+                [f(x).flatten(2) for f, x in zip(heads, (fine, middle, coarse), strict=True)], 2
+            )
+            for heads in (self.boxes, self.scores)
+        )
+        sides = boxes.reshape(boxes.shape[0], 4, self.BINS, -1).softmax(2)
+        return torch.cat([(sides * self.bins).sum(2), scores.sigmoid()], 1)
