@@ -1,5 +1,6 @@
 """The predictor and the deployment: alone, and on a real Ray cluster of this machine."""
 
+import functools
 import io
 import json
 import os
@@ -237,13 +238,18 @@ def test_over_http_each_request_gets_its_own_answer(ray, serve, port):
 def test_the_example_serves_until_it_is_interrupted(serve, port):
     command = [sys.executable, "examples/serve.py", DIGITS, "--device=cpu", f"--port={port}"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(command, cwd=ROOT, **pipes) as server:
+    # A shell's background job ignores SIGINT, and its children would inherit that.
+    heed_interrupts = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, cwd=ROOT, preexec_fn=heed_interrupts, **pipes) as server:
         try:
             assert any("is ready at" in line for line in server.stdout)
             reply = send(port, npz(image=np.load(DIGIT)))
         finally:
             server.send_signal(signal.SIGINT)
-            server.communicate()
+            try:
+                server.communicate(timeout=90)
+            finally:
+                server.terminate()
     assert np.load(io.BytesIO(reply.content))["logits"].argmax() == 8
     with pytest.raises(requests.ConnectionError):
         send(port, b"")
