@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 
 from onnx2cudnn._compile.passes.rewriter import Rewriter, rule
 from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.dims import is_symbolic, known_factor
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.ops.pointwise import FUNCTIONS
@@ -66,4 +68,37 @@ def hoist_row_op(b: Rewriter, node: Node) -> Value | None:
     return None
 
 
-RULES = [hoist_pointwise, hoist_row_op]
+@rule("layernorm")
+def keep_channels_apart(b: Rewriter, node: Node) -> Value | None:
+    """norm(reshape(x, [N, G, -1]))  ->  reshape(norm(reshape(x, [N, G, C / G, H, W])))
+
+    That is a group norm. With channels last, only the second reshape of `x` needs no copy.
+    """
+    op, view = node.op, node.inputs[0]
+    assert isinstance(op, ops.Norm)
+    if not isinstance(view.op, ops.Reshape) or view.source.rank < 3 or not op.axes:
+        return None
+    batch, channels, *spatial = view.source.shape
+    rows = math.prod(view.shape[: op.axes[0]])
+    groups = known_factor(rows) // known_factor(batch)
+    if op.axes != tuple(range(op.axes[0], view.rank)) or rows != batch * groups:
+        return None
+    if is_symbolic([channels]) or channels % groups or channels == groups:
+        return None
+    grouped = b.reshape(view.source, (batch, groups, channels // groups, *spatial))
+    if grouped is view:
+        return None
+    moved = dataclasses.replace(op, axes=tuple(range(2, grouped.rank)))
+    return b.reshape(b.emit(moved, grouped), view.shape)
+
+
+@rule("reshape")
+def merge_reshapes(b: Rewriter, node: Node) -> Value | None:
+    """reshape(reshape(x))  ->  reshape(x), since the shape between may need a copy."""
+    inner = node.inputs[0]
+    if isinstance(inner.op, ops.Reshape) and b.is_exclusive(inner):
+        return b.reshape(inner, node.output.shape)
+    return None
+
+
+RULES = [hoist_pointwise, hoist_row_op, keep_channels_apart, merge_reshapes]
