@@ -72,7 +72,9 @@ MODELS = {
     "lstm": [OTHERS["lstm"]],
     "rows": [
         rows("y = InstanceNormalization(c, s, b)", ", float16[64] s, float16[64] b"),
+        rows("y = GroupNormalization<num_groups=16>(c, s, b)", ", float16[64] s, float16[64] b"),
         parse("float16[512,2048] x", "y = Softmax<axis=0>(x)"),
+        parse("double[4,200000] x", "y = Softmax(x)"),
         parse("double[512,2048] x", "y = ReduceSum(x, zero)", zero=[0]),
     ],
     "standalone": [

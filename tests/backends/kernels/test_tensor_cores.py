@@ -93,7 +93,9 @@ def every_form(tuned):
     return chosen
 
 
-def check_each(model, device, kernels_of, precision="fp16"):
+def check_each(
+    model, device, kernels_of, precision="fp16", kinds=("conv", "matmul", "rnn", "attention")
+):
     inputs = random_inputs(model)
     expected = onnxruntime_session(model).run(None, inputs)
     with Session(model, device=device, precision=precision, tune="off") as session:
@@ -102,7 +104,7 @@ def check_each(model, device, kernels_of, precision="fp16"):
         if not inspection.engine_of(session).device.target.has_wgmma:
             pytest.skip("needs Hopper")
         whole = partition(Graph(program.inputs, program.outputs))
-        *_, tuned = (p for p in whole if p.kind in ("conv", "matmul", "rnn", "attention"))
+        *_, tuned = (p for p in whole if p.kind in kinds)
         kernels = kernels_of(tuned)
         if device == "cpu":
             assert compile_cubin(kernels[0].code, H100.architecture)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from onnx2cudnn._backends.candidate import Family, Offer, Request, Standing
-from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.codegen import reasons
 from onnx2cudnn._backends.kernels.rows.generator import generate
 from onnx2cudnn._ir import ops
@@ -13,8 +12,4 @@ def offer(request: Request) -> list[Offer]:
     return [Offer(Standing.UNRIVALLED, reasons.MEMORY_SPEED)]
 
 
-def variants(request: Request) -> list[Kernel]:
-    return generate(request.partition, request.effort.specialise, request.effort.candidates)
-
-
-FAMILY = Family("rows", "kernel", (ops.RowOp,), offer, variants, sized=True)
+FAMILY = Family("rows", "kernel", (ops.RowOp,), offer, generate, sized=True)

@@ -1,0 +1,215 @@
+"""How a team of threads walks a row, or one part of it, and combines what it finds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from onnx2cudnn._backends.kernels.codegen.lanes import Lanes, place, runs, vector_width
+from onnx2cudnn._backends.kernels.codegen.source import Source, register_type
+from onnx2cudnn._ir.graph import Value
+from onnx2cudnn._ir.types import Shape, compute_dtype, extremes
+
+_MOST_HELD = 64  # elements that a thread keeps in registers between passes
+_THREADS_TO_FILL_A_GPU = 1 << 16
+_PART_THREADS, _PART_ITEMS = 256, 8
+
+
+class TeamShape(NamedTuple):
+    size: int  # threads
+    stride: int  # how far apart they are in their block
+
+
+def _power_of_two_from(number: int) -> int:
+    return 1 << max(number - 1, 0).bit_length()
+
+
+def moving_axes(x: Value) -> list[int]:
+    """From the outermost in memory."""
+    return [axis for axis in x.layout.order if x.shape[axis] != 1]
+
+
+def identity(source: Source, function: str, x: Value) -> str:
+    lowest, highest = extremes(x.dtype)
+    return source.number({"add": 0, "mul": 1, "max": lowest, "min": highest}[function], x.dtype)
+
+
+def combiner(function: str, x: Value) -> str:
+    kind = register_type(x)
+    return f"[]({kind} a, {kind} b) {{ return fn_{function}(a, b); }}"
+
+
+class Team:
+    """Shares a row of `x`, which runs along `axes`. Lanes follow the axis that is innermost.
+
+    If that axis is part of the row, a team is adjacent threads and lanes are combined at the end.
+    Otherwise each lane is a row of its own, and adjacent threads take adjacent rows.
+    """
+
+    def __init__(
+        self, source: Source, x: Value, axes: Shape, shape: TeamShape | None = None
+    ) -> None:
+        self.source, self.x, self.kind = source, x, register_type(x)
+        order, operands = moving_axes(x), source.partition.operands
+        self._within = runs(x.shape, (i for i in order if i in axes), operands)
+        self._across = runs(x.shape, (i for i in order if i not in axes), operands)
+        self.lanes_in_row = not order or order[-1] in axes
+        self._axis: int | None
+        innermost = (self._within if self.lanes_in_row else self._across)[-1:]
+        self._axis, self._width = (
+            (innermost[0].axis, vector_width(source, innermost[0].size)) if innermost else (None, 1)
+        )
+        self.length = math.prod(run.size for run in self._within)
+        self.row_lanes = 1 if self.lanes_in_row else self._width
+        self.steps = self.length // (self._width // self.row_lanes)
+        self.rows = math.prod(run.size for run in self._across) // self.row_lanes
+        self.shape = shape or self._usual_shape()
+        self.threads = max(128, self.shape.size * self.shape.stride)
+        self._items = self._count_items()
+        self._held: str | None = None
+
+    @property
+    def exchanged_bytes(self) -> int:
+        """What the warps of a block pass each other through shared memory."""
+        return self.threads * self.row_lanes * compute_dtype(self.x.dtype).itemsize
+
+    @property
+    def row_blocks(self) -> int:
+        """The blocks that it takes to give each row one team."""
+        return -(-self.rows // (self.threads // self.shape.size))
+
+    def _usual_shape(self) -> TeamShape:
+        specialised, steps = self.source.specialised, self.source.partition.most(self.steps)
+        if self.lanes_in_row:
+            few = specialised and self.rows * 32 < _THREADS_TO_FILL_A_GPU
+            size = _power_of_two_from(-(-steps // (1 if few else 4)))
+            least = min(32, _power_of_two_from(steps)) if specialised else 32
+            return TeamShape(min(max(size, least), 1024), 1)
+        columns = 8 if steps >= 32 else 64
+        stride = min(columns, _power_of_two_from(self.rows)) if specialised else columns
+        return TeamShape((512 if steps >= 512 else 256) // stride, stride)
+
+    def _count_items(self) -> int:
+        """The most steps that one thread takes."""
+        items = -(-self.source.partition.most(self.steps) // self.shape.size)
+        return items if self.source.specialised else max(4, _power_of_two_from(items))
+
+    def enter(self) -> None:
+        """Finds this thread's `row`, and which `member` of its team it is."""
+        source, (size, stride) = self.source, self.shape
+        slot, member = f"threadIdx.x / {size}", f"threadIdx.x % {size}"
+        if not self.lanes_in_row:
+            slot, member = f"threadIdx.x % {stride}", f"threadIdx.x / {stride}"
+        self.member = source.let(member)
+        # Threads past the last row repeat it, since every thread must reach each barrier.
+        wanted = source.let(f"{self._row_block()} * {self.threads // size} + {slot}")
+        self._row_index = source.let(f"min({wanted}, {source.size(self.rows - 1)})")
+        self._coordinates = ["0"] * self.x.rank
+        place(source, self._coordinates, self._row_index, self._across, self.row_lanes)
+        axis = None if self.lanes_in_row else self._axis
+        self.row = Lanes(source, self._coordinates, axis, self.row_lanes)
+
+    def _row_block(self) -> str:
+        return self.source.block_index
+
+    def _loop(self, unrolled: bool) -> str:
+        if unrolled:
+            return self._unrolled_loop(self.member)
+        steps = self.source.size(self.steps)
+        first = f"Index step = {self.member}"
+        return f'_Pragma("unroll 4") for ({first}; step < {steps}; step += {self.shape.size})'
+
+    def _unrolled_loop(self, first: str) -> str:
+        step = f"const Index step = {first} + item * {self.shape.size}"
+        return f"EACH(item, {self._items}) if ({step}; step < {self.source.size(self.steps)})"
+
+    @contextmanager
+    def elements(self, unrolled: bool = False) -> Iterator[Lanes]:
+        """Loops over this thread's share."""
+        with self.source.block(self._loop(unrolled or self._held is not None)):
+            coordinates = self._coordinates.copy()
+            place(self.source, coordinates, "step", self._within, self._width // self.row_lanes)
+            lanes = Lanes(self.source, coordinates, self._axis, self._width)
+            if self._held:
+                lanes.known[self.x] = f"{self._held}[item]"
+            yield lanes
+
+    def hold(self) -> None:
+        """Reads that share into registers, if it fits, so that later passes do not touch memory."""
+        words = self._items * self._width * compute_dtype(self.x.dtype).itemsize // 4
+        if words <= _MOST_HELD * 256 // max(256, self.threads // 2):
+            self.source.line(f"{self.kind} held[{self._items}][{self._width}];")
+            with self.elements(unrolled=True) as lanes:
+                lanes.assign("held[item]", f"{lanes.get(self.x)}[l]")
+            self._held = "held"
+
+    def combine(self, function: str, term: Callable[[str], str] = str) -> str:
+        """One pass of the whole team. Gives an expression for lane `l` of the total."""
+        source, x = self.source, self.x
+        start = identity(source, function, x)
+        partial = Lanes(source, (), None, self._width).declare(self.kind, start)
+        with self.elements() as lanes:
+            lanes.assign(partial, f"fn_{function}({partial}[l], {term(f'{lanes.get(x)}[l]')})")
+        total, combine = partial, combiner(function, x)
+        if self.lanes_in_row:
+            total = self.row.declare(self.kind)
+            source.line(f"lane_combine({partial}, {total}, {combine});")
+        size, stride = self.shape
+        source.line(f"team_combine<{size}, {stride}, {self.threads}>({total}, {combine});")
+        return self._lane_of(total)
+
+    def per_row(self, expression: str) -> str:
+        """Computes it once, and not for each element."""
+        return self._lane_of(self.row.declare(self.kind, expression))
+
+    def _lane_of(self, array: str) -> str:
+        return f"{array}[{0 if self.lanes_in_row else 'l'}]"
+
+
+class PartTeam(Team):
+    """Shares as much of a row as its registers hold. Other blocks take the other parts."""
+
+    @property
+    def parts(self) -> int:
+        return -(-self.steps // self._part_steps)
+
+    @property
+    def blocks(self) -> int:
+        return self.row_blocks * self.parts
+
+    @property
+    def row_number(self) -> str:
+        """That of lane `l`. Rows are counted as they lie in memory."""
+        return f"({self._row_index} * {self.row_lanes} + l)"
+
+    @property
+    def part_length(self) -> str:
+        """In elements. A row's last part may be short."""
+        left = f"{self.source.size(self.steps)} - {self.part} * {self._part_steps}"
+        return f"(min(Index({self._part_steps}), {left}) * {self._width // self.row_lanes})"
+
+    @property
+    def _part_steps(self) -> int:
+        return self.shape.size * self._items
+
+    def _usual_shape(self) -> TeamShape:
+        rows = self.source.partition.most(self.rows)
+        stride = 1 if self.lanes_in_row else min(8, _power_of_two_from(rows))
+        return TeamShape(_PART_THREADS // stride, stride)
+
+    def _count_items(self) -> int:
+        return _PART_ITEMS
+
+    def enter(self) -> None:
+        source = self.source
+        grid = self.parts, self.row_blocks
+        self.part, self._block = source.unravel(source.let(source.block_index), grid)
+        super().enter()
+
+    def _row_block(self) -> str:
+        return self._block
+
+    def _loop(self, unrolled: bool) -> str:
+        return self._unrolled_loop(f"{self.part} * {self._part_steps} + {self.member}")
