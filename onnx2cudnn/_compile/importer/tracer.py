@@ -2,6 +2,7 @@
 
 Tracing goes as far as it can without knowing any data. Where a lowering needs a tensor's numbers,
 the segment ends and asks for them, and the next segment starts at the same node with the answers.
+What the node had computed is computed again, unless it was `retained`.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from onnx2cudnn._ir import limits, ops
 from onnx2cudnn._ir.builder import Builder
 from onnx2cudnn._ir.caches import Cache, CacheType
 from onnx2cudnn._ir.constants import Constant, ConstantPool
-from onnx2cudnn._ir.dims import Dim, Scope, is_symbolic, symbols_in
+from onnx2cudnn._ir.dims import Dim, Scope, all_equal, is_symbolic, symbols_in
 from onnx2cudnn._ir.graph import Graph, Lineage, Value
 from onnx2cudnn._ir.need import INDEX, OUTPUT, Need
 from onnx2cudnn._ir.types import INT64, Array, DType, Shape, TensorType, require
@@ -32,6 +33,9 @@ Signature: TypeAlias = (
 )
 # The numbers that a node asked for, by the ordinals of its questions.
 Answers: TypeAlias = tuple[tuple[int, Constant | Table], ...]
+
+# It starts the live name of a tensor that one node keeps across its own question.
+_RETAINED = "(retained) "
 
 
 class Incoming(NamedTuple):
@@ -118,6 +122,7 @@ class Tracer(Builder):
         self._route: tuple[int, ...] = ()
         self._asked = 0
         self._revealed: dict[Value, Value] = {}
+        self._retained: dict[str, Value] = {}
         self._node: OnnxNode | None = None
         self._draws: dict[Value, Draw] = {}
         self._empties: set[Value] = set()
@@ -207,6 +212,15 @@ class Tracer(Builder):
             raise _NeedsData(questions)
         return arrays
 
+    def retained(self, label: str, value: Value) -> Value:
+        """`value`, which the segment gives to the next if this node goes on to ask a question."""
+        if isinstance(value, Constant):
+            return value
+        name = ".".join(map(str, (_RETAINED + label, *self._route)))
+        stored = self._retained.setdefault(name, value)
+        require(all_equal(stored.shape, value.shape), f"{stored.type} is not {value.type}")
+        return self.reshape(stored, value.shape)
+
     def inline(self, block: Block, arguments: Sequence[Item]) -> tuple[Item, ...]:
         """Lowers a branch or a function's body in place."""
         inner = {name: self._lookup(name) for name in block.captures}
@@ -228,6 +242,9 @@ class Tracer(Builder):
     ) -> tuple[Graph, Segment]:
         self._block, self._answers = block, dict(answers)
         incoming = {x: at for x, at in self._declare(live) if self._is_fed(x)}
+        self._retained = {
+            name: cast(Value, x) for name, x in self.scope.items() if name.startswith(_RETAINED)
+        }
         end, questions = positions.start, {}
         while end in positions and not block.nodes[end].stepwise:
             self._asked = 0
@@ -264,6 +281,7 @@ class Tracer(Builder):
             return None if item is None else place(item, name)
 
         later = {name: x for name, x in self.scope.items() if block.last_read.get(name, -1) >= end}
+        later |= self._retained
         places = {name: locate(name, item) for name, item in later.items()}
         asked = {ordinal: place(value) for ordinal, value in questions.items()}
         graph = Graph((), outputs=list(outputs))
@@ -319,7 +337,7 @@ class Tracer(Builder):
             for name, item in self.scope.items():
                 if isinstance(item, Value) and item in self._revealed:
                     self.scope[name] = self._revealed[item]
-        self._answers, self._revealed = {}, {}
+        self._answers, self._revealed, self._retained = {}, {}, {}
 
     def _lookup(self, name: str) -> Item:
         if name in self.scope or not name:

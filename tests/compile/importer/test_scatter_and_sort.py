@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from onnx2cudnn import InputError, Session
-from tests.support import check, dims, parse
+from tests.support import assert_close, check, dims, onnxruntime_session, parse
 
 RANDOM = np.random.default_rng(3)
 TYPE_NAMES = {"float32": "float", "float64": "double"}
@@ -112,6 +112,55 @@ def test_non_max_suppression(device, centred, most, least_score):
     constants = {"most": [most], "overlap": [0.4], "least": [least_score]}
     boxes, scores = RANDOM.random((2, 600, 4), np.float32), RANDOM.random((2, 3, 600), np.float32)
     check_on(device, body, constants=constants, boxes=boxes, scores=scores)
+
+
+SUPPRESSION = "NonMaxSuppression({}, scores, most, overlap)"
+SELECTIONS = {  # each with how many of its sorts and suppressions have different operands
+    "suppression": (f"y = {SUPPRESSION.format('boxes')}", 1, 1),
+    "two in a row": (
+        f"a = {SUPPRESSION.format('boxes')} low = Neg(scores) "
+        "b = NonMaxSuppression(boxes, low, most, overlap) y = Concat<axis=0>(a, b)",
+        2,
+        2,
+    ),
+    "two in a branch": (
+        f"""y = If(yes) <then_branch = t () => (int64[?,3] c) {{
+            a = {SUPPRESSION.format("boxes")} low = Neg(scores)
+            b = NonMaxSuppression(boxes, low, most, overlap) c = Concat<axis=0>(a, b) }},
+        else_branch = e () => (int64[?,3] d) {{ d = {SUPPRESSION.format("boxes")} }}>""",
+        2,
+        2,
+    ),
+    "unique": ("m = Mul(scores, many) r = Round(m) y, first, inverse = Unique(r)", 1, 0),
+}
+
+
+def selection(name, count):
+    signature = f"float[2,{count},4] boxes, float[2,3,{count}] scores"
+    return parse(signature, SELECTIONS[name][0], most=[50], overlap=[0.4], yes=True, many=40.0)
+
+
+def detections(count):
+    shapes = {"boxes": (2, count, 4), "scores": (2, 3, count)}
+    return {name: RANDOM.random(shape, np.float32) for name, shape in shapes.items()}
+
+
+@pytest.mark.parametrize("name", SELECTIONS)
+def test_nothing_is_sorted_again_once_the_host_has_the_count(device, name):
+    steps = check(selection(name, 200), device, **detections(200))
+    assert (steps.count("sort"), steps.count("suppress")) == SELECTIONS[name][1:]
+
+
+@pytest.mark.parametrize("tune", ["off", "quick"])
+@pytest.mark.parametrize("name", SELECTIONS)
+def test_selections_take_changing_shapes(placement, name, tune):
+    model = selection(name, "count")
+    oracle = onnxruntime_session(model)
+    with Session(model, tune=tune, **placement) as session:
+        for count in (60, 60, 7, 1, 33, 0, 34, 60, 35, 2):
+            inputs = detections(count)
+            assert_close([*session.run(inputs).values()], oracle.run(None, inputs), 0)
+        assert session.report({"boxes": (2, 35, 4), "scores": (2, 3, 35)}).to_dict()["partitions"]
 
 
 def test_bit_cast_keeps_every_pattern(device):

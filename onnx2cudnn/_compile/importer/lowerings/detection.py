@@ -44,7 +44,7 @@ def non_max_suppression(
     if center_point_box:
         one, other = b.sub(one, b.mul(other, 0.5)), b.add(one, b.mul(other, 0.5))
     corners = b.concat([b.apply("min", one, other), b.apply("max", one, other)], 2)
-    order = b.emit(ops.ArgSort(2, descending=True), scores)
+    order = b.retained("order", b.emit(ops.ArgSort(2, descending=True), scores))
     ranked = gather(
         b, b.flatten(corners, 2), b.add(order, b.mul(b.positions(order.shape, 0), count))
     )
@@ -57,7 +57,7 @@ def non_max_suppression(
         b.reshape(ranked, (batch * classes, count, 4)),
         b.flatten(candidates, 2),
     )
-    chosen = true_positions(b, kept)
+    chosen = true_positions(b, b.retained("kept", kept))
     box = b.unsqueeze(gather(b, b.reshape(order, (order.size,)), chosen), 0)
     return b.transpose(
         b.concat([unravel(b, b.div(chosen, count), (batch, classes)), box], 0), (1, 0)

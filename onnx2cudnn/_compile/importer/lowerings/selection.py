@@ -63,6 +63,7 @@ def unique(b: Tracer, x: Value, *, axis: int | None = None, sorted: int = 1) -> 
     for column in reversed(range(rows.shape[1])):  # stable sorts add up to a lexicographic one
         keys = gather(b, b.select(rows, 1, column), order)
         order = gather(b, order, b.emit(ops.ArgSort(0), keys))
+    order = b.retained("order", order)
     opens = _opens_group(b, gather(b, rows, order))
     starts = true_positions(b, opens)
     firsts = gather(b, order, starts)
