@@ -12,13 +12,14 @@ from contextlib import ExitStack, closing
 from onnx2cudnn._backends.candidate import Request
 from onnx2cudnn._backends.effort import Effort
 from onnx2cudnn._compile.partition.partition import Partition
+from onnx2cudnn._compile.passes.magnitudes import is_8_bit
 from onnx2cudnn._device import memory
 from onnx2cudnn._device.gpu import Command
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.layout import Layout
-from onnx2cudnn._ir.types import FLOAT32, FLOATS, DType, TensorType
+from onnx2cudnn._ir.types import FLOAT16, FLOAT32, FLOATS, DType, TensorType
 from onnx2cudnn._runtime.context import Context
 from onnx2cudnn._runtime.devices.base import Tensor
 from onnx2cudnn._runtime.devices.cuda import CudaDevice
@@ -104,7 +105,7 @@ class _Profiler:
         measured, times = {}, self._time_steps(variant, inputs)
         for step, seconds in zip(variant.program.steps, times, strict=True):
             flops, nbytes = count_flops(step.partition), count_bytes(step.partition)
-            computing = flops and flops / self._flop_rate(_arithmetic(step.partition))
+            computing = flops and flops / self._flop_rate_for(step.partition)
             measured[step] = {
                 "seconds": seconds,
                 "flops": flops,
@@ -176,6 +177,12 @@ class _Profiler:
                 return self._stream.time(copy)
 
             return _COPIED_BYTES / min(timed() for _ in range(_MOST_ROUNDS))
+
+    def _flop_rate_for(self, partition: Partition) -> float:
+        assert partition.anchor
+        if is_8_bit(partition.anchor):  # tensor cores take twice as many of those in a cycle
+            return 2 * self._flop_rate(FLOAT16)
+        return self._flop_rate(_arithmetic(partition))
 
     def _flop_rate(self, dtype: DType) -> float:
         """That of a large cuBLASLt product of random numbers."""

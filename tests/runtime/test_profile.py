@@ -9,6 +9,7 @@ import pytest
 from onnx2cudnn import DeviceError, Session
 from onnx2cudnn._runtime.profile import count_bytes, count_flops
 from tests import inspection
+from tests.backends.kernels.test_quantised import product
 from tests.support import DIGITS, ROOT, invoke, parse
 
 ATTENTION = "float16[2,3,8,16] q, float16[2,3,8,16] k, float16[2,3,8,32] v"
@@ -55,6 +56,14 @@ def test_the_work_of_a_partition(inputs, body, weights, flops, words):
 def test_profiling_needs_a_gpu():
     with pytest.raises(DeviceError, match="profiling needs a GPU"):
         Session(DIGITS, device="cpu").report(profile=True)
+
+
+@pytest.mark.gpu
+def test_an_8_bit_product_is_profiled():
+    with Session(product((512, 256), (256, 256))[0], device="cuda", tune="off") as session:
+        entries = session.report(profile=True).to_dict()["partitions"]
+    (entry,) = (each for each in entries if each["kind"] == "matmul")
+    assert entry["flops"] == 2 * 512 * 256 * 256 and entry["floor_seconds"] > 0
 
 
 @pytest.mark.gpu
