@@ -96,11 +96,6 @@ class ConstantPool:
         self.small_results: dict[Hashable, tuple[Constant, ...]] = {}
         # Keeps what passes examined but no program uses, such as a scale that was folded away.
         self._recent: deque[Constant] = deque(maxlen=4096)
-        self._ordinals: dict[Hashable, int] = {}
-
-    def ordinal_of(self, key: Hashable) -> int:
-        """A small number that stands for `key` in every trace of the model."""
-        return self._ordinals.setdefault(key, len(self._ordinals))
 
     def intern(self, array: Array) -> Constant:
         key = (array.dtype, array.shape, array.tobytes())

@@ -2,6 +2,7 @@
 
 import pytest
 
+from onnx2cudnn import Session
 from tests.report.support import attention, blocks, report_on, timed_report
 from tests.support import parse, partitions
 
@@ -122,6 +123,17 @@ def test_the_nodes_within_a_branch_are_shown_and_not_the_branch():
     hosts = [step["node"] for step in steps if step["backend"] == "host"]
     assert hosts == ["If_0", "If_0/NonZero_1"]
     assert all(step["node"].startswith("If_0/") for step in steps[1:])
+
+
+@pytest.mark.parametrize("taken", [True, False])
+def test_round_trips_do_not_depend_on_the_branch_that_an_earlier_run_took(taken):
+    body = """y = If(flag) <
+        then_branch = a () => (int64[?,?] t) { n = Neg(x) i = NonZero(n) t = Abs(i) },
+        else_branch = b () => (int64[?,?] e) { j = NonZero(x) e = Neg(j) }>"""
+    with Session(parse("float[3] x, bool flag", body), device="cpu") as session:
+        session.run({"x": [1.0, 0.0, 1.0], "flag": taken})
+        steps = session.report().to_dict()["partitions"]
+    assert [step["node"] for step in steps if step.get("waits")] == ["If_0/NonZero_1"]
 
 
 def test_a_branch_is_followed_with_symbolic_sizes_too():

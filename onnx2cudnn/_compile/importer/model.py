@@ -117,6 +117,8 @@ class Block:
     # For the report: the name of the Constant node behind each of `constants` that has one.
     constant_nodes: Mapping[str, str] = field(default_factory=dict)
     pruned_from: Block | None = None
+    # The number of each question that its nodes have asked, which is the same in every trace.
+    ordinals: dict[tuple[int, ...], int] = field(default_factory=dict)
 
     @property
     def whole(self) -> Block:

@@ -121,6 +121,7 @@ class Tracer(Builder):
         # A plain count would depend on what folds, which differs between symbols and integers.
         self._route: tuple[int, ...] = ()
         self._asked = 0
+        self._ordinals: dict[tuple[int, ...], int] = {}
         self._revealed: dict[Value, Value] = {}
         self._retained: dict[str, Value] = {}
         self._node: OnnxNode | None = None
@@ -199,7 +200,8 @@ class Tracer(Builder):
             if isinstance(value, Constant):
                 arrays.append(value.array)
                 continue
-            known, ordinal = value, self.pool.ordinal_of((*self._route, turn))
+            known = value
+            ordinal = self._ordinals.setdefault((*self._route, turn), len(self._ordinals))
             if answer := self._answers.get(ordinal):
                 known = self._revealed[value] = self._input(answer)
             array = known.array if isinstance(known, Constant) else self._elements(known)
@@ -240,7 +242,7 @@ class Tracer(Builder):
     def trace(
         self, block: Block, positions: range, live: Mapping[str, Signature], answers: Answers
     ) -> tuple[Graph, Segment]:
-        self._block, self._answers = block, dict(answers)
+        self._block, self._answers, self._ordinals = block, dict(answers), block.ordinals
         incoming = {x: at for x, at in self._declare(live) if self._is_fed(x)}
         self._retained = {
             name: cast(Value, x) for name, x in self.scope.items() if name.startswith(_RETAINED)
