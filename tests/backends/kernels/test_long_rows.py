@@ -8,7 +8,7 @@ from onnx2cudnn._backends.effort import EFFORTS
 from onnx2cudnn._backends.kernels.rows.split import SplitRows
 from tests import inspection, offline
 from tests.backends.kernels.test_tensor_cores import check_each
-from tests.support import TOLERANCES, assert_close, check, dims, onnxruntime_session, parse
+from tests.support import TOLERANCES, assert_close, dims, onnxruntime_session, parse
 
 KINDS = "layernorm", "rmsnorm", "softmax", "reduce"
 LONG = 300_007  # prime, so that no vector and no part divides it
@@ -74,7 +74,8 @@ def test_a_part_that_is_wholly_masked_adds_nothing(device):
     x[0, :250_000] = x[1, 3:] = -np.inf
     expected = np.exp(x.astype(np.float64))
     expected = (expected / expected.sum(1, keepdims=True)).astype(np.float32)
-    check(parse(f"float[2,{LONG}] x", "y = Softmax(x)"), device, expected=[expected], x=x)
+    model, answer = parse(f"float[2,{LONG}] x", "y = Softmax(x)"), ({"x": x}, [expected], 1e-5)
+    check_each(model, device, split, "fp32", KINDS, answer)
 
 
 def test_a_large_mean_does_not_cancel_the_variance(device):
@@ -85,7 +86,7 @@ def test_a_large_mean_does_not_cancel_the_variance(device):
     body = "y = InstanceNormalization(x, g, b)"
     model = parse(f"float[1,2,{LONG}] x", body, g=[1.0, 1.0], b=[0.0, 0.0])
     # A mean of 1,000 is itself known only to 6e-5. A difference of moments would be 3e-2 off.
-    check(model, device, expected=[expected.astype(np.float32)], tolerance=3e-4, x=x)
+    check_each(model, device, split, "fp32", KINDS, ({"x": x}, [expected.astype(np.float32)], 3e-4))
 
 
 def test_split_rows_take_changing_shapes(placement):
@@ -106,7 +107,7 @@ def test_split_rows_take_changing_shapes(placement):
 @pytest.mark.parametrize(
     ("model", "untimed", "timed"),
     [
-        (channels_last((1, 32, 96, 96, 96), "n = InstanceNormalization(c, g, b)"), True, True),
+        (channels_last((1, 32, 96, 96, 96), "n = InstanceNormalization(c, g, b)"), False, True),
         (group_norm((1, 128, 512, 512), 32), True, True),
         (group_norm((16, 320, 64, 64), 32), False, True),
         (parse("float[8,100000] x", "y = Softmax(x)"), False, True),

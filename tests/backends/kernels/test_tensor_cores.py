@@ -19,6 +19,8 @@ from onnx2cudnn._target import H100
 from tests import inspection, offline
 from tests.support import TOLERANCES, assert_close, onnxruntime_session, parse, random_inputs
 
+TUNED_KINDS = "conv", "matmul", "rnn", "attention"
+
 
 def conv(x, w, attributes="", epilogue="y = Relu(c)", more=""):
     """The result stays narrow, as the kernels need, since two ops read it."""
@@ -93,11 +95,12 @@ def every_form(tuned):
     return chosen
 
 
-def check_each(
-    model, device, kernels_of, precision="fp16", kinds=("conv", "matmul", "rnn", "attention")
-):
-    inputs = random_inputs(model)
-    expected = onnxruntime_session(model).run(None, inputs)
+def check_each(model, device, kernels_of, precision="fp16", kinds=TUNED_KINDS, answer=None):
+    """`answer` gives the inputs, the outputs and a tolerance, in place of ONNX Runtime's."""
+    if not answer:
+        inputs = random_inputs(model)
+        answer = inputs, onnxruntime_session(model).run(None, inputs), TOLERANCES[precision]
+    inputs, expected, tolerance = answer
     with Session(model, device=device, precision=precision, tune="off") as session:
         session.report()
         (program,) = inspection.programs(session)
@@ -114,7 +117,7 @@ def check_each(
             steps = [*others, Step(tuned, "kernel", Plan.of_kernel(kernel))]
             got = inspection.run_steps(session, steps, inputs, backwards=number % 2 == 1)
             print(kernel.label)
-            assert_close(list(got), expected, TOLERANCES[precision])
+            assert_close(list(got), expected, tolerance)
 
 
 @pytest.mark.parametrize("name", PIPELINED)

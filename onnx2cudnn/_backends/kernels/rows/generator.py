@@ -20,7 +20,7 @@ _TOO_MANY_FOR_A_BLOCK = 1 << 18
 
 
 def generate(request: Request) -> list[Kernel]:
-    """Untimed, it gives the likeliest. Otherwise the plainest is first, to check the others."""
+    """The plainest is first, to check the others. With no tuning, only strands are split."""
     partition, effort = request.partition, request.effort
     usual = WholeRows(partition, effort.specialise)
     kernels: list[WholeRows | SplitRows] = [usual]
@@ -34,8 +34,9 @@ def generate(request: Request) -> list[Kernel]:
             others = (WholeRows(partition, True, shape) for shape in shapes)
             kernels += [each for each in others if each.team.exchanged_bytes <= _MOST_EXCHANGED]
             kernels += [split] if split else []
-        elif split and size >= _TOO_MANY_FOR_A_BLOCK * partition.most(team.row_blocks):
-            kernels = [split]
+        elif split and split.strands > 1:
+            if size >= _TOO_MANY_FOR_A_BLOCK * partition.most(team.row_blocks):
+                kernels = [split]
     return [kernel.generate() for kernel in kernels]
 
 
