@@ -127,10 +127,7 @@ def pack(
             elif len(content := tensor.raw_data) < _SMALLEST_DETACHED:
                 continue
             archive.writestr(zipfile.ZipInfo(name := f"tensors/{number}"), content)
-            tensor.ClearField("raw_data")
-            tensor.ClearField("external_data")
-            tensor.external_data.add(key="location", value=name)
-            tensor.data_location = onnx.TensorProto.EXTERNAL
+            files.point_at(tensor, name)
         archive.writestr(zipfile.ZipInfo(_MODEL), model.SerializeToString())
 
 
@@ -154,9 +151,7 @@ def unpack(source: files.ModelSource) -> tuple[files.ModelSource, Settings]:
             for tensor in files.tensors_within(model):
                 if tensor.data_location == onnx.TensorProto.EXTERNAL:
                     (location,) = tensor.external_data
-                    tensor.raw_data = _member(archive, location.value)
-                    tensor.ClearField("external_data")
-                    tensor.ClearField("data_location")
+                    files.embed(tensor, _member(archive, location.value))
             return model, _settings(manifest)
     except _DAMAGE:
         raise ModelError(f"{subject} is cut off or damaged; copy or compile it again") from None

@@ -35,9 +35,7 @@ def save_optimized_model(origin: Origin, settings: SessionOptions) -> None:
         _copy_weights(external, source, path.parent, location)
     else:
         for tensor in external:
-            tensor.raw_data = files.external_bytes(tensor, source)
-            tensor.ClearField("external_data")
-            tensor.ClearField("data_location")
+            files.embed(tensor, files.external_bytes(tensor, source))
     with output_file(path) as file:
         file.write(model.SerializeToString())
     message = "optimized_model_filepath gets the graph unchanged; it is optimised when opened"
@@ -50,6 +48,4 @@ def _copy_weights(
     with output_file(folder / location) as file:
         for tensor in tensors:
             offset, length = file.tell(), file.write(files.external_bytes(tensor, source))
-            tensor.ClearField("external_data")
-            for key, value in ("location", location), ("offset", offset), ("length", length):
-                tensor.external_data.add(key=key, value=str(value))
+            files.point_at(tensor, location, offset=offset, length=length)

@@ -195,6 +195,22 @@ def external_bytes(tensor: onnx.TensorProto, file: OnnxFile | None) -> bytes:
         return _read_external(tensor, file).tobytes()
 
 
+def embed(tensor: onnx.TensorProto, content: bytes) -> None:
+    """Makes an external tensor hold its own data."""
+    tensor.raw_data = content
+    tensor.ClearField("external_data")
+    tensor.ClearField("data_location")
+
+
+def point_at(tensor: onnx.TensorProto, location: str, **span: int) -> None:
+    """Makes a tensor external. `span` is its offset and length, unless it fills its file."""
+    tensor.ClearField("raw_data")
+    tensor.ClearField("external_data")
+    for key, value in {"location": location, **span}.items():
+        tensor.external_data.add(key=key, value=str(value))
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+
+
 @contextmanager
 def _as_damage_to(tensor: onnx.TensorProto) -> Iterator[None]:
     try:
