@@ -64,7 +64,7 @@ class ModelNodes:
         self._pool = ConstantPool()
 
     def follow(self, variant: Variant) -> Traced:
-        # Answers are numbered as the compiled trace asked, which differs where sizes are symbols.
+        # The answers are to what the compiled trace asked, which differs where sizes are symbols.
         general, segment = variant.general, variant.segment
         block, position, live, answers, _ = general.entry if general else variant.entry
         self.enter(block)

@@ -14,15 +14,14 @@ KINDS = "layernorm", "rmsnorm", "softmax", "reduce"
 LONG = 300_007  # prime, so that no vector and no part divides it
 
 
-def channels_last(shape, body, dtype="float", **constants):
+def channels_last(shape, body):
     """`body` goes from `c` to `n`, which both have their channels last in memory."""
     rank = len(shape)
     inwards, outwards = [0, rank - 1, *range(1, rank - 1)], [0, *range(2, rank), 1]
     return parse(
-        f"{dtype}[{dims(shape[axis] for axis in outwards)}] x",
+        f"float[{dims(shape[axis] for axis in outwards)}] x",
         f"c = Transpose<perm={inwards}>(x) {body} y = Transpose<perm={outwards}>(n)",
-        weights=f"{dtype}[{shape[1]}] g, {dtype}[{shape[1]}] b",
-        **constants,
+        weights=f"float[{shape[1]}] g, float[{shape[1]}] b",
     )
 
 

@@ -114,20 +114,20 @@ def test_non_max_suppression(device, centred, most, least_score):
     check_on(device, body, constants=constants, boxes=boxes, scores=scores)
 
 
-SUPPRESSION = "NonMaxSuppression({}, scores, most, overlap)"
+SUPPRESSION = "NonMaxSuppression(boxes, scores, most, overlap)"
 SELECTIONS = {  # each with how many of its sorts and suppressions have different operands
-    "suppression": (f"y = {SUPPRESSION.format('boxes')}", 1, 1),
+    "suppression": (f"y = {SUPPRESSION}", 1, 1),
     "two in a row": (
-        f"a = {SUPPRESSION.format('boxes')} low = Neg(scores) "
+        f"a = {SUPPRESSION} low = Neg(scores) "
         "b = NonMaxSuppression(boxes, low, most, overlap) y = Concat<axis=0>(a, b)",
         2,
         2,
     ),
     "two in a branch": (
         f"""y = If(yes) <then_branch = t () => (int64[?,3] c) {{
-            a = {SUPPRESSION.format("boxes")} low = Neg(scores)
+            a = {SUPPRESSION} low = Neg(scores)
             b = NonMaxSuppression(boxes, low, most, overlap) c = Concat<axis=0>(a, b) }},
-        else_branch = e () => (int64[?,3] d) {{ d = {SUPPRESSION.format("boxes")} }}>""",
+        else_branch = e () => (int64[?,3] d) {{ d = {SUPPRESSION} }}>""",
         2,
         2,
     ),

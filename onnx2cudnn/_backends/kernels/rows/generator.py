@@ -20,24 +20,25 @@ _TOO_MANY_FOR_A_BLOCK = 1 << 18
 
 
 def generate(request: Request) -> list[Kernel]:
+    return [form.generate() for form in _forms(request)]
+
+
+def _forms(request: Request) -> list[WholeRows | SplitRows]:
     """The plainest is first, to check the others. With no tuning, only strands are split."""
     partition, effort = request.partition, request.effort
     usual = WholeRows(partition, effort.specialise)
-    kernels: list[WholeRows | SplitRows] = [usual]
     team, size = usual.team, partition.most(usual.team.x.size)
-    if size >= _FEWEST_TIMED and all(
-        x.dtype in FLOATS or x.dtype.itemsize == 1 for x in partition.operands
-    ):
-        split = _split(request, team)
-        if effort.tunes:
-            shapes = _other_shapes(team)[: effort.candidates * 2 // 3]
-            others = (WholeRows(partition, True, shape) for shape in shapes)
-            kernels += [each for each in others if each.team.exchanged_bytes <= _MOST_EXCHANGED]
-            kernels += [split] if split else []
-        elif split and split.strands > 1:
-            if size >= _TOO_MANY_FOR_A_BLOCK * partition.most(team.row_blocks):
-                kernels = [split]
-    return [kernel.generate() for kernel in kernels]
+    can_be_timed = all(x.dtype in FLOATS or x.dtype.itemsize == 1 for x in partition.operands)
+    if size < _FEWEST_TIMED or not can_be_timed:
+        return [usual]
+    split = _split(request, team)
+    if not effort.tunes:
+        is_too_long = size >= _TOO_MANY_FOR_A_BLOCK * partition.most(team.row_blocks)
+        return [split] if split and split.strands > 1 and is_too_long else [usual]
+    shapes = _other_shapes(team)[: effort.candidates * 2 // 3]
+    others = (WholeRows(partition, True, shape) for shape in shapes)
+    fitting = [each for each in others if each.team.exchanged_bytes <= _MOST_EXCHANGED]
+    return [usual, *fitting, split] if split else [usual, *fitting]
 
 
 def _other_shapes(usual: Team) -> list[TeamShape]:
