@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import itertools
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import click
@@ -27,7 +29,7 @@ from tools.changing_shapes import (
 )
 from tools.clock import median_seconds
 
-DISTINCT_IMAGES, SECONDS, MAX_WAIT_MS = 32, 1.5, 1.0
+DISTINCT_IMAGES, SECONDS, MAX_WAIT_MS, IN_FLIGHT = 32, 1.0, 1.0, 192
 # The milliseconds that a request took, which image it had, and its result.
 Served = tuple[float, int, np.ndarray]
 
@@ -56,6 +58,27 @@ def from_threads(run: Callable[[Feeds], Feeds], requests: list[Feeds], count: in
         return [*itertools.chain(*threads.map(client, range(count)))]
 
 
+def pipelined(batcher: onnx2cudnn.Batcher, requests: list[Feeds], count: int) -> list[Served]:
+    """Each thread goes on submitting, with a share of IN_FLIGHT requests unanswered."""
+    end = time.perf_counter() + SECONDS
+
+    def client(first: int) -> list[Served]:
+        served, unanswered = [], deque()
+        for number in itertools.count(first):
+            if (now := time.perf_counter()) < end:
+                image = number % len(requests)
+                unanswered.append((now, image, batcher.submit(requests[image])))
+            elif not unanswered:
+                return served
+            if now >= end or len(unanswered) == IN_FLIGHT // count:
+                start, image, future = unanswered.popleft()
+                (result,) = future.result().values()
+                served.append(((time.perf_counter() - start) * 1e3, image, result))
+
+    with ThreadPoolExecutor(count) as threads:
+        return [*itertools.chain(*threads.map(client, range(count)))]
+
+
 def race(session: onnx2cudnn.Session, batcher: onnx2cudnn.Batcher, model: Path) -> None:
     (info,), random, oracle = session.inputs, np.random.default_rng(0), onnxruntime_session(model)
     images = random.standard_normal((DISTINCT_IMAGES, 1, *info.shape[1:]), np.float32)
@@ -63,13 +86,16 @@ def race(session: onnx2cudnn.Session, batcher: onnx2cudnn.Batcher, model: Path) 
     expected = [oracle.run(None, request)[0] for request in requests]
     alone, batched = (median_seconds(lambda r=r: r.run(requests[0])) for r in (session, batcher))
     click.echo(f"a lone request: {batched * 1e3:.3f} ms, against {alone * 1e3:.3f} in the session")
-    for count in (16, 64, 192):
+    loads = [("run", partial(from_threads, batcher.run), count) for count in (16, 192)]
+    loads += [("submit", partial(pipelined, batcher), count) for count in (1, 2, 4, 8)]
+    for method, load, count in loads:
         start = time.perf_counter()
-        served = from_threads(batcher.run, requests, count)
+        served = load(requests, count)
         rate = len(served) / (time.perf_counter() - start)
         error = np.max([relative_error(result, expected[n]) for _, n, result in served])
         latency = spread([milliseconds for milliseconds, _, _ in served])
-        click.echo(f"{count} threads: {rate:,.0f} a second; {latency}; largest error {error:.1e}")
+        title = f"{method} from {count} threads"
+        click.echo(f"{title}: {rate:,.0f} a second; {latency}; largest error {error:.1e}")
         if not error <= LARGEST_ERROR:
             raise click.ClickException("some results were wrong")
 

@@ -8,14 +8,12 @@ from collections.abc import Hashable
 from concurrent.futures import Future
 from typing import NamedTuple
 
-import numpy as np
-
 from onnx2cudnn._errors import Error
 from onnx2cudnn._ir.types import Array, TensorType
 from onnx2cudnn._serving.buffers import HostBuffers
 from onnx2cudnn._serving.rows import Arrays, count_rows
 
-_LATENESS_SECONDS = 2e-4  # of a timer, and of the thread that it wakes
+_LATENESS_SECONDS = 3e-4  # of a timer, and of the thread that it wakes
 # Batches wait for room beyond so many bytes, except the few that keep every stage busy.
 _MOST_BYTES, _FEW_BATCHES = 512 << 20, 3
 
@@ -44,6 +42,7 @@ class BatchQueue:
         self._lock = threading.Lock()
         self._has_room, self._has_work = (threading.Condition(self._lock) for _ in range(2))
         self._waiting: list[Batch] = []  # oldest first
+        self._running: list[Batch] = []
         self._filling: dict[Hashable, Batch] = {}
         self._requests = self._batches = self._bytes = 0  # waiting or running
         self._is_closed = False
@@ -99,11 +98,16 @@ class BatchQueue:
     def _seal(self, batch: Batch) -> None:
         if self._filling.get(batch.form) is batch:
             del self._filling[batch.form]
-            batch.due = -np.inf
             self._has_work.notify_all()
 
     def _is_due(self, batch: Batch) -> bool:
-        return self._is_closed or batch.due <= time.monotonic()
+        if self._is_closed or self._filling.get(batch.form) is not batch:
+            return True
+        return not self._is_held_back(batch) and batch.due <= time.monotonic()
+
+    def _is_held_back(self, batch: Batch) -> bool:
+        """It goes on filling while one of its form runs, which it would have to wait for anyway."""
+        return any(other.form == batch.form for other in self._running)
 
     def take(self) -> Batch | None:
         """Waits for a batch that is full or due. None once it is closed and empty."""
@@ -113,8 +117,10 @@ class BatchQueue:
                     self._seal(batch)
                     if not batch.writers:
                         self._waiting.remove(batch)
+                        self._running.append(batch)
                         return batch
-                soonest = min((batch.due for batch in self._filling.values()), default=None)
+                timed = (x for x in self._filling.values() if not self._is_held_back(x))
+                soonest = min((batch.due for batch in timed), default=None)
                 self._has_work.wait(soonest and soonest - time.monotonic())
             self._has_work.notify_all()
         return None
@@ -122,11 +128,14 @@ class BatchQueue:
     def release(self, batch: Batch) -> None:
         with self._lock:
             self._requests -= len(batch.requests)
+            self._running.remove(batch)
             self._batches -= 1
             self._bytes -= _bytes_of(batch)
             for array in batch.arrays.values():
                 self._buffers.give_back(array)
             self._has_room.notify_all()
+            if self._waiting:
+                self._has_work.notify_all()
 
     def close(self) -> None:
         """What is queued still runs."""

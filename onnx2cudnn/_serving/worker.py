@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Sequence
 from typing import TypeAlias
 
+import numpy as np
+
 from onnx2cudnn._ir.types import Array
 from onnx2cudnn._runtime.devices.cuda import CudaDevice
 from onnx2cudnn._serving.buffers import HostBuffers, Uploader
@@ -14,6 +16,15 @@ from onnx2cudnn._serving.rows import Arrays, check_rows
 from onnx2cudnn._session import Session, context_of, run_to_host
 
 Answer: TypeAlias = dict[str, Array] | Exception
+
+_QUICKLY_COPIED_BYTES = 1 << 16
+
+
+def _copied(x: Array) -> Array:
+    """NumPy's copy gives up the GIL, and getting that back from busy callers takes far longer."""
+    if x.nbytes > _QUICKLY_COPIED_BYTES:
+        return x.copy()
+    return np.ndarray(x.shape, x.dtype, bytearray(x.tobytes()))
 
 
 class Worker:
@@ -40,7 +51,7 @@ class Worker:
             outputs = self._run({name: x[first:end] for name, x in batch.arrays.items()})
             check_rows(outputs, end - first)
             parts = (slice(rows.start - first, rows.stop - first) for rows, _ in requests)
-            return [{name: y[part].copy() for name, y in outputs.items()} for part in parts]
+            return [{name: _copied(y[part]) for name, y in outputs.items()} for part in parts]
         except Exception as error:
             if self._uploader:
                 self._uploader.free_memory()
