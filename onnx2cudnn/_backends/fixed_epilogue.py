@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnx2cudnn._compile.partition.partition import Partition
+from onnx2cudnn._compile.passes.layout import takes_pitched
 from onnx2cudnn._ir.constants import scalar
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import with_axis, with_rank
@@ -31,12 +32,13 @@ def match_epilogue(
     found = FixedEpilogue()
     for position, node in enumerate(partition.epilogue):
         reads = sum(later.inputs.count(result) for later in partition.epilogue[position:])
-        if (
-            result not in node.inputs
-            or reads > 1
-            or node.output.layout != y.layout
-            or found.activation
-        ):
+        layout = node.output.layout
+        is_moved = layout.strides != y.layout.strides
+        # cuDNN's convolution writes at any pitch, but its residual would have to match.
+        may_move = not found.residual and takes_pitched(partition.nodes[0], layout, y.shape)
+        if result not in node.inputs or reads > 1 or found.activation:
+            break
+        if layout.dtype != y.layout.dtype or (is_moved and not may_move):
             break
         other, name = node.operand_beside(result), node.op.name
         stored = (
@@ -56,7 +58,7 @@ def match_epilogue(
         elif (
             name == "add"
             and stored
-            and not found.residual
+            and not (found.residual or is_moved)
             and other.layout.broadcast(y.rank).strides == y.layout.strides
         ):
             change = {"residual": other}

@@ -61,6 +61,10 @@ def rank(request: Request) -> Ranking:
     fused = next((candidate for candidate in offered if candidate.is_whole_cudnn), None)
     if fused and request.options.prefer == "cudnn":
         first_round = [fused]
+        if request.effort.tunes and fused.standing is Standing.BUILT_IN:
+            # A bare depthwise convolution has a quicker engine than one with a bias.
+            splits = (each for each in offered if each.family is cudnn.SPLIT)
+            first_round += [each for each in splits if each.standing is Standing.SPLIT]
     elif request.effort.tunes:
         first_round = [each for each in offered if _is_worth_timing(each, offered[0], request)]
     else:

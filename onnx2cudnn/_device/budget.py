@@ -38,7 +38,7 @@ class Charge:
 
 class Budget:
     def __init__(self, limit: int | None = None) -> None:
-        self._limit = limit
+        self.limit = limit
         self._ledger: dict[int, int] = {}
 
     @property
@@ -46,7 +46,7 @@ class Budget:
         return sum(self._ledger.copy().values())
 
     def has_room_for(self, nbytes: int) -> bool:
-        return self._limit is None or _limit_for(self.held + _footprint(nbytes)) <= self._limit
+        return self.limit is None or _limit_for(self.held + _footprint(nbytes)) <= self.limit
 
     def charge(self, nbytes: int) -> Charge:
         if not self.has_room_for(nbytes):
@@ -55,12 +55,12 @@ class Budget:
 
     def check_could_hold(self, blocks: Iterable[int]) -> None:
         """Raises, with their total, if blocks of these sizes would not fit even alone."""
-        if self._limit is not None:
-            if _limit_for(total := sum(map(_footprint, blocks))) > self._limit:
+        if self.limit is not None:
+            if _limit_for(total := sum(map(_footprint, blocks))) > self.limit:
                 raise self._exceeded(total)
 
     def _exceeded(self, nbytes: int) -> OutOfMemory:
         return OutOfMemory(
             f"this needs at least {_limit_for(nbytes):,} bytes of device memory, and memory_limit "
-            f"is {self._limit:,}; raise it, or try a smaller batch or precision fp16"
+            f"is {self.limit:,}; raise it, or try a smaller batch or precision fp16"
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import operator
 from typing import NamedTuple
 
 from onnx2cudnn._device.driver import check, cu
@@ -27,19 +28,23 @@ class TensorMap(NamedTuple):
 
     One copy moves a `box`, whose rows are swizzled in shared memory. With `windows`, the tensor is
     channels-last images, and a box is so many channels of one tap of so many windows.
+    With `rounds_to_tf32`, each two words are a float, and a copy's coordinates count those.
     """
 
     sizes: Shape
     strides: Shape
     box: Shape
     windows: Windows | None = None
+    rounds_to_tf32: bool = False
 
     def encoded(self, address: int) -> bytes:
+        kind, width = ("TFLOAT32", 2) if self.rounds_to_tf32 else ("UINT16", 1)
+        sizes, box = ((first // width, *others) for first, *others in (self.sizes, self.box))
         tensor = (
-            cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
-            len(self.sizes),
+            getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
+            len(sizes),
             address,
-            [cu.cuuint64_t(size) for size in self.sizes],
+            [cu.cuuint64_t(size) for size in sizes],
             [cu.cuuint64_t(stride * _ITEM_BYTES) for stride in self.strides],
         )
         manner = (
@@ -51,12 +56,13 @@ class TensorMap(NamedTuple):
         if self.windows:
             lower, upper, strides = self.windows
             steps = _words((1, *strides, 1))
-            result = cu.cuTensorMapEncodeIm2col(*tensor, lower, upper, *self.box, steps, *manner)
+            result = cu.cuTensorMapEncodeIm2col(*tensor, lower, upper, *box, steps, *manner)
         else:
             steps = _words((1,) * len(self.sizes))
-            result = cu.cuTensorMapEncodeTiled(*tensor, _words(self.box), steps, *manner)
+            result = cu.cuTensorMapEncodeTiled(*tensor, _words(box), steps, *manner)
         content = bytearray(ctypes.string_at(check(result).getPtr(), _MAP_BYTES))
-        if self.windows and self.sizes[-1] * self.strides[-1] * _ITEM_BYTES < 128 << 10:
+        words = max(map(operator.mul, self.sizes[1:], self.strides))
+        if self.windows and words * _ITEM_BYTES < 128 << 10:
             if _driver_version() <= _LAST_DRIVER_THAT_MISMARKS:
                 content[10] &= ~0x20  # a flag that suits only larger images; CUTLASS clears it too
         return bytes(content)

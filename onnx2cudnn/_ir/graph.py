@@ -13,7 +13,7 @@ from onnx2cudnn._errors import ModelError
 from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.need import OUTPUT
-from onnx2cudnn._ir.ops import Op, View
+from onnx2cudnn._ir.ops import Join, Op, View
 from onnx2cudnn._ir.types import TensorType
 
 
@@ -24,6 +24,7 @@ class Value:
         "__weakref__",
         "_viewed",
         "dtype",
+        "home",
         "layout",
         "node",
         "op",
@@ -42,6 +43,7 @@ class Value:
         self.node = node
         self.op: Op | None = node.op if node else None
         self._viewed: Value | None = self.source.root if isinstance(self.op, View) else None
+        self.home: Value | None = None  # the join in whose buffer it is stored
 
     @property
     def source(self) -> Value:
@@ -53,6 +55,19 @@ class Value:
     def root(self) -> Value:
         """The value whose memory this one is a view of, or itself."""
         return self._viewed or self
+
+    @property
+    def buffer(self) -> Value:
+        """The value that owns its memory. Its layout's offset counts from there."""
+        return self.root.home or self.root
+
+    @property
+    def parts(self) -> list[Value]:
+        """The stored values that hold its elements: its root, or the pieces of that join."""
+        root = self.root
+        if root.node and isinstance(root.op, Join):
+            return [part for piece in root.node.inputs for part in piece.parts]
+        return [root]
 
     @property
     def is_symbolic(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import NamedTuple
 
 from onnx2cudnn._ir.dims import guess, known_factor
@@ -49,6 +50,17 @@ class Layout(NamedTuple):
         """The lowest and highest element touched, counted from the first element."""
         ends = [stride * (size - 1) for stride, size in zip(self.strides, shape, strict=True)]
         return sum(end for end in ends if end < 0), sum(end for end in ends if end > 0)
+
+    def pitch(self, shape: Shape, axis: int) -> int | None:
+        """The elements from row to row, if rows along `axis` are contiguous and evenly spaced."""
+        others = tuple(i for i in range(len(shape)) if i != axis)
+        across = self._replace(strides=tuple(self.strides[i] for i in others))
+        counts = tuple(shape[i] for i in others)
+        flat = across.reshaped(counts, (math.prod(counts),))
+        if flat is None or (self.strides[axis] != 1 and shape[axis] != 1):
+            return None
+        pitch = flat.strides[0] if math.prod(counts) != 1 else shape[axis]
+        return pitch if pitch >= shape[axis] else None
 
     def broadcast(self, rank: int) -> Layout:
         return self._replace(strides=(0,) * (rank - len(self.strides)) + self.strides)

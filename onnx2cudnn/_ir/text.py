@@ -64,12 +64,16 @@ class _Printer:
         return self.names.setdefault(value, f"%{len(self.names)}")
 
     def views_behind(self, value: Value) -> list[str]:
-        """A view that belongs to no group stands before the first that reads it."""
+        """A view or a join that belongs to no group stands before the first that reads it."""
         views = []
         while value.node and isinstance(value.op, ops.View) and value not in self.names:
             views.append(value.node)
             value = value.source
-        return [*map(self.line, reversed(views))]
+        lines = []
+        if value.node and isinstance(value.op, ops.Join) and value not in self.names:
+            lines = [line for piece in value.node.inputs for line in self.views_behind(piece)]
+            views.append(value.node)
+        return [*lines, *map(self.line, reversed(views))]
 
     def line(self, node: Node) -> str:
         arguments = ", ".join([*map(self.operand, node.inputs), *_attributes(node.op)])

@@ -9,7 +9,7 @@ from functools import cached_property
 from onnx2cudnn._compile.importer.tracer import Draw, Incoming
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Weight
-from onnx2cudnn._ir.graph import Node, Value
+from onnx2cudnn._ir.graph import Graph, Node, Value
 from onnx2cudnn._ir.types import Shape, TensorType
 from onnx2cudnn._report.nodes import ModelNode, ModelNodes
 from onnx2cudnn._report.phrases import some
@@ -24,6 +24,10 @@ class Stretch:
         self.variant, self.program, self.first_id = variant, variant.program, first_id
         self.named, self.question = nodes.follow(variant)
         self._main = nodes.main
+        for node in Graph(self.program.inputs, self.program.outputs).nodes:
+            for joined in self.origins(node) if isinstance(node.op, ops.Join) else ():
+                if joined.primitives == {"concat"}:
+                    joined.fate = "view"
 
     def shape(self, x: Value) -> Shape:
         return self.variant.sizes.shape(x.shape) if self.variant.sizes else x.shape
@@ -55,7 +59,7 @@ class Stretch:
     def roles_of(self, y: Value) -> set[str]:
         """Why the program gives `y` out: as an `output`, for the `host`, or for `later`."""
         segment, block = self.variant.segment, self.variant.entry.block
-        positions = [i for i, output in enumerate(self.program.outputs) if output.root is y]
+        positions = [i for i, output in enumerate(self.program.outputs) if y in output.parts]
         roles = {"host" for place in segment.questions.values() if place in positions}
         for name, place in segment.live.items():
             if any(each in positions for each in (place if isinstance(place, list) else [place])):
@@ -92,7 +96,8 @@ class Stretch:
         reads = defaultdict(list)
         for node in self._nodes():
             for x in node.inputs:
-                reads[x.root].append((node, x))
+                for stored in {x.root, *x.parts}:
+                    reads[stored].append((node, x))
         return reads
 
     @cached_property

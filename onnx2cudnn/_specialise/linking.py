@@ -138,7 +138,7 @@ def link(program: Program, target: Target) -> LinkedProgram:
 
     def locate(x: Value, restaged: Layout | None = None, is_sized: bool = False) -> Location:
         if not isinstance(x, Weight):
-            root = locate(x.root) if isinstance(x.root, Weight) else buffers[x.root]
+            root = locate(x.root) if isinstance(x.root, Weight) else buffers[x.buffer]
             if isinstance(offset := x.layout.offset, Dim):
                 # A sized kernel adds it itself. A static plan serves only where it is settled.
                 assert program.bucket

@@ -81,8 +81,9 @@ def _lifetimes(
     }
     for index, step in enumerate(schedule.steps):
         last_reads = schedule.last_reads(step)
-        for y in itertools.filterfalse(is_cache, step.partition.outputs):
-            lifetimes[y] = Lifetime(stored_bytes(y, bucket), index, last_reads.get(y, index))
+        for y in (y.buffer for y in step.partition.outputs if not is_cache(y)):
+            life = lifetimes.get(y) or Lifetime(stored_bytes(y, bucket), index, index)
+            lifetimes[y] = life._replace(last=max(life.last, last_reads.get(y, index)))
         if step.plan.workspace_bytes:
             lifetimes[step] = Lifetime(step.plan.workspace_bytes, index, index)
     return lifetimes
@@ -96,6 +97,8 @@ def _overwritable_operand(step: Step, bucket: Box | None) -> Value | None:
     x = inputs[step.plan.overwritable]
     if isinstance(x.root, Weight) or is_cache(x.root) or x.layout.offset:
         return None
-    read_once = [other.root for other in inputs].count(x.root) == 1
+    if x.root.home or step.partition.outputs[0].home:
+        return None
+    read_once = [other.buffer for other in inputs].count(x.root) == 1
     same_size = stored_bytes(x.root, bucket) == stored_bytes(step.partition.outputs[0], bucket)
     return x.root if read_once and same_size else None

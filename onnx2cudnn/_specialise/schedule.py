@@ -27,7 +27,10 @@ Vertex: TypeAlias = Step | End
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
-    """An edge runs from the writer of some stored values to a reader, and lists their `values`."""
+    """An edge runs from the writer of some stored values to a reader, and lists them as `values`.
+
+    The pieces of a join are listed as the value whose buffer they share.
+    """
 
     dag: nx.DiGraph[Vertex]
     steps: Sequence[Step]
@@ -60,8 +63,8 @@ def schedule(inputs: Sequence[Value], steps: Sequence[Step], outputs: Sequence[V
 
     edges: dict[tuple[Vertex, Vertex], list[Value]] = {}
     for reader, values in reads.items():
-        for root in (x.root for x in values if not isinstance(x.root, Weight)):
-            edges.setdefault((writers[root], reader), []).append(root)
+        for part in (part for x in values for part in x.parts if not isinstance(part, Weight)):
+            edges.setdefault((writers[part], reader), []).append(part.buffer)
     dag: nx.DiGraph[Vertex] = nx.DiGraph()
     dag.add_nodes_from(reads)
     dag.add_edges_from((*ends, {"values": values}) for ends, values in edges.items())

@@ -30,8 +30,8 @@ def suspects(readings: Sequence[Reading], names: Collection[str]) -> list[str]:
         if y.layout.dtype == FLOAT16 and reading.peak > LARGEST_FLOAT16:
             blame[y] = math.inf
         elif reading.inherited < reading.error < math.inf:
-            for x in (y, *reading.step.partition.inputs):
-                blame[x.root] += math.sqrt(reading.error**2 - reading.inherited**2)
+            for x in (y, *(part for read in reading.step.partition.inputs for part in read.parts)):
+                blame[x] += math.sqrt(reading.error**2 - reading.inherited**2)
 
     readers = _tensor_core_readers({reading.program for reading in readings})
     ranked: dict[str, None] = {}
@@ -54,8 +54,8 @@ def _tensor_core_readers(programs: Collection[Program]) -> dict[Value, list[Node
     readers = defaultdict(list)
     for step in (step for program in programs for step in program.steps):
         if anchor := step.partition.anchor:
-            for x in tensor_core_operands(anchor):
-                readers[x.root].append(anchor)
+            for x in (part for read in tensor_core_operands(anchor) for part in read.parts):
+                readers[x].append(anchor)
     return readers
 
 

@@ -141,7 +141,7 @@ class _ShadowWalker(Tracker):
         live = dict(zip(program.inputs, map(_shadowed, inputs), strict=True))
         results = stored_results(self.context, variant, [*map(np.asarray, inputs)])
         for index, (step, stored) in enumerate(zip(program.steps, results, strict=True)):
-            read = {x.root: live[x.root] for x in step.partition.inputs if x.root in live}
+            read = _stored_parts(step.partition.inputs, live)
             try:
                 exact = exact_results(step.partition, {x: t.exact for x, t in read.items()})
             except InputError:  # an index that suits only the shapes that the device chose
@@ -155,19 +155,27 @@ class _ShadowWalker(Tracker):
                 wrong = is_wrong(array, exact[y]) if y.dtype in FLOATS else found.error > 0
                 live[y] = _Shadowed.of(array, exact[y], found.error, suspects[y] if wrong else None)
             for x in read:
-                if program.memory.lifetimes[x].last == index:
+                if program.memory.lifetimes[x.buffer].last == index:
                     del live[x]
-        outputs = [_output(y, live.get(y.root)) for y in program.outputs]
+        outputs = [_output(y, _stored_parts([y], live)) for y in program.outputs]
         for y, output in zip(program.outputs, outputs, strict=True):
             # A view may pick out or line up the wrong elements of a value that passed as stored.
             if isinstance(output, _Shadowed) and not output.culprit and y.dtype in FLOATS:
                 if is_wrong(np.asarray(output), output.exact):
-                    output.culprit = suspects.get(y.root)
+                    output.culprit = first(map(suspects.get, y.parts))
         return outputs
 
 
-def _output(y: Value, root: _Shadowed | None) -> Array:
-    if root is None:
+def _stored_parts(
+    values: Iterable[Value], live: Mapping[Value, _Shadowed]
+) -> dict[Value, _Shadowed]:
+    return {part: live[part] for x in values for part in x.parts if part in live}
+
+
+def _output(y: Value, parts: Mapping[Value, _Shadowed]) -> Array:
+    if not parts:
         return look_up(y, {})
-    array = look_up(y, {y.root: np.asarray(root)}).astype(y.dtype, order="C")
-    return _Shadowed.of(array, look_up(y, {y.root: root.exact}), root.error, root.culprit)
+    array = look_up(y, {x: np.asarray(t) for x, t in parts.items()}).astype(y.dtype, order="C")
+    exact = look_up(y, {x: t.exact for x, t in parts.items()})
+    error, culprit = max(t.error for t in parts.values()), first(t.culprit for t in parts.values())
+    return _Shadowed.of(array, exact, error, culprit)

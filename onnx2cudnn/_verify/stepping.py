@@ -26,7 +26,10 @@ def stored_results(
     steps = zip(variant.program.steps, binding.launches(), binding.commands, strict=True)
     for step, launch, command in steps:
         command()
-        buffers = {y: np.empty(y.size, y.layout.dtype) for y in step.partition.outputs}
+        buffers = {
+            y: np.empty(y.layout.reach(y.shape)[1] + 1, y.layout.dtype)
+            for y in step.partition.outputs
+        }
         device.read([*zip(launch.writes, buffers.values(), strict=True)])
         yield {y: unflattened(y, buffer) for y, buffer in buffers.items()}
 
@@ -38,13 +41,13 @@ def unflattened(y: Value, buffer: Array) -> Array:
 
 
 def look_up(x: Value, known: Mapping[Value, Array]) -> Array:
-    """`x`, through any views of what is known. A weight comes as the model has it, unrounded."""
+    """`x`, through any views and joins of what is known. A weight comes unrounded."""
     if x in known:
         return known[x]
     if isinstance(x, Constant | Weight):
         return (x.constant if isinstance(x, Weight) else x).array
-    assert isinstance(x.op, ops.View)
-    return x.op.run([look_up(x.source, known)], [compute_dtype(x.dtype)])[0]
+    assert x.node and isinstance(x.op, ops.View | ops.Join)
+    return x.op.run([look_up(part, known) for part in x.node.inputs], [compute_dtype(x.dtype)])[0]
 
 
 def exact_results(partition: Partition, known: Mapping[Value, Array]) -> dict[Value, Array]:

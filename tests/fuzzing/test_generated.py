@@ -66,16 +66,15 @@ def test_no_step_writes_over_a_value_that_is_still_needed(case):
         for program in inspection.programs(session):
 
             def span(value, program=program):
-                low, high = value.layout.reach(value.shape)
-                width = value.layout.dtype.itemsize
-                start = program.memory.offsets[value.root] + value.layout.offset * width
-                assert (
-                    0
-                    <= start + low * width
-                    < start + (high + 1) * width
-                    <= program.memory.arena_bytes
+                """Its bytes in the arena."""
+                places = zip(
+                    np.indices(value.shape, sparse=True), value.layout.strides, strict=True
                 )
-                return slice(start + low * width, start + (high + 1) * width)
+                elements = value.layout.offset + sum(at * stride for at, stride in places)
+                width = value.layout.dtype.itemsize
+                starts = program.memory.offsets[value.buffer] + np.ravel(elements) * width
+                assert starts.min() >= 0 and starts.max() + width <= program.memory.arena_bytes
+                return starts[:, None] + np.arange(width)
 
             writer, names = np.zeros(program.memory.arena_bytes, np.int32), {}
             steps = [(step.partition.inputs, step.partition.outputs) for step in program.steps]
@@ -83,7 +82,8 @@ def test_no_step_writes_over_a_value_that_is_still_needed(case):
                 for y in written:
                     writer[span(y)] = names[y] = len(names) + 1
                 for x in itertools.chain(read, written):
-                    assert x.root not in names or (writer[span(x)] == names[x.root]).all()
+                    if own := [names[part] for part in x.parts if part in names]:
+                        assert np.isin(writer[span(x)], own).all()
 
 
 @pytest.mark.parametrize("seed", range(40))

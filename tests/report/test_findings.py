@@ -51,10 +51,10 @@ def test_advice_suits_the_case(report, expected):
 
 
 def test_attention_is_listed_only_where_it_did_not_fuse():
-    found = finding(report_on(attention()), "attention")
+    found = finding(report_on(attention(), precision="fp32"), "attention")
     (item,) = found["items"]
     assert found["title"].endswith("1 of 1") and item["node"] == "Softmax_3"
-    assert item["text"].startswith("fused attention exists only in 16 bits")
+    assert item["text"].startswith("fused attention exists only in TF32 and 16 bits")
     assert not finding(report_on(attention(), precision="fp16"), "attention")
 
 

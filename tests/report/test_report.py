@@ -36,9 +36,10 @@ def test_the_report_has_the_documented_form(device):
 @pytest.mark.parametrize(
     ("model", "options", "reason"),
     [
-        (attention(), {"precision": "tf32"}, "exists only in 16 bits; use precision 'fp16'"),
+        (attention(), {"precision": "fp32"}, "exists only in TF32 and 16 bits; use precision"),
+        (attention(), {"precision": "tf32", "prefer": "cudnn"}, "on cuDNN only in 16 bits"),
         (attention(), {"keep_fp32": ["Softmax_3"]}, "keep_fp32 names a part of it"),
-        (attention(width=12), {}, "heads are 12 wide, not a multiple of 8 up to 256"),
+        (attention(width=136), {"precision": "tf32"}, "heads are 136 wide, and a kernel takes"),
         (attention(width=264), {}, "heads are 264 wide"),
         (attention(outputs="y p"), {}, "something else reads the attention weights"),
         (attention(axis=2), {}, "it does not normalise over the keys alone"),

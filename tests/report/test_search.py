@@ -93,3 +93,10 @@ def test_nodes_are_found_in_both_branches(show):
     assert look_for(page, "choice").startswith("Partition 0: control")
     assert look_for(page, "taken").startswith("Partition 1: softmax")
     assert "did not lead to it" in look_for(page, "spare")
+
+
+def test_a_concatenation_that_takes_no_step_says_so(show):
+    body = "a = Tanh(x) b = Softmax(a) [both] c = Concat<axis=1>(a, b) [head] y = MatMul(c, w)"
+    page = show(report_on(parse("float[5,64] x", body, weights="float[128,8] w")))
+    details = look_for(page, "both")
+    assert "view" in details and "head" in details

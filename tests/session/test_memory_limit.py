@@ -14,7 +14,7 @@ MODEL = parse(
     weights="float[256,1024] w, float[1024,256] v",
 )
 LIMIT = 12 << 20
-CUDNN_WORKSPACE = 48 << 20  # its products ask for 32 MiB, and a limit leaves a part for code
+FOR_CUDNN = 72 << 20  # 32 MiB of workspace, two handles, and a limit leaves a part for code
 
 
 def rows(count):
@@ -27,12 +27,24 @@ def check_run(session, count):
 
 
 def test_changing_shapes_stay_within_it(placement):
-    limit = LIMIT + (CUDNN_WORKSPACE if placement["prefer"] == "cudnn" else 0)
+    limit = LIMIT + (FOR_CUDNN if placement["prefer"] == "cudnn" else 0)
     with Session(MODEL, memory_limit=limit, **placement) as session:
         for count in (5, 700, 3, 1000, 64, 64, 64, 900):
             check_run(session, count)
             assert 2 << 20 < held_bytes(session) <= limit
     assert held_bytes(session) == 0
+
+
+@pytest.mark.gpu
+def test_cudnns_handles_count():
+    options = {"device": "cuda", "prefer": "cudnn", "tune": "off"}
+    with (
+        Session(MODEL, **options) as free,
+        Session(MODEL, memory_limit=128 << 20, **options) as held,
+    ):
+        for session in (free, held):
+            check_run(session, 64)
+        assert held_bytes(held) - held_bytes(free) >= 16 << 20
 
 
 def test_what_cannot_fit_says_how_much_it_needs_and_the_session_goes_on(device):

@@ -8,7 +8,7 @@ from tests.support import parse
 
 DIAMOND = parse(
     "float[4,8] x",
-    "[top] a = Softmax(x) [left] b = Softmax<axis=0>(a) [right] c = LpNormalization(a) [join] y = Concat<axis=0>(b, c)",
+    "[top] a = Softmax(x) [left] b = Softmax<axis=0>(a) [right] c = LpNormalization(a) [join] y = Gemm<transB=1>(b, c)",
 )
 
 

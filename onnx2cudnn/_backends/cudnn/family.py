@@ -36,7 +36,8 @@ def _offer_split(request: Request) -> list[Offer] | Declined:
         head, _ = partition.split(length, "")
         if objection := rules.objection(head, request.exact):
             continue
-        in_reserve = candidates or _is_precompiled(request)
+        has_rival = rules.has_compiled_rival(partition, request.exact)
+        in_reserve = candidates or (_is_precompiled(request) and not has_rival)
         standing = Standing.RESERVE if in_reserve else Standing.SPLIT
         candidates.append(Offer(standing, length=length))
     return Declined(objection) if objection and not candidates else candidates

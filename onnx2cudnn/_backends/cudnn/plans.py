@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from onnx2cudnn._backends.candidate import Request
-from onnx2cudnn._backends.cudnn import recurrent
-from onnx2cudnn._backends.cudnn.translation import Translation
+from onnx2cudnn._backends.cudnn import recurrent, rules
+from onnx2cudnn._backends.cudnn.translation import GATED, Translation
+from onnx2cudnn._backends.effort import Effort
 from onnx2cudnn._backends.kernels.attention import empty_row_filler
 from onnx2cudnn._backends.plan import NoPlan, Plan, Routine
+from onnx2cudnn._device.budget import Budget, Charge
 from onnx2cudnn._device.gpu import Command, Stream
 from onnx2cudnn._ir import ops
+from onnx2cudnn._threads import COMPILING
 from onnx2cudnn.cudnn import Graph, Tensor
 from onnx2cudnn.cudnn._engines import Engine, ExecutionPlan, engines
 from onnx2cudnn.cudnn._library import Handle, StatusError, library
 from onnx2cudnn.cudnn._refusal import Refusal, survives_serialising, wrong_engines
+
+_HANDLE_BYTES, _SHARE_FOR_HANDLES = 9 << 20, 1 / 16
 
 
 class _Built(NamedTuple):
@@ -38,7 +45,7 @@ class _Execution:
     built: _Built
     graph: Graph
     positions: Mapping[Tensor, int]  # among the partition's operands
-    quick_gelu: bool
+    spelling: Mapping[str, bool]  # the translation's options
 
     def bind(self, addresses: Sequence[int], workspace: int) -> Command:
         by_tensor = {tensor: addresses[i] for tensor, i in self.positions.items()}
@@ -48,7 +55,7 @@ class _Execution:
         built = self.built
         return {
             "graph": str(self.graph),
-            "quick_gelu": self.quick_gelu,
+            **self.spelling,
             "engine": built.engine,
             "rank": built.rank,
             "plan": built.plan.serialised() if built.portable else None,
@@ -56,14 +63,27 @@ class _Execution:
 
 
 class Cudnn:
-    """A handle serves one thread, so one runs the plans and each builder borrows another."""
+    """A handle serves one thread, so one runs the plans and each builder borrows another.
 
-    def __init__(self, stream: Stream) -> None:
+    Each holds device memory, so under a limit fewer threads build at once.
+    """
+
+    def __init__(self, stream: Stream, budget: Budget) -> None:
         library()
-        self._stream = stream
+        self._stream, self._budget = stream, budget
         self._builders_stream = Stream(stream.gpu)  # they may work while `stream` is captured
         self._running: Handle | None = None
         self._idle: list[Handle] = []
+        affordable = (budget.limit or math.inf) * _SHARE_FOR_HANDLES / _HANDLE_BYTES
+        self._most_builders = max(int(min(affordable, COMPILING)), 1)
+        self._builders = threading.Semaphore(self._most_builders)
+        self._charging = threading.Lock()
+        self._charge: Charge | None = None
+
+    def _charge_for_handles(self) -> None:
+        with self._charging:
+            if self._budget.limit and not self._charge:
+                self._charge = self._budget.charge((self._most_builders + 1) * _HANDLE_BYTES)
 
     def _running_handle(self) -> Handle:
         self._running = self._running or Handle(self._stream)
@@ -71,14 +91,16 @@ class Cudnn:
 
     @contextmanager
     def _borrowed_handle(self) -> Iterator[Handle]:
-        try:
-            handle = self._idle.pop()
-        except IndexError:
-            handle = Handle(self._builders_stream)
-        try:
-            yield handle
-        finally:
-            self._idle.append(handle)
+        self._charge_for_handles()
+        with self._builders:
+            try:
+                handle = self._idle.pop()
+            except IndexError:
+                handle = Handle(self._builders_stream)
+            try:
+                yield handle
+            finally:
+                self._idle.append(handle)
 
     def build(self, request: Request) -> list[Plan]:
         partition = request.partition
@@ -87,8 +109,10 @@ class Cudnn:
                 return recurrent.plans(request, handle, self._running_handle)
             translations = [Translation(partition)]
             if request.effort.tunes and partition.stores_narrow:
-                if any(node.op.name == "gelu" for node in partition.nodes):
-                    translations.append(Translation(partition, quick_gelu=True))
+                if partition.anchor and any(node.op.name in GATED for node in partition.nodes):
+                    translations.append(Translation(partition, quick_gate=True))
+            if request.effort.tunes and rules.has_compiled_rival(partition, request.exact):
+                translations.append(Translation(partition, ask_for_compiled=True))
             plans: list[Plan] = []
             for translation in translations:
                 try:
@@ -102,7 +126,9 @@ class Cudnn:
     def restore(self, request: Request, recipe: Any) -> Plan:
         if isinstance(request.partition.nodes[0].op, ops.Recurrent):
             return self.build(request)[int(recipe)]
-        translation = Translation(request.partition, recipe["quick_gelu"])
+        translation = Translation(
+            request.partition, recipe["quick_gelu"], recipe.get("ask_for_compiled", False)
+        )
         if recipe["graph"] != str(translation.graph):
             raise NoPlan("the plan is for another graph")
         if any(
@@ -123,22 +149,25 @@ class Cudnn:
         return self._plan(request, translation, built)
 
     def _plan(self, request: Request, translation: Translation, built: _Built) -> Plan:
-        quick_gelu = translation.quick_gelu
+        quick = translation.quick_gate  # whose key is as compiled models have it
+        spelling = {"quick_gelu": quick, "ask_for_compiled": translation.ask_for_compiled}
         routines: list[Routine] = [
             _Execution(
-                self._running_handle, built, translation.graph, translation.positions, quick_gelu
+                self._running_handle, built, translation.graph, translation.positions, spelling
             )
         ]
         op = request.partition.nodes[0].op
         if isinstance(op, ops.Attention) and op.empty_rows:
             routines.append(empty_row_filler(request.partition, request.effort.specialise))
-        label = f"{built.engine}, quick GELU" if quick_gelu else built.engine
+        gates = (GATED[n.op.name] for n in request.partition.nodes if n.op.name in GATED)
+        label = f"{built.engine}, quick {next(gates)}" if quick else built.engine
         return Plan(label, tuple(routines), built.plan.workspace_bytes, translation.restaged)
 
     def close(self) -> None:
         for handle in filter(None, (*self._idle, self._running)):
             handle.close()
         self._builders_stream.close()
+        self._charge = None
 
 
 def _engines(request: Request, graph: Graph, handle: Handle) -> Iterator[Engine]:
@@ -147,12 +176,23 @@ def _engines(request: Request, graph: Graph, handle: Handle) -> Iterator[Engine]
     return engines(graph, handle, exact=request.exact, most=most)
 
 
+def _in_order_of_trial(offered: Iterator[Engine], effort: Effort) -> Iterable[tuple[int, Engine]]:
+    """With their ranks. Where few can be compiled, another engine differs more than other knobs."""
+    first = next(offered)
+    ranked = enumerate(itertools.chain([first], offered))
+    if not (first.compiles and effort.compilations > 1):
+        return ranked
+    leader, *others = ranked
+    rivals = [(rank, x) for rank, x in others if x.compiles and x.index != first.index][:1]
+    return [leader, *rivals, *(each for each in others if each not in rivals)]
+
+
 def _build(request: Request, graph: Graph, handle: Handle) -> list[_Built]:
     effort = request.effort
     built: list[_Built] = []
     failures: list[str] = []
     compiled = 0
-    for rank, engine in enumerate(_engines(request, graph, handle)):
+    for rank, engine in _in_order_of_trial(_engines(request, graph, handle), effort):
         # Behind a precompiled engine, a compiled one is not worth its second.
         if built and engine.compiles and compiled in (0, effort.compilations):
             continue

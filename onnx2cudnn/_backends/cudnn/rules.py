@@ -8,15 +8,18 @@ import operator
 from collections.abc import Callable
 
 from onnx2cudnn._backends.fixed_epilogue import (
+    Affine,
     FixedEpilogue,
     is_vector_along,
     match_affine,
     match_epilogue,
 )
 from onnx2cudnn._compile.partition.partition import Partition
-from onnx2cudnn._compile.passes.magnitudes import is_8_bit
+from onnx2cudnn._compile.passes.layout import takes_pitched
+from onnx2cudnn._compile.passes.magnitudes import fits, is_8_bit, is_depthwise
+from onnx2cudnn._compile.passes.precision import tensor_core_operands
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.constants import Constant, Weight, scalar
+from onnx2cudnn._ir.constants import Constant, Weight, magnitude, scalar
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.layout import channels_last
 from onnx2cudnn._ir.types import (
@@ -27,7 +30,9 @@ from onnx2cudnn._ir.types import (
     FLOATS,
     INT8,
     INT32,
+    NARROW_FLOATS,
     UINT8,
+    DType,
     with_rank,
 )
 from onnx2cudnn.cudnn._settings import ACTIVATIONS, ARITHMETIC
@@ -48,11 +53,20 @@ def precompiled_epilogue(partition: Partition) -> FixedEpilogue:
     return found if found.bias and partition.outputs[0].dtype != FLOAT64 else FixedEpilogue()
 
 
-def is_depthwise(node: Node) -> bool:
-    return (
-        isinstance(node.op, ops.Conv)
-        and 1 < node.op.groups == node.inputs[0].shape[1] == node.output.shape[1]
+def may_narrow_affine(affine: Affine, dtype: DType) -> bool:
+    """Whether a norm's scale and bias can be stored as its 16-bit input is."""
+    return dtype in NARROW_FLOATS and all(
+        isinstance(x, Weight) and fits(x.constant.fact(magnitude), dtype)
+        for x in filter(None, (affine.scale, affine.bias))
     )
+
+
+def has_compiled_rival(partition: Partition, exact: bool) -> bool:
+    """Whether it is a grouped convolution that precompiled engines take whole, and slowly."""
+    node = partition.nodes[0]
+    is_grouped = isinstance(node.op, ops.Conv) and node.op.groups > 1 and node.op.window.rank < 3
+    is_whole = 1 < precompiled_epilogue(partition).length == len(partition.nodes)
+    return is_grouped and is_whole and not _compiled_conv_objection(partition, exact)
 
 
 def objection(partition: Partition, exact: bool) -> str | None:
@@ -78,7 +92,7 @@ def objection(partition: Partition, exact: bool) -> str | None:
 
 
 def _float_objection(node: Node) -> str | None:
-    for x in (*node.inputs, node.output):
+    for x in (*(tensor_core_operands(node) or node.inputs), node.output):
         if x.dtype not in FLOATS:
             return f"cuDNN does not fuse ops on {x.dtype}"
     return _function_objection(node) if isinstance(node.op, ops.Elementwise) else None
@@ -106,9 +120,13 @@ def _function_objection(node: Node) -> str | None:
 
 
 def _operands_lie_alike(partition: Partition, y: Value) -> bool:
-    """Whether the epilogue's operands and its result are dense, and ordered as `y` is."""
+    """Whether the epilogue's operands and its result are dense, and ordered as `y` is.
+
+    A convolution's may be some of a wider tensor's channels.
+    """
     return all(
         x.layout.broadcast(y.rank).is_dense(with_rank(x.shape, y.rank), y.layout.order)
+        or (x.shape == y.shape and takes_pitched(partition.nodes[0], x.layout, x.shape))
         for x in partition.epilogue_operands
     )
 
@@ -158,6 +176,12 @@ def _conv_objection(partition: Partition, exact: bool) -> str | None:
             return "cuDNN fuses nothing onto a result that is shorter than the stride"
     if precompiled_epilogue(partition).length == len(partition.nodes):
         return None
+    return _compiled_conv_objection(partition, exact)
+
+
+def _compiled_conv_objection(partition: Partition, exact: bool) -> str | None:
+    node, y = partition.nodes[0], partition.nodes[0].output
+    assert isinstance(node.op, ops.Conv | ops.ConvTranspose)
     # What is left to these is at best a generic engine, hundreds of times slower than splitting.
     if y.layout.dtype == FLOAT32 and exact:
         return "cuDNN fuses more than bias, residual and ReLU only in TF32"

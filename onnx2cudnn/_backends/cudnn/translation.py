@@ -15,7 +15,7 @@ from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.layout import Layout, channels_last
-from onnx2cudnn._ir.types import FLOAT8S, INT32, DType, Shape, extremes, with_rank
+from onnx2cudnn._ir.types import FLOAT8S, INT32, DType, Shape, extremes, with_axis, with_rank
 from onnx2cudnn.cudnn._settings import ARITHMETIC
 from onnx2cudnn.cudnn._tensor import packed_strides
 
@@ -23,13 +23,20 @@ from onnx2cudnn.cudnn._tensor import packed_strides
 Form: TypeAlias = Callable[[Value], tuple[Shape, Shape]]
 # cuDNN has no op that rounds. Float32s near this one are whole, so adding it does, ties to even.
 _ROUNDER = 1.5 * 2**23
+GATED = {"gelu": "GELU", "silu": "SiLU"}  # which have a quicker spelling, for results in 16 bits
 
 
 class Translation:
-    """`positions` gives each stored tensor's place among the partition's operands."""
+    """`positions` gives each stored tensor's place among the partition's operands.
 
-    def __init__(self, partition: Partition, quick_gelu: bool = False) -> None:
-        self.quick_gelu = quick_gelu
+    cuDNN offers no compiled engine for a convolution whose epilogue has a precompiled one, however
+    slow that is. To `ask_for_compiled`, the epilogue ends in a product with 1.
+    """
+
+    def __init__(
+        self, partition: Partition, quick_gate: bool = False, ask_for_compiled: bool = False
+    ) -> None:
+        self.quick_gate, self.ask_for_compiled = quick_gate, ask_for_compiled
         self.graph = cudnn.Graph()
         self.positions: dict[cudnn.Tensor, int] = {}
         self.restaged: dict[int, Layout] = {}
@@ -40,7 +47,8 @@ class Translation:
         for node in partition.epilogue if partition.outputs[-1] not in self._results else ():
             self._results[node.output] = self._pointwise(node)
         for y in partition.outputs:
-            tensor = self.graph.output(self._results[y], y.layout.dtype, layout=self._form(y)[1])
+            result = self._results[y] * 1.0 if ask_for_compiled else self._results[y]
+            tensor = self.graph.output(result, y.layout.dtype, layout=self._form(y)[1])
             self.positions[tensor] = partition.operands.index(y)
 
     def _input(self, x: Value, form: Form, dtype: DType | None = None) -> cudnn.Tensor:
@@ -79,17 +87,27 @@ class Translation:
             if node.output.dtype == INT32:  # float32 would round sums over 2^24
                 return self.graph._pointwise(name, ARITHMETIC[name], operands, compute=INT32)
             return self.graph.pointwise(name, *operands)
-        if name == "gelu" and node.op.name == name and self.quick_gelu:
-            (x,), (*lower, highest) = operands, ops.pointwise.GELU_LOGIT
-            square = x * x
-            logit = square * highest
-            for coefficient in lower[:0:-1]:
-                logit = (logit + coefficient) * square
-            gated: cudnn.Tensor = x * self.graph.activation("sigmoid", (logit + lower[0]) * x)
-            return gated
+        if node.op.name in GATED and self.quick_gate:
+            return self._gated(node.op.name, *operands)
         if node.op.name.endswith("_gradient"):
             return self.graph.activation_gradient(name, *operands)
         return self.graph.activation(name, *operands)
+
+    def _gated(self, name: str, x: cudnn.Tensor) -> cudnn.Tensor:
+        """x * sigmoid(logit) as h + h * tanh(logit / 2), with h = x / 2.
+
+        cuDNN's tanh is one instruction, and its erf and its sigmoid halve a product's speed.
+        """
+        half_logit = half = x * 0.5
+        if name == "gelu":
+            lowest, *middle, highest = ops.pointwise.GELU_LOGIT
+            square = x * x
+            factor = square * highest
+            for coefficient in reversed(middle):
+                factor = (factor + coefficient) * square
+            half_logit = (factor + lowest) * half
+        gated: cudnn.Tensor = self.graph.activation("tanh", half_logit) * half + half
+        return gated
 
     def _quantize(
         self,
@@ -135,7 +153,10 @@ class Translation:
         def form(x: Value) -> tuple[Shape, Shape]:
             shape = with_rank(x.shape, y.rank)
             shape = shape[:2] + (1,) * extra + shape[2:]
-            return shape, packed_strides(shape, channels_last(len(shape)))
+            is_image = x is node.inputs[0] or x.shape == y.shape
+            pitch = x.layout.pitch(x.shape, 1) if is_image else None
+            whole = with_axis(shape, 1, pitch or shape[1])
+            return shape, packed_strides(whole, channels_last(len(shape)))
 
         x, *w = (self._input(operand, form) for operand in node.inputs)
         ones, zeros, window = (1,) * extra, (0,) * extra, op.window
@@ -198,6 +219,8 @@ class Translation:
             dtype = first.dtype  # the fused engine takes no scale wider than its input
         else:
             data = self._input(x, form)
+            if rules.may_narrow_affine(affine, x.layout.dtype):  # its quick engines need that
+                dtype = x.layout.dtype
         scale = self._input(affine.scale, form, dtype)
         bias = self._input(affine.bias, form, dtype) if affine.bias else None
         geometry: dict[str, Any] = {"axis": 1, "epsilon": op.epsilon}
@@ -234,7 +257,7 @@ class Translation:
         def form(x: Value) -> tuple[Shape, Shape]:
             return x.shape, packed_strides(x.shape, x.layout.order, x.layout.strides)
 
-        q, k, v, *mask = (self._input(x, form) for x in node.inputs)
+        q, k, v, *mask = (self._input(x, form) for x in node.inputs[:4])
         self._results[node.output] = self.graph.attention(
             q, k, v, scale=node.op.scale, bias=mask[0] if mask else None, causal=node.op.causal
         )

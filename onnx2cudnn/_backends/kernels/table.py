@@ -14,6 +14,7 @@ _FOLDERS = (
     "append",
     "decode_attention",
     "short_attention",
+    "long_attention",
     "attention",
     "key_spans",
     "lstm",

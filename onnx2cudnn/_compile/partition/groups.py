@@ -70,6 +70,7 @@ class _Groups:
         self._graph = graph
         self._position = {node: i for i, node in enumerate(graph.nodes)}
         self._returned = {y.root for y in graph.outputs}
+        self._returned |= {node.output for node in graph.nodes if node.output.home}
         self._owner = {node: partition for partition in partitions for node in partition.nodes}
         self._readers: dict[Value, list[Node]] = defaultdict(list)  # through any views
         for node in self._owner:

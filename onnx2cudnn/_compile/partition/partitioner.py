@@ -35,6 +35,7 @@ _TAKES_EPILOGUE = (
     ops.Gather,
     ops.GatherElements,
     ops.Interpolate,
+    ops.Sample,
 )
 
 
@@ -52,7 +53,7 @@ class _Partitioner:
 
     def run(self) -> list[Partition]:
         nodes = self._graph.nodes
-        anchors = [n for n in nodes if not isinstance(n.op, ops.View | ops.Elementwise)]
+        anchors = [n for n in nodes if not isinstance(n.op, ops.View | ops.Join | ops.Elementwise)]
         for anchor in anchors:
             self._claim([anchor], anchor)
             if isinstance(anchor.op, _TAKES_EPILOGUE):
@@ -191,6 +192,8 @@ class _Partitioner:
                 if isinstance(reader.op, ops.View):
                     viewed = True
                     pending.append(reader.output)
+                elif isinstance(reader.op, ops.Join):
+                    return "its result is written into a concatenation"
                 else:
                     readers.append(reader)
         if returned:

@@ -16,12 +16,13 @@ def verify(graph: Graph, partitions: Sequence[Partition]) -> None:
         _check(partition.reason, f"partition {index} gives no reason for its boundary")
         for node in partition.nodes:
             _check(owner.setdefault(node, index) == index, "a node is in two partitions")
-    computing = {n for n in graph.nodes if n in owner or not isinstance(n.op, ops.View)}
+    computing = {n for n in graph.nodes if n in owner or not isinstance(n.op, ops.View | ops.Join)}
     _check(owner.keys() == computing, "the partitions do not cover the graph exactly")
 
     stored = {y for partition in partitions for y in partition.outputs}
     for value in (*graph.outputs, *(x for partition in partitions for x in partition.inputs)):
-        _check(not value.root.node or value.root in stored, "a value is read but never stored")
+        for part in value.parts:
+            _check(not part.node or part in stored, "a value is read but never stored")
 
 
 def _check(condition: object, problem: str) -> None:

@@ -15,6 +15,7 @@ from onnx2cudnn._compile.passes import (
 )
 from onnx2cudnn._compile.passes.eight_bit import use_8_bit_products
 from onnx2cudnn._compile.passes.halo import add_halos
+from onnx2cudnn._compile.passes.joins import join_in_place
 from onnx2cudnn._compile.passes.layout import assign_layouts
 from onnx2cudnn._compile.passes.padding import pad_channels
 from onnx2cudnn._compile.passes.precision import choose_precisions
@@ -45,9 +46,9 @@ def run_passes(
     yield "merge", graph
     graph = pad_channels(graph, pool, options)
     yield "pad", graph
-    graph = add_halos(graph, pool, options)
+    graph = attention.add_key_spans(add_halos(graph, pool, options), pool, options)
     yield "halo", graph
     graph = use_8_bit_products(graph, pool, options, target)
     yield "8-bit", graph
     precisions = choose_precisions(graph, options, beyond)
-    yield "layout", assign_layouts(graph, options, precisions, kept)
+    yield "layout", join_in_place(assign_layouts(graph, options, precisions, kept))

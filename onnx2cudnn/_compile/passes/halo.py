@@ -46,8 +46,6 @@ class _Haloes:
             large = self._matmul(*inputs)
         elif isinstance(op, ops.Attention) and self._on_cudnn:
             large = self._attention(op, *inputs)
-        elif isinstance(op, ops.Attention):
-            return self._with_spans(op, *inputs)
         if not large or large.shape == y.shape:
             return large
         self._at_capacity[y] = large
@@ -103,13 +101,6 @@ class _Haloes:
         return self.b.emit(
             ops.Slice((0,) * 4, (1,) * 4, with_axis(x.shape, 2, capacity(x.shape[2]))), x
         )
-
-    def _with_spans(self, op: ops.Attention, *inputs: Value) -> Value | None:
-        """A mask that is no constant may still be causal, which only its numbers can show."""
-        mask = inputs[3] if len(inputs) == 4 else None
-        if not mask or not is_symbolic(mask.shape[2:3]) or not is_symbolic(mask.shape[3:]):
-            return None
-        return self.b.emit(op, *inputs, self.b.emit(ops.KeySpans(), mask))
 
     def _pointwise(self, node: Node, inputs: list[Value]) -> Value | None:
         y = node.output

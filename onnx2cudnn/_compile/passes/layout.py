@@ -64,6 +64,17 @@ def matrix_strides(value: Value, rows_include_batch: bool) -> Shape | None:
     return None
 
 
+def takes_pitched(node: Node, layout: Layout, shape: Shape) -> bool:
+    """Whether it is a convolution that can read or write some of a wider tensor's channels."""
+    op, size = node.op, layout.dtype.itemsize
+    if not isinstance(op, ops.Conv) or op.groups > 1 or op.window.rank > 3 or is_8_bit(node):
+        return False
+    if size > 4 or is_symbolic((*shape, *layout.strides, layout.offset)) or len(shape) < 3:
+        return False
+    pitch = layout.pitch(shape, 1) or 1
+    return layout.alignment >= 16 and pitch * size % 16 == shape[1] * size % 16 == 0
+
+
 def _is_readable(node: Node, position: int, x: Value) -> bool:
     """Whether a tensor core op can read `x` where it lies."""
     layout = x.layout
@@ -74,7 +85,8 @@ def _is_readable(node: Node, position: int, x: Value) -> bool:
     if isinstance(node.op, ops.Attention):
         outer = zip(layout.strides[:-1], x.shape, strict=False)
         return layout.strides[-1] == 1 and all(s > 0 and s % 8 == 0 for s, n in outer if n != 1)
-    return layout.is_dense(x.shape, _wanted_order(node, x))
+    is_pitched = position == 0 and takes_pitched(node, layout, x.shape)
+    return is_pitched or layout.is_dense(x.shape, _wanted_order(node, x))
 
 
 def _wishes(graph: Graph) -> dict[Value, Shape]:

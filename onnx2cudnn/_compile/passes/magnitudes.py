@@ -78,6 +78,13 @@ def is_8_bit(node: Node) -> bool:
     return isinstance(node.op, PRODUCTS) and node.inputs[0].dtype.itemsize == 1
 
 
+def is_depthwise(node: Node) -> bool:
+    return (
+        isinstance(node.op, ops.Conv)
+        and 1 < node.op.groups == node.inputs[0].shape[1] == node.output.shape[1]
+    )
+
+
 def is_short(product: Node) -> bool:
     grouped = isinstance(product.op, ops.Conv | ops.ConvTranspose) and product.op.groups > 1
     return not grouped and _terms(product) <= _FEW_TERMS

@@ -83,7 +83,7 @@ def choose_precisions(graph: Graph, options: Options, beyond: Sequence[Need]) ->
     kept = {
         node: found
         for node in products
-        if (found := _kept(node, facts, needs.get(node.output))) and (found.exact or narrow)
+        if (found := _kept(node, facts, needs.get(node.output), narrow)) and (found.exact or narrow)
     }
     if not narrow:
         return Precisions((), kept)
@@ -101,9 +101,10 @@ def _settled(graph: Graph, facts: Magnitudes, products: Sequence[Node]) -> set[V
     return epilogues.union(x.root for node in products for x in tensor_core_operands(node))
 
 
-def _kept(node: Node, facts: Magnitudes, need: Need | None) -> Kept | None:
-    if isinstance(node.op, ops.Attention):  # it exists only in 16 bits, and is fused only if it may
-        return None
+def _kept(node: Node, facts: Magnitudes, need: Need | None, narrow: DType | None) -> Kept | None:
+    if isinstance(node.op, ops.Attention):  # in 16 bits, it is fused only if it may be narrow
+        is_exact = need and need.level is Level.POSITION and not narrow
+        return Kept(f"its result becomes {need.use}", exact=True) if need and is_exact else None
     if need and need.level > Level.STORAGE and isinstance(node.op, PRODUCTS):
         if need.level is Level.POSITION or not facts.is_hidden_layer(node):
             return Kept(f"its result becomes {need.use}", exact=need.level >= Level.RELATIVE)

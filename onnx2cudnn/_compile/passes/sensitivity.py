@@ -86,6 +86,8 @@ def _own_needs(node: Node, facts: Magnitudes) -> Iterator[tuple[Value, Need]]:
             yield x, need.WHOLE_NUMBER
         elif not facts[x].rounded:
             yield x, need.CODE
+    elif isinstance(op, ops.Sample):
+        yield node.inputs[1], need.INDEX
     elif isinstance(op, ops.Suppress):
         yield x, need.COORDINATE
     elif wanted := _MAGNIFYING.get(op.name):

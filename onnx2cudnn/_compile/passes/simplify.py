@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 
 from onnx2cudnn._compile.passes.matching import either_order, equal_orders, operands, scaled
@@ -12,7 +13,7 @@ from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.ops.pointwise import FUNCTIONS
-from onnx2cudnn._ir.types import BOOL, Array, Shape, broadcast
+from onnx2cudnn._ir.types import BOOL, Array, Shape, broadcast, with_axis
 
 _NEUTRAL = {"add": 0, "sub": 0, "or": 0, "mul": 1, "div": 1, "and": True}
 
@@ -107,4 +108,34 @@ def transpose_between_reshapes(b: Rewriter, node: Node) -> Value | None:
     return b.transpose(x, permutation)
 
 
-RULES = [drop_neutral_operand, broadcast_last, known_choice, relu, mean, transpose_between_reshapes]
+def _run_along(x: Value, axis: int) -> tuple[Value, int] | None:
+    """The tensor of which `x` takes a run along `axis` alone, and where that starts."""
+    if not isinstance(x.op, ops.Slice) or set(x.op.steps) != {1} or is_symbolic(x.op.sizes):
+        return None
+    is_run = x.shape == with_axis(x.source.shape, axis, x.shape[axis])
+    return (x.source, x.op.starts[axis]) if is_run else None
+
+
+@rule("concat")
+def rejoin_slices(b: Rewriter, node: Node) -> Value | None:
+    """concat(x[:n], x[n:], y)  ->  concat(x, y)"""
+    assert isinstance(node.op, ops.Concat)
+    axis, pieces = node.op.axis, node.inputs
+    for i, (left, right) in enumerate(itertools.pairwise(pieces)):
+        if run := _run_along(left, axis):
+            x, start = run
+            if _run_along(right, axis) == (x, start + left.shape[axis]):
+                both = b.narrow(x, axis, start, left.shape[axis] + right.shape[axis])
+                return b.concat([*pieces[:i], both, *pieces[i + 2 :]], axis)
+    return None
+
+
+RULES = [
+    drop_neutral_operand,
+    broadcast_last,
+    known_choice,
+    relu,
+    mean,
+    transpose_between_reshapes,
+    rejoin_slices,
+]

@@ -8,10 +8,12 @@ from onnx2cudnn._ir.ops.movement import (
     Gather,
     GatherElements,
     Interpolate,
+    Join,
     Pad,
+    Sample,
     Scatter,
 )
-from onnx2cudnn._ir.ops.ordering import ArgSort, Cumulative, Suppress
+from onnx2cudnn._ir.ops.ordering import ArgSort, Cumulative, ListKept, Suppress, Top
 from onnx2cudnn._ir.ops.pointwise import Cast, Copy, Elementwise, Pointwise
 from onnx2cudnn._ir.ops.products import Attention, KeySpans, MatMul
 from onnx2cudnn._ir.ops.quantised import Dequantize, DynamicQuantize, Quantize, Unpack
@@ -38,8 +40,10 @@ __all__ = [
     "Gather",
     "GatherElements",
     "Interpolate",
+    "Join",
     "Keep",
     "KeySpans",
+    "ListKept",
     "MatMul",
     "Norm",
     "NormWithStatistics",
@@ -52,10 +56,12 @@ __all__ = [
     "Reduce",
     "Reshape",
     "RowOp",
+    "Sample",
     "Scatter",
     "Slice",
     "Softmax",
     "Suppress",
+    "Top",
     "Transpose",
     "Unpack",
     "View",

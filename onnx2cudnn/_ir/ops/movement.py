@@ -34,6 +34,20 @@ class Concat(Op):
 
 
 @dataclass(frozen=True)
+class Join(Op):
+    """A concatenation whose pieces are stored where they belong in it, so that it takes no step."""
+
+    kind = "join"
+    axis: int
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return Concat(self.axis).infer(*inputs)
+
+    def evaluate(self, *inputs: Array) -> Array:
+        return np.concatenate(inputs, self.axis)
+
+
+@dataclass(frozen=True)
 class Pad(Op):
     """Surrounds the first operand with the second, a scalar."""
 
@@ -141,6 +155,30 @@ class Interpolate(Op):
     def evaluate(self, x: Array, positions: Array, weights: Array) -> Any:
         terms = np.moveaxis(x, self.axis, -1)[..., positions] * weights
         return np.moveaxis(terms.sum(-1), -1, self.axis)
+
+
+@dataclass(frozen=True)
+class Sample(Op):
+    """Interpolates images `[N, C, ...]` linearly, at points `[N, ..., axes]` counted in pixels.
+
+    A point's first coordinate is along the last axis. Whatever lies outside an image is zero.
+    """
+
+    kind = "sample"
+
+    def infer(self, x: TensorType, points: TensorType) -> TensorType:
+        return TensorType(x.dtype, (*x.shape[:2], *points.shape[1:-1]))
+
+    def evaluate(self, x: Array, points: Array) -> Any:
+        points, total = points[..., ::-1], np.zeros((), x.dtype)
+        image = np.arange(len(x)).reshape(-1, *(1,) * (points.ndim - 2))
+        for corner in np.ndindex((2,) * points.shape[-1]):
+            at = np.floor(points) + np.array(corner, points.dtype)
+            inside = ((at >= 0) & (at < x.shape[2:])).all(-1, keepdims=True)
+            indices = np.moveaxis(np.where(inside, at, 0).astype(np.int64), -1, 0)
+            pixels = np.where(inside, np.moveaxis(x, 1, -1)[image, *indices], 0)
+            total = total + pixels * (1 - np.abs(points - at)).prod(-1, keepdims=True)
+        return np.moveaxis(total, -1, 1)
 
 
 def check_element_indices(x: TensorType, indices: TensorType, axis: int) -> None:

@@ -62,8 +62,15 @@ class Window:
     def suits_tma(self) -> bool:
         """Whether Hopper's TMA can gather its taps. Padding that is symbolic never reaches it."""
         overhangs = (n - k + 1 for n, k in zip(self.after, self.extent, strict=True))
-        corners = map(abs, (*self.before, *overhangs, *self.extent))
-        return max(corners) <= 127 and max(self.strides) <= 8
+        corner = max(map(abs, (*self.before, *overhangs)))
+        offsets = 1 << 16 // max(self.rank, 2)  # the axes share 16 bits
+        return corner < offsets // 2 and max(self.extent) < offsets and max(self.strides) <= 8
+
+    def with_rank(self, rank: int) -> Window:
+        """With leading axes along which it takes one element at a time."""
+        ones, zeros = (1,) * (rank - self.rank), (0,) * (rank - self.rank)
+        steps = ones + self.size, ones + self.strides, ones + self.dilations
+        return Window(*steps, zeros + self.before, zeros + self.after)
 
     def padded(self, x: Array, fill: Any) -> Array:
         """`x`, channels-last and padded."""

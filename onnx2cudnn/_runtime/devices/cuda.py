@@ -47,7 +47,7 @@ class CudaDevice:
             self._encoder = Encoder(stream)
             self.libraries: Mapping[Backend, Library] = {
                 "cublas": Cublas(stream),
-                "cudnn": Cudnn(stream),
+                "cudnn": Cudnn(stream, budget),
             }
         self.pool, self.staging = MemoryPool(stream, budget), Staging(stream)
         self._left_running = False  # whether a run has returned that no one has waited for

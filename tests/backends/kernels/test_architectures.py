@@ -56,11 +56,13 @@ MODELS = {
     "stem": [conv("8,3,224,224", "64,3,7,7", "pads=[3,3,3,3], strides=[2,2]")],
     "gemm_wgmma": [
         matmul("32,128", 768, 3072),
+        conv("1,32,48,48,48", "32,32,3,3,3"),
         product((64, 64, 28, 28), (256, 64, 1, 1), "group=1", "residual")[0],
         product((4096, 768), (768, 768), dtype=E4M3)[0],
     ],
     "gemm_mma": [conv("1,512,7,7", "512,512,3,3", "pads=[1,1,1,1]"), matmul("1,8", 2048, 1000)],
     "short_attention": [attention("2,3,256,64", "2,3,256,64")],
+    "long_attention": [OTHERS["wide heads"], OTHERS["biased"]],
     "attention": [attention("2,4,300,256", "2,4,300,256", "is_causal=1"), OTHERS["masked"]],
     "matvec": [step(8, 4096, 512), step(1, 64, 8192, "float"), few_bits(8, 4096, 512)],
     "decode_attention": [
@@ -84,7 +86,13 @@ MODELS = {
             "y n c s",
             k=[100],
             one=1,
-        )
+        ),
+        parse("float[2,400000] x", "y, n = TopK(x, k)", "y n", k=[1024]),
+        parse(
+            "float[2,5000,4] boxes, float[2,3,5000] scores",
+            "y = NonMaxSuppression(boxes, scores, most)",
+            most=[100],
+        ),
     ],
     "pointwise": [conv("1,8,9,9", "8,8,3,3", epilogue="y = Gelu(c)")],
 }
@@ -133,7 +141,7 @@ def resources(kernel, target):
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
 def test_every_variant_compiles_and_fits(family, target):
     kernels = kernels_of(family, target)
-    needs_hopper = family.name in ("gemm_wgmma", "short_attention")
+    needs_hopper = family.name in ("gemm_wgmma", "short_attention", "long_attention")
     needs_ampere = family.name in ("stem", "gemm_mma", "attention", "lstm", *DECODING)
     offered = target.has_wgmma if needs_hopper else target.has_async_mma or not needs_ampere
     assert bool(kernels) == offered

@@ -41,3 +41,15 @@ def test_a_large_image_runs_untuned(device):
     body = "y = Conv<group=96, pads=[3,3,3,3]>(x, w, b)"
     model = parse("float[5,96,56,56] x", body, weights="float[96,1,7,7] w, float[96] b")
     check(model, device)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("channels", [3, 24])
+def test_over_three_axes(device, channels, precision):
+    attributes = f"group={channels}, pads=[1,0,2,1,1,0], strides=[1,2,1], dilations=[1,1,2]"
+    model = parse(
+        f"float[2,{channels},5,8,9] x",
+        f"c = Conv<{attributes}>(x, w, b) y = Relu(c)",
+        weights=f"float[{channels},1,3,2,3] w, float[{channels}] b",
+    )
+    assert check(model, device, precision)[-1].startswith("conv add relu")

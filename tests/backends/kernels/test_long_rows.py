@@ -106,13 +106,13 @@ def test_split_rows_take_changing_shapes(placement):
 @pytest.mark.parametrize(
     ("model", "untimed", "timed"),
     [
-        (channels_last((1, 32, 96, 96, 96), "n = InstanceNormalization(c, g, b)"), False, True),
+        (channels_last((1, 32, 96, 96, 96), "n = InstanceNormalization(c, g, b)"), True, True),
         (group_norm((1, 128, 512, 512), 32), True, True),
         (group_norm((16, 320, 64, 64), 32), False, True),
-        (parse("float[8,100000] x", "y = Softmax(x)"), False, True),
+        (parse("float[8,100000] x", "y = Softmax(x)"), True, True),
         (parse("float[4096,100000] x", "y = Softmax(x)"), False, False),
         (parse("float[4096,768] x", "y = Softmax(x)"), False, False),
-        (parse("float[1,100000] x", "y = Softmax(x)"), False, False),
+        (parse("float[1,50000] x", "y = Softmax(x)"), False, False),
     ],
     ids=["volume", "image", "batch", "few rows", "many rows", "short rows", "small"],
 )

@@ -1,14 +1,16 @@
 """Every form of the tensor core kernels, whether or not tuning would pick it."""
 
 import dataclasses
+import itertools
 
+import numpy as np
 import pytest
 
 from onnx2cudnn import Session
 from onnx2cudnn._backends.candidate import Request
 from onnx2cudnn._backends.effort import EFFORTS
 from onnx2cudnn._backends.kernels import gemm_wgmma
-from onnx2cudnn._backends.kernels.gemm_wgmma.tiling import tilings
+from onnx2cudnn._backends.kernels.gemm_wgmma.tiling import band, tilings
 from onnx2cudnn._backends.plan import Plan
 from onnx2cudnn._compile.partition.partitioner import partition
 from onnx2cudnn._device.nvrtc import compile_cubin
@@ -17,7 +19,7 @@ from onnx2cudnn._options import Options
 from onnx2cudnn._specialise.choice import Step
 from onnx2cudnn._target import H100
 from tests import inspection, offline
-from tests.support import TOLERANCES, assert_close, onnxruntime_session, parse, random_inputs
+from tests.support import TOLERANCES, assert_close, dims, onnxruntime_session, parse, random_inputs
 
 TUNED_KINDS = "conv", "matmul", "rnn", "attention"
 
@@ -51,6 +53,24 @@ PIPELINED = {
     "shortcut": conv("9,64,14,14", "256,64,1,1", "strides=[2,2]"),
     "line": conv("2,40,700", "48,40,5", "pads=[4,3], dilations=[2]"),
     "small image": conv("1,64,7,7", "64,64,3,3", "pads=[1,1,1,1]"),
+    "patches": parse(
+        "float[3,40,37,21] x, float[3,1,37,21] gate",
+        "a = Conv(x, v) c = Conv<pads=[2,0,2,1], dilations=[2,1]>(a, w) g = Mul(c, gate) "
+        "y = Add(g, a) z = GlobalMaxPool(y) t = Tanh(y)",
+        "z t",
+        weights="float[40,40,1,1] v, float[40,40,3,2] w",
+    ),
+    "among other channels": parse(
+        "float[3,16,20,19] x",
+        "a = Conv(x, v) b, h = Split<axis=1, num_outputs=2>(a) c = Conv<pads=[1,1,1,1]>(h, w) "
+        "s = Add(c, h) y = Concat<axis=1>(b, h, s) z = GlobalMaxPool(y) t = Tanh(y)",
+        "z t",
+        weights="float[64,16,1,1] v, float[32,32,3,3] w",
+    ),
+    "volume": conv("2,32,7,18,11", "24,32,3,3,2", "pads=[1,1,0,2,1,1], dilations=[2,1,1]"),
+    "strided volume": conv("2,72,7,9,11", "40,72,2,3,3", "pads=[1,0,1,0,1,1], strides=[2,1,3]"),
+    "groups": conv("3,144,13,10", "120,48,3,3", "group=3, pads=[1,1,1,0], strides=[1,2]"),
+    "grouped line": conv("2,96,150", "320,48,128", "group=2, pads=[64,64]"),
 }
 OTHERS = {
     "attention": attention("2,3,197,64", "2,3,197,64"),
@@ -59,6 +79,17 @@ OTHERS = {
         "t = Transpose<perm=[0,1,3,2]>(k) s = MatMul(q, t) m = Add(s, mask) p = Softmax(m) y = MatMul(p, v)",
     ),
     "causal": attention("1,4,70,32", "1,2,70,32", "is_causal=1"),
+    "long": attention("2,3,333,64", "2,3,590,64"),
+    "long and causal": attention("2,4,700,128", "2,2,700,128", "is_causal=1"),
+    "narrow heads": attention("1,2,200,24", "1,2,300,24", "is_causal=1"),
+    "heads of 80": attention("1,2,130,80", "1,2,77,80"),
+    "wide heads": attention("1,2,150,256", "1,1,270,256"),
+    "odd heads": attention("1,2,150,36", "1,1,270,36"),
+    "biased": parse(
+        "float[2,3,150,40] q, float[2,3,301,40] k, float[2,3,301,72] v, float[1,3,150,301] bias",
+        "y = Attention(q, k, v, bias)",
+        opset=23,
+    ),
     "one query": attention("3,1,1,8", "3,1,5,8"),
     "stem": conv("2,3,61,270", "72,3,7,7", "pads=[3,3,3,3], strides=[2,2]"),
     "dilated stem": conv("3,1,9,11", "24,1,3,2", "pads=[0,1,2,0], dilations=[2,3]"),
@@ -89,6 +120,9 @@ def every_form(tuned):
                 (t.columns,),
                 (t.split, t.consumers, t.resident, 0),
             }
+            if t.patch:
+                features = {("patch", t[:2]), ("patch", t.depth, t.resident, t.multicast, walks)}
+                features.add(("patch", t.split > 1, t.consumers > 1))
             if features - seen:
                 seen |= features
                 chosen.append(gemm_wgmma.generator.generate(tuned, work, t))
@@ -125,9 +159,75 @@ def test_every_wgmma_tiling_is_right(device, name):
     check_each(PIPELINED[name], device, every_form, "bf16" if name == "shortcut" else "fp16")
 
 
+@pytest.mark.parametrize("name", ["ragged", "strided", "patches", "volume", "groups"])
+def test_wgmma_in_tf32(device, name):
+    check_each(PIPELINED[name], device, lambda tuned: every_form(tuned)[::2], "tf32")
+
+
+def test_tiles_are_walked_in_bands_where_weights_overflow_the_cache(device):
+    def kernels_of(tuned):
+        target = dataclasses.replace(H100, multiprocessors=6, l2_bytes=1 << 20)
+        work = gemm_wgmma.generator.work_of(Request(tuned, target, Options(), EFFORTS["full"]))
+        banded = {(band(work, t), t.multicast): t for t in tilings(work) if band(work, t) > 1}
+        assert len(banded) > 2
+        return [gemm_wgmma.generator.generate(tuned, work, t) for t in banded.values()]
+
+    check_each(PIPELINED["gelu"], device, kernels_of)
+
+
 @pytest.mark.parametrize("name", OTHERS)
 def test_every_variant_is_right(device, name):
     check_each(OTHERS[name], device, lambda tuned: offline.variants(tuned, EFFORTS["full"]))
+
+
+def hiding(kind, queries=300, keys=700):
+    """A mask of booleans, for a batch of two."""
+    row, key = np.indices((queries, keys), sparse=True)
+    lengths = np.reshape([keys - 5, 130], (2, 1, 1, 1))
+    return {
+        "padding": key < lengths,
+        "left padding": key >= keys - lengths,
+        "causal and padding": (key <= row + keys - queries) & (key < lengths),
+        "window": (abs(key - 2 * row) < 90) & (lengths > 0),
+        "empty rows": (key < 3 * row - 100) & (key < lengths),
+    }[kind]
+
+
+@pytest.mark.parametrize("precision", ["fp16", "tf32"])
+@pytest.mark.parametrize(
+    "kind", ["padding", "left padding", "causal and padding", "window", "empty rows"]
+)
+def test_attention_skips_only_what_its_mask_hides(device, kind, precision):
+    visible = hiding(kind)
+    model = parse(
+        f"float[2,2,300,64] q, float[2,2,700,64] k, float[2,2,700,64] v, float[{dims(visible.shape)}] mask",
+        "t = Transpose<perm=[0,1,3,2]>(k) s = MatMul(q, t) c = Mul(s, scale) m = Add(c, mask) "
+        "p = Softmax(m) y = MatMul(p, v)",
+        scale=0.125,
+    )
+    hidden = -np.inf if kind == "empty rows" else np.finfo(np.float32).min
+    inputs = random_inputs(model, mask=np.where(visible, 0, hidden).astype(np.float32))
+    answer = inputs, onnxruntime_session(model).run(None, inputs), TOLERANCES[precision]
+
+    def kernels_of(tuned):
+        assert tuned.nodes[0].inputs[4].op.name == "key_spans"
+        return offline.variants(tuned, EFFORTS["quick"])
+
+    check_each(model, device, kernels_of, precision, answer=answer)
+
+
+def test_attention_takes_scores_too_large_for_one_rounding(device):
+    model, random = OTHERS["long"], np.random.default_rng(0)
+    sizes = {"q": 333, "k": 590}
+    given = {x: np.float32(random.integers(-9, 10, (2, 3, n, 64)) * 4096) for x, n in sizes.items()}
+    inputs = random_inputs(model, **given)
+    answer = inputs, onnxruntime_session(model).run(None, inputs), TOLERANCES["fp16"]
+    check_each(model, device, lambda x: offline.variants(x, EFFORTS["quick"]), answer=answer)
+
+
+@pytest.mark.parametrize("name", ["attention", "long and causal", "odd heads", "biased"])
+def test_attention_in_tf32(device, name):
+    check_each(OTHERS[name], device, lambda x: offline.variants(x, EFFORTS["full"]), "tf32")
 
 
 @pytest.mark.gpu
@@ -153,9 +253,9 @@ def test_a_result_is_written_over_its_residual_only_when_that_is_spent(ending, o
         (program,) = inspection.programs(session)
     offsets = program.memory.offsets
     shared = [
-        offsets[x.root] == offsets[step.partition.outputs[0]]
+        offsets[x.buffer] == offsets[y.buffer]
         for step in program.steps
-        for x in step.partition.inputs
-        if x.root in offsets
+        for x, y in itertools.product(step.partition.inputs, step.partition.outputs)
+        if x.buffer in offsets and x.buffer is not y.buffer
     ]
     assert sum(shared) == overwritten

@@ -28,6 +28,14 @@ def test_grid_sample(device, mode, padding, corners, spatial):
     )
 
 
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+def test_linear_sampling_takes_two_kernels(device, padding):
+    body = f'c = Conv(x, w) s = GridSample<padding_mode="{padding}">(c, g) y = Conv(s, w)'
+    model = parse("float[2,16,9,7] x, float[2,5,11,2] g", body, weights="float[16,16,1,1] w")
+    steps = [step for step in check(model, device, "fp16") if step not in ("copy", "conv")]
+    assert len(steps) == 2 and steps[-1] == "sample"
+
+
 def test_grid_sample_reads_nothing_for_wild_coordinates(device):
     grid = np.float32([1e30, 0, -1e30, 1e10, 3e9, 0]).reshape(1, 1, 3, 2)
     model = parse("float[1,2,4,4] x, float[1,1,3,2] g", "y = GridSample(x, g)")

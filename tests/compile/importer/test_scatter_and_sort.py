@@ -78,7 +78,16 @@ def test_running_sums_of_any_length(device, shape, axis, attributes):
 
 @pytest.mark.parametrize(
     ("shape", "axis", "k", "largest"),
-    [("3,16", 1, 16, 1), ("2,17,3", 1, 5, 0), ("2,5000", -1, 4000, 1), ("1", 0, 1, 1)],
+    [
+        ("3,16", 1, 16, 1),
+        ("2,17,3", 1, 5, 0),
+        ("2,5000", -1, 4000, 1),
+        ("1", 0, 1, 1),
+        ("3,257", 1, 257, 0),
+        ("2,3000,3", 1, 1, 1),
+        ("2,16390", 1, 300, 0),
+        ("1,300000", 1, 1024, 1),
+    ],
 )
 def test_top_k_keeps_ties_in_order(device, shape, axis, k, largest):
     body = f"y, i = TopK<axis={axis}, largest={largest}>(x, k)"
@@ -89,6 +98,20 @@ def test_top_k_counts_nan_as_the_largest(device):
     x = np.float16([1, np.nan, np.inf, -1, np.nan] * 4)
     expected = [np.int64([1, 4, 6, 9, 11, 14, 16, 19, 2])]
     check_on(device, "y, i = TopK(x, k)", "i", expected=expected, constants={"k": [9]}, x=x)
+
+
+@pytest.mark.parametrize("largest", [0, 1])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.uint32, np.int8])
+def test_a_few_of_a_long_row_come_as_a_sort_would_give_them(device, dtype, largest):
+    x = (RANDOM.standard_normal((2, 40000)) * 40).astype(np.int64).astype(dtype)
+    if x.dtype.kind == "f":
+        x[0] /= 7
+        x[0, [5, 20000, 39999, 7, 8]] = np.nan, -np.nan, np.inf, -np.inf, np.nan
+        x[1] = np.where(x[1] > 0, 0.0, -0.0)
+    keys = np.nan_to_num(x.astype(np.float64), nan=np.inf, posinf=1e300, neginf=-1e300)
+    expected = [np.argsort(-keys if largest else keys, 1, "stable")[:, :100]]
+    body = f"y, i = TopK<largest={largest}>(x, k)"
+    check_on(device, body, "i", expected=expected, constants={"k": [100]}, x=x)
 
 
 @pytest.mark.parametrize("share", [0, 0.3, 1])
@@ -111,16 +134,24 @@ def test_non_max_suppression(device, centred, most, least_score):
     body = f"y = NonMaxSuppression<center_point_box={centred}>(boxes, scores, most, overlap, least)"
     constants = {"most": [most], "overlap": [0.4], "least": [least_score]}
     boxes, scores = RANDOM.random((2, 600, 4), np.float32), RANDOM.random((2, 3, 600), np.float32)
+    steps = check_on(device, body, constants=constants, boxes=boxes, scores=scores)
+    assert len(steps) <= 3
+
+
+def test_suppression_among_many_boxes_breaks_ties_by_position(device):
+    boxes = RANDOM.random((1, 5000, 4), np.float32)
+    scores = RANDOM.integers(0, 20, (1, 2, 5000)).astype(np.float32)
+    body, constants = f"y = {SUPPRESSION}", {"most": [40], "overlap": [0.5]}
     check_on(device, body, constants=constants, boxes=boxes, scores=scores)
 
 
 SUPPRESSION = "NonMaxSuppression(boxes, scores, most, overlap)"
 SELECTIONS = {  # each with how many of its sorts and suppressions have different operands
-    "suppression": (f"y = {SUPPRESSION}", 1, 1),
+    "suppression": (f"y = {SUPPRESSION}", 0, 1),
     "two in a row": (
         f"a = {SUPPRESSION} low = Neg(scores) "
         "b = NonMaxSuppression(boxes, low, most, overlap) y = Concat<axis=0>(a, b)",
-        2,
+        0,
         2,
     ),
     "two in a branch": (
@@ -128,7 +159,7 @@ SELECTIONS = {  # each with how many of its sorts and suppressions have differen
             a = {SUPPRESSION} low = Neg(scores)
             b = NonMaxSuppression(boxes, low, most, overlap) c = Concat<axis=0>(a, b) }},
         else_branch = e () => (int64[?,3] d) {{ d = {SUPPRESSION} }}>""",
-        2,
+        0,
         2,
     ),
     "unique": ("m = Mul(scores, many) r = Round(m) y, first, inverse = Unique(r)", 1, 0),

@@ -3,7 +3,7 @@ import pytest
 
 import onnx2cudnn
 from tests import inspection
-from tests.support import check, parse, partitions, primitives, random_inputs
+from tests.support import check, onnxruntime_session, parse, partitions, primitives, random_inputs
 
 LOWEST = float(np.finfo(np.float32).min)
 
@@ -74,9 +74,31 @@ def test_lengths_and_head_sizes(device, queries, keys, width, precision):
     )
 
 
-def test_a_head_size_that_cudnn_refuses_runs_unfused(device):
-    steps = check(attention(PLAIN, width=12), device, "fp16")
+@pytest.mark.parametrize("precision", ["tf32", "fp16"])
+@pytest.mark.parametrize("width", [1, 12, 100])
+def test_a_head_of_any_width_is_padded_and_fused(device, width, precision):
+    assert "attention" in check(attention(PLAIN, width=width), device, precision)
+
+
+@pytest.mark.parametrize(("width", "precision"), [(264, "fp16"), (136, "tf32"), (64, "fp32")])
+def test_what_no_kernel_takes_runs_unfused(device, width, precision):
+    steps = check(attention(SCALED + " s = Identity(t)", width=width), device, precision)
     assert any("softmax" in step for step in steps)
+
+
+def test_attention_that_gives_an_index_keeps_clear_of_tf32(device):
+    model = parse(
+        "float[1,2,40,16] q, float[1,2,50,16] k, float[1,2,50,16] v",
+        "a = Attention(q, k, v) y = Cast<to=7>(a)",
+        opset=23,
+    )
+    inputs = random_inputs(model)
+    inputs["v"] *= 20_000
+    with onnx2cudnn.Session(model, device=device, precision="tf32") as session:
+        (got,) = session.run(inputs).values()
+        (step,) = (x for x in inspection.steps(session) if x.partition.kind == "attention")
+    assert step.partition.exact
+    assert np.abs(got - onnxruntime_session(model).run(None, inputs)[0]).max() <= 1
 
 
 def padding(keys, *kept):

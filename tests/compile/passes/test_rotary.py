@@ -1,5 +1,6 @@
 import pytest
 
+from tests import inspection
 from tests.support import check, parse
 
 CONSTANTS = {
@@ -45,4 +46,5 @@ def test_a_rotation_is_one_kernel(device, spelling, split, join):
     ],
 )
 def test_what_only_resembles_one_stays(device, model):
-    assert any("concat" in ops for ops in check(model, device))
+    check(model, device)
+    assert any("= concat(" in line for line in inspection.ir(model, "recognise"))

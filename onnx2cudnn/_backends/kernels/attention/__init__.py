@@ -8,7 +8,7 @@ from onnx2cudnn._backends.kernels import short_attention
 from onnx2cudnn._backends.kernels.attention.generator import empty_row_filler, generate, warp_counts
 from onnx2cudnn._declined import Declined
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.types import NARROW_FLOATS
+from onnx2cudnn._ir.types import FLOAT32
 
 __all__ = ["FAMILY", "empty_row_filler"]
 
@@ -16,8 +16,9 @@ __all__ = ["FAMILY", "empty_row_filler"]
 def offer(request: Request) -> list[Offer] | Declined:
     if not request.target.has_async_mma:
         return Declined(f"needs Ampere or newer, and this is {request.target}")
-    if request.partition.outputs[0].layout.dtype not in NARROW_FLOATS:
-        return Declined("it multiplies only 16-bit floats")
+    (node,) = request.partition.nodes
+    if node.output.layout.dtype == FLOAT32 and request.partition.most(node.output.shape[2]) == 1:
+        return Declined("the kernel for one query is exact in float32")
     if isinstance(short_attention.offer(request), Declined):
         return [Offer(Standing.RIVAL)]
     return [Offer(Standing.RESERVE)]

@@ -12,12 +12,16 @@
 // so far shrinks to match. Of its warp's rows, a thread holds `lane / 4` and the one 8 below it,
 // which are its two halves; and of every eight columns, the two from `lane % 4 * 2`.
 
+// The elements in 16 bytes. One instruction takes a step of two such chunks.
+template <class T>
+constexpr int CHUNK = 16 / sizeof(T);
+
 // Starts copying a tile of keys or values. Whatever lies past `rows` or WIDTH becomes zero.
 template <int WIDTH, int THREADS, class T, int TILE, int PITCH>
 void fetch_tile(T (&tile)[TILE][PITCH], const T* first, i64 row_stride, int rows) {
-  constexpr int CHUNKS = (PITCH - 8) / 8, ROUNDS = ceil_div(TILE * CHUNKS, THREADS);
+  constexpr int CHUNKS = PITCH / CHUNK<T> - 1, ROUNDS = ceil_div(TILE * CHUNKS, THREADS);
   EACH(round, ROUNDS) {
-    int chunk = round * THREADS + threadIdx.x, row = chunk / CHUNKS, column = chunk % CHUNKS * 8;
+    int chunk = round * THREADS + threadIdx.x, row = chunk / CHUNKS, column = chunk % CHUNKS * CHUNK<T>;
     if (row >= TILE) break;
     bool inside = row < rows && column < WIDTH;
     start_copy<16>(&tile[row][column], inside ? first + row * row_stride + column : first, inside);
@@ -25,15 +29,40 @@ void fetch_tile(T (&tile)[TILE][PITCH], const T* first, i64 row_stride, int rows
 }
 
 // scores += queries x keys, for the groups of 16 keys from `start` that begin before `end`.
-template <class T, int TILE, int PITCH, int STEPS>
+template <class Arithmetic, class T, int TILE, int PITCH, int STEPS>
 void score_tile(float (&scores)[TILE / 8][4], const u32 (&query)[STEPS][4],
                 const T (&tiles)[2][TILE][PITCH], int stage, int start, int end, int lane) {
   EACH(group, TILE / 16) if (start + group * 16 < end) EACH(step, STEPS) {
     u32 fragments[4];
     int key = group * 16 + lane / 16 * 8 + lane % 8;
-    load_matrices<false>(fragments, &tiles[stage][key][step * 16 + lane / 8 % 2 * 8]);
-    multiply_add(T(), scores[group * 2], query[step], fragments[0], fragments[1]);
-    multiply_add(T(), scores[group * 2 + 1], query[step], fragments[2], fragments[3]);
+    load_matrices<false>(fragments, &tiles[stage][key][(step * 2 + lane / 8 % 2) * CHUNK<T>]);
+    multiply_add(Arithmetic(), scores[group * 2], query[step], fragments[0], fragments[1]);
+    multiply_add(Arithmetic(), scores[group * 2 + 1], query[step], fragments[2], fragments[3]);
+  }
+}
+
+// sums += weights x values, for a group of 16 keys.
+template <class Arithmetic, class T, int PITCH, int OCTETS>
+void mix_group(float (&sums)[OCTETS][4], const float (*weights)[4], const T (*values)[PITCH], int lane) {
+  if constexpr (sizeof(T) == 2) {
+    u32 packed[4];
+    EACH(i, 4) packed[i] = pack(T(), weights[i / 2][i % 2 * 2], weights[i / 2][i % 2 * 2 + 1]);
+    EACH(step, OCTETS / 2) {
+      u32 fragments[4];
+      load_matrices<true>(fragments, &values[lane % 16][step * 16 + lane / 16 * 8]);
+      multiply_add(T(), sums[step * 2], packed, fragments[0], fragments[1]);
+      multiply_add(T(), sums[step * 2 + 1], packed, fragments[2], fragments[3]);
+    }
+  } else {
+    // The instruction wants terms four apart. Any order sums alike, so a thread keeps its two keys.
+    EACH(eight, 2) {
+      u32 own[4];
+      EACH(i, 4) own[i] = __float_as_uint(weights[eight][i % 2 * 2 + i / 2]);
+      const T(*rows)[PITCH] = values + eight * 8 + lane % 4 * 2;
+      EACH(octet, OCTETS)
+        multiply_add(Arithmetic(), sums[octet], own, __float_as_uint(rows[0][octet * 8 + lane / 4]),
+                     __float_as_uint(rows[1][octet * 8 + lane / 4]));
+    }
   }
 }
 
@@ -54,30 +83,18 @@ void online_softmax(float (&scores)[KEY_OCTETS][4], float (&sums)[VALUE_OCTETS][
   }
 }
 
-enum class Mask { none, dense, with_spans };
-
-// For COUNT rows from `first` on: the leading keys that none of them masks, and those that any sees.
-template <int COUNT>
-int2 common_span(Heads<const int> spans, int batch, int head, int first, int queries) {
-  int plain = 0x7fffffff, end = 0;
-  for (int row = threadIdx.x % 32; row < COUNT; row += 32) {
-    const int* span = spans.at(batch, head, min(first + row, queries - 1));
-    plain = min(plain, span[0]), end = max(end, span[1]);
-  }
-  return {__reduce_min_sync(~0u, plain), __reduce_max_sync(~0u, end)};
-}
-
-template <int KEY_WIDTH, int VALUE_WIDTH, int WARPS, bool CAUSAL, Mask MASK, EmptyRows EMPTY,
-          class T>
+template <class Arithmetic, int KEY_WIDTH, int VALUE_WIDTH, int WARPS, bool CAUSAL, Mask MASK,
+          EmptyRows EMPTY, class T>
 void attend(Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<const float> mask,
             Heads<const int> spans, Heads<T> out, int heads, int heads_per_key, int queries, int keys,
             float scale) {
-  constexpr int KEY_STEPS = ceil_div(KEY_WIDTH, 16), VALUE_STEPS = ceil_div(VALUE_WIDTH, 16);
+  constexpr int STEP = 2 * CHUNK<T>;
+  constexpr int KEY_STEPS = ceil_div(KEY_WIDTH, STEP), VALUE_STEPS = ceil_div(VALUE_WIDTH, STEP);
   constexpr int TILE = KEY_STEPS + VALUE_STEPS <= 8 ? 64 : KEY_STEPS + VALUE_STEPS <= 16 ? 32 : 16;
   constexpr int ROWS = WARPS * 16, THREADS = WARPS * 32;
-  // Eight elements of padding put the rows that ldmatrix reads together in different banks.
-  __shared__ alignas(16) T key_tiles[2][TILE][KEY_STEPS * 16 + 8];
-  __shared__ alignas(16) T value_tiles[2][TILE][VALUE_STEPS * 16 + 8];
+  // A chunk of padding puts the rows that ldmatrix reads together in different banks.
+  __shared__ alignas(16) T key_tiles[2][TILE][KEY_STEPS * STEP + CHUNK<T>];
+  __shared__ alignas(16) T value_tiles[2][TILE][VALUE_STEPS * STEP + CHUNK<T>];
 
   int blocks = (queries + ROWS - 1) / ROWS, lane = threadIdx.x % 32, pair = lane % 4 * 2;
   int head = blockIdx.x / blocks % heads, batch = blockIdx.x / blocks / heads;
@@ -96,8 +113,8 @@ void attend(Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<const fl
   };
   fetch_keys_and_values(0);
   if constexpr (MASK == Mask::with_spans) {
-    unmasked = common_span<16>(spans, batch, head, warp_start, queries).x;
-    end = common_span<ROWS>(spans, batch, head, block_start, queries).y;
+    unmasked = common_span<16>(spans, batch, head, warp_start, queries, keys).x;
+    end = common_span<ROWS>(spans, batch, head, block_start, queries, keys).y;
   }
 
   // The queries stay in registers.
@@ -105,11 +122,12 @@ void attend(Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<const fl
   EACH(half, 2) rows[half] = min(warp_start + lane / 4 + half * 8, queries - 1);
   u32 query[KEY_STEPS][4];
   EACH(step, KEY_STEPS) EACH(i, 4) {
-    int column = step * 16 + i / 2 * 8;
-    query[step][i] = column < KEY_WIDTH ? two_at(q.at(batch, head, rows[i % 2]) + column + pair) : 0;
+    int column = step * STEP + i / 2 * CHUNK<T>;
+    const T* word = q.at(batch, head, rows[i % 2]) + column + lane % 4 * CHUNK<T> / 4;
+    query[step][i] = column < KEY_WIDTH ? word_at(word) : 0;
   }
 
-  float sums[VALUE_STEPS * 2][4] = {}, peak[2] = {-INF, -INF}, total[2] = {};
+  float sums[VALUE_STEPS * STEP / 8][4] = {}, peak[2] = {-INF, -INF}, total[2] = {};
   for (int start = 0; start < end; start += TILE) {
     await_copies<0>();
     if (start + TILE < end) fetch_keys_and_values(start + TILE);
@@ -117,7 +135,7 @@ void attend(Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<const fl
     int stage = start / TILE % 2;
 
     float scores[TILE / 8][4] = {};
-    score_tile(scores, query, key_tiles, stage, start, end, lane);
+    score_tile<Arithmetic>(scores, query, key_tiles, stage, start, end, lane);
 
     bool ragged = CAUSAL || start + TILE > keys;
     bool masked = MASK == Mask::dense || (MASK == Mask::with_spans && start + TILE > unmasked);
@@ -135,29 +153,17 @@ void attend(Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<const fl
       online_softmax(scores, sums, half, highest, peak[half], total[half]);
     }
 
-    // sums += weights x values
-    EACH(group, TILE / 16) if (start + group * 16 < end) {
-      u32 weights[4];
-      EACH(i, 4) {
-        const float (&octet)[4] = scores[group * 2 + i / 2];
-        weights[i] = pack(T(), octet[i % 2 * 2], octet[i % 2 * 2 + 1]);
-      }
-      EACH(step, VALUE_STEPS) {
-        u32 fragments[4];
-        int key = group * 16 + lane % 16;
-        load_matrices<true>(fragments, &value_tiles[stage][key][step * 16 + lane / 16 * 8]);
-        multiply_add(T(), sums[step * 2], weights, fragments[0], fragments[1]);
-        multiply_add(T(), sums[step * 2 + 1], weights, fragments[2], fragments[3]);
-      }
-    }
+    EACH(group, TILE / 16) if (start + group * 16 < end)
+      mix_group<Arithmetic>(sums, &scores[group * 2], &value_tiles[stage][group * 16], lane);
   }
 
   // Normalise and store.
   EACH(half, 2) {
     EACH(i, 2) total[half] += __shfl_xor_sync(~0u, total[half], 1 << i);
     float factor = row_factor<EMPTY>(total[half], peak[half]);
-    if (warp_start + lane / 4 + half * 8 < queries) EACH(octet, VALUE_WIDTH / 8)
-      *reinterpret_cast<u32*>(out.at(batch, head, rows[half]) + octet * 8 + pair) =
-          pack(T(), sums[octet][half * 2] * factor, sums[octet][half * 2 + 1] * factor);
+    if (warp_start + lane / 4 + half * 8 < queries) EACH(octet, VALUE_WIDTH / 8) {
+      const float results[2] = {sums[octet][half * 2] * factor, sums[octet][half * 2 + 1] * factor};
+      store(results, out.at(batch, head, rows[half]) + octet * 8 + pair);
+    }
   }
 }

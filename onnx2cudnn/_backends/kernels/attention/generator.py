@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from onnx2cudnn._backends.kernel import Kernel
-from onnx2cudnn._backends.kernels.codegen.heads import heads_of
-from onnx2cudnn._backends.kernels.codegen.source import Source
+from onnx2cudnn._backends.kernels.codegen.heads import heads_of, masks_of
+from onnx2cudnn._backends.kernels.codegen.source import Source, c_type
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.graph import Node
@@ -29,7 +29,9 @@ def generate(partition: Partition, specialised: bool, warps: int) -> Kernel:
     op, (q, k, v, *mask) = node.op, node.inputs
     assert isinstance(op, ops.Attention)
     batch, heads, queries, _ = q.shape
+    arithmetic = "tf32x3" if partition.exact else "tf32"
     form = (
+        arithmetic if q.layout.dtype == FLOAT32 else c_type(q.layout.dtype),
         q.shape[3],
         v.shape[3],
         warps,
@@ -39,8 +41,7 @@ def generate(partition: Partition, specialised: bool, warps: int) -> Kernel:
     )
     arguments = [
         *(heads_of(source, x) for x in (q, k, v)),
-        *(heads_of(source, x) for x in mask),
-        *["{}"] * (2 - len(mask)),
+        *masks_of(source, node),
         heads_of(source, node.output),
         *map(source.size, (heads, heads // k.shape[1], queries, k.shape[2])),
         source.number(op.scale, FLOAT32),

@@ -13,7 +13,7 @@ from onnx2cudnn._declined import Declined
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.graph import Node, Value
-from onnx2cudnn._ir.types import NARROW_FLOATS, with_rank
+from onnx2cudnn._ir.types import FLOAT32, NARROW_FLOATS, with_rank
 from onnx2cudnn._target import Target
 
 # Rough figures for one nanosecond on Hopper, which only rank the candidates.
@@ -24,7 +24,10 @@ _MODEST_SHARED_BYTES = 99 << 10
 
 
 class Problem(NamedTuple):
-    """The constants of `Problem` in the CUDA files, where an M x K matrix meets N x K weights."""
+    """The constants of `Problem` in the CUDA files, where an M x K matrix meets N x K weights.
+
+    Each of a convolution's `groups` is such a product, and has the batch as a spatial axis.
+    """
 
     m: int
     n: int
@@ -44,18 +47,36 @@ class Problem(NamedTuple):
     pad_left: int = 0
     padded: bool = False
     interleaved: int = 1
+    groups: int = 1
+    is_volume: bool = False
+    depth: int = 1
+    out_depth: int = 1
+    taps_down: int = 1
+    stride_deep: int = 1
+    dilation_deep: int = 1
+    pad_front: int = 0
 
     @property
     def is_matrix(self) -> bool:
         return (
             self.k == self.channels
             and self.width == self.out_width == self.m
-            and self.height == 1
+            and self.height == self.groups == 1
+            and not self.is_volume
             and not self.padded
         )
 
 
-def problem_of(request: Request) -> Problem | Declined:
+def flat_problem(problem: Problem | Declined) -> Problem | Declined:
+    """For the kernels on mma, which gather windows themselves."""
+    if isinstance(problem, Problem) and problem.groups > 1:
+        return Declined(f"the convolution has {problem.groups} groups")
+    if isinstance(problem, Problem) and problem.is_volume:
+        return Declined("the convolution has 3 spatial axes")
+    return problem
+
+
+def problem_of(request: Request, takes_tf32: bool = False) -> Problem | Declined:
     """The GEMM that a tensor core kernel would run for the partition's anchor."""
     node = request.partition.nodes[0]
     (x, w), y = node.inputs, node.output
@@ -63,7 +84,10 @@ def problem_of(request: Request) -> Problem | Declined:
         return Declined(f"needs Ampere or newer, and this is {request.target}")
     if not request.effort.specialise:
         return Declined("it is compiled for exact sizes, and this shape is not being tuned")
-    if y.layout.dtype not in NARROW_FLOATS:
+    if takes_tf32 and y.layout.dtype == FLOAT32:
+        if request.exact:
+            return Declined("it multiplies float32 only in TF32")
+    elif y.layout.dtype not in NARROW_FLOATS:
         return Declined("the result is not a 16-bit float")
     if not isinstance(w, Weight):
         return Declined("the second operand is not a constant")
@@ -90,21 +114,46 @@ def _matmul(x: Value, w: Value, y: Value) -> Problem | Declined:
     return Problem(y.size // n, n, k, k, strides[1], y.size // n, y.size // n)
 
 
+def window_of(op: ops.Conv) -> ops.Window:
+    """Over the axes of its `Problem`."""
+    return op.window.with_rank(max(op.window.rank + (op.groups > 1), 2))
+
+
 def _convolution(op: ops.Conv, x: Value, w: Value, y: Value) -> Problem | Declined:
-    (n, channels), window = w.shape[:2], op.window
-    if op.groups > 1:
-        return Declined(f"the convolution has {op.groups} groups")
-    if window.rank > 2:
-        return Declined(f"the convolution has {window.rank} spatial axes")
+    n, channels, rank = w.shape[0] // op.groups, w.shape[1], window_of(op).rank
     if n % 8 or channels % 4:
-        return Declined(f"{channels} channels in and {n} out are not multiples of 4 and 8")
-    m, k, padded = y.size // n, w.size // n, any(window.before + window.after)
-    if k == channels and x.shape[2:] == y.shape[2:] and not padded:
-        return Problem(m, n, k, k, k, m, m)
-    (height, width), (out_height, out_width) = (with_rank(v.shape[2:], 2) for v in (x, y))
-    sizes = m, n, k, channels, channels, width, out_width, height, out_height, window.size[-1]
-    spacing = *with_rank(window.strides, 2), *with_rank(window.dilations, 2)
-    return Problem._make((*sizes, *spacing, *(0, *window.before)[-2:], padded, 1))
+        each = f", in each of {op.groups} groups," if op.groups > 1 else ""
+        return Declined(f"{channels} channels in and {n} out{each} are not multiples of 4 and 8")
+    if rank > 3:
+        groups = " and groups" if op.groups > 1 else ""
+        return Declined(f"the convolution has {op.window.rank} spatial axes{groups}")
+    m, k, pitch = y.size // y.shape[1], w.size // w.shape[0], x.layout.pitch(x.shape, 1)
+    assert pitch
+    if op.window.is_pointwise and op.groups == 1:
+        return Problem(m, n, k, k, pitch, m, m)
+    window = op.window.with_rank(3)
+    (depth, height, width), (out_depth, out_height, out_width) = (
+        with_rank(v.shape[2:] if op.groups == 1 else (v.shape[0], *v.shape[2:]), 3) for v in (x, y)
+    )
+    return Problem(
+        *(m, n, k, channels, pitch, width, out_width, height, out_height),
+        taps_down=window.size[1],
+        taps_across=window.size[2],
+        stride_deep=window.strides[0],
+        stride_down=window.strides[1],
+        stride_across=window.strides[2],
+        dilation_deep=window.dilations[0],
+        dilation_down=window.dilations[1],
+        dilation_across=window.dilations[2],
+        pad_front=window.before[0],
+        pad_top=window.before[1],
+        pad_left=window.before[2],
+        padded=any(window.before + window.after),
+        groups=op.groups,
+        is_volume=rank == 3,
+        depth=depth,
+        out_depth=out_depth,
+    )
 
 
 def could_win(problem: Problem, request: Request) -> bool:

@@ -38,6 +38,13 @@ struct Barrier {
   }
 };
 
+// Counts in shared memory. It is true for the last of each `total` callers, who starts the count again.
+inline bool count_up(u32 counter, u32 total) {
+  u32 before;
+  ASM("atom.relaxed.cta.shared::cta.inc.u32 %0, [%1], %2;" : "=r"(before) : "r"(counter), "r"(total - 1));
+  return before == total - 1;
+}
+
 // A position in a ring of SIZE slots, and the parity of the laps so far.
 template <int SIZE>
 struct Ring {
@@ -66,11 +73,24 @@ inline void tma_load(u32 to, const TensorMap& map, Barrier done, int x, int y, i
   ASM(TMA_LOAD("4d") " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(to), "l"(&map), "r"(done.address), "r"(x), "r"(y), "r"(z), "r"(w));
 }
 
+inline void tma_load(u32 to, const TensorMap& map, Barrier done, int x, int y, int z, int w, int v) {
+  ASM(TMA_LOAD("5d") " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];"
+      ::"r"(to), "l"(&map), "r"(done.address), "r"(x), "r"(y), "r"(z), "r"(w), "r"(v));
+}
+
 // One tap of consecutive windows, the first of which has its corner at `left` and `top`.
 inline void tma_load_im2col(u32 to, const TensorMap& map, Barrier done, int channel, int left, int top, int image, u16 dx, u16 dy) {
   ASM("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};"
       ::"r"(to), "l"(&map), "r"(done.address), "r"(channel), "r"(left), "r"(top), "r"(image), "h"(dx), "h"(dy));
+}
+
+inline void tma_load_im2col(u32 to, const TensorMap& map, Barrier done, int channel, int left, int top, int front,
+                            int image, u16 dx, u16 dy, u16 dz) {
+  ASM("cp.async.bulk.tensor.5d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], {%8, %9, %10};"
+      ::"r"(to), "l"(&map), "r"(done.address), "r"(channel), "r"(left), "r"(top), "r"(front), "r"(image),
+      "h"(dx), "h"(dy), "h"(dz));
 }
 
 // Makes what a warp has written to shared memory visible to TMA.
@@ -101,12 +121,16 @@ u32 swizzled(u32 offset) { return offset ^ (offset >> 7 & PITCH / 16 - 1) << 4; 
 template <int PITCH>
 u32 fragment_row(int piece) { return swizzled<PITCH>(threadIdx.x % 16 * PITCH + piece * 32 + threadIdx.x % 32 / 16 * 16); }
 
-// Describes such a box to wgmma. Adding n to a descriptor moves it on by 16 n bytes.
-template <int PITCH>
+// Describes such a box to wgmma. Adding n to a descriptor moves it on by 16 n bytes. Each eight rows
+// start OCTET_BYTES after the last, and rows longer than PITCH go on in a box PANEL_BYTES further.
+template <int PITCH, int OCTET_BYTES = 8 * PITCH, int PANEL_BYTES = 16>
 u64 matrix_descriptor(u32 address) {
   constexpr u64 MODE = PITCH == 128 ? 1 : PITCH == 64 ? 2 : 3;
-  return MODE << 62 | u64(8 * PITCH / 16) << 32 | 1 << 16 | (address & 0x3ffff) / 16;
+  return MODE << 62 | u64(OCTET_BYTES / 16) << 32 | PANEL_BYTES / 16 << 16 | (address & 0x3ffff) / 16;
 }
+
+// The address never carries into the descriptor's upper word, which so stays a constant.
+inline u64 advanced(u64 descriptor, u32 bytes) { return descriptor >> 32 << 32 | u32(descriptor) + bytes / 16; }
 
 inline void wgmma_fence() { ASM("wgmma.fence.sync.aligned;" ::); }
 inline void wgmma_commit() { ASM("wgmma.commit_group.sync.aligned;" ::); }

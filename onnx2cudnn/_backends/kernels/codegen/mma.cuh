@@ -17,6 +17,29 @@
 MMA(f16, "f16")
 MMA(bf16, "bf16")
 
+// Two ways to multiply the bits of floats. The second keeps nearly all of them, in three products.
+struct tf32 {};
+struct tf32x3 {};
+
+// Tensor cores cut off the last 13 bits. This adds what that loses on average, in one instruction.
+inline u32 unbiased(u32 bits) { return __float_as_uint(__uint_as_float(bits) * (1 + 0x1.7p-12f)); }
+
+inline void multiply_add(tf32, float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
+      " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(unbiased(a[0])), "r"(unbiased(a[1])), "r"(unbiased(a[2])), "r"(unbiased(a[3])),
+        "r"(unbiased(b0)), "r"(unbiased(b1)));
+}
+
+inline void multiply_add(tf32x3, float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  auto rest = [](u32 x) { return __float_as_uint(__uint_as_float(x) - __uint_as_float(unbiased(x) & ~0x1fff)); };
+  const u32 rest_of_a[4] = {rest(a[0]), rest(a[1]), rest(a[2]), rest(a[3])};
+  multiply_add(tf32(), d, rest_of_a, b0, b1);
+  multiply_add(tf32(), d, a, rest(b0), rest(b1));
+  multiply_add(tf32(), d, a, b0, b1);
+}
+
 inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 template <bool TRANSPOSED>

@@ -1,8 +1,9 @@
 """Writes out Hopper's matrix instruction, which names each of its sums."""
 
-from onnx2cudnn._ir.types import FLOAT8S, DType
+from onnx2cudnn._ir.types import FLOAT8S, FLOAT32, DType
 
 _PTX_TYPES = {"int8": "s8", "uint8": "u8", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
+_PTX_TYPES["float32"] = "tf32"
 
 
 def instruction(
@@ -29,14 +30,15 @@ def instruction(
     )
 
 
-def eight_bit_instruction(name: str, columns: int, a: DType, b: DType) -> str:
-    """As `instruction`, on twice as many terms. Integers have integer sums."""
-    count, is_float = columns // 2, a in FLOAT8S
+def other_width_instruction(name: str, columns: int, a: DType, b: DType) -> str:
+    """As `instruction`, for terms of 8 bits or TF32. Integers have integer sums."""
+    count, is_float, terms = columns // 2, a in (*FLOAT8S, FLOAT32), 32 // a.itemsize
     total, register, scales = ("f32", "f", ", 1, 1") if is_float else ("s32", "r", "")
     sums = ",".join(f'"+{register}"(d[{i}])' for i in range(count))
     slots = ",".join(f"%{i}" for i in range(count))
     text = (
-        f"wgmma.mma_async.sync.aligned.m64n{columns}k32.{total}.{_PTX_TYPES[a.name]}.{_PTX_TYPES[b.name]}"
+        f"wgmma.mma_async.sync.aligned.m64n{columns}k{terms}.{total}"
+        f".{_PTX_TYPES[a.name]}.{_PTX_TYPES[b.name]}"
         f" {{{slots}}}, %{count}, %{count + 1}, 1{scales};"
     )
     return (

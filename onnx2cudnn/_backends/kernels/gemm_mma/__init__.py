@@ -13,7 +13,7 @@ from onnx2cudnn._ir import ops
 
 
 def offer(request: Request) -> list[Offer] | Declined:
-    if isinstance(problem := gemm.problem_of(request), Declined):
+    if isinstance(problem := gemm.flat_problem(gemm.problem_of(request)), Declined):
         return problem
     if not isinstance(stem.offer(request), Declined):
         return Declined("the stem kernel suits an image of four channels better")

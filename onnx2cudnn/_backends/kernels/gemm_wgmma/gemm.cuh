@@ -1,5 +1,6 @@
 // A persistent, warp-specialised GEMM on wgmma and TMA. A convolution is an implicit GEMM, whose
-// windows TMA gathers. `Problem` is that of gemm_mma/gemm.cuh. It counts terms of 8 bits in pairs.
+// windows TMA gathers as rows.cuh says. `Problem` is that of gemm_mma/gemm.cuh, for each of its
+// GROUPS. It counts terms in 16-bit words: a pair of 8 bits is one, and a float is two.
 //
 //                                COLUMNS
 //                              +---------+
@@ -25,17 +26,19 @@
 template <class Problem, class Tiling, class T>
 struct Gemm : Tiling {
   using P = Problem;
+  using R = Rows<Problem, Tiling>;
   using Tiling::COLUMNS, Tiling::DEPTH, Tiling::WARPGROUPS, Tiling::SLABS, Tiling::CONSUMERS;
   using Tiling::STAGES, Tiling::RESIDENT, Tiling::MULTICAST, Tiling::SPLIT, Tiling::CLUSTERS;
-  using Tiling::BOX, Tiling::BUFFERS, Tiling::RESIDUAL, Tiling::RESULT_BYTES;
+  using Tiling::BOX, Tiling::BUFFERS, Tiling::RESIDUAL, Tiling::RESULT_BYTES, Tiling::BAND;
   using Sum = typename Tiling::Sum;
 
-  static constexpr int ROWS = WARPGROUPS * SLABS * 64;
+  static constexpr int ROWS = R::PER_TILE, TAPS = R::TAPS;
   static constexpr int WARPS_PER_CONSUMER = WARPGROUPS * 4, WARPS = CONSUMERS * WARPS_PER_CONSUMER;
   static constexpr int STEPS_PER_TAP = ceil_div(P::CHANNELS, DEPTH);
-  static constexpr int STEPS = P::K / P::CHANNELS * STEPS_PER_TAP / SPLIT;
-  static constexpr int TILES_DOWN = ceil_div(P::M, ROWS * MULTICAST);
-  static constexpr int TILES_ACROSS = ceil_div(P::N, COLUMNS), TILES = TILES_DOWN * TILES_ACROSS;
+  static constexpr int STEPS = P::K / P::CHANNELS / TAPS * STEPS_PER_TAP / SPLIT;
+  static constexpr int TILES_DOWN = ceil_div(R::COUNT, ROWS * MULTICAST);
+  static constexpr int TILES_IN_A_GROUP = ceil_div(P::N, COLUMNS);
+  static constexpr int TILES_ACROSS = P::GROUPS * TILES_IN_A_GROUP, TILES = TILES_DOWN * TILES_ACROSS;
 
   // Of each slab, a thread holds rows `lane / 4` and 8 below it, and two columns of every eight.
   static constexpr int SUMS = COLUMNS / 2;
@@ -45,7 +48,8 @@ struct Gemm : Tiling {
   static constexpr int BOXES = ceil_div(COLUMNS, BOX), OWNERS = ceil_div(WARPS, SPLIT);
   // Codes are small enough for two SETS, so that a residual can arrive a whole tile early.
   static constexpr int SETS = RESIDUAL && RESULT_BYTES == 1 ? 2 : 1;
-  static constexpr int INPUT_BYTES = ROWS * DEPTH * 2, WEIGHT_BYTES = COLUMNS * DEPTH * 2;
+  static constexpr int INPUT_BYTES = ceil_div(R::LOADED_BYTES, 1024) * 1024;
+  static constexpr int TAP_BYTES = COLUMNS * DEPTH * 2, WEIGHT_BYTES = TAPS * TAP_BYTES;
   static constexpr int BOX_BYTES = 16 * BOX * RESULT_BYTES, PARTIAL_BYTES = SLABS * SUMS * 32 * 4;
 
   // Offsets in shared memory: | inputs | weights | results | partial sums | barriers |
@@ -54,7 +58,7 @@ struct Gemm : Tiling {
   static constexpr int PARTIALS = RESULTS + OWNERS * SETS * BUFFERS * BOX_BYTES;
   static constexpr int BARRIERS = PARTIALS + OWNERS * (SPLIT - 1) * PARTIAL_BYTES;
   static constexpr int BARRIER_COUNT = 2 * STAGES + 1 + CONSUMERS + 2 * WARPS;
-  static_assert(BARRIERS + 8 * BARRIER_COUNT <= Tiling::SHARED_BYTES && WEIGHT_BYTES % 1024 == 0);
+  static_assert(BARRIERS + 8 * BARRIER_COUNT <= Tiling::SHARED_BYTES && TAP_BYTES % 1024 == 0);
 
   char* const shared;
   const int backwards;
@@ -101,18 +105,24 @@ struct Gemm : Tiling {
     publish_barriers<MULTICAST * SPLIT>();
   }
 
+  // Tiles are numbered down a BAND of rows, then across, and then band by band.
+  static u32 first_of_band(u32 tile) { return tile / (BAND * TILES_ACROSS) * BAND; }
+  static u32 band_height(u32 tile) { return TILES_DOWN % BAND ? min(BAND, TILES_DOWN - first_of_band(tile)) : BAND; }
+
   int row_of(u32 tile) const {
-    const int down = backwards ? TILES_DOWN - 1 - tile / TILES_ACROSS : tile / TILES_ACROSS;
+    const int walked = first_of_band(tile) + tile % (BAND * TILES_ACROSS) % band_height(tile);
+    const int down = backwards ? TILES_DOWN - 1 - walked : walked;
     return (down * MULTICAST + rank % MULTICAST) * ROWS;
   }
 
   // A block keeps its column where the clusters divide evenly among the columns.
-  int column_of(u32 tile) const {
-    return (CLUSTERS % TILES_ACROSS ? tile : first_tile) % TILES_ACROSS * COLUMNS;
+  u32 across(u32 tile) const {
+    if (BAND == 1 && CLUSTERS % TILES_ACROSS == 0) return u32(first_tile) % TILES_ACROSS;
+    return tile % (BAND * TILES_ACROSS) / band_height(tile);
   }
 
-  // TMA's coordinate for a column of the results.
-  static int word_of(int column) { return RESULT_BYTES == 1 ? column / 2 : column; }
+  int group_of(u32 tile) const { return P::GROUPS > 1 ? across(tile) / TILES_IN_A_GROUP : 0; }
+  int column_of(u32 tile) const { return (across(tile) - group_of(tile) * TILES_IN_A_GROUP) * COLUMNS; }
 
   // ---- Producers ----
 
@@ -128,10 +138,11 @@ struct Gemm : Tiling {
         }
         const int own_column = rank % MULTICAST * (COLUMNS / MULTICAST);
         const u32 stage = base + WEIGHTS + (RESIDENT ? i : ring.slot) * WEIGHT_BYTES;
-        tma_load<MULTICAST>(stage + own_column * DEPTH * 2, weights,
-                            RESIDENT ? weights_loaded : full[ring.slot],
-                            step % STEPS_PER_TAP * DEPTH, step / STEPS_PER_TAP,
-                            column_of(tile) + own_column);
+        EACH(tap, TAPS)
+          tma_load<MULTICAST>(stage + tap * TAP_BYTES + own_column * DEPTH * 2, weights,
+                              RESIDENT ? weights_loaded : full[ring.slot],
+                              R::channel_of(step % STEPS_PER_TAP), step / STEPS_PER_TAP * TAPS + tap,
+                              group_of(tile) * P::N + column_of(tile) + own_column);
       }
     }
   }
@@ -141,22 +152,11 @@ struct Gemm : Tiling {
     await_predecessor();
     Ring<STAGES> ring;
     for (int tile = first_tile; tile < TILES; tile += CLUSTERS) {
-      const u32 m = row_of(tile);
-      const int left = m % P::OUT_WIDTH * P::STRIDE_ACROSS - P::PAD_LEFT;
-      const int top = m / P::OUT_WIDTH % P::OUT_HEIGHT * P::STRIDE_DOWN - P::PAD_TOP;
-
       NO_UNROLL for (u32 i = 0, step = first_step; i < STEPS; ++i, ++step, ring.advance()) {
-        const u32 stage = base + ring.slot * INPUT_BYTES;
-        const u32 tap = step / STEPS_PER_TAP, channel = step % STEPS_PER_TAP * DEPTH;
         empty[ring.slot].wait(ring.parity ^ 1);
-        full[ring.slot].arrive_expecting(INPUT_BYTES);
-        if constexpr (Tiling::IM2COL)
-          tma_load_im2col(stage, inputs, full[ring.slot], channel, left, top,
-                          m / (P::OUT_WIDTH * P::OUT_HEIGHT),
-                          tap % P::TAPS_ACROSS * P::DILATION_ACROSS,
-                          tap / P::TAPS_ACROSS * P::DILATION_DOWN);
-        else
-          tma_load(stage, inputs, full[ring.slot], channel, m);
+        full[ring.slot].arrive_expecting(R::LOADED_BYTES);
+        R::load_inputs(base + ring.slot * INPUT_BYTES, inputs, full[ring.slot], row_of(tile),
+                       group_of(tile), step / STEPS_PER_TAP * TAPS, R::channel_of(step % STEPS_PER_TAP));
       }
     }
   }
@@ -177,19 +177,19 @@ struct Gemm : Tiling {
     Ring<BUFFERS> buffer;
     for (int count = warp / WARPS_PER_CONSUMER, tile = first_tile + count * CLUSTERS; tile < TILES;
          count += CONSUMERS, tile += CONSUMERS * CLUSTERS) {
-      const int top = top_of(tile), left = column_of(tile);
+      const int top = top_of(tile), left = column_of(tile), group = group_of(tile);
       const u32 buffers = buffers_of(count);
       // The first of this thread's two channels among the eight from `column` on, kept in bounds.
       auto channel = [&](int column) {
         const int n = left + column + lane % 4 * 2;
-        return P::N % COLUMNS ? min(n, P::N - 2) : n;
+        return group * P::N + (P::N % COLUMNS ? min(n, P::N - 2) : n);
       };
 
       Sums sums;
       start_from_bias(sums, channel, bias);
       if (count < CONSUMERS) await_predecessor();
       if (RESIDUAL && (SETS == 1 || count < CONSUMERS) && owns && elected())
-        fetch_residual(residual, buffers, top, left);
+        fetch_residual(residual, buffers, top, tile);
       __syncwarp();
 
       mainloop(sums, count);
@@ -199,7 +199,7 @@ struct Gemm : Tiling {
       if (RESIDUAL) residual_loaded[warp].wait(count / CONSUMERS % 2);
       if (const int next = tile + CONSUMERS * CLUSTERS; SETS > 1 && next < TILES) {
         __syncwarp();
-        if (elected()) fetch_residual(residual, buffers_of(count + CONSUMERS), top_of(next), column_of(next));
+        if (elected()) fetch_residual(residual, buffers_of(count + CONSUMERS), top_of(next), next);
         __syncwarp();
       }
       EACH(box, BOXES) EACH(slab, SLABS) {
@@ -208,12 +208,13 @@ struct Gemm : Tiling {
         if constexpr (RESULT_BYTES == 0) {
           store_results(sums[slab], box, top + slab * 64, left, epilogue);
           continue;
-        } else if constexpr (RESULT_BYTES == 1) {
-          stage_codes(staged, sums[slab], box, top + slab * 64, channel, epilogue);
+        } else if constexpr (RESULT_BYTES != 2) {
+          stage_pairs(staged, sums[slab], box, top + slab * 64, channel, epilogue);
         } else {
           stage_results(staged, sums[slab], box, slab, top, channel, epilogue);
         }
-        if (elected()) tma_store(staged, results, word_of(left + box * BOX), top + slab * 64);
+        if (elected())
+          R::at_box(top + slab * 64, group, left + box * BOX, [&](auto... at) { tma_store(staged, results, at...); });
         buffer.advance();
       }
     }
@@ -229,12 +230,12 @@ struct Gemm : Tiling {
   }
 
   // The residual arrives in the buffers that the results leave from.
-  void fetch_residual(const TensorMap& residual, u32 buffers, int top, int left) const {
+  void fetch_residual(const TensorMap& residual, u32 buffers, int top, int tile) const {
     tma_store_wait<0>();
     residual_loaded[warp].arrive_expecting(BUFFERS * BOX_BYTES);
     EACH(i, BUFFERS)
-      tma_load(buffers + i * BOX_BYTES, residual, residual_loaded[warp],
-               word_of(left + i / SLABS * BOX), top + i % SLABS * 64);
+      R::at_box(top + i % SLABS * 64, group_of(tile), column_of(tile) + i / SLABS * BOX,
+                [&](auto... at) { tma_load(buffers + i * BOX_BYTES, residual, residual_loaded[warp], at...); });
   }
 
   void mainloop(Sums& sums, int count) const {
@@ -243,8 +244,8 @@ struct Gemm : Tiling {
     if (CONSUMERS > 1) turn[consumer].wait(count / CONSUMERS % 2 ^ (consumer == 0));
     if (RESIDENT) weights_loaded.wait(0);
 
-    constexpr int PITCH = DEPTH * 2, SLAB_BYTES = 64 * PITCH;
-    const u64 inputs = matrix_descriptor<PITCH>(base + warp / 4 % WARPGROUPS * SLABS * SLAB_BYTES);
+    constexpr int PITCH = DEPTH * 2, SLAB_BYTES = 8 * R::LINE_BYTES;
+    const u64 inputs = matrix_descriptor<PITCH, R::LINE_BYTES>(base + warp / 4 % WARPGROUPS * SLABS * SLAB_BYTES);
     const u64 weights = matrix_descriptor<PITCH>(base + WEIGHTS);
     Ring<STAGES> ring(count * STEPS);
     u32 previous = 0;
@@ -254,10 +255,11 @@ struct Gemm : Tiling {
     NO_UNROLL for (int step = 0; step < STEPS; ++step, previous = ring.slot, ring.advance()) {
       full[ring.slot].wait(ring.parity);
       wgmma_fence();
-      EACH(slice, DEPTH / 16) EACH(slab, SLABS)
-        Tiling::multiply_add(
-            sums[slab], inputs + (ring.slot * INPUT_BYTES + slab * SLAB_BYTES) / 16 + slice * 2,
-            weights + (RESIDENT ? step : ring.slot) * (WEIGHT_BYTES / 16) + slice * 2);
+      const u64 a = inputs + ring.slot * (INPUT_BYTES / 16);
+      const u64 b = weights + (RESIDENT ? step : ring.slot) * (WEIGHT_BYTES / 16);
+      EACH(tap, TAPS) EACH(slice, DEPTH / 16) EACH(slab, SLABS)
+        Tiling::multiply_add(sums[slab], advanced(a, R::tap_offset(tap) + slab * SLAB_BYTES + slice * 32),
+                             advanced(b, tap * TAP_BYTES + slice * 32));
       wgmma_commit();
       wgmma_wait<1>();
       if (step > 0) release(previous);
@@ -318,7 +320,7 @@ struct Gemm : Tiling {
       const int m = top + slab * 64 + i % 2 * 8 + lane / 4;
       const Sum both[2] = {sums[column / 2 + i % 2 * 2], sums[column / 2 + i % 2 * 2 + 1]};
       const float added[2] = {T::from_bits(pairs[piece][i]), T::from_bits(pairs[piece][i] >> 16)};
-      const float2 result = epilogue(min(m, P::M - 1), channel(column), both, added);
+      const float2 result = epilogue(R::result_of(m), channel(column), both, added);
       pairs[piece][i] = pack(T(), result.x, result.y);
     }
 
@@ -330,27 +332,28 @@ struct Gemm : Tiling {
     publish_to_tma();
   }
 
-  // The same for results of one byte, which are too narrow for ldmatrix and stmatrix.
+  // The same for results of one byte or four, which ldmatrix and stmatrix cannot move.
   template <class Channel, class Epilogue>
-  void stage_codes(u32 staged, const Sum (&sums)[SUMS], int box, int top, Channel& channel,
+  void stage_pairs(u32 staged, const Sum (&sums)[SUMS], int box, int top, Channel& channel,
                    Epilogue& epilogue) const {
     if (!RESIDUAL) {
       tma_store_wait<BUFFERS - 1>();
       __syncwarp();
     }
-    char* const own = shared + (staged - base) + lane % 4 * 2;
+    constexpr int PITCH = BOX * RESULT_BYTES;
     EACH(piece, BOX / 16) if (box * BOX + piece * 16 < COLUMNS) {
       Vector<T, 2>* places[4];
       Vector<T, 2> pairs[4] = {};
       EACH(i, 4) {
-        const u32 offset = swizzled<BOX>(lane / 4 * BOX + piece * 16) + i % 2 * 8 * BOX + i / 2 * 8;
-        places[i] = reinterpret_cast<Vector<T, 2>*>(own + offset);
+        const u32 byte = (piece * 16 + i / 2 * 8 + threadIdx.x % 4 * 2) * RESULT_BYTES;
+        const u32 offset = swizzled<PITCH>(lane / 4 * PITCH + byte / 16 * 16) + i % 2 * 8 * PITCH + byte % 16;
+        places[i] = reinterpret_cast<Vector<T, 2>*>(shared + (staged - base) + offset);
         if (RESIDUAL) pairs[i] = *places[i];
       }
       EACH(i, 4) {
         const int column = box * BOX + piece * 16 + i / 2 * 8;
         const Sum both[2] = {sums[column / 2 + i % 2 * 2], sums[column / 2 + i % 2 * 2 + 1]};
-        pairs[i] = epilogue(min(top + i % 2 * 8 + lane / 4, P::M - 1), channel(column), both, pairs[i]);
+        pairs[i] = epilogue(R::result_of(top + i % 2 * 8 + lane / 4), channel(column), both, pairs[i]);
       }
       EACH(i, 4) *places[i] = pairs[i];
     }

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
+import operator
 
 from onnx2cudnn._backends.candidate import Request
 from onnx2cudnn._backends.fixed_epilogue import is_vector_along
 from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.codegen import gemm, wgmma
 from onnx2cudnn._backends.kernels.codegen.source import Source, c_type, register_type
-from onnx2cudnn._backends.kernels.gemm_wgmma.tiling import Tiling, Work
+from onnx2cudnn._backends.kernels.gemm_wgmma.tiling import Tiling, Work, band
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._compile.passes.magnitudes import is_8_bit
 from onnx2cudnn._declined import Declined
@@ -17,30 +19,37 @@ from onnx2cudnn._device.tensor_map import TensorMap, Windows
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.graph import Node, Value
-from onnx2cudnn._ir.types import NARROW_FLOATS, with_rank
+from onnx2cudnn._ir.types import FLOAT32, NARROW_FLOATS
 
 _INSTRUCTIONS = {"gelu": 14, "gelu_tanh": 14, "silu": 14, "sigmoid": 14, "tanh": 20, "erf": 25}
 _INSTRUCTIONS |= {"quantize": 3, "dequantize": 2}
+
+
+def is_tf32(node: Node) -> bool:
+    return node.inputs[0].layout.dtype == FLOAT32
 
 
 def work_of(request: Request) -> Work | Declined:
     partition, node = request.partition, request.partition.nodes[0]
     if not request.target.has_wgmma:
         return Declined(f"needs Hopper, and this is {request.target}")
-    problem = gemm.eight_bit_problem(node) if is_8_bit(node) else gemm.problem_of(request)
+    problem = gemm.eight_bit_problem(node) if is_8_bit(node) else gemm.problem_of(request, True)
     if isinstance(problem, Declined):
         return problem
-    if problem.channels % (least := 16 if is_8_bit(node) else 8):
+    size = node.inputs[0].layout.dtype.itemsize
+    if problem.channels * size % 16:
         return Declined(
-            f"{problem.channels} channels are not a multiple of the {least} that TMA needs"
+            f"{problem.channels} channels are not a multiple of the {16 // size} that TMA needs"
         )
-    if is_8_bit(node):  # its terms are counted in pairs, which lie in memory as 16-bit floats do
-        k, channels, stride = problem.k // 2, problem.channels // 2, problem.pixel_stride // 2
-        problem = problem._replace(k=k, channels=channels, pixel_stride=stride)
+    terms = problem.k, problem.channels, problem.pixel_stride
+    k, channels, stride = (count * size // 2 for count in terms)  # as 16-bit words
+    problem = problem._replace(k=k, channels=channels, pixel_stride=stride)
     result_bytes = _result_bytes(partition, problem)
     if not (result_bytes or is_8_bit(node)):
         return Declined("the epilogue stores another type or layout than the GEMM gives")
-    if isinstance(node.op, ops.Conv) and not (problem.is_matrix or node.op.window.suits_tma):
+    if isinstance(node.op, ops.Conv) and not (
+        problem.is_matrix or gemm.window_of(node.op).suits_tma
+    ):
         return Declined("the window's extent, padding or stride is beyond TMA")
     cost = 2 + sum(_INSTRUCTIONS.get(later.op.name, 1) for later in partition.epilogue)
     has_residual = _residual(partition, result_bytes) is not None
@@ -52,20 +61,47 @@ def _result_bytes(partition: Partition, problem: gemm.Problem) -> int:
     result = partition.outputs[0]
     dtype = result.layout.dtype
     by_tma = dtype in NARROW_FLOATS or (dtype.itemsize == 1 and problem.n % 16 == 0)
-    return dtype.itemsize if by_tma and _lies_as_sums(result, partition.nodes[0]) else 0
+    by_tma |= dtype == FLOAT32 and partition.nodes[0].inputs[0].layout.dtype not in NARROW_FLOATS
+    return dtype.itemsize if by_tma and _pitch(result, partition.nodes[0]) else 0
 
 
-def _lies_as_sums(x: Value, node: Node) -> bool:
-    y = node.output
-    return (x.shape, x.layout.strides) == (y.shape, y.layout.strides) and x.layout.alignment >= 16
+def _pitch(x: Value, node: Node) -> int | None:
+    """In 16-bit words from row to row, where `x` has an element for each sum and suits TMA."""
+    if x.shape != node.output.shape or x.layout.alignment < 16:
+        return None
+    nbytes = (x.layout.pitch(x.shape, gemm.channel_axis(node)) or 0) * x.layout.dtype.itemsize
+    return nbytes // 2 if nbytes and nbytes % 16 == 0 else None
 
 
-def _windows(node: Node) -> Windows:
+def _input_map(node: Node, p: gemm.Problem, tiling: Tiling) -> TensorMap:
+    if p.is_matrix:
+        return TensorMap((p.k, p.m), (p.pixel_stride,), (tiling.depth, tiling.rows))
     assert isinstance(node.op, ops.Conv)
-    window = node.op.window
-    lower = tuple(-n for n in window.before[::-1])
-    upper = tuple(n - k + 1 for n, k in zip(window.after, window.extent, strict=True))[::-1]
-    return Windows((*lower, 0)[:2], (*upper, 0)[:2], with_rank(window.strides, 2)[::-1])
+    window, images = gemm.window_of(node.op), node.output.shape[0]
+    spatial = (p.width, p.height, p.depth)[: 3 if tiling.patch else window.rank]
+    strides = tuple(itertools.accumulate(spatial, operator.mul, initial=p.pixel_stride))
+    if tiling.patch:
+        box = tiling.depth, *tiling.patch_size(p), 1, 1
+        return TensorMap((p.channels, *spatial, images), strides, box)
+    if p.groups > 1:
+        images, strides = p.groups, (*strides[:-1], p.channels)
+    lower = tuple(-n for n in window.before)
+    upper = tuple(n - k + 1 for n, k in zip(window.after, window.extent, strict=True))
+    windows = Windows(lower[::-1], upper[::-1], window.strides[::-1])
+    return TensorMap((p.channels, *spatial, images), strides, (tiling.depth, tiling.rows), windows)
+
+
+def _result_map(x: Value, node: Node, p: gemm.Problem, tiling: Tiling) -> TensorMap:
+    pitch = _pitch(x, node)
+    assert pitch
+    words, box = (n * x.layout.dtype.itemsize // 2 for n in (p.n, tiling.box))
+    if tiling.patch:
+        plane = p.out_width * p.out_height
+        sizes = words, p.out_width, p.out_height, p.m // plane
+        return TensorMap(sizes, (pitch, p.out_width * pitch, plane * pitch), (box, 8, 2, 1))
+    if p.groups > 1:
+        return TensorMap((words, p.m, p.groups, 1), (pitch, words, pitch), (box, 16, 1, 1))
+    return TensorMap((words, p.m), (pitch,), (box, 16))
 
 
 def _residual(partition: Partition, result_bytes: int) -> Value | None:
@@ -73,7 +109,7 @@ def _residual(partition: Partition, result_bytes: int) -> Value | None:
     dtype = partition.outputs[0].layout.dtype
     for x in (x for node in partition.epilogue for x in node.inputs if x in partition.inputs):
         fits = x.layout.dtype.itemsize == 1 if result_bytes == 1 else x.layout.dtype == dtype
-        if result_bytes and fits and _lies_as_sums(x, partition.nodes[0]):
+        if result_bytes and fits and _pitch(x, partition.nodes[0]):
             return x
     return None
 
@@ -107,7 +143,7 @@ def _write_epilogue(source: Source, work: Work, sums: Value, residual: Value | N
             source.line(f"load({lanes.known[residual]}, {stored});")
         if work.result_bytes == 2:
             source.line("return float2{{{0}[0], {0}[1]}};".format(lanes.get(result)))
-        elif work.result_bytes == 1:
+        elif work.result_bytes:
             codes = lanes.storable(result)
             source.line(f"Vector<{c_type(result.layout.dtype)}, 2> pair;")
             source.line(f"store({codes}, pair.lane);")
@@ -118,7 +154,8 @@ def _write_epilogue(source: Source, work: Work, sums: Value, residual: Value | N
 
 def generate(partition: Partition, work: Work, tiling: Tiling) -> Kernel:
     node, p = partition.nodes[0], work.problem
-    source = Source(partition, True, "codegen/mma", "codegen/hopper", "gemm_wgmma/gemm")
+    headers = "codegen/mma", "codegen/hopper", "gemm_wgmma/rows", "gemm_wgmma/gemm"
+    source = Source(partition, True, *headers)
     (x, w), y, result = node.inputs, node.output, partition.outputs[0]
     bias, residual = _bias(partition), _residual(partition, work.result_bytes)
     source.constants("Problem", p._asdict())
@@ -127,9 +164,11 @@ def generate(partition: Partition, work: Work, tiling: Tiling) -> Kernel:
         "im2col": not p.is_matrix,
         "residual": work.residual,
         "result_bytes": work.result_bytes,
+        "band": band(work, tiling),
+        "is_tf32": is_tf32(node),
     }
-    if is_8_bit(node):
-        multiply = wgmma.eight_bit_instruction("multiply_add", tiling.columns, x.dtype, w.dtype)
+    if x.layout.dtype.itemsize != 2:
+        multiply = wgmma.other_width_instruction("multiply_add", tiling.columns, x.dtype, w.dtype)
     else:
         multiply = wgmma.instruction("multiply_add", tiling.columns, c_type(y.layout.dtype))
     source.constants(
@@ -142,25 +181,14 @@ def generate(partition: Partition, work: Work, tiling: Tiling) -> Kernel:
         source.line("return float2{first[0], first[1]};")
     _write_epilogue(source, work, partition.epilogue[0].output if bias else y, residual)
 
-    box = tiling.depth, tiling.rows
-    if p.is_matrix:
-        inputs = TensorMap((p.k, p.m), (p.pixel_stride,), box)
-    else:
-        line = p.width * p.channels
-        sizes = p.channels, p.width, p.height, x.shape[0]
-        inputs = TensorMap(sizes, (p.channels, line, p.height * line), box, _windows(node))
     own = tiling.depth, 1, tiling.columns // tiling.multicast
-    weights = TensorMap((p.channels, p.k // p.channels, p.n), (p.channels, p.k), own)
-    per_word = 2 if work.result_bytes == 1 else 1  # TMA is told of 16-bit words
-    results = TensorMap((p.n // per_word, p.m), (p.n // per_word,), (tiling.box // per_word, 16))
-    maps: tuple[tuple[Value, TensorMap], ...] = (
-        (x, inputs),
-        (w, weights),
-        (result, results),
-        (residual or result, results),
-    )
-    if not work.result_bytes:  # the last two are unused
-        maps = maps[:2] * 2
+    weights = TensorMap((p.channels, p.k // p.channels, p.groups * p.n), (p.channels, p.k), own)
+    factors = (x, _input_map(node, p, tiling)), (w, weights)
+    maps = [(z, map._replace(rounds_to_tf32=is_tf32(node))) for z, map in factors]
+    if work.result_bytes:
+        maps += [(z, _result_map(z, node, p, tiling)) for z in (result, residual or result)]
+    else:
+        maps *= 2  # the last two are unused
     arguments = ", ".join(source.tensor_map(*pair) for pair in maps)
     kind = c_type(result.layout.dtype)
     source.line("extern __shared__ __align__(1024) char shared[];")
@@ -169,7 +197,8 @@ def generate(partition: Partition, work: Work, tiling: Tiling) -> Kernel:
     cluster = tiling.multicast * tiling.split
     kernel = source.finish(
         f"wgmma, {tiling}",
-        f"{tiling.rows}x{tiling.columns}" + (f"_splitk{tiling.split}" if tiling.split > 1 else ""),
+        f"{'patch_' if tiling.patch else ''}{tiling.rows}x{tiling.columns}"
+        + (f"_splitk{tiling.split}" if tiling.split > 1 else ""),
         tiling.clusters * cluster,
         tiling.threads,
         tiling.shared_bytes,
@@ -178,5 +207,6 @@ def generate(partition: Partition, work: Work, tiling: Tiling) -> Kernel:
         blocks_at_once=1 if tiling.registers else None,
     )
     # A warp fetches the residual's boxes before it stores the same boxes of the result.
-    spent = partition.operands.index(residual) if residual and residual is not x else None
+    is_alike = residual and residual is not x and residual.layout.strides == result.layout.strides
+    spent = partition.operands.index(residual) if residual and is_alike else None
     return dataclasses.replace(kernel, overwritable=spent)

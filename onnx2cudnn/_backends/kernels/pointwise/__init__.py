@@ -7,7 +7,7 @@ from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.codegen import reasons
 from onnx2cudnn._backends.kernels.pointwise.anchors import ANCHORS
 from onnx2cudnn._backends.kernels.pointwise.generator import generate
-from onnx2cudnn._compile.passes.magnitudes import is_8_bit
+from onnx2cudnn._compile.passes.magnitudes import is_8_bit, is_depthwise
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.types import FLOATS
 
@@ -15,6 +15,8 @@ from onnx2cudnn._ir.types import FLOATS
 def offer(request: Request) -> list[Offer]:
     node = request.partition.anchor
     gemm = node and isinstance(node.op, ops.Conv | ops.ConvTranspose | ops.MatMul)
+    if node and is_depthwise(node) and node.output.rank == 5:
+        return [Offer(Standing.FAVOURITE, "cuDNN has no quick depthwise engine over three axes")]
     if node and gemm and (node.output.dtype in FLOATS or is_8_bit(node)):
         return [Offer(Standing.RESERVE)]  # plain loops, for what no library takes
     return [Offer(Standing.UNRIVALLED, reasons.MEMORY_SPEED)]

@@ -12,8 +12,11 @@ from typing import Any, TypeAlias
 
 from onnx2cudnn._backends.kernels.codegen.lanes import Lanes
 from onnx2cudnn._backends.kernels.codegen.source import Source, c_type, register_type
+from onnx2cudnn._compile.passes.magnitudes import is_depthwise
 from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.graph import Value
+from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.types import INT8, UINT8, extremes
 
 Body: TypeAlias = Callable[[Lanes, Any], str]
@@ -159,6 +162,27 @@ def _interpolate(at: Lanes, node: Any) -> str:
     return result
 
 
+@_anchor(ops.Sample, lambda node, axis, _: axis == 1)
+def _sample(at: Lanes, node: Any) -> str:
+    (x, points), source = node.inputs, at.source
+    (image, channel, *place), kind = at.coordinates, register_type(points)
+    result, sizes = at.declare(register_type(x), "0"), x.shape[2:]
+    point = [element(source, points, [image, *place, str(n)]) for n in reversed(range(len(sizes)))]
+    with source.block(f"EACH(corner, {2 ** len(sizes)})"):
+        pixel = [
+            source.let(f"fn_floor({p}) + (corner >> {len(sizes) - 1 - axis} & 1)", kind)
+            for axis, p in enumerate(point)
+        ]
+        tests = (f"{p} >= 0 && {p} < {source.size(n)}" for p, n in zip(pixel, sizes, strict=True))
+        inside = source.let(" && ".join(tests), "bool")
+        factors = (f"(1 - fn_abs({a} - {b}))" for a, b in zip(point, pixel, strict=True))
+        weight = source.let(" * ".join(factors), kind)
+        indices = [source.let(f"{inside} ? Index({p}) : 0") for p in pixel]
+        term = at.read(x, [image, channel, *indices], at.axis)
+        at.assign(result, f"{result}[l] + ({inside} ? {term}[l] : 0) * {weight}")
+    return result
+
+
 @contextmanager
 def _taps(
     at: Lanes, window: ops.Window, x: Value, transposed: bool = False
@@ -217,6 +241,8 @@ def _convolve(at: Lanes, node: Any) -> str:
     (x, w), op, source = node.inputs, node.op, at.source
     transposed = isinstance(op, ops.ConvTranspose)
     sample, output = at.coordinates[:2]
+    if is_depthwise(node):
+        return _convolve_depthwise(at, node)
     inputs, outputs = (source.size(v.shape[1] // op.groups) for v in (x, node.output))
     result = at.declare(register_type(node.output), "0")
     with (
@@ -230,7 +256,22 @@ def _convolve(at: Lanes, node: Any) -> str:
     return result
 
 
-_anchor(ops.Conv)(_convolve)
+def _convolve_depthwise(at: Lanes, node: Any) -> str:
+    """Its filter is restaged with channels last, so that lanes read it as they read the image."""
+    (x, w), source = node.inputs, at.source
+    result, layout = at.declare(register_type(node.output), "0"), w.layout
+    if isinstance(w, Weight):
+        layout = Layout.dense(layout.dtype, w.shape, (*range(1, w.rank), 0))
+        source.restaged[source.partition.operands.index(w)] = layout
+    with _taps(at, node.op.window, x) as (taps, positions):
+        pixel = at.read(x, [*at.coordinates[:2], *positions], at.axis)
+        weight, place = at.declare(register_type(w)), [at.coordinates[1], "0", *taps]
+        source.line(f"load({weight}, {at.address(w, place, 0, layout)});")
+        at.assign(result, f"{result}[l] + {pixel}[l] * {weight}[l]")
+    return result
+
+
+_anchor(ops.Conv, lambda node, axis, _: axis == 1 and is_depthwise(node))(_convolve)
 _anchor(ops.ConvTranspose)(_convolve)
 
 

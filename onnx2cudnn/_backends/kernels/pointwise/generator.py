@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from onnx2cudnn._backends.kernel import Kernel
-from onnx2cudnn._backends.kernels.codegen.lanes import Lanes, place, runs, vector_width
+from onnx2cudnn._backends.kernels.codegen.lanes import Lanes, Run, place, runs, vector_width
 from onnx2cudnn._backends.kernels.codegen.source import Source, register_type
 from onnx2cudnn._backends.kernels.pointwise.anchors import ANCHORS
 from onnx2cudnn._compile.partition.partition import Partition
+from onnx2cudnn._compile.passes.magnitudes import is_depthwise
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.graph import Node
 
 _THREADS = 256
+_SECTOR_BYTES = 32
 
 
 def generate(partition: Partition, specialised: bool) -> Kernel:
@@ -18,18 +22,47 @@ def generate(partition: Partition, specialised: bool) -> Kernel:
     walked = runs(y.shape, y.layout.order, None if anchor else partition.operands)
     axis, width = (walked[-1].axis, vector_width(source, walked[-1].size)) if walked else (None, 1)
     if anchor and isinstance(anchor.op, ops.Conv | ops.ConvTranspose | ops.MatMul):
-        width = 1
+        width = width if axis == 1 and is_depthwise(anchor) else 1
 
     index = source.thread_index(_THREADS)
     source.line(f"if ({index} >= {source.size(y.size // width)}) return;")
     coordinates = ["0"] * y.rank
-    place(source, coordinates, index, walked, width)
+    if not _place_transposed(source, coordinates, index, walked, width):
+        place(source, coordinates, index, walked, width)
     lanes = Lanes(source, coordinates, axis, width)
     if anchor:
         lanes.known[anchor.output] = _anchor(lanes, anchor)
     lanes.store(y)
     blocks = -(-y.size // width // _THREADS)
     return source.finish(partition.kind, f"vec{width}", blocks, _THREADS)
+
+
+def _place_transposed(
+    source: Source, coordinates: list[str], index: str, walked: Sequence[Run], width: int
+) -> bool:
+    """Where the largest operand lies across the result, a warp takes a tile and not a line.
+
+    Its loads and its stores then both fill whole sectors.
+    """
+    partition, y = source.partition, source.partition.outputs[0]
+    anchor = partition.anchor
+    if not source.specialised or (anchor and not isinstance(anchor.op, ops.Concat | ops.Pad)):
+        return False
+    alike = [x for x in partition.inputs if x.rank == y.rank]
+    if not alike or len(walked) < 2:
+        return False
+    strides, (*outer, line) = max(alike, key=lambda x: x.size).layout.strides, walked
+    across = next((run for run in outer if strides[run.axis] == 1 and run.size >= 8), None)
+    vectors = max(_SECTOR_BYTES // (width * y.layout.dtype.itemsize), 1)
+    if not across or not strides[line.axis] or line.size % (vectors * width):
+        return False
+    outer.remove(across)
+    sizes = *(run.size for run in outer), line.size // (vectors * width), across.size, vectors
+    *places, sector, coordinates[across.axis], vector = source.unravel(index, sizes)
+    for run, coordinate in zip(outer, places, strict=True):
+        coordinates[run.axis] = coordinate
+    coordinates[line.axis] = source.let(f"({sector} * {vectors} + {vector}) * {width}")
+    return True
 
 
 def _anchor(lanes: Lanes, node: Node) -> str:

@@ -16,7 +16,7 @@ _MOST_EXCHANGED = 48 << 10  # all the static shared memory that CUDA allows a bl
 _FEWEST_TIMED = 1 << 19  # elements, below which a launch is most of any variant's time
 _FEWEST_PARTS = 4
 # Elements that take one block longer to read than two more kernels take to launch.
-_TOO_MANY_FOR_A_BLOCK = 1 << 18
+_TOO_MANY_FOR_A_BLOCK = 1 << 16
 
 
 def generate(request: Request) -> list[Kernel]:
@@ -24,17 +24,17 @@ def generate(request: Request) -> list[Kernel]:
 
 
 def _forms(request: Request) -> list[WholeRows | SplitRows]:
-    """The plainest is first, to check the others. With no tuning, only strands are split."""
+    """The plainest is first, to check the others."""
     partition, effort = request.partition, request.effort
     usual = WholeRows(partition, effort.specialise)
     team, size = usual.team, partition.most(usual.team.x.size)
     can_be_timed = all(x.dtype in FLOATS or x.dtype.itemsize == 1 for x in partition.operands)
-    if size < _FEWEST_TIMED or not can_be_timed:
+    is_too_long = size >= _TOO_MANY_FOR_A_BLOCK * partition.most(team.row_blocks)
+    if (size < _FEWEST_TIMED and not is_too_long) or not can_be_timed:
         return [usual]
     split = _split(request, team)
     if not effort.tunes:
-        is_too_long = size >= _TOO_MANY_FOR_A_BLOCK * partition.most(team.row_blocks)
-        return [split] if split and split.strands > 1 and is_too_long else [usual]
+        return [split] if split and is_too_long else [usual]
     shapes = _other_shapes(team)[: effort.candidates * 2 // 3]
     others = (WholeRows(partition, True, shape) for shape in shapes)
     fitting = [each for each in others if each.team.exchanged_bytes <= _MOST_EXCHANGED]

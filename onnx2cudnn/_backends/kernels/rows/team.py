@@ -69,6 +69,7 @@ class Team:
         self.threads = max(128, self.shape.size * self.shape.stride)
         self._items = self._count_items()
         self._held: str | None = None
+        self._invariants: dict[Value, str] = {}
 
     @property
     def exchanged_bytes(self) -> int:
@@ -111,6 +112,13 @@ class Team:
         axis = None if self.lanes_in_row else self._axis
         self.row = Lanes(source, self._coordinates, axis, self.row_lanes)
 
+    def load_invariants(self) -> None:
+        """Reads once what is the same all along a row, such as a channel's gain."""
+        along = [run.axis for run in self._within]
+        for x in () if self.lanes_in_row else self.source.partition.inputs:
+            if not any(x.layout.broadcast(self.x.rank).strides[axis] for axis in along):
+                self._invariants[x] = self.row.get(x)
+
     def _row_block(self) -> str:
         return self.source.block_index
 
@@ -132,6 +140,7 @@ class Team:
             coordinates = self._coordinates.copy()
             place(self.source, coordinates, "step", self._within, self._width // self.row_lanes)
             lanes = Lanes(self.source, coordinates, self._axis, self._width)
+            lanes.known |= self._invariants
             if self._held:
                 lanes.known[self.x] = f"{self._held}[item]"
             yield lanes

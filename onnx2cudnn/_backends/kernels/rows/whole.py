@@ -28,6 +28,7 @@ def store_normalised(team: Team, centre: str, factor: str) -> None:
     partition = team.source.partition
     node = partition.anchor
     assert node
+    team.load_invariants()
     with team.elements() as lanes:
         x, *affine = (f"{lanes.get(operand)}[l]" for operand in node.inputs)
         centred = (

@@ -7,10 +7,10 @@ import math
 from onnx2cudnn._backends.candidate import Family, Offer, Request, Standing
 from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.codegen import reasons
+from onnx2cudnn._backends.kernels.codegen.heads import why_not_on_wgmma
 from onnx2cudnn._backends.kernels.short_attention.generator import generate
 from onnx2cudnn._declined import Declined
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.types import NARROW_FLOATS
 from onnx2cudnn._target import H100
 
 _MOST_KEYS = 256
@@ -19,23 +19,15 @@ _BLOCKS_TO_FILL_AN_H100 = 400
 
 
 def offer(request: Request) -> list[Offer] | Declined:
-    node = request.partition.nodes[0]
-    assert isinstance(node.op, ops.Attention)
-    q, k, v, *mask = node.inputs
-    if not request.target.has_wgmma:
-        return Declined(f"needs Hopper, and this is {request.target}")
-    if not request.effort.specialise:
-        return Declined("it is compiled for exact sizes, and this shape is not being tuned")
-    if node.output.layout.dtype not in NARROW_FLOATS:
-        return Declined("it multiplies only 16-bit floats")
+    q, k, v, *mask = request.partition.nodes[0].inputs
+    if declined := why_not_on_wgmma(request):
+        return declined
     if k.shape[2] > _MOST_KEYS:
         return Declined(f"a row of {k.shape[2]} scores would not fit in registers")
     if q.shape[3] != v.shape[3]:
         return Declined("queries and values differ in width")
     if q.shape[3] > _WIDEST_HEAD:
         return Declined(f"heads are wider than {_WIDEST_HEAD}")
-    if not node.op.scale > 0:
-        return Declined("the scale is not positive")
     if mask and mask[0].layout.strides[2]:
         return Declined("the mask differs from query to query")
     return [Offer(Standing.FAVOURITE, reasons.QUICKER_ON_HOPPER)]

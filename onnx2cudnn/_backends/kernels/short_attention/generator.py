@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.codegen import wgmma
-from onnx2cudnn._backends.kernels.codegen.heads import heads_of
+from onnx2cudnn._backends.kernels.codegen.heads import empty_rows_code, heads_map, heads_of
 from onnx2cudnn._backends.kernels.codegen.source import Source, c_type
 from onnx2cudnn._compile.partition.partition import Partition
-from onnx2cudnn._device.tensor_map import TensorMap
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import FLOAT32, round_up
 
 
@@ -37,23 +35,19 @@ def generate(partition: Partition, tiles: int) -> Kernel:
         "pitch": pitch,
         "tiles": tiles,
         "causal": op.causal,
-        "masked": len(mask),
-        "empty": (None, "nan", "zero").index(op.empty_rows),
+        "masked": bool(mask),
+        "empty": empty_rows_code(op),
     }
     score = wgmma.instruction("score", keys, kind, a_in_registers=True)
     mix = wgmma.instruction("mix", pitch, kind, a_in_registers=True, b_by_rows=True)
     source.constants("Form", form, score + mix)
 
-    def mapped(x: Value, rows: int) -> str:
-        strides = tuple(stride or 8 for stride in x.layout.strides[2::-1])
-        return source.tensor_map(x, TensorMap(x.shape[::-1], strides, (pitch, rows, 1, 1)))
-
     arguments = (
         heads_of(source, q),
-        mapped(k, keys),
-        mapped(v, keys),
+        heads_map(source, k, pitch, keys),
+        heads_map(source, v, pitch, keys),
         heads_of(source, mask[0]) if mask else "{}",
-        mapped(node.output, 16),
+        heads_map(source, node.output, pitch, 16),
         source.block_index,
         source.number(op.scale, FLOAT32),
     )

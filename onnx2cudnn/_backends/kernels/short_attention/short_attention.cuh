@@ -86,7 +86,7 @@ struct ShortAttention : Form {
     EACH(step, PITCH / 16) EACH(i, 4) {
       const int row = min(top + warp * 16 + i % 2 * 8 + lane / 4, QUERIES - 1);
       const int column = step * 16 + i / 2 * 8;
-      queries[step][i] = column < Form::WIDTH ? two_at(q.at(batch, head, row) + column + pair) : 0;
+      queries[step][i] = column < Form::WIDTH ? word_at(q.at(batch, head, row) + column + pair) : 0;
     }
   }
 

@@ -15,7 +15,8 @@ _MOST_TAPS = 128
 
 def _problem_of(request: Request) -> gemm.Problem | Declined:
     node = request.partition.nodes[0]
-    return gemm.eight_bit_problem(node) if is_8_bit(node) else gemm.problem_of(request)
+    problem = gemm.eight_bit_problem(node) if is_8_bit(node) else gemm.problem_of(request)
+    return gemm.flat_problem(problem)
 
 
 def offer(request: Request) -> list[Offer] | Declined:

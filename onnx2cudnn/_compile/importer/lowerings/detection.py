@@ -12,13 +12,12 @@ from onnx2cudnn._compile.importer.lowerings.sampling import (
     sample,
     table_taps,
 )
-from onnx2cudnn._compile.importer.lowerings.selection import true_positions, unravel
 from onnx2cudnn._compile.importer.registry import Ints, lowers
 from onnx2cudnn._compile.importer.tracer import Tracer
 from onnx2cudnn._errors import InputError
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._ir.types import BOOL, FLOAT32, INT64, require
+from onnx2cudnn._ir.types import FLOAT32, INT64, require
 
 _MOST_SAMPLES = 1 << 12  # along one axis of one bin
 
@@ -39,29 +38,11 @@ def non_max_suppression(
     require(0 <= overlap <= 1, f"iou_threshold is {overlap}, and must be between 0 and 1")
     if most <= 0 or not scores.size:
         return b.full((0, 3), 0, INT64)
-    batch, classes, count = scores.shape
-    one, other = b.split(b.cast(boxes, FLOAT32), 2, (2, 2))
-    if center_point_box:
-        one, other = b.sub(one, b.mul(other, 0.5)), b.add(one, b.mul(other, 0.5))
-    corners = b.concat([b.apply("min", one, other), b.apply("max", one, other)], 2)
-    order = b.retained("order", b.emit(ops.ArgSort(2, descending=True), scores))
-    ranked = gather(
-        b, b.flatten(corners, 2), b.add(order, b.mul(b.positions(order.shape, 0), count))
-    )
-    candidates = b.full(order.shape, True, BOOL)
-    if least_score:
-        best_first = b.emit(ops.GatherElements(2), scores, order)
-        candidates = b.apply("less", b.reshape(least_score, ()), best_first)
-    kept = b.emit(
-        ops.Suppress(overlap, min(most, count)),
-        b.reshape(ranked, (batch * classes, count, 4)),
-        b.flatten(candidates, 2),
-    )
-    chosen = true_positions(b, b.retained("kept", kept))
-    box = b.unsqueeze(gather(b, b.reshape(order, (order.size,)), chosen), 0)
-    return b.transpose(
-        b.concat([unravel(b, b.div(chosen, count), (batch, classes)), box], 0), (1, 0)
-    )
+    operands = boxes, scores, *([b.reshape(least_score, ())] if least_score else [])
+    op = ops.Suppress(overlap, min(most, scores.shape[2]), bool(center_point_box))
+    kept = b.retained("kept", b.emit(op, *(b.cast(x, FLOAT32) for x in operands)))
+    total = b.reduce("sum", b.select(kept, 2, 0), [0, 1])
+    return b.emit(ops.ListKept(b.known_symbolically(total)[0].item()), kept)
 
 
 def _largest(b: Tracer, *counts: Value) -> list[int]:

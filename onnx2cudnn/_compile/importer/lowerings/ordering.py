@@ -9,6 +9,7 @@ from onnx2cudnn._compile.importer.registry import lowers
 from onnx2cudnn._compile.importer.tracer import Tracer
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant
+from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.ops.ordering import Accumulation
 from onnx2cudnn._ir.types import require, with_axis
@@ -16,6 +17,7 @@ from onnx2cudnn._ir.types import require, with_axis
 _IDENTITIES = {"add": 0, "mul": 1, "logaddexp": -math.inf}
 # One thread walks a row, so a longer one is cut into pieces that are walked side by side.
 _LONGEST_ROW, _PIECE = 1024, 128
+_QUICKLY_SORTED = 256  # elements, which a block of threads would mostly wait for
 
 
 def accumulate(b: Tracer, function: Accumulation, x: Value, axis: int) -> Value:
@@ -63,5 +65,9 @@ def top_k(
     """The results are always sorted, which is one of the orders that `sorted=0` allows."""
     axis = x.axis(axis)
     require(0 <= k <= x.shape[axis], f"k is {k}, and axis {axis} of {x.type} does not allow it")
-    indices = b.slice(b.emit(ops.ArgSort(axis, bool(largest)), x), axis, range(k))
+    is_few = not is_symbolic([k]) and 0 < k <= ops.Top.MOST and x.dtype.itemsize <= 4
+    if is_few and _QUICKLY_SORTED < x.shape[axis] < 1 << 31:
+        indices = b.emit(ops.Top(axis, bool(largest), k), x)
+    else:
+        indices = b.slice(b.emit(ops.ArgSort(axis, bool(largest)), x), axis, range(k))
     return b.emit(ops.GatherElements(axis), x, indices), indices

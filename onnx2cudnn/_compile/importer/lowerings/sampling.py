@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
@@ -18,6 +17,7 @@ from onnx2cudnn._ir.types import (
     BOOL,
     FLOAT32,
     FLOAT64,
+    FLOATS,
     INT64,
     INTEGERS,
     Shape,
@@ -95,12 +95,14 @@ def sample(b: Tracer, x: Value, image: Value, axes: Sequence[Taps]) -> Value:
     return b.emit(ops.Interpolate(0), pixel_table(b, x), *taps)
 
 
-def _confined(b: Tracer, at: Value, size: int, mode: Padding, align_corners: int) -> Value:
-    if mode == "reflection" and size > 1:
-        low, span = (0, size - 1) if align_corners else (-0.5, size)
-        phase = b.apply("mod", b.sub(at, low), 2 * span)
-        at = b.add(b.apply("min", phase, b.sub(2 * span, phase)), low)
-    return at if mode == "zeros" else b.clamp(at, 0, size - 1)
+def _confined(b: Tracer, at: Value, sizes: Value, mode: Padding, align_corners: int) -> Value:
+    last = b.sub(sizes, 1)
+    if mode == "reflection":
+        low, span = (0, b.apply("max", last, 1)) if align_corners else (-0.5, sizes)
+        period = b.mul(span, 2)
+        phase = b.apply("mod", b.sub(at, low), period)
+        at = b.add(b.apply("min", phase, b.sub(period, phase)), low)
+    return at if mode == "zeros" else b.clamp(at, 0, last)
 
 
 @lowers("GridSample")
@@ -118,24 +120,25 @@ def grid_sample(
     require(fits, f"grid {grid.type} does not suit {x.type}")
     dtype = FLOAT64 if x.dtype in INTEGERS else compute_dtype(x.dtype)
     dtype = FLOAT32 if dtype == BOOL else dtype
+    unit = b.add(b.widen(grid), 1)
+    sizes = b.literal(spatial[::-1], unit.dtype)
+    if align_corners:
+        points = b.mul(unit, b.mul(b.sub(sizes, 1), 0.5))
+    else:
+        points = b.mul(b.sub(b.mul(unit, sizes), 1), 0.5)
+    if not mode.endswith("cubic"):
+        points = _confined(b, points, sizes, padding_mode, align_corners)
+    if mode.endswith("linear") and x.dtype in FLOATS and x.size:
+        return b.emit(ops.Sample(), x, points)
     axes = []
-    for axis, size in enumerate(spatial):
-        unit = b.add(b.widen(b.select(grid, grid.rank - 1, len(spatial) - 1 - axis)), 1)
-        at = (
-            b.mul(unit, (size - 1) / 2)
-            if align_corners
-            else b.mul(b.sub(b.mul(unit, size), 1), 0.5)
-        )
-        confine = functools.partial(
-            _confined, b, size=size, mode=padding_mode, align_corners=align_corners
-        )
+    for axis in reversed(range(len(spatial))):
+        at = b.select(points, grid.rank - 1, axis)
         if mode.endswith("cubic"):
             positions, weights = _cubic_taps(b, at)
-            positions = confine(positions)
+            size = b.select(sizes, 0, axis)
+            positions = _confined(b, positions, size, padding_mode, align_corners)
         else:
-            positions, weights = (_nearest_taps if mode == "nearest" else linear_taps)(
-                b, confine(at)
-            )
+            positions, weights = (_nearest_taps if mode == "nearest" else linear_taps)(b, at)
         axes.append(Taps(positions, b.cast(weights, dtype)))
     image = b.positions(grid.shape[:-1], 0)
     if mode == "nearest":

@@ -37,7 +37,8 @@ from onnx2cudnn._ir.types import (
 from onnx2cudnn._options import Options
 from onnx2cudnn._target import Target
 
-_WIDEST_HEAD = 256
+# Wider heads would not fit in registers. Their two products are near their floors unfused.
+_WIDEST_HEAD, _WIDEST_IN_TF32 = 256, 128
 _LARGEST_BFLOAT16 = 255 * 2.0**120
 # Factors this near 1, like one over the root of a head's width, say nothing of an operand's range.
 _MODERATE = 32
@@ -128,15 +129,19 @@ def _why_not_fused(b: Rewriter, found: _Match, options: Options) -> Declined | N
     q, v = found.q, found.v
     # The kernel for one query uses no tensor cores, and is exact in float32.
     is_exact = q.shape[-2] == 1 and v.dtype == FLOAT32 and options.prefer != "cudnn"
-    if not (_is_16_bit(v, options) or is_exact):
-        return Declined("that exists only in 16 bits; use precision 'fp16' or 'bf16'")
+    in_tf32 = not (_is_16_bit(v, options) or is_exact)
+    if in_tf32 and (v.dtype != FLOAT32 or options.precision == "fp32"):
+        return Declined("that exists only in TF32 and 16 bits; use precision 'tf32' or 'fp16'")
+    if in_tf32 and options.prefer == "cudnn":
+        return Declined("that exists on cuDNN only in 16 bits; use precision 'fp16' or 'bf16'")
     if options.keep_fp32 and v.dtype == FLOAT32 and narrow_dtype(options):
         names = names_in((b.lineage, *(x.node.lineage for x in found.parts if x.node)))
         if not set(options.keep_fp32).isdisjoint(names):
-            return Declined("that exists only in 16 bits, and keep_fp32 names a part of it")
+            return Declined("that would be in 16 bits, and keep_fp32 names a part of it")
+    widest = _WIDEST_IN_TF32 if in_tf32 else _WIDEST_HEAD
     for width in (q.shape[-1], v.shape[-1]):
-        if is_symbolic([width]) or width % 8 or width > _WIDEST_HEAD:
-            return Declined(f"heads are {width} wide, not a multiple of 8 up to {_WIDEST_HEAD}")
+        if is_symbolic([width]) or not 0 < width <= widest:
+            return Declined(f"heads are {width} wide, and a kernel takes a fixed 1 to {widest}")
     if not b.is_exclusive(found.node.inputs[0]):
         return Declined("something else reads the attention weights")
     if q.dtype.itemsize > v.dtype.itemsize and any(
@@ -161,8 +166,8 @@ def _fuse(b: Rewriter, found: _Match, options: Options) -> Value | Declined:
     if isinstance(terms := scale_and_mask(b, scores, scale, shape), Declined):
         return terms
     scale, mask, visible = terms
-    if may_be_float16(v, options) and v.dtype == FLOAT32 and not fits(scale):
-        return Declined(f"a scale of {scale:.3g} suggests operands beyond float16's range")
+    if v.dtype == FLOAT32 and not fits(scale):
+        return Declined(f"a scale of {scale:.3g} suggests operands of an extreme size")
     k = b.move_axis(keys, -1, -2)
     causal = (
         isinstance(mask, Constant) and mask.shape[2:] == shape[2:] and mask.fact(is_causal_mask)
@@ -189,10 +194,16 @@ def _fuse(b: Rewriter, found: _Match, options: Options) -> Value | Declined:
             lineage,
         )
     b.absorb(*found.parts)
-    y = b.emit(op, q, k, v, *masks)
+    y = b.emit(op, *(_widened(b, x) for x in (q, k, v)), *masks)
+    y = b.slice(y, 3, range(v.shape[3]))
     if guards_fed_scores:
         y = hidden_keys.with_spoilt_rows_zeroed(b, y, v)
     return b.reshape(y, node.output.shape)
+
+
+def _widened(b: Rewriter, x: Value) -> Value:
+    """With zeros, up to the multiple of 8 that tensor cores need."""
+    return b.pad(x, (0,) * 4, (0, 0, 0, -x.shape[3] % 8))
 
 
 def _is_fed(x: Value) -> bool:

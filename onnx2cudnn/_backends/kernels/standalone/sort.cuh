@@ -27,32 +27,3 @@ i64 merged_place(i64 own, i64 run, i64 length, KeyAt key_at) {
   }
   return place;
 }
-
-struct Box {
-  float top, left, bottom, right;
-  float area() const { return __fmul_rn(bottom - top, right - left); }
-};
-
-// Products are rounded before they are added, so that a tie with the threshold falls as in NumPy.
-inline float intersection_over_union(Box a, Box b) {
-  const float height = fn_min(a.bottom, b.bottom) - fn_max(a.top, b.top);
-  const float width = fn_min(a.right, b.right) - fn_max(a.left, b.left);
-  const float shared = __fmul_rn(fn_relu(height), fn_relu(width));
-  return shared / (a.area() + b.area() - shared);
-}
-
-// Greedy suppression of one row by a whole block. kept(i) is the flag of box i, set for candidates.
-// All threads see the same flag for i, as a thread that is ahead only clears flags further on.
-template <class BoxAt, class FlagAt>
-void suppress(i64 count, i64 most, float threshold, BoxAt box_at, FlagAt kept) {
-  __syncthreads();
-  for (i64 i = 0; i < count && most > 0; ++i) {
-    if (!*kept(i)) continue;
-    const Box box = box_at(i);
-    --most;
-    for (i64 j = i + 1 + threadIdx.x; j < count; j += blockDim.x)
-      if (*kept(j) && (most == 0 || intersection_over_union(box_at(j), box) > threshold))
-        *kept(j) = false;
-    __syncthreads();
-  }
-}

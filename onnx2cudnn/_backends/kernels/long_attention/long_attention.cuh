@@ -1,0 +1,269 @@
+// Attention with an online softmax on wgmma and TMA. It skips the keys that a mask hides.
+//
+//                       TILE keys at a time ->                  VALUE_WIDTH
+//                    +--------+--------+- - - - +               +---------+
+//    warpgroup 0, 64 | plain  | masked |        |               |  sums   |
+//    warpgroup 1     | scores | scores | hidden |   x values    |         |
+//    ...             |        |        |        |               |         |
+//                    +--------+--------+- - - - +               +---------+
+//
+// A block takes 64 queries of one head for each of its WARPGROUPS. Keys and values each pass through
+// a ring of STAGES, and the last warp to finish with a stage refills it, so no warp is a producer.
+// In shared memory a matrix is cut into panels of PANEL columns, the widest that TMA swizzles.
+//
+// One warpgroup's softmax runs while another multiplies. With OVERLAP, it also runs beside its own
+// product of the tile before, which takes more registers. Of its warp's 16 rows, a thread holds
+// `lane / 4` and the one 8 below it, which are its two halves; and of every eight columns, a `pair`.
+
+template <class Form, class T>
+struct LongAttention : Form {
+  using Form::QUERIES, Form::KEYS, Form::HEADS, Form::WARPGROUPS, Form::TILE, Form::STAGES;
+  using Form::PANEL, Form::CAUSAL, Form::HEADS_AT_ONCE;
+
+  static constexpr Mask MASK = Mask(Form::MASK);
+  static constexpr int ROWS = WARPGROUPS * 64, WARPS = WARPGROUPS * 4, BLOCKS = ceil_div(QUERIES, ROWS);
+  static constexpr int KEY_STEPS = ceil_div(Form::KEY_WIDTH, 16);
+  static constexpr int VALUE_STEPS = ceil_div(Form::VALUE_WIDTH, 16);
+  static constexpr int KEY_PANELS = ceil_div(Form::KEY_WIDTH, PANEL);
+  static constexpr int VALUE_PANELS = ceil_div(Form::VALUE_WIDTH, PANEL);
+  static constexpr int PITCH = PANEL * 2, STEPS_PER_PANEL = PANEL / 16;
+  static constexpr int QUERY_PANEL_BYTES = ROWS * PITCH, PANEL_BYTES = TILE * PITCH;
+
+  // Offsets in shared memory: | queries, and later results | keys | values | barriers | counts |
+  static constexpr int KEYS_AT = (KEY_PANELS > VALUE_PANELS ? KEY_PANELS : VALUE_PANELS) * QUERY_PANEL_BYTES;
+  static constexpr int VALUES_AT = KEYS_AT + STAGES * KEY_PANELS * PANEL_BYTES;
+  static constexpr int BARRIERS_AT = VALUES_AT + STAGES * VALUE_PANELS * PANEL_BYTES;
+  static constexpr int COUNTS_AT = BARRIERS_AT + 8 * (2 * STAGES + 1);
+
+  using Scores = float[TILE / 2];
+  using Weights = u32[TILE / 16][4];
+  using Sums = float[VALUE_STEPS * 8];
+
+  // Of a thread's two rows: the highest score so far, the weights' total, and what the last rise of
+  // the peak leaves of earlier weights.
+  struct Rows {
+    float peak[2] = {-0x1p127f, -0x1p127f}, total[2] = {}, shrink[2];
+  };
+
+  char* const shared;
+  const TensorMap &k, &v;
+  const Heads<const float> mask;
+  const float scale;
+  const u32 base = shared_address(shared);
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  const int lane = threadIdx.x % 32, pair = lane % 4 * 2;
+
+  // Later queries see more keys, so among HEADS_AT_ONCE their blocks start first.
+  const u32 place = blockIdx.x % (HEADS_AT_ONCE * BLOCKS);
+  const u32 head_number = blockIdx.x / (HEADS_AT_ONCE * BLOCKS) * HEADS_AT_ONCE + place % HEADS_AT_ONCE;
+  const int head = head_number % HEADS, batch = head_number / HEADS;
+  const int block_top = (BLOCKS - 1 - place / HEADS_AT_ONCE) * ROWS, top = block_top + warp * 16;
+
+  int tiles = ceil_div(CAUSAL ? min(KEYS, block_top + ROWS) : KEYS, TILE);
+  int unmasked = 0;  // the leading keys to which this warp's rows of the mask add nothing
+
+  void run(const TensorMap& q, Heads<const int> spans, const TensorMap& out) {
+    const Barrier queries_loaded = loaded<false>(2 * STAGES);
+    if (threadIdx.x <= 2 * STAGES) {
+      loaded<false>(threadIdx.x).start(1);
+      *count_of<false>(threadIdx.x) = 0;
+      q.prefetch(), k.prefetch(), v.prefetch();
+    }
+    publish_barriers<1>();
+    await_predecessor();
+
+    if (warp == 0 && elected()) {
+      queries_loaded.arrive_expecting(KEY_PANELS * QUERY_PANEL_BYTES);
+      EACH(panel, KEY_PANELS)
+        tma_load(base + panel * QUERY_PANEL_BYTES, q, queries_loaded, panel * PANEL, block_top, head, batch);
+      fetch<false>(0), fetch<true>(0);
+    }
+    __syncwarp();
+    if constexpr (MASK == Mask::with_spans) {
+      unmasked = common_span<16>(spans, batch, head, top, QUERIES, KEYS).x;
+      tiles = ceil_div(common_span<ROWS>(spans, batch, head, block_top, QUERIES, KEYS).y, TILE);
+    }
+    if (warp == 0 && elected())
+      for (int tile = 1; tile < min(STAGES, tiles); ++tile) fetch<false>(tile), fetch<true>(tile);
+    __syncwarp();
+
+    Sums sums = {};
+    Rows rows;
+    queries_loaded.wait(0);
+    if constexpr (Form::OVERLAP) sweep_overlapped(sums, rows);
+    else sweep(sums, rows);
+    store_results(out, sums, rows);
+  }
+
+  void sweep(Sums& sums, Rows& rows) const {
+    NO_UNROLL for (int tile = 0; tile < tiles; ++tile) {
+      Scores scores;
+      Weights weights;
+      start_scoring(scores, tile);
+      finish<false, 0>(scores, tile);
+      exponentiate(scores, rows, tile);
+      prepare_mixing(weights, sums, scores, rows);
+      start_mixing(sums, weights, tile);
+      finish<true, 0>(sums, tile);
+    }
+  }
+
+  void sweep_overlapped(Sums& sums, Rows& rows) const {
+    Scores scores;
+    Weights weights;
+    start_scoring(scores, 0);
+    finish<false, 0>(scores, 0);
+    exponentiate(scores, rows, 0);
+    prepare_mixing(weights, sums, scores, rows);
+    NO_UNROLL for (int tile = 1; tile < tiles; ++tile) {
+      start_scoring(scores, tile);
+      start_mixing(sums, weights, tile - 1);
+      finish<false, 1>(scores, tile);
+      exponentiate(scores, rows, tile);
+      pin(scores);
+      finish<true, 0>(sums, tile - 1);
+      prepare_mixing(weights, sums, scores, rows);
+    }
+    start_mixing(sums, weights, tiles - 1);
+    finish<true, 0>(sums, tiles - 1);
+  }
+
+  // ---- The two rings: that of the VALUES, or else that of the keys ----
+
+  template <bool VALUES>
+  Barrier loaded(u32 slot) const { return Barrier{base + BARRIERS_AT}[VALUES * STAGES + slot]; }
+
+  // How many warps have finished with a stage.
+  template <bool VALUES>
+  u32* count_of(u32 slot) const { return reinterpret_cast<u32*>(shared + COUNTS_AT) + VALUES * STAGES + slot; }
+
+  template <bool VALUES>
+  u32 stage_of(u32 tile) const {
+    return base + (VALUES ? VALUES_AT : KEYS_AT) + tile % STAGES * (VALUES ? VALUE_PANELS : KEY_PANELS) * PANEL_BYTES;
+  }
+
+  template <bool VALUES>
+  void fetch(u32 tile) const {
+    constexpr int PANELS = VALUES ? VALUE_PANELS : KEY_PANELS;
+    const Barrier done = loaded<VALUES>(tile % STAGES);
+    done.arrive_expecting(PANELS * PANEL_BYTES);
+    EACH(panel, PANELS)
+      tma_load(stage_of<VALUES>(tile) + panel * PANEL_BYTES, VALUES ? v : k, done, panel * PANEL,
+               tile * TILE, head / Form::HEADS_PER_KEY, batch);
+  }
+
+  // Waits for a product that has PENDING others behind it, and gives up its stage.
+  template <bool VALUES, int PENDING, int N>
+  void finish(float (&product)[N], u32 tile) const {
+    wgmma_wait<PENDING>();
+    pin(product);
+    if (int(tile) + STAGES < tiles && elected())
+      if (count_up(shared_address(count_of<VALUES>(tile % STAGES)), WARPS)) fetch<VALUES>(tile + STAGES);
+    __syncwarp();
+  }
+
+  // ---- Products ----
+
+  void start_scoring(Scores& scores, u32 tile) const {
+    const u64 queries = matrix_descriptor<PITCH>(base + warp / 4 * 64 * PITCH);
+    const u64 keys = matrix_descriptor<PITCH>(stage_of<false>(tile));
+    loaded<false>(tile % STAGES).wait(tile / STAGES % 2);
+    wgmma_fence();
+    EACH(step, KEY_STEPS) {
+      const int panel = step / STEPS_PER_PANEL, within = step % STEPS_PER_PANEL * 2;
+      Form::score(scores, queries + panel * QUERY_PANEL_BYTES / 16 + within,
+                  keys + panel * PANEL_BYTES / 16 + within, step > 0);
+    }
+    wgmma_commit();
+  }
+
+  void prepare_mixing(Weights& weights, Sums& sums, const Scores& scores, const Rows& rows) const {
+    EACH(i, VALUE_STEPS * 8) sums[i] *= rows.shrink[i / 2 % 2];
+    EACH(i, TILE / 4) {
+      weights[i / 4][i % 4] = pack(T(), scores[i * 2], scores[i * 2 + 1]);
+      ASM("" : "+r"(weights[i / 4][i % 4]) :);  // written before wgmma's fence, not after
+    }
+    pin(sums);
+  }
+
+  void start_mixing(Sums& sums, const Weights& weights, u32 tile) const {
+    const u64 values = matrix_descriptor<PITCH, 8 * PITCH, PANEL_BYTES>(stage_of<true>(tile));
+    loaded<true>(tile % STAGES).wait(tile / STAGES % 2);
+    wgmma_fence();
+    EACH(group, TILE / 16) Form::mix(sums, weights[group], values + group * PITCH);
+    wgmma_commit();
+  }
+
+  // ---- Softmax ----
+
+  // Gives the factor that the scores still lack.
+  float mask_scores(Scores& scores, int start) const {
+    const bool masked = MASK != Mask::none && min(start + TILE, KEYS) > unmasked;
+    if (masked) EACH(half, 2) {
+      const float* row = mask.at(batch, head, min(top + half * 8 + lane / 4, QUERIES - 1));
+      EACH(octet, TILE / 8) {
+        const int key = start + octet * 8 + pair;
+        float bias[2];
+        if constexpr (Form::MASK_IN_PAIRS) load(bias, row + (KEYS % TILE ? min(key, KEYS - 2) : key));
+        else EACH(i, 2) bias[i] = row[min(key + i, KEYS - 1)];
+        EACH(i, 2) {
+          float& score = scores[octet * 4 + half * 2 + i];
+          score = score * scale + bias[i];
+        }
+      }
+    }
+    if ((KEYS % TILE && start + TILE > KEYS) || (CAUSAL && start + TILE - 1 > top)) EACH(half, 2) {
+      const int last = (CAUSAL ? min(top + half * 8 + lane / 4, KEYS - 1) : KEYS - 1) - start - pair;
+      EACH(octet, TILE / 8) EACH(i, 2) if (octet * 8 + i > last) scores[octet * 4 + half * 2 + i] = -INF;
+    }
+    return masked ? 1 : scale;
+  }
+
+  void exponentiate(Scores& scores, Rows& rows, int tile) const {
+    const float unit = mask_scores(scores, tile * TILE);
+    float slope[2], offset[2];
+    EACH(half, 2) {
+      float highest[2] = {scores[half * 2], scores[half * 2 + 1]};
+      EACH(octet, TILE / 8) EACH(i, 2) highest[i] = fmaxf(highest[i], scores[octet * 4 + half * 2 + i]);
+      float peak = fmaxf(highest[0], highest[1]);
+      EACH(i, 2) peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, 1 << i));
+      peak = fmaxf(rows.peak[half], __fmul_rn(peak, unit));
+      rows.shrink[half] = power_of_two((rows.peak[half] - peak) * LOG2_E);
+      rows.total[half] *= rows.shrink[half];
+      rows.peak[half] = peak;
+      slope[half] = unit * LOG2_E, offset[half] = -peak * LOG2_E;
+    }
+
+    // One multiply-add gives each exponent, unless the rounding of its offset would show.
+    if (__any_sync(~0u, fmaxf(fabsf(rows.peak[0]), fabsf(rows.peak[1])) > 1024)) {
+      EACH(i, TILE / 2) scores[i] = __fmul_rn(scores[i], unit) - rows.peak[i / 2 % 2];
+      EACH(half, 2) slope[half] = LOG2_E, offset[half] = 0;
+    }
+    EACH(i, TILE / 2) {
+      const int half = i / 2 % 2;
+      rows.total[half] += scores[i] = power_of_two(scores[i] * slope[half] + offset[half]);
+    }
+  }
+
+  // A warp's results leave from where its queries were.
+  void store_results(const TensorMap& out, const Sums& sums, Rows& rows) const {
+    float factor[2];
+    EACH(half, 2) {
+      EACH(i, 2) rows.total[half] += __shfl_xor_sync(~0u, rows.total[half], 1 << i);
+      factor[half] = row_factor<EmptyRows(Form::EMPTY)>(rows.total[half], rows.peak[half]);
+    }
+    const u32 staged = base + warp * 16 * PITCH;
+    EACH(step, VALUE_STEPS) {
+      u32 pairs[4];
+      EACH(i, 4)
+        pairs[i] = pack(T(), sums[step * 8 + i * 2] * factor[i % 2], sums[step * 8 + i * 2 + 1] * factor[i % 2]);
+      store_fragments(pairs, staged + step / STEPS_PER_PANEL * QUERY_PANEL_BYTES +
+                                 fragment_row<PITCH>(step % STEPS_PER_PANEL));
+    }
+    publish_to_tma();
+    if (elected()) {
+      EACH(panel, VALUE_PANELS) tma_store(staged + panel * QUERY_PANEL_BYTES, out, panel * PANEL, top, head, batch);
+      tma_store_wait<0>();
+    }
+  }
+};
