@@ -2,7 +2,7 @@
 
 Weights and inputs are random. Each runner's output is checked against PyTorch in float32, then
 timed by the host's clock around a synchronised run. The figure is the median. ROWS, such as
-resnet50:64, compile side by side, and then take turns at the GPU.
+resnet50:64 or bert:1:tf32, compile side by side, and then take turns at the GPU.
 """
 
 from __future__ import annotations
@@ -32,7 +32,8 @@ import onnx2cudnn
 SUITE = (
     "resnet50:1 resnet50:64 mobilenet_v2:1 mobilenet_v2:64 efficientnet_b0:64 convnext_tiny:64 "
     "bert:1 bert:32 vit:1 vit:32 "
-    "unet3d:1 vae:1 sdunet:2 llama:1 wav2vec:4 bert512:16 yolo:16 densenet121:32"
+    "unet3d:1 vae:1 sdunet:2 llama:1 wav2vec:4 bert512:16 yolo:16 densenet121:32 "
+    "resnet50:1:tf32 resnet50:64:tf32 bert:1:tf32 bert:32:tf32 vit:1:tf32 vit:32:tf32"
 ).split()
 OURS, ON_CUDNN = "onnx2cudnn", "onnx2cudnn on cuDNN"
 LARGEST_ERROR = 2e-2
@@ -64,15 +65,16 @@ class Row:
     """Making one does all the compiling that can share the GPU."""
 
     def __init__(self, row: str, folder: Path, settings: dict[str, Any]) -> None:
-        self.name, batch = row.split(":")
+        self.name, batch, precision = (*row.split(":"), "fp16")[:3]
         specimen, self.path = zoo.load(self.name, trained=False), folder / "model.onnx"
-        specimen.export(self.path)
+        specimen.export(self.path, batch=min(int(batch), 2))
         self.inputs = {key: x.cuda() for key, x in specimen.inputs(int(batch)).items()}
         self.expected = specimen.module.cuda()(*self.inputs.values())
         self.options: dict[str, Any] = {"device": "cuda"}
         self.profile: dict[str, dict[str, float]] = {}  # by the kind of partition
         self.weight_megabytes = 0.0
-        self._is_main_race = not settings["defaults"] and settings["compile_mode"] == "default"
+        is_usual = not settings["defaults"] and settings["compile_mode"] == "default"
+        self._is_main_race = is_usual and precision == "fp16"
         self.entrants: list[Entrant] = [(OURS, self._ours)]
         if settings["defaults"]:
             self.inputs = {key: x.cpu().numpy() for key, x in self.inputs.items()}
@@ -80,11 +82,10 @@ class Row:
             if peers.has_onnxruntime():
                 self.entrants.append(("onnxruntime", peer))
         else:
-            self.options |= {"precision": settings["precision"], "tune": settings["tune"]}
-            is_half = settings["precision"] == "fp16"
-            dtype = torch.half if is_half else torch.float
+            self.options |= {"precision": precision, "tune": settings["tune"]}
+            dtype = {"fp16": torch.half, "tf32": torch.float}[precision]
             self._enter_pytorch(specimen.module, settings["compile_mode"], dtype)
-            if self._is_main_race and is_half and peers.has_onnxruntime():
+            if self._is_main_race and peers.has_onnxruntime():
                 self._enter_onnxruntime()
         if self._is_main_race:
             self.entrants.append((ON_CUDNN, functools.partial(self._ours, "cudnn")))
@@ -98,7 +99,7 @@ class Row:
         module = peers.for_pytorch(self.name, module, dtype)
         self.weight_megabytes = sum(x.nbytes for x in module.parameters()) / 1e6
         peers.compile_in_workers()
-        compiled = torch.compile(module, mode=mode)
+        compiled = torch.compile(module, mode=mode, dynamic=False)
         # PyTorch keeps its choice of cuDNN engines by thread. This thread shares the GPU with
         # other rows, so the engines are chosen again later, when the GPU is quiet.
         with ThreadPoolExecutor(1) as thread:
@@ -108,7 +109,8 @@ class Row:
             self.entrants.append(("torch", lambda: peers.pytorch_eager(module, inputs)))
 
     def _enter_onnxruntime(self) -> None:
-        content, shape = peers.for_onnxruntime(self.name, self.path), self.expected.shape
+        shape = self.expected.shape
+        content = peers.for_onnxruntime(self.name, self.path, batch=shape[0])
         for settings in peers.onnxruntime_settings(self.name):
             peer = functools.partial(peers.onnxruntime_bound, content, settings, self.inputs, shape)
             self.entrants.append(("onnxruntime", peer))
@@ -165,7 +167,9 @@ def measure(name: str, settings: dict[str, Any], prepared: Any, turn: Any) -> di
             if prepared.wait() == 0:
                 click.echo("compiled; now timing", err=True)
         with turn:
-            return {"row": name, **row.race()}
+            result = {"row": name, **row.race()}
+            click.echo(summary(result))
+            return result
 
 
 def speedup(result: dict[str, Any], runner: str = OURS) -> float | None:
@@ -175,12 +179,19 @@ def speedup(result: dict[str, Any], runner: str = OURS) -> float | None:
     return min(theirs) / times[runner] if runner in times and theirs else None
 
 
+def summary(result: dict[str, Any]) -> str:
+    cells = [
+        f"{title} {runner['ms']:.3f} ms, {runner['megabytes']:.0f} MB"
+        for title, runner in result["runners"].items()
+    ]
+    return f"{result['row']:20}{' | '.join(cells)} | {speedup(result) or 0:.2f}x"
+
+
 @click.command(help=__doc__)
 @click.argument("rows", nargs=-1)
 @click.option(
-    "--tune", type=click.Choice(["off", "quick", "full"]), default="full", show_default=True
+    "--tune", type=click.Choice(["off", "quick", "full"]), default="quick", show_default=True
 )
-@click.option("--precision", type=click.Choice(["fp16", "tf32"]), default="fp16", show_default=True)
 @click.option(
     "--compile-mode",
     default="default",
@@ -201,20 +212,17 @@ def main(rows: tuple[str, ...], json_path: Path | None, **settings: Any) -> None
         for row, future in zip(rows, futures, strict=True):
             if error := future.exception():
                 click.echo(f"{row} failed: {error!r}", err=True)
-                continue
-            results.append(result := future.result())
-            cells = [
-                f"{title} {runner['ms']:.3f} ms, {runner['megabytes']:.0f} MB"
-                for title, runner in result["runners"].items()
-            ]
-            click.echo(f"{row:20}{' | '.join(cells)} | {speedup(result) or 0:.2f}x")
+            else:
+                results.append(future.result())
     if json_path:
         json_path.write_text(json.dumps(results, indent=1) + "\n")
-    if len(speedups := [*filter(None, map(speedup, results))]) < len(rows):
+    if len([*filter(None, map(speedup, results))]) < len(rows):
         raise click.ClickException("some rows failed")
-    click.echo(f"geometric mean {statistics.geometric_mean(speedups):.2f}x on {results[0]['gpu']}")
-    if all(on_cudnn := [speedup(result, ON_CUDNN) for result in results]):
-        click.echo(f'with prefer="cudnn", {statistics.geometric_mean(on_cudnn):.2f}x')
+    for runner in (OURS, ON_CUDNN):
+        speedups = [speedup(x, runner) for x in results if not x["row"].endswith("tf32")]
+        if speedups and all(speedups):
+            mean = statistics.geometric_mean(speedups)
+            click.echo(f"{runner}: geometric mean {mean:.2f}x on {results[0]['gpu']}")
 
 
 if __name__ == "__main__":

@@ -21,13 +21,13 @@ BAR = 0.27
 @click.argument("results_path", type=Path)
 @click.argument("picture", type=Path)
 def main(results_path: Path, picture: Path) -> None:
-    results = json.loads(results_path.read_text())
+    results = [x for x in json.loads(results_path.read_text()) if not x["row"].endswith("tf32")]
     times = {
         key: np.array([result["runners"].get(key, {"ms": np.nan})["ms"] for result in results])
         for key in RUNNERS
     }
     figure, rows = (
-        Figure((8, 1 + 0.5 * len(results)), layout="constrained"),
+        Figure((8, 1 + 0.42 * len(results)), layout="constrained"),
         np.arange(len(results)),
     )
     axes = figure.subplots()

@@ -33,7 +33,9 @@ def converted(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 def for_pytorch(name: str, module: torch.nn.Module, dtype: torch.dtype) -> torch.nn.Module:
     """A copy in `dtype`, with channels last."""
     layout = torch.channels_last_3d if name == "unet3d" else torch.channels_last
-    module = copy.deepcopy(module).to(dtype).to(memory_format=layout)
+    original, module = module, copy.deepcopy(module).to(dtype).to(memory_format=layout)
+    if name == "llama":  # in 16 bits, the angles of late positions are off by up to a radian
+        module.model.rotary_emb = original.model.rotary_emb
     if name in ("vit", "llama", "wav2vec"):
         # When compiled, transformers makes up a mask that hides nothing. That can send
         # attention down PyTorch's unfused path. It makes none for an attention of another name.
@@ -110,12 +112,25 @@ def has_onnxruntime() -> bool:
     return "CUDAExecutionProvider" in onnxruntime.get_available_providers()
 
 
-def for_onnxruntime(name: str, path: Path) -> bytes:
+def _folded(path: Path, batch: int) -> Path:
+    """Makes constants of a rotation's sines, whose angles would be far off in fp16."""
+    import onnxruntime
+
+    options, folded = onnxruntime.SessionOptions(), path.with_stem("folded")
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(folded)
+    options.add_free_dimension_override_by_name("batch", batch)
+    onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    return folded
+
+
+def for_onnxruntime(name: str, path: Path, batch: int) -> bytes:
     """In fp16, after the transformer optimiser where that applies."""
     import onnx
     from onnxruntime.transformers import float16, optimizer
 
     if name not in _TRANSFORMERS:
+        path = _folded(path, batch) if name == "llama" else path
         return float16.convert_float_to_float16(onnx.load(path)).SerializeToString()
     fused = optimizer.optimize_model(
         str(path), _TRANSFORMERS[name], num_heads=12, hidden_size=768, opt_level=0

@@ -37,8 +37,8 @@ class Specimen:
     outputs: tuple[str, ...] = ("output",)
     open_axes: dict[str, dict[int, str]] = field(default_factory=dict)
 
-    def export(self, path: Path, *, dynamo: bool = False, opset: int = 17) -> None:
-        example = self.inputs(2)
+    def export(self, path: Path, *, dynamo: bool = False, opset: int = 17, batch: int = 2) -> None:
+        example = self.inputs(batch)
         axes = {name: {0: "batch"} | self.open_axes.get(name, {}) for name in example}
         options: dict[str, Any] = {"dynamic_axes": axes}
         if dynamo:

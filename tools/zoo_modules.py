@@ -68,7 +68,10 @@ class UNet3d(nn.Module):
         return nn.Sequential(*layers)
 
     def forward(self, x: Tensor) -> Tensor:
-        *skips, x = list(itertools.accumulate(self.down, lambda x, f: f(x), initial=x))[1:]
+        skips = []
+        for stage in self.down[:-1]:
+            skips.append(x := stage(x))
+        x = self.down[-1](x)
         for up, merge in zip(self.up, self.merge, strict=True):
             x = merge(torch.cat([skips.pop(), up(x)], dim=1))
         return self.head(x)
