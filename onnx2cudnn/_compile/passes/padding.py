@@ -1,7 +1,7 @@
 """Pads channels to the multiples that tensor cores need.
 
 A padded result is a slice of a wider twin. Ops that treat channels apart run on the twin, and the
-next convolution gives the extra channels zero weights, so the padding is written only once. The
+next product gives the extra channels zero weights, so the padding is written only once. The
 extra channels repeat the last real one, and so are finite wherever it is.
 """
 
@@ -24,6 +24,10 @@ from onnx2cudnn._ir.types import (
     with_rank,
 )
 from onnx2cudnn._options import Options
+
+_NARROW_PRODUCT = 64  # columns or terms, up to which a matrix product is left as it is
+# With fewer columns, a pass that pads the input would cost more than aligned loads save.
+_COLUMNS_TO_PAY_FOR_A_PASS = 256
 
 
 def pad_channels(graph: Graph, pool: ConstantPool, options: Options) -> Graph:
@@ -49,11 +53,23 @@ class _Padder:
             return False
         if isinstance(node.op, ops.Conv | ops.ConvTranspose) and node.op.groups == 1:
             sizes = node.inputs[1].shape[:2]
-        elif isinstance(node.op, ops.MatMul) and y.shape[-1] > 64:
-            sizes = y.shape[-1:]
+        elif isinstance(node.op, ops.MatMul):
+            sizes = tuple(node.inputs[1].shape[axis] for axis in self._matrix_axes(node))
         else:
             return False
         return any(self._padded(size, y.dtype) != size for size in sizes)
+
+    def _matrix_axes(self, node: Node) -> list[int]:
+        """Those of a matrix product's weights that are worth padding."""
+        x, w = node.inputs
+        terms, columns = w.shape[-2:]
+        is_cheap = self._twin_along(x, x.rank - 1) or columns >= _COLUMNS_TO_PAY_FOR_A_PASS
+        axes = [0] if w.rank == 2 and terms > _NARROW_PRODUCT and is_cheap else []
+        return [*axes, w.rank - 1] if columns > _NARROW_PRODUCT else axes
+
+    def _twin_along(self, old: Value, axis: int) -> Value | None:
+        twin, wide_axis = self._twins.get(old, (None, None))
+        return twin if wide_axis == axis else None
 
     def replace(self, node: Node) -> Value | None:
         if self.is_ragged(node):
@@ -80,13 +96,18 @@ class _Padder:
         old, w = node.inputs
         x, y = self.b.new.get(old, old), node.output
         if isinstance(node.op, ops.MatMul):
-            w = self._repeat_last(w, w.rank - 1, self._padded(y.shape[-1], y.dtype))
+            axes, last = self._matrix_axes(node), x.rank - 1
+            if w.rank - 1 in axes:
+                w = self._repeat_last(w, w.rank - 1, self._padded(y.shape[-1], y.dtype))
+            if 0 in axes:
+                wanted = self._padded(x.shape[last], x.dtype)
+                x = self._twin_along(old, last) or self._zero_pad(x, last, wanted)
+                w = self._zero_pad(w, 0, x.shape[last])
             return self.b.emit(node.op, x, w), y.rank - 1
         outputs, inputs = (0, 1) if isinstance(node.op, ops.Conv) else (1, 0)
-        twin, axis = self._twins.get(old, (x, None))
         # cuDNN has kernels of its own for four input channels, which suits images.
         wanted = 4 if x.shape[1] <= 4 and inputs == 1 else self._padded(x.shape[1], x.dtype)
-        x = twin if axis == 1 else self._zero_pad(x, 1, wanted)
+        x = self._twin_along(old, 1) or self._zero_pad(x, 1, wanted)
         w = self._repeat_last(w, outputs, self._padded(y.shape[1], y.dtype))
         return self.b.emit(node.op, x, self._zero_pad(w, inputs, x.shape[1])), 1
 
