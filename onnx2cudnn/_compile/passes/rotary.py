@@ -56,6 +56,22 @@ def _sums_of_products(y: Value, name: str) -> Iterator[tuple[Value, ...]]:
             yield from (first + second for second in either_order(right, "mul"))
 
 
+@rule("slice")
+def member_of_each_pair(b: Rewriter, node: Node) -> Value | None:
+    """reshape(x, [..., n, 2])[..., i]  ->  x[..., i::2], the spelling that the rules below know."""
+    op, pairs, last = node.op, node.inputs[0], node.output.rank - 1
+    assert isinstance(op, ops.Slice)
+    if not isinstance(pairs.op, ops.Reshape) or min(pairs.rank - 1, pairs.source.rank) < 1:
+        return None
+    (*outer, count, members), whole = pairs.shape, pairs.source.shape[-1]
+    if members != 2 or op.shape != (*outer, count, 1) or set(op.steps) != {1}:
+        return None
+    if is_symbolic([count, whole, op.starts[last]]) or whole % (2 * count):
+        return None
+    x = b.reshape(pairs, (*outer, 2 * count))
+    return b.reshape(b.narrow(x, last - 1, op.starts[last], count, 2), op.shape)
+
+
 @rule("add")
 def rotation_by_swapped_halves(b: Rewriter, node: Node) -> Value | None:
     """x * cos + join(-x2, x1) * sin, with tables as wide as `x`."""
@@ -90,4 +106,4 @@ def rotation_of_each_half(b: Rewriter, node: Node) -> Value | None:
     return None
 
 
-RULES = [rotation_by_swapped_halves, rotation_of_each_half]
+RULES = [member_of_each_pair, rotation_by_swapped_halves, rotation_of_each_half]

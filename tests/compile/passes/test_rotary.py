@@ -11,9 +11,12 @@ CONSTANTS = {
     "end": [16],
     "last": [-1],
     "same": [0, 0, 0, -1],
+    "paired": [0, 0, 0, -1, 2],
 }
 HALVES = "a = Slice(x, zero, half, last) b = Slice(x, half, end, last)"
 ALTERNATE = "a = Slice(x, zero, end, last, two) b = Slice(x, one, end, last, two)"
+UNBOUND = """pairs = Reshape(x, paired) a1, b1 = Split<axis=-1, num_outputs=2>(pairs)
+    a = Squeeze(a1, last) b = Squeeze(b1, last)"""
 JOINED = "{y} = Concat<axis=-1>({0}, {1})"
 STACKED = "u = Unsqueeze({0}, last) v = Unsqueeze({1}, last) w = Concat<axis=-1>(u, v) {y} = Reshape(w, same)"
 
@@ -30,7 +33,9 @@ def each_half(split, join, crossed="Mul(a, sin)"):
 
 
 @pytest.mark.parametrize("spelling", [swapped, each_half])
-@pytest.mark.parametrize(("split", "join"), [(HALVES, JOINED), (ALTERNATE, STACKED)])
+@pytest.mark.parametrize(
+    ("split", "join"), [(HALVES, JOINED), (ALTERNATE, STACKED), (UNBOUND, STACKED)]
+)
 def test_a_rotation_is_one_kernel(device, spelling, split, join):
     assert check(spelling(split, join), device) == ["mul mul mul add"]
 
@@ -41,6 +46,7 @@ def test_a_rotation_is_one_kernel(device, spelling, split, join):
         swapped(HALVES, JOINED, "a", "n"),
         swapped(ALTERNATE, JOINED),
         swapped(HALVES, STACKED),
+        swapped(UNBOUND, JOINED),
         each_half(HALVES, STACKED),
         each_half(HALVES, JOINED, "Mul(b, sin)"),
     ],
