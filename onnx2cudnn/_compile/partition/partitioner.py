@@ -9,7 +9,7 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._compile.passes.caches import grows_in_place
@@ -90,6 +90,15 @@ class _Partitioner:
     def _readers(self, value: Value) -> Sequence[Node]:
         return self._graph.readers.get(value, ())
 
+    def _past_views(self, readers: Iterable[Node]) -> Iterator[Node]:
+        """A view runs nothing, so its readers count in its place."""
+        pending = list(readers)
+        while pending:
+            if isinstance((node := pending.pop()).op, ops.View):
+                pending += self._readers(node.output)
+            else:
+                yield node
+
     def _grow_epilogue(self, anchor: Node) -> None:
         """Takes pointwise readers up to the last point where all paths from the anchor meet."""
         taken: list[Node] = []
@@ -164,7 +173,7 @@ class _Partitioner:
             if outside or y in self._outputs:
                 # A norm also stores the residual sum that it normalises.
                 stores_it = isinstance(owner.op, ops.Norm) and y is owner.inputs[0]
-                if not stores_it or any(self._position[r] < end for r in outside):
+                if not stores_it or any(self._position[r] < end for r in self._past_views(outside)):
                     continue
             self._claim([node], owner)
             for x in node.inputs:

@@ -11,7 +11,9 @@ from onnx2cudnn._compile.passes import (
     norms,
     quantisation,
     rotary,
+    row_order,
     simplify,
+    views,
 )
 from onnx2cudnn._compile.passes.eight_bit import use_8_bit_products
 from onnx2cudnn._compile.passes.halo import add_halos
@@ -21,6 +23,7 @@ from onnx2cudnn._compile.passes.padding import pad_channels
 from onnx2cudnn._compile.passes.precision import choose_precisions
 from onnx2cudnn._compile.passes.projections import merge_projections
 from onnx2cudnn._compile.passes.rewriter import rewrite
+from onnx2cudnn._compile.passes.shuffles import gather_shuffles
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import ConstantPool
 from onnx2cudnn._ir.graph import Graph
@@ -35,12 +38,12 @@ def run_passes(
     beyond = graph.output_needs
     kept = {i for i, y in enumerate(graph.outputs) if isinstance(y.op, ops.Keep)}
     graph = caches.keep_caches(graph, pool)
-    patterns = [*simplify.RULES, *activations.RULES, *norms.RULES, *rotary.RULES, *caches.RULES]
-    graph = rewrite(
-        graph, pool, [*patterns, *quantisation.RULES, *attention.rules(options, target)]
-    )
+    patterns = [*simplify.RULES, *views.RULES, *activations.RULES, *norms.RULES, *rotary.RULES]
+    patterns += [*caches.RULES, *quantisation.RULES, *attention.rules(options, target)]
+    graph = rewrite(graph, pool, patterns)
     yield "recognise", graph
-    graph = rewrite(graph, pool, [*folding.rules(options), *hoisting.RULES])
+    moves = [*views.RULES, *hoisting.RULES, *row_order.rules(graph)]
+    graph = rewrite(gather_shuffles(graph, pool), pool, [*folding.rules(options), *moves])
     yield "fold", graph
     graph = merge_projections(graph, pool, options)
     yield "merge", graph

@@ -1,12 +1,14 @@
-"""Moves ops above reshapes and transposes, next to the ops that they can fuse with."""
+"""Moves ops across reshapes and transposes, next to the ops that they can fuse with."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
 
+from onnx2cudnn._compile.passes.matching import needs_copy
 from onnx2cudnn._compile.passes.rewriter import Rewriter, rule
 from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.dims import is_symbolic, known_factor
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.layout import Layout
@@ -43,11 +45,25 @@ def _before_view(b: Rewriter, operand: Value, view: Value) -> Value | None:
     )
 
 
+def _would_copy(node: Node, view: Value) -> bool:
+    """Whether a residual would have to be cut into windows, to meet what `view` puts together."""
+    if not _reorders_rows(view) or not isinstance(view.source.op, ops.Reshape):
+        return False
+    assert isinstance(view.op, ops.Transpose)
+    if not any(x is not view and x.shape == view.shape and x.node for x in node.inputs):
+        return False
+    back = ops.Transpose(inverse(view.op.permutation))
+    layout = back.relayout(Layout.dense(view.dtype, view.shape), view.shape)
+    return layout.reshaped(view.source.shape, view.source.source.shape) is None
+
+
 @rule(*FUNCTIONS, "cast", "quantize")
 def hoist_pointwise(b: Rewriter, node: Node) -> Value | None:
     """f(view(x), y)  ->  view(f(x, inverse view(y)))"""
     for view in node.inputs:
-        if view.shape == node.output.shape and _fusable_source(b, view):
+        if view.shape != node.output.shape or not _fusable_source(b, view):
+            continue
+        if not _would_copy(node, view):
             moved = [_before_view(b, operand, view) for operand in node.inputs]
             if all(moved):
                 assert isinstance(view.op, ops.View)
@@ -61,11 +77,65 @@ def hoist_row_op(b: Rewriter, node: Node) -> Value | None:
     """norm(reshape(x))  ->  reshape(norm(x)), where the reshape leaves the last axis alone."""
     op, x = node.op, node.inputs[0]
     assert isinstance(op, ops.RowOp)
-    if isinstance(x.op, ops.Reshape) and isinstance(x.source.op, ops.Elementwise):
-        if op.axes == (x.rank - 1,) and x.source.shape[-1:] == x.shape[-1:]:
-            moved = dataclasses.replace(op, axes=(x.source.rank - 1,))
-            return b.reshape(b.emit(moved, x.source), x.shape)
+    if op.axes != (x.rank - 1,) or not _keeps_last_axis(x):
+        return None
+    if isinstance(x.source.op, ops.Elementwise) or (b.is_exclusive(x) and _copies_rows(x)):
+        moved = dataclasses.replace(op, axes=(x.source.rank - 1,))
+        return b.reshape(b.emit(moved, x.source), x.shape)
     return None
+
+
+@rule("reshape")
+def sink_norm(b: Rewriter, node: Node) -> Value | None:
+    """windows(norm(x) * g + c)  ->  norm(windows(x)) * g + c, whose kernel does the copying."""
+    if not _copies_rows(node.output):
+        return None
+    moved = node.inputs[0]
+    split = moved.source
+    y = split.source if _keeps_last_axis(split) else split
+    affine: list[tuple[Node, Value]] = []
+    while len(affine) < _MOST_VIEWS and (x := _under_affine(y)) and y.node:
+        affine.append((y.node, x))
+        y = x
+    if not isinstance(y.op, ops.Norm) or y.op.axes != (y.rank - 1,):
+        return None
+    if not all(map(b.is_exclusive, (moved, split, y, *(step.output for step, _ in affine)))):
+        return None
+
+    assert y.node and isinstance(moved.op, ops.Transpose)
+    lineage, windows = b.lineage, b.view(moved.op, b.reshape(y.source, split.shape))
+    b.lineage = y.node.lineage
+    result = b.emit(dataclasses.replace(y.op, axes=(moved.rank - 1,)), windows)
+    for step, x in reversed(affine):
+        b.lineage = step.lineage
+        inputs = (result if each is x else b.reshape(each, (each.size,)) for each in step.inputs)
+        result = b.emit(step.op, *inputs)
+    b.lineage = lineage
+    return b.reshape(result, node.output.shape)
+
+
+def _reorders_rows(x: Value) -> bool:
+    return isinstance(x.op, ops.Transpose) and x.op.permutation[-1] == x.rank - 1
+
+
+def _copies_rows(reshaped: Value) -> bool:
+    return _reorders_rows(reshaped.source) and needs_copy(reshaped)
+
+
+def _keeps_last_axis(x: Value) -> bool:
+    return isinstance(x.op, ops.Reshape) and x.source.shape[-1:] == x.shape[-1:]
+
+
+def _under_affine(y: Value) -> Value | None:
+    """What `y` is a pointwise function of, with constants that vary only along the last axis."""
+    if not y.node or not isinstance(y.op, ops.Elementwise):
+        return None
+    others = [
+        x
+        for x in y.node.inputs
+        if not (isinstance(x, Constant) and x.size == math.prod(x.shape[-1:]))
+    ]
+    return others[0] if len(others) == 1 and others[0].shape == y.shape else None
 
 
 @rule("layernorm")
@@ -92,13 +162,4 @@ def keep_channels_apart(b: Rewriter, node: Node) -> Value | None:
     return b.reshape(b.emit(moved, grouped), view.shape)
 
 
-@rule("reshape")
-def merge_reshapes(b: Rewriter, node: Node) -> Value | None:
-    """reshape(reshape(x))  ->  reshape(x), since the shape between may need a copy."""
-    inner = node.inputs[0]
-    if isinstance(inner.op, ops.Reshape) and b.is_exclusive(inner):
-        return b.reshape(inner, node.output.shape)
-    return None
-
-
-RULES = [hoist_pointwise, hoist_row_op, keep_channels_apart, merge_reshapes]
+RULES = [hoist_pointwise, hoist_row_op, keep_channels_apart, sink_norm]

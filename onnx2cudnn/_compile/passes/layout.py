@@ -48,6 +48,20 @@ def _wanted_order(node: Node, operand: Value) -> Shape:
     return _row_major(operand)
 
 
+def fixed_order(node: Node) -> Shape | None:
+    """The order of its result, for an op that writes only one."""
+    op, y = node.op, node.output
+    if isinstance(op, ops.Conv | ops.ConvTranspose):
+        return channels_last(y.rank)
+    if isinstance(op, ops.Attention):
+        return _HEADS_INSIDE_TOKENS
+    if isinstance(op, ops.Append) and op.in_place:
+        return outermost(op.axis, y.rank)
+    if tensor_core_operands(node) or isinstance(op, ops.KeySpans | ops.Unpack):
+        return _row_major(y)
+    return None
+
+
 def matrix_strides(value: Value, rows_include_batch: bool) -> Shape | None:
     """The batch, row and column strides of `value` as a stack of matrices that BLAS can read."""
     *batch, rows, columns = with_rank(value.shape, 2)
@@ -241,14 +255,8 @@ class _Assigner:
 
     def _result_order(self, node: Node, inputs: list[Value]) -> Shape:
         op, y = node.op, node.output
-        if isinstance(op, ops.Conv | ops.ConvTranspose):
-            return channels_last(y.rank)
-        if isinstance(op, ops.Attention):
-            return _HEADS_INSIDE_TOKENS
-        if isinstance(op, ops.Append) and op.in_place:
-            return outermost(op.axis, y.rank)
-        if tensor_core_operands(node) or isinstance(op, ops.KeySpans | ops.Unpack):
-            return _row_major(y)
+        if (order := fixed_order(node)) is not None:
+            return order
         variables = [x for x in inputs if not isinstance(x, Constant | Weight)]
         if isinstance(op, ops.Elementwise):
             variables = [x for x in variables if x.shape == y.shape]

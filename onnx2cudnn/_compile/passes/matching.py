@@ -10,6 +10,7 @@ from typing import TypeAlias
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import scalar
 from onnx2cudnn._ir.graph import Node, Value
+from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOATS, DType
 
 Polynomial: TypeAlias = dict[tuple[int, ...], float]  # exponents of the variables -> coefficient
@@ -45,6 +46,16 @@ def ends_round_trip(value: Value) -> bool:
         return False
     dtypes = before, between, after = value.source.source.dtype, value.source.dtype, value.dtype
     return FLOATS.issuperset(dtypes) and between.itemsize < min(before.itemsize, after.itemsize)
+
+
+def needs_copy(value: Value) -> bool:
+    """Whether `value` merges axes that a transpose has parted, as a window partition does."""
+    if not isinstance(value.op, ops.Reshape):
+        return False
+    if not isinstance((moved := value.source).op, ops.Transpose):
+        return False
+    layout = moved.op.relayout(Layout.dense(moved.dtype, moved.source.shape), moved.source.shape)
+    return layout.reshaped(moved.shape, value.shape) is None
 
 
 def with_scalar(value: Value, name: str) -> tuple[Value, float] | None:

@@ -11,7 +11,6 @@ from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, is_filled_with, scalar, uniform_value
 from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.graph import Node, Value
-from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.ops.pointwise import FUNCTIONS
 from onnx2cudnn._ir.types import BOOL, Array, Shape, broadcast, with_axis
 
@@ -86,28 +85,6 @@ def mean(b: Rewriter, node: Node) -> Value | None:
     return None
 
 
-@rule("reshape")
-def transpose_between_reshapes(b: Rewriter, node: Node) -> Value | None:
-    """reshape(transpose(reshape(x)))  ->  transpose(x), where that is all it does."""
-    y, inner = node.output, node.inputs[0]
-    if not isinstance(inner.op, ops.Transpose) or not operands(inner.source, "reshape"):
-        return None
-    x = inner.source.source
-    moved = inner.op.relayout(Layout.dense(x.dtype, inner.source.shape), inner.source.shape)
-    layout = moved.reshaped(inner.shape, y.shape)
-    if layout is None or x.rank != y.rank:
-        return None
-    unused = dict(enumerate(zip(x.shape, Layout.dense(x.dtype, x.shape).strides, strict=True)))
-    permutation = []
-    for wanted in zip(y.shape, layout.strides, strict=True):
-        axis = next((axis for axis, have in unused.items() if have == wanted), None)
-        if axis is None:
-            return None
-        del unused[axis]
-        permutation.append(axis)
-    return b.transpose(x, permutation)
-
-
 def _run_along(x: Value, axis: int) -> tuple[Value, int] | None:
     """The tensor of which `x` takes a run along `axis` alone, and where that starts."""
     if not isinstance(x.op, ops.Slice) or set(x.op.steps) != {1} or is_symbolic(x.op.sizes):
@@ -130,12 +107,4 @@ def rejoin_slices(b: Rewriter, node: Node) -> Value | None:
     return None
 
 
-RULES = [
-    drop_neutral_operand,
-    broadcast_last,
-    known_choice,
-    relu,
-    mean,
-    transpose_between_reshapes,
-    rejoin_slices,
-]
+RULES = [drop_neutral_operand, broadcast_last, known_choice, relu, mean, rejoin_slices]
