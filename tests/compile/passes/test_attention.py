@@ -162,6 +162,48 @@ def test_near_misses_stay_unfused_and_right(device, scores):
     assert "attention" not in check(model, device, "fp16")
 
 
+TEMPERATURES = np.float32([0.1, 0.3, 0.02, 0.5]).reshape(4, 1, 1)
+
+
+@pytest.mark.parametrize(
+    "scores",
+    [
+        "r = MatMul(q, kt) s = Mul(each, r)",
+        "r = MatMul(q, kt) t = Mul(r, scale) u = Div(t, each) s = Mul(u, each)",
+        "r = MatMul(q, kt) t = Add(r, bias) s = Mul(t, each)",
+    ],
+)
+def test_a_temperature_for_each_head(device, scores):
+    model = attention(scores, inputs=", float[20,20] bias", each=TEMPERATURES)
+    check_fused(model, device)
+
+
+@pytest.mark.parametrize("last", [-0.5, 0, 1e-20])
+def test_an_odd_temperature_stays_unfused_and_right(device, last):
+    each = np.float32([0.1, 0.3, 0.02, last]).reshape(4, 1, 1)
+    model = attention("r = MatMul(q, kt) s = Mul(r, each)", each=each)
+    assert "attention" not in check(model, device, "fp16")
+
+
+@pytest.mark.parametrize("bias", ["10,10", "4,10,10", "3,1,10,10", "2,1,1,1,10"])
+def test_windows_as_a_further_batch_axis(device, bias):
+    body = """kt = Transpose<perm=[0,1,2,4,3]>(k) r = MatMul(q, kt) t = Mul(r, scale)
+        s = Add(t, bias) p = Softmax(s) y = MatMul(p, v)"""
+    inputs = ", ".join(f"float[2,3,4,10,16] {name}" for name in "qkv") + f", float[{bias}] bias"
+    assert "attention" in check(parse(inputs, body, scale=0.25), device, "fp16")
+
+
+def test_keys_that_are_transposed_with_their_heads_in_the_batch(device):
+    """PyTorch's dynamo exporter does so. Heads that share keys must still share their memory."""
+    scores = f"""flat = Reshape(k4, merged) turned = Transpose<perm=[0,2,1]>(flat)
+        keys = Reshape(turned, parted) {PLAIN.replace("kt", "keys")}"""
+    model = fed_attention(
+        scores, key_heads=2, scale=0.25, merged=[8, 12, 16], parted=[2, 4, 16, 12]
+    )
+    assert "attention" in check(model, device, "fp16")
+    assert not any("expand" in line for line in inspection.ir(model, "fold", precision="fp16"))
+
+
 def test_heads_merged_into_the_batch(device):
     body = """a = Reshape(q, flat) b = Reshape(k, flat) c = Reshape(v, flat) bt = Transpose<perm=[0,2,1]>(b)
               r = MatMul(a, bt) r4 = Reshape(r, square) t = Add(r4, mask) t3 = Reshape(t, flat)

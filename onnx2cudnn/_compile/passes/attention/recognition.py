@@ -22,6 +22,7 @@ from onnx2cudnn._compile.passes.magnitudes import fits
 from onnx2cudnn._compile.passes.matching import either_order, operands, scaled, uncast, with_scalar
 from onnx2cudnn._compile.passes.precision import may_be_float16, narrow_dtype
 from onnx2cudnn._compile.passes.rewriter import Rewriter, Rule
+from onnx2cudnn._compile.passes.views import factors_of
 from onnx2cudnn._declined import Declined
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, is_filled_with
@@ -32,6 +33,7 @@ from onnx2cudnn._ir.types import (
     FLOAT32,
     LARGEST_FLOAT16,
     NARROW_FLOATS,
+    Shape,
     with_axis,
 )
 from onnx2cudnn._options import Options
@@ -110,13 +112,11 @@ def _match(
         return Declined(f"that needs Ampere or newer, and this is {target}")
     if softmax.op != ops.Softmax((weights.rank - 1,)):
         return Declined("it does not normalise over the keys alone")
-    if v.rank not in (3, 4):
-        return Declined(f"the values have {v.rank} axes, not 3 or 4")
     if not (scores := trace_scores(weights.source)) or not scores.product.node:
         return Declined(why_no_scores(weights.source))
     queries, keys = scores.product.node.inputs
-    if scores.product.shape != node.inputs[0].shape or keys.rank != v.rank:
-        return Declined("queries, keys and values do not share their batch axes")
+    if min(keys.rank, v.rank) < 3:
+        return Declined("its keys or its values have no batch axis")
     (q, q_scale), (keys, k_scale) = _unscaled(b, queries), _unscaled(b, keys)
     return _Match(node, weights, guard, scores, q, keys, v, q_scale, k_scale)
 
@@ -160,12 +160,10 @@ def _fuse(b: Rewriter, found: _Match, options: Options) -> Value | Declined:
     )
     scale = q_scale * k_scale / (q_factor * k_factor)
 
-    shapes = [result.shape for result, _ in scores.steps] + [scores.product.shape]
-    shapes += [q.source.shape[:2] + scores.product.shape[-2:]] if _merges_heads(q) else []
-    shape = next((s for s in shapes if len(s) == 4), (shapes[-1][0], 1, *shapes[-1][1:]))
+    shape = _batch_and_heads(b, found) + scores.product.shape[-2:]
     if isinstance(terms := scale_and_mask(b, scores, scale, shape), Declined):
         return terms
-    scale, mask, visible = terms
+    scale, gains, mask, visible = terms
     if v.dtype == FLOAT32 and not fits(scale):
         return Declined(f"a scale of {scale:.3g} suggests operands of an extreme size")
     k = b.move_axis(keys, -1, -2)
@@ -180,6 +178,7 @@ def _fuse(b: Rewriter, found: _Match, options: Options) -> Value | Declined:
     if (shared := (_shared_heads(b, k), _shared_heads(b, v)))[0].shape[1] == shared[1].shape[1]:
         k, v = shared
     q, k = b.mul(q, q_factor), b.mul(k, k_factor)
+    q = b.mul(q, b.cast(gains, q.dtype)) if gains else q
     if hides and visible:
         largest = LARGEST_FLOAT16 if may_be_float16(v, options) else _LARGEST_BFLOAT16
         q, k = hidden_keys.shielded(b, q, k, visible, largest)
@@ -217,8 +216,21 @@ def _may_need(x: Value, factor: float) -> bool:
     return not already_narrow and not (moderate and hidden_keys.is_ordinary(x))
 
 
-def _merges_heads(q: Value) -> bool:
-    return q.rank == 3 and keeps_rows(q) and q.source.rank == 4
+def _batch_and_heads(b: Rewriter, found: _Match) -> Shape:
+    """As the graph has them. Where it merges them, as they were, so that nothing is copied."""
+    q, scores = found.q, found.scores
+    results = [*(result for result, _ in scores.steps), scores.product, found.node.output]
+    for x in (*results, q.source) if keeps_rows(q) else results:
+        if x.rank == 4:
+            return x.shape[:2]
+    *batch, heads = q.shape[:-2]
+    if batch:
+        return math.prod(batch), heads
+    match factors_of(b, q):
+        case [[*outer, inner], _, [width]] if inner.stride == width.extent:
+            if not is_symbolic([inner.size]):
+                return math.prod(factor.size for factor in outer), inner.size
+    return heads, 1
 
 
 def _unwrapped(value: Value) -> Value:

@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnx2cudnn._compile.passes.magnitudes import LARGEST_PEAK, SMALLEST_PEAK
 from onnx2cudnn._compile.passes.matching import scaled, uncast, with_scalar
 from onnx2cudnn._compile.passes.rewriter import Rewriter
 from onnx2cudnn._declined import Declined
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, magnitude, uniform_value
-from onnx2cudnn._ir.graph import Value
+from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.types import (
     BOOL,
     FLOAT32,
@@ -37,9 +38,10 @@ class Scores:
 
 
 class Terms(NamedTuple):
-    """`scale * product + mask`. Where `visible` is false, the graph replaces the score."""
+    """`scale * gains * product + mask`. Where `visible` is false, the graph replaces the score."""
 
     scale: float
+    gains: Value | None  # at most 1, and the same for all of a query's keys
     mask: Value | None
     visible: Value | None
 
@@ -81,6 +83,7 @@ def why_no_scores(value: Value) -> str:
 def scale_and_mask(b: Rewriter, scores: Scores, scale: float, shape: Shape) -> Terms | Declined:
     """Restates the steps as `scale * product + mask`, where they can be."""
     lineage, b.lineage = b.lineage, ()
+    gains: Value | None = None
     mask: Value | None = None
     visible: Value | None = None
     inexact_fill = False
@@ -102,6 +105,11 @@ def scale_and_mask(b: Rewriter, scores: Scores, scale: float, shape: Shape) -> T
             return Declined(f"a {name} follows a mask whose fill would not swallow it")
         if (factor := scaled(result)) and factor[1] > 0:
             scale, mask = scale * factor[1], mask and b.mul(mask, factor[1])
+        elif temperatures := _row_factors(b, result.node, x):
+            peak = temperatures.fact(magnitude)
+            shares = term(b.div(temperatures, peak), result.shape)
+            scale, gains = scale * peak, b.mul(gains, shares) if gains else shares
+            mask = mask and b.mul(mask, term(temperatures, result.shape))
         elif name == "add" or (name == "sub" and inputs[0] is x):
             added = term(result.node.operand_beside(x), result.shape)
             added = b.apply("neg", added) if name == "sub" else added
@@ -122,7 +130,24 @@ def scale_and_mask(b: Rewriter, scores: Scores, scale: float, shape: Shape) -> T
         else:
             return Declined(f"a {name} of the scores is neither a positive scale nor a mask")
     b.lineage = lineage
-    return Terms(scale, mask and term(mask, shape), visible)
+    return Terms(scale, gains, mask and term(mask, shape), visible)
+
+
+def _row_factors(b: Rewriter, node: Node, scores: Value) -> Constant | None:
+    """Matches positive constants that scale whole rows, such as a temperature for each head."""
+    if node.op.name != "mul" and not (node.op.name == "div" and node.inputs[0] is scores):
+        return None
+    other = node.operand_beside(scores)
+    if not isinstance(other, Constant) or other.shape[-1:] != (1,) or not other.fact(_is_moderate):
+        return None
+    factors = b.cast(other, FLOAT32)
+    factors = b.div(1, factors) if node.op.name == "div" else factors
+    assert isinstance(factors, Constant)
+    return factors
+
+
+def _is_moderate(factors: Array) -> bool:
+    return bool(((factors >= SMALLEST_PEAK) & (factors <= LARGEST_PEAK)).all())
 
 
 def is_finite_mask(mask: Value) -> bool:
@@ -159,6 +184,8 @@ def prepared_mask(b: Rewriter, mask: Value) -> Value:
     Fused kernels compute exp2(score * log2(e) - max * log2(e)) with one rounding, and at such sizes
     only a power of two makes that cancel. The entries still swallow the scores, as in the graph.
     """
+    if isinstance(mask.op, ops.Reshape) and isinstance(mask.source.op, ops.Elementwise):
+        return b.reshape(prepared_mask(b, mask.source), mask.shape)  # in the kernel that makes it
     exponent = b.apply("round", b.mul(b.apply("log", b.apply("neg", mask)), 1 / math.log(2)))
     power = b.apply("neg", b.apply("pow", 2, b.apply("min", exponent, 100)))
     huge = b.where(b.apply("equal", mask, -math.inf), ops.Attention.HIDDEN, power)
