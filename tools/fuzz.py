@@ -3,6 +3,7 @@
     python -m tools.fuzz graphs --count 20000
     python -m tools.fuzz graphs --device cuda --count 1000 --processes 14 --prefer cudnn
     python -m tools.fuzz plans    # the same graphs before NVRTC and cuDNN, with no GPU
+    python -m tools.fuzz views    # reshapes, transposes and rolls between layers
     python -m tools.fuzz ops      # each op on constant, strided and retyped operands
     python -m tools.fuzz sizes    # graphs and ops at many sizes on one session
     python -m tools.fuzz quantised # networks from ONNX Runtime's quantisers
@@ -39,12 +40,12 @@ MOST_STEPS_ON_A_GPU = {"fastest": 16, "cudnn": 5}
 FAULTED = "FAULTED THE GPU"  # which spoils the whole process
 
 
-def graph_trial(seed, options, offline=False):
+def graph_trial(seed, options, offline=False, views=False):
     """A trial is a label, a description, and a function that raises or gives a verdict."""
-    from tests.fuzzing import differential, generated
+    from tests.fuzzing import differential, generated, rearranged
 
     build = [name for name, (share, _) in BUILDS.items() for _ in range(share)][seed * 37 % 100]
-    case = generated.from_seed(seed, options.steps)
+    case = (rearranged if views else generated).from_seed(seed, options.steps)
     compare = partial(differential.compare, device=options.device)
     run = differential.build_offline if offline else compare
     label = "series of shapes" if case.later_inputs else build
@@ -86,6 +87,7 @@ def file_trial(seed, options, compiled=False):
 TRIALS = {
     "graphs": graph_trial,
     "plans": partial(graph_trial, offline=True),
+    "views": partial(graph_trial, views=True),
     "ops": op_trial,
     "sizes": sizes_trial,
     "quantised": quantised_trial,
@@ -196,7 +198,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after so long")
     parser.add_argument("--patience", type=float, default=120, help="seconds that make a hang")
     options = parser.parse_args()
-    if options.device != "cpu" and options.kind not in ("graphs", "ops", "sizes"):
+    if options.device != "cpu" and options.kind in ("plans", "models", "compiled"):
         parser.error(f"{options.kind} runs only on the CPU")
     if options.steps is None:
         options.steps = 24 if options.device == "cpu" else MOST_STEPS_ON_A_GPU[options.prefer]
@@ -208,7 +210,7 @@ def main():
         if complaint:
             failed.append(seed)
             again = f"{options.kind} --device {options.device} --first {seed} --count 1"
-            if options.kind in ("graphs", "plans", "sizes"):
+            if options.kind in ("graphs", "plans", "views", "sizes", "quantised"):
                 again += f" --prefer {options.prefer} --steps {options.steps}"
             print(f"\n{verdict}: python -m tools.fuzz {again}")
             print(description, complaint, sep="\n", flush=True)

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests import inspection, offline
-from tests.fuzzing import generated, quantised, resizing
+from tests.fuzzing import generated, quantised, rearranged, resizing
 from tests.fuzzing.differential import build_offline, compare, distance, open_session
 from tests.support import TOLERANCES, parse, random_inputs
 
@@ -115,6 +115,12 @@ def test_one_wrong_element_among_many_is_noticed():
 def test_a_graph_that_magnifies_rounding_is_judged_by_that():
     model = parse("float[64] x", "a = Mul(x, k) y = Sub(a, x)", k=1.001)
     assert compare(generated.Case(model, random_inputs(model), "half", ""), "cpu") == "sensitive"
+
+
+@pytest.mark.parametrize("first", range(0, 200, 20))
+def test_networks_that_rearrange_their_tokens(placement, first):
+    for seed in range(first, first + (20 if placement["device"] == "cpu" else 2)):
+        compare(rearranged.from_seed(seed), **placement)
 
 
 @pytest.mark.parametrize("seed", range(30))
