@@ -185,6 +185,15 @@ def test_an_odd_temperature_stays_unfused_and_right(device, last):
     assert "attention" not in check(model, device, "fp16")
 
 
+def test_temperatures_far_apart_do_not_wipe_out_a_heads_queries(device):
+    each = np.float32([2.0**-12, 1, 1, 2.0**14]).reshape(4, 1, 1)
+    model = fed_attention("r = MatMul(q, kt) s = Mul(r, each)", each=each)
+    inputs = random_inputs(model)
+    inputs["k"][:, 0] *= 1000
+    inputs["q"][:, 1:] = 0
+    check(model, device, "fp16", **inputs)
+
+
 @pytest.mark.parametrize("bias", ["10,10", "4,10,10", "3,1,10,10", "2,1,1,1,10"])
 def test_windows_as_a_further_batch_axis(device, bias):
     body = """kt = Transpose<perm=[0,1,2,4,3]>(k) r = MatMul(q, kt) t = Mul(r, scale)

@@ -26,6 +26,7 @@ from onnx2cudnn._ir.types import (
 
 # A score this far below the others has no weight, and one this low swallows what is added to it.
 _NEGLIGIBLE, _SWALLOWING = -1e4, -1e30
+_LEAST_GAIN = 2.0**-10  # with less, ordinary queries would underflow float16
 _MOST_STEPS = 8  # between the product and the softmax
 
 
@@ -86,7 +87,7 @@ def scale_and_mask(b: Rewriter, scores: Scores, scale: float, shape: Shape) -> T
     gains: Value | None = None
     mask: Value | None = None
     visible: Value | None = None
-    inexact_fill = False
+    least_gain, inexact_fill = 1.0, False
 
     def term(value: Value, beside: Shape) -> Value:
         value = b.cast(value, FLOAT32) if value.dtype != BOOL else value
@@ -107,6 +108,9 @@ def scale_and_mask(b: Rewriter, scores: Scores, scale: float, shape: Shape) -> T
             scale, mask = scale * factor[1], mask and b.mul(mask, factor[1])
         elif temperatures := _row_factors(b, result.node, x):
             peak = temperatures.fact(magnitude)
+            least_gain *= float(temperatures.array.min()) / peak
+            if least_gain < _LEAST_GAIN:
+                return Declined("its temperatures lie too far apart to move onto 16-bit queries")
             shares = term(b.div(temperatures, peak), result.shape)
             scale, gains = scale * peak, b.mul(gains, shares) if gains else shares
             mask = mask and b.mul(mask, term(temperatures, result.shape))
