@@ -73,7 +73,7 @@ class _Network:
             axes[-1] = [*axes[-1], factor]
         axes = [axis for axis in axes if axis or draw.random() < 0.2] + self.axes[-1:] * keeps_last
         shape = self.emit("Concat<axis=0>", *map(self.size, axes))
-        self.advance(self.emit("Reshape", self.x, shape), axes)
+        self.advance(self.emit("Reshape<allowzero=1>", self.x, shape), axes)
 
     def transpose(self):
         count = len(self.axes) - (self.draw.random() < 0.8)
@@ -145,6 +145,6 @@ class _Network:
         model = parse(declared, listing, outputs, **self.constants)
         for y in model.graph.output:
             y.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
-        series = [(2, 3), (1, 7), (5, 1), (3, 2)] if draw.random() < 0.4 else []
+        series = [(2, 3), (1, 7), (0, 2), (5, 1), (3, 2)] if draw.random() < 0.4 else []
         later = tuple(self.inputs({"batch": batch, "length": length}) for batch, length in series)
         return Case(model, inputs, draw.choice(["fp32", "tf32", "fp16"]), listing, later)
