@@ -19,6 +19,7 @@ def from_seed(seed, most_steps=24):
     network = _Network(draw)
     steps = [network.regroup] * 4 + [network.transpose] * 4 + [network.roll] * 2
     steps += [network.norm, network.project, network.add_residual, network.pick, network.attend]
+    steps += [network.add_mirror_image]
     for _ in range(draw.randint(3, most_steps)):
         draw.choice(steps)()
     return network.case()
@@ -118,7 +119,16 @@ class _Network:
 
     def add_residual(self):
         other = self.draw.choice([x for x, axes in self.earlier if axes == self.axes])
-        self.advance(self.emit("Add", *self.draw.sample([self.x, self.emit("Tanh", other)], 2)))
+        other = self.emit("Tanh", other) if self.draw.random() < 0.5 else other
+        self.advance(self.emit("Add", *self.draw.sample([self.x, other], 2)))
+
+    def add_mirror_image(self):
+        """A residual that is a view, from before a norm."""
+        before = self.emit("Tanh", self.x)
+        self.advance(before)
+        mirrored = self.slice(self.draw.randrange(len(self.axes)), -1, -(1 << 31), -1)
+        self.norm()
+        self.advance(self.emit("Add", self.x, mirrored))
 
     def attend(self):
         if (rank := len(self.axes)) < 3 or not 0 < (width := self.fixed_size(-1)) <= 64:

@@ -173,7 +173,8 @@ class _Partitioner:
             if outside or y in self._outputs:
                 # A norm also stores the residual sum that it normalises.
                 stores_it = isinstance(owner.op, ops.Norm) and y is owner.inputs[0]
-                if not stores_it or any(self._position[r] < end for r in self._past_views(outside)):
+                readers = self._past_views(outside)  # which may be in the group itself
+                if not stores_it or any(self._position[r] <= end for r in readers):
                     continue
             self._claim([node], owner)
             for x in node.inputs:

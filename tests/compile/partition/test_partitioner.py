@@ -91,3 +91,19 @@ def test_the_verifier_catches_damage(graph, damage, problem):
     verify(graph, partition(graph))
     with pytest.raises(AssertionError, match=problem):
         verify(graph, damage(*partition(graph)))
+
+
+def normalised_sum(after):
+    body = f"""sum = Add(a, b) turned = Transpose<perm=[1,0]>(sum)
+        n = LayerNormalization(sum, gain) {after}"""
+    return parse("float[16,16] a, float[16,16] b", body, weights="float[16] gain")
+
+
+def test_a_norm_stores_a_sum_that_a_later_step_reads_through_a_view(device):
+    steps = check(normalised_sum("y = MatMul(n, turned)"), device)
+    assert steps == ["add layernorm mul", "matmul"]
+
+
+def test_a_norm_does_not_store_a_sum_that_it_reads_through_a_view_itself(device):
+    steps = check(normalised_sum("y = Sub(n, turned)"), device)
+    assert steps == ["add", "layernorm mul sub copy"]
