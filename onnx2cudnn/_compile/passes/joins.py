@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from onnx2cudnn._compile.passes.layout import takes_pitched
 from onnx2cudnn._compile.passes.precision import tensor_core_operands
 from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.graph import Graph, Node, Value
 from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.types import FLOATS, with_axis
@@ -37,12 +38,18 @@ _ANY_STRIDES = (
 def join_in_place(graph: Graph) -> Graph:
     """Only for exact sizes, since a bucket packs each tensor at its true size."""
     concats = [n for n in graph.nodes if isinstance(n.op, ops.Concat) and n.output.dtype in FLOATS]
-    if not concats or any(node.output.is_symbolic for node in graph.nodes):
+    if not concats or _has_symbols(graph):
         return graph
     joiner = _Joiner(graph)
     for node in reversed(concats):
         joiner.join(node)
     return Graph(graph.inputs, graph.outputs)
+
+
+def _has_symbols(graph: Graph) -> bool:
+    values = (*graph.inputs, *(y for node in graph.nodes for y in node.outputs))
+    attributes = (size for node in graph.nodes for size in node.op.sizes)
+    return any(x.is_symbolic for x in values) or is_symbolic(attributes)
 
 
 def _places(node: Node, whole: Layout) -> list[Layout]:

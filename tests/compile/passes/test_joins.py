@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 
 from onnx2cudnn import Session
@@ -153,3 +154,19 @@ def test_the_report_and_the_ir_show_the_join():
     with Session(model, device="cpu") as session:
         entries = session.report().to_dict()["partitions"]
     assert any("written into a concatenation" in x["reason"] for x in entries)
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        "a = Gather(x, rows) b = Gather(x, others)",
+        "s = Shape<end=1>(x) n = Cast<to=1>(s) a = Mul(fixed, n) b = Add(fixed, n)",
+    ],
+    ids=["rows", "a size"],
+)
+def test_pieces_of_fixed_shape_may_come_from_inputs_of_any_size(device, pieces):
+    body = f"{pieces} y = Concat<axis=1>(a, b)"
+    model = parse(
+        "float[n,16] x", body, weights="float[3,16] fixed", rows=[0, -1, 1], others=[2, 2, 0]
+    )
+    check(model, device, x=np.arange(80, dtype=np.float32).reshape(5, 16))
