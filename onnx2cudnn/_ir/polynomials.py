@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
@@ -86,7 +87,18 @@ def evaluate(p: Polynomial, value_of: Callable[[int], int]) -> int:
 
 
 def interval(p: Polynomial, interval_of: Callable[[int], tuple[int, int]]) -> tuple[int, int]:
-    """Bounds on `p`, taken term by term."""
+    """Bounds on `p`. They are exact for a product of rising factors, such as `h * (w - 2)`."""
+    if not p or len(p[0][0]) < 2 or all(factor > 0 for monomial, factor in p if monomial):
+        return _term_by_term(p, interval_of)
+    # With each variable counted from its least value, such a product has no negative term.
+    shifted: Polynomial = ()
+    for monomial, factor in p:
+        sums = (add(variable(number), constant(interval_of(number)[0])) for number in monomial)
+        shifted = add(shifted, functools.reduce(multiply, sums, constant(factor)))
+    return _term_by_term(shifted, lambda n: (0, interval_of(n)[1] - interval_of(n)[0]))
+
+
+def _term_by_term(p: Polynomial, interval_of: Callable[[int], tuple[int, int]]) -> tuple[int, int]:
     lowest = highest = 0
     for monomial, factor in p:
         low = high = factor

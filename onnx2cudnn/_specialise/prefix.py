@@ -23,6 +23,8 @@ def at_capacity(partition: Partition, bucket: Box) -> Partition | None:
     """None where it has to know its true sizes."""
     if not partition.is_symbolic:
         return partition
+    # The copy with settled sizes no longer knows which of its operands are views, nor of what.
+    buffers = [x.root.shape for x in partition.values]
     partition = partition.with_sizes(bucket.settled)
     if not partition.is_symbolic:
         return partition
@@ -41,12 +43,13 @@ def at_capacity(partition: Partition, bucket: Box) -> Partition | None:
     is_shared = anchor and (partition.kind.startswith("conv") or anchor.inputs[-1].rank == 2)
     weights = anchor.inputs[1:] if anchor and is_shared else ()
     stored: dict[Value, tuple[Shape, Layout]] = {}
-    for x in (*partition.inputs, *(y for node in partition.nodes for y in node.outputs)):
+    for x, buffer in zip(partition.values, buffers, strict=True):
         if x in weights:
             found = None if x.is_symbolic else (x.shape, x.layout)
         else:
             found = _grown(x, len(full), rows, most)
-        if not found or not _stays_inside(x, *found, bucket):
+        # A view that spans more than its own elements is left to a sized kernel too.
+        if not found or not all(_stays_inside(*found, room, bucket) for room in (buffer, x.shape)):
             return None
         stored[x] = found
     return partition.stored_as(stored)
@@ -95,6 +98,6 @@ def _grown(
     return grown, x.layout._replace(strides=strides)
 
 
-def _stays_inside(x: Value, shape: Shape, layout: Layout, bucket: Box) -> bool:
+def _stays_inside(shape: Shape, layout: Layout, room: Shape, bucket: Box) -> bool:
     last = layout.offset + layout.reach(shape)[1]
-    return last < math.prod(map(bucket.most, x.root.shape))
+    return last < math.prod(map(bucket.most, room))

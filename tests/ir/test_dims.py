@@ -51,6 +51,15 @@ def test_an_answer_holds_wherever_its_guards_do(left, right, relation, hints, po
         assert answer == relation(computed(left, *point), computed(right, *point))
 
 
+@pytest.mark.parametrize(
+    "expression", ["a * (b - 1)", "(2 * a - 1) * (3 * b - 2)", "(a - 2) * (a - 2)"]
+)
+def test_a_product_of_rising_factors_has_exact_bounds(expression):
+    scope = Scope("ab", [10, 20])
+    bounds = scope.hints.bucket.interval(computed(expression, *scope.symbols))
+    assert bounds == (computed(expression, 9, 17), computed(expression, 12, 24))
+
+
 def test_equal_sizes_share_one_form():
     a, b = Scope("ab", [5, 7]).symbols
     assert a * b * 12 // b == 12 * a

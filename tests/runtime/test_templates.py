@@ -146,3 +146,19 @@ def test_answers_reach_their_own_nodes_once_a_shape_is_tuned(placement):
         for size in (2, 3, 4, *[5] * 120):
             inputs = {"x": np.ones(size, "f"), "n": np.array([3]), "flag": np.array(True)}
             assert_close(session.run(inputs)["y"], np.full(size, 3, "f"), 0)
+
+
+@pytest.mark.parametrize("sizes", [(1, 4, 4), (3, 17, 17), (2, 9, 30), (2, 3, 7)])
+@pytest.mark.parametrize("window", [2, 7])
+def test_flattened_pixels_are_read_within_their_buffer(placement, window, sizes):
+    """A bound on `h * (w - 1)` must not give a static plan more rows than the image has room for."""
+    body = "c = Conv(x, w) f = Reshape(c, flat) t = Transpose<perm=[0,2,1]>(f) y = MatMul(t, m)"
+    weights = f"float[16,8,1,{window}] w, float[16,24] m"
+    model = parse("float[n,8,h,w_] x", body, weights=weights, flat=[0, 0, -1])
+    batch, height, width = sizes
+    x = np.random.default_rng(0).standard_normal((batch, 8, height, max(width, window)), "f")
+    with Session(model, precision="fp32", tune="off", **placement) as session:
+        run_all(session, model, [{"x": x}])
+        (product,) = (s for s in inspection.steps(session) if s.partition.kind == "matmul")
+    # The bound is loose only in a bucket that also holds images narrower than the window.
+    assert product.serves == ("sized" if window == 7 and width <= 8 else "prefix")
