@@ -51,14 +51,20 @@ class NumpyDevice:
         assert isinstance(partition, Partition)
         if partition.bucket:
             return functools.partial(self._evaluate_sized, partition, launch)
-        return functools.partial(_evaluate, partition, self._views(partition, launch.addresses))
+        return functools.partial(
+            _evaluate, partition, self._views(partition, launch, launch.addresses)
+        )
 
-    def _views(self, partition: Partition, addresses: Sequence[int]) -> dict[Value, Array]:
-        views = {}
-        for x, address in zip(partition.operands, addresses, strict=True):
-            dtype = x.layout.dtype
+    def _views(
+        self, partition: Partition, launch: Launch, addresses: Sequence[int]
+    ) -> dict[Value, Array]:
+        """NumPy refuses a view that would reach outside its operand's buffer."""
+        views, spans = {}, (*launch.reads, *launch.writes)
+        for x, span, address in zip(partition.operands, spans, addresses, strict=True):
+            dtype, (content, start) = x.layout.dtype, self._memory.find(span.start)
             strides = [stride * dtype.itemsize for stride in x.layout.strides]
-            views[x] = np.ndarray(x.shape, dtype, *self._memory.find(address), strides)
+            buffer = content[start : start + span.nbytes]
+            views[x] = np.ndarray(x.shape, dtype, buffer, address - span.start, strides)
         return views
 
     def _evaluate_sized(self, partition: Partition, launch: Launch) -> None:
@@ -73,7 +79,7 @@ class NumpyDevice:
             for x, address in zip(partition.operands, launch.addresses, strict=True)
         ]
         true = partition.with_sizes(sizes.of)
-        _evaluate(true, self._views(true, addresses))
+        _evaluate(true, self._views(true, launch, addresses))
         for y, span in zip(true.outputs, launch.writes, strict=True):
             self._spoil_slack(span, y.size * y.layout.dtype.itemsize)
 
