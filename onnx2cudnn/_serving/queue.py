@@ -44,7 +44,7 @@ class BatchQueue:
         self._waiting: list[Batch] = []  # oldest first
         self._running: list[Batch] = []
         self._filling: dict[Hashable, Batch] = {}
-        self._requests = self._batches = self._bytes = 0  # waiting or running
+        self._requests = self._bytes = 0  # waiting or running
         self._is_closed = False
 
     def put(self, arrays: Arrays, future: Future[dict[str, Array]], block: bool) -> bool:
@@ -82,7 +82,7 @@ class BatchQueue:
             return batch
         if batch:
             self._seal(batch)
-        if self._bytes > _MOST_BYTES and self._batches >= _FEW_BATCHES:
+        if self._bytes > _MOST_BYTES and len(self._waiting) + len(self._running) >= _FEW_BATCHES:
             return None
         capacity = max(count, self._max_batch)
         due = time.monotonic() + self._patience
@@ -90,7 +90,6 @@ class BatchQueue:
         stored = {name: self._buffers.take(type) for name, type in types.items()}
         self._filling[form] = batch = Batch(form, stored, capacity, due)
         self._waiting.append(batch)
-        self._batches += 1
         self._bytes += _bytes_of(batch)
         self._has_work.notify_all()  # so that the workers set their timers
         return batch
@@ -129,7 +128,6 @@ class BatchQueue:
         with self._lock:
             self._requests -= len(batch.requests)
             self._running.remove(batch)
-            self._batches -= 1
             self._bytes -= _bytes_of(batch)
             for array in batch.arrays.values():
                 self._buffers.give_back(array)
