@@ -11,6 +11,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable
 
+from onnx2cudnn._compile.passes.magnitudes import is_depthwise
 from onnx2cudnn._compile.passes.rewriter import Rewriter
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import ConstantPool
@@ -41,7 +42,7 @@ class _Haloes:
         elif y.dtype not in FLOATS:
             return None
         elif isinstance(op, ops.Conv | ops.ConvTranspose):
-            large = self._convolution(op, *inputs)
+            large = self._convolution(node, *inputs)
         elif isinstance(op, ops.MatMul):
             large = self._matmul(*inputs)
         elif isinstance(op, ops.Attention) and self._on_cudnn:
@@ -57,14 +58,16 @@ class _Haloes:
             after[axis] = capacity(x.shape[axis]) - x.shape[axis]
         return self.b.pad(x, (0,) * x.rank, tuple(after), fill)
 
-    def _convolution(self, op: ops.Conv | ops.ConvTranspose, x: Value, w: Value) -> Value | None:
+    def _convolution(self, node: Node, x: Value, w: Value) -> Value | None:
+        op = node.op
+        assert isinstance(op, ops.Conv | ops.ConvTranspose)
         window = op.window
         if not is_symbolic(x.shape[2:]):
             return None
         if isinstance(op, ops.Conv):
             # The depthwise kernel reads its sizes from the table.
-            is_depthwise = 1 < op.groups == w.shape[0] == x.shape[1] and window.rank <= 2
-            if window.is_pointwise or (is_depthwise and not self._on_cudnn):
+            is_sized = is_depthwise(node) and window.rank <= 2 and not self._on_cudnn
+            if window.is_pointwise or is_sized:
                 return None
         if not is_symbolic(window.before + window.after):
             return self.b.emit(op, self._padded(x, range(2, x.rank)), w)

@@ -7,6 +7,7 @@ import math
 from onnx2cudnn._backends.candidate import Family, Offer, Request, Standing
 from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.depthwise.generator import generate, tiles
+from onnx2cudnn._compile.passes.magnitudes import is_depthwise
 from onnx2cudnn._declined import Declined
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Weight
@@ -20,7 +21,7 @@ def offer(request: Request) -> list[Offer] | Declined:
     node = request.partition.nodes[0]
     assert isinstance(node.op, ops.Conv)
     (x, w), window = node.inputs, node.op.window
-    if not 1 < node.op.groups == x.shape[1] == node.output.shape[1]:
+    if not is_depthwise(node):
         return Declined("the convolution does not have one filter for each channel")
     if compute_dtype(x.dtype) != FLOAT32:
         return Declined(f"it sums in float32, and the input is {x.dtype}")
