@@ -11,6 +11,7 @@ from onnx2cudnn._ir.types import DType, Shape
 
 # Every buffer starts on a multiple of this many bytes.
 BUFFER_ALIGNMENT = 256
+SECTOR_BYTES = 32  # the least that memory moves
 
 
 class Layout(NamedTuple):

@@ -16,10 +16,9 @@ from onnx2cudnn._compile.passes.precision import tensor_core_operands
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.graph import Graph, Node, Value
-from onnx2cudnn._ir.layout import Layout
+from onnx2cudnn._ir.layout import SECTOR_BYTES, Layout
 from onnx2cudnn._ir.types import FLOATS, with_axis
 
-_SECTOR_BYTES = 32  # the least that memory moves
 # Their kernels read and write at any strides.
 _ANY_STRIDES = (
     ops.Elementwise,
@@ -82,7 +81,7 @@ class _Joiner:
         runs = [
             x.shape[axis] * y.layout.strides[axis] * y.layout.dtype.itemsize for x in node.inputs
         ]
-        if any(nbytes < _SECTOR_BYTES or nbytes % 16 for nbytes in runs):
+        if any(nbytes < SECTOR_BYTES or nbytes % 16 for nbytes in runs):
             return
         if first.home and self._lie_in(node.inputs, first.home, _places(node, first.layout)):
             if first.layout.strides[axis] and self._can_move(y, first.layout):

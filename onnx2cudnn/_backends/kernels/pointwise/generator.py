@@ -12,9 +12,9 @@ from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._compile.passes.magnitudes import is_depthwise
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.graph import Node
+from onnx2cudnn._ir.layout import SECTOR_BYTES
 
 _THREADS = 256
-_SECTOR_BYTES = 32
 
 
 def generate(partition: Partition, specialised: bool) -> Kernel:
@@ -53,7 +53,7 @@ def _place_transposed(
         return False
     strides, (*outer, line) = max(alike, key=lambda x: x.size).layout.strides, walked
     across = next((run for run in outer if strides[run.axis] == 1 and run.size >= 8), None)
-    vectors = max(_SECTOR_BYTES // (width * y.layout.dtype.itemsize), 1)
+    vectors = max(SECTOR_BYTES // (width * y.layout.dtype.itemsize), 1)
     if not across or not strides[line.axis] or line.size % (vectors * width):
         return False
     outer.remove(across)
