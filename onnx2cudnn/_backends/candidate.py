@@ -63,8 +63,8 @@ class Family:
 
     It is asked only about partitions whose anchor, or else first op, is one of `anchors`. A family
     of generated kernels has `variants`: those worth timing, likeliest first, with distinct labels.
-    Only one that is `sized` is asked about a partition with symbolic sizes, and only that of its
-    `group` about a group.
+    Only one that is `sized` is asked about a partition with symbolic sizes. `groups` are those that
+    it runs, where None is a partition that is no group.
     """
 
     name: str
@@ -73,4 +73,4 @@ class Family:
     offer: Callable[[Request], Sequence[Offer] | Declined]
     variants: Callable[[Request], Sequence[Kernel]] | None = None
     sized: bool = False
-    group: Group | None = None
+    groups: tuple[Group | None, ...] = (None,)

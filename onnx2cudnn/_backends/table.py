@@ -17,6 +17,7 @@ FAMILIES = (cudnn.FUSED, cudnn.SPLIT, cublas.FAMILY, *KERNEL_FAMILIES)
 
 _STATIC = Declined("a library's plan cannot read true sizes from the table")
 _GROUPED = "one launch does the work of several, which counts for most in a step of one token"
+_GATED = "one kernel runs both products, so that neither is stored"
 _COMPILING = "cuDNN would take about a second to compile it, and this shape is not being tuned"
 
 
@@ -88,9 +89,9 @@ def _ask_families(request: Request) -> tuple[list[Candidate], dict[str, str]]:
     for family in FAMILIES:
         if not isinstance(leading_op, family.anchors):
             continue
-        if family.group != partition.group:
+        if partition.group not in family.groups:
             if family is cudnn.FUSED:
-                declined[family.name] = _GROUPED
+                declined[family.name] = _GATED if partition.group == "gated_matmul" else _GROUPED
             continue
         answer = _STATIC if partition.bucket and not family.sized else family.offer(request)
         if isinstance(answer, Declined):

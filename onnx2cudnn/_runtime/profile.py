@@ -38,8 +38,10 @@ _PRODUCT = 8192, 4096, 4096
 
 def count_flops(partition: Partition) -> int:
     """Two for each multiply-add of a product. All else is bound by memory, and counts as none."""
-    if not (node := partition.anchor):
-        return 0
+    return sum(map(_flops, partition.anchors))
+
+
+def _flops(node: Node) -> int:
     shapes, results = [x.shape for x in node.inputs], node.output.size
     match node.op:
         case ops.MatMul():

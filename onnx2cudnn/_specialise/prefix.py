@@ -36,20 +36,19 @@ def at_capacity(partition: Partition, bucket: Box) -> Partition | None:
         return None
     rows = {axis: full[axis] for axis in axes}
     most = {axis: bucket.most(size) for axis, size in rows.items()}
-    if partition.kind == "matmul":  # so that buckets with as many rows share their plans
+    if partition.kind.endswith("matmul"):  # so that buckets with as many rows share their plans
         most = dict.fromkeys(axes, 1) | {axes[-1]: math.prod(most.values())}
 
     anchor = partition.anchor
     is_shared = anchor and (partition.kind.startswith("conv") or anchor.inputs[-1].rank == 2)
-    weights = anchor.inputs[1:] if anchor and is_shared else ()
+    weights = [w for each in partition.anchors if is_shared for w in each.inputs[1:]]
     stored: dict[Value, tuple[Shape, Layout]] = {}
     for x, buffer in zip(partition.values, buffers, strict=True):
         if x in weights:
             found = None if x.is_symbolic else (x.shape, x.layout)
         else:
             found = _grown(x, len(full), rows, most)
-        # A view that spans more than its own elements is left to a sized kernel too.
-        if not found or not all(_stays_inside(*found, room, bucket) for room in (buffer, x.shape)):
+        if not found or not _stays_inside(*found, buffer, bucket):
             return None
         stored[x] = found
     return partition.stored_as(stored)

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from onnx2cudnn._backends.candidate import Request
 from onnx2cudnn._backends.effort import GENERIC, Effort
 from onnx2cudnn._compile.generalise import General
 from onnx2cudnn._compile.partition.partition import Partition
@@ -15,6 +16,7 @@ from onnx2cudnn._ir.dims import Box
 from onnx2cudnn._options import Options
 from onnx2cudnn._specialise.buckets import Service, services
 from onnx2cudnn._specialise.choice import Choice
+from onnx2cudnn._specialise.gates import join_gates
 from onnx2cudnn._specialise.linking import LinkedProgram, link
 from onnx2cudnn._specialise.program import Program
 from onnx2cudnn._specialise.selection import Selector, predict
@@ -40,13 +42,13 @@ class Specialiser:
         )
 
     def exact(self, template: Template, effort: Effort) -> Work[Built]:
-        return self._built(template, [Service(p, p) for p in template.partitions], effort, None)
+        return self._built(template, self._services(template, None, effort), effort, None)
 
     def bucket(self, general: General, bucket: Box, effort: Effort) -> Built:
         """One that is at hand will do, unless it is generic and `effort` is more."""
         cached, key = self._buckets.setdefault(general, OrderedDict()), general.key_of(bucket)
         if key not in cached or (effort.specialise and not cached[key].effort.specialise):
-            served = self._services(general, bucket)
+            served = self._services(general.template, bucket, effort)
             cached[key] = finish(self._built(general.template, served, effort, bucket))
             if len(cached) > MOST_BUCKETS:
                 cached.popitem(last=False)
@@ -56,11 +58,21 @@ class Specialiser:
     def choose_ahead(self, buckets: Iterable[tuple[General, Box]], effort: Effort) -> None:
         """Builds the plans of many buckets side by side, for `bucket` to find later."""
         if self._selector:
-            every = [service for each in buckets for service in self._services(*each)]
+            served = (self._services(general.template, box, effort) for general, box in buckets)
+            every = [service for each in served for service in each]
             finish(self._choices(every, effort.among_buckets()))
 
-    def _services(self, general: General, bucket: Box) -> list[Service]:
-        return services(general.template.partitions, bucket, self._target, self._options)
+    def _services(self, template: Template, bucket: Box | None, effort: Effort) -> list[Service]:
+        target, options = self._target, self._options
+        if bucket:
+            served = services(template.partitions, bucket, target, options)
+        else:
+            served = [Service(partition, partition) for partition in template.partitions]
+        if not effort.specialise or options.prefer == "cudnn":
+            return served
+        return join_gates(
+            served, template.graph.outputs, bucket, lambda p: Request(p, target, options, effort)
+        )
 
     def _built(
         self, template: Template, served: Sequence[Service], effort: Effort, bucket: Box | None

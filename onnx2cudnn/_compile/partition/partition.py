@@ -15,7 +15,7 @@ from onnx2cudnn._ir.graph import Kept, Node, Value
 from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.types import NARROW_FLOATS, Shape, TensorType
 
-Group: TypeAlias = Literal["append", "matvec"]
+Group: TypeAlias = Literal["append", "matvec", "gated_matmul"]
 
 
 @dataclass(frozen=True, eq=False)

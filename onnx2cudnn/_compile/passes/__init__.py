@@ -13,9 +13,11 @@ from onnx2cudnn._compile.passes import (
     rotary,
     row_order,
     simplify,
+    upsampling,
     views,
 )
 from onnx2cudnn._compile.passes.eight_bit import use_8_bit_products
+from onnx2cudnn._compile.passes.gates import split_gates
 from onnx2cudnn._compile.passes.halo import add_halos
 from onnx2cudnn._compile.passes.joins import join_in_place
 from onnx2cudnn._compile.passes.layout import assign_layouts
@@ -42,10 +44,10 @@ def run_passes(
     patterns += [*caches.RULES, *quantisation.RULES, *attention.rules(options, target)]
     graph = rewrite(graph, pool, patterns)
     yield "recognise", graph
-    moves = [*views.RULES, *hoisting.RULES, *row_order.rules(graph)]
+    moves = [*views.RULES, *hoisting.RULES, *row_order.rules(graph), *upsampling.RULES]
     graph = rewrite(gather_shuffles(graph, pool), pool, [*folding.rules(options), *moves])
     yield "fold", graph
-    graph = merge_projections(graph, pool, options)
+    graph = split_gates(merge_projections(graph, pool, options), pool)
     yield "merge", graph
     graph = pad_channels(graph, pool, options)
     yield "pad", graph

@@ -86,7 +86,7 @@ _FROM_OPERANDS: dict[str, Callable[..., Bounds]] = {
     "exp": _exp,
     "where": lambda _, x, y: _hull(x, y),
     "gather": lambda x, _: x,
-    "average_pool": lambda x: _hull(x, Bounds(0, 0)),
+    **dict.fromkeys(("average_pool", "unfold"), lambda x: _hull(x, Bounds(0, 0))),
     **dict.fromkeys(
         ("concat", "pad", "copy", "max_pool", "reduce_mean", "reduce_min", "reduce_max"), _hull
     ),

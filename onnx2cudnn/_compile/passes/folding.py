@@ -160,9 +160,9 @@ def gather_patches(b: Rewriter, node: Node) -> Value | None:
         return None
     cut = b.reshape(x, (batch, channels, *itertools.chain(*zip(counts, window.size, strict=True))))
     patches = b.transpose(cut, (0, 1, *range(3, cut.rank, 2), *range(2, cut.rank, 2)))
-    ones, zeros = (1,) * rank, (0,) * rank
+    ones = (1,) * rank
     return b.emit(
-        ops.Conv(ops.Window(ones, ones, ones, zeros, zeros), 1),
+        ops.Conv(ops.Window.dense(ones), 1),
         b.reshape(b.emit(ops.Copy(), patches), (batch, depth, *counts)),
         b.reshape(w, (w.shape[0], depth, *ones)),
     )

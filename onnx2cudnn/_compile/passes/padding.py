@@ -7,6 +7,8 @@ extra channels repeat the last real one, and so are finite wherever it is.
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from onnx2cudnn._compile.passes.precision import narrow_dtype
@@ -28,6 +30,7 @@ from onnx2cudnn._options import Options
 _NARROW_PRODUCT = 64  # columns or terms, up to which a matrix product is left as it is
 # With fewer columns, a pass that pads the input would cost more than aligned loads save.
 _COLUMNS_TO_PAY_FOR_A_PASS = 256
+_MOST_UNFOLDED = 2  # times the size of a convolution's result
 
 
 def pad_channels(graph: Graph, pool: ConstantPool, options: Options) -> Graph:
@@ -105,11 +108,31 @@ class _Padder:
                 w = self._zero_pad(w, 0, x.shape[last])
             return self.b.emit(node.op, x, w), y.rank - 1
         outputs, inputs = (0, 1) if isinstance(node.op, ops.Conv) else (1, 0)
+        w = self._repeat_last(w, outputs, self._padded(y.shape[1], y.dtype))
+        if self._unfolds(node):
+            assert isinstance(node.op, ops.Conv)
+            depth, ones = self._padded(math.prod(w.shape[1:]), x.dtype), (1,) * node.op.window.rank
+            x = self.b.emit(ops.Unfold(node.op.window, depth), x)
+            w = self._zero_pad(
+                self.b.reshape(w, (w.shape[0], w.size // w.shape[0], *ones)), 1, depth
+            )
+            return self.b.emit(ops.Conv(ops.Window.dense(ones), 1), x, w), 1
         # cuDNN has kernels of its own for four input channels, which suits images.
         wanted = 4 if x.shape[1] <= 4 and inputs == 1 else self._padded(x.shape[1], x.dtype)
         x = self._twin_along(old, 1) or self._zero_pad(x, 1, wanted)
-        w = self._repeat_last(w, outputs, self._padded(y.shape[1], y.dtype))
         return self.b.emit(node.op, x, self._zero_pad(w, inputs, x.shape[1])), 1
+
+    def _unfolds(self, node: Node) -> bool:
+        """Whether the pass that would pad a few channels had better write out whole windows.
+
+        Only an image's windows have quick kernels for four channels, here and in cuDNN.
+        """
+        op, (x, w) = node.op, node.inputs
+        if not isinstance(op, ops.Conv) or x.shape[1] >= 4 or x in self._twins:
+            return False
+        is_image = sum(size > 1 for size in op.window.size) == 2
+        is_small = x.shape[1] < math.prod(w.shape[1:]) <= _MOST_UNFOLDED * w.shape[0]
+        return is_small and not is_image and not isinstance(x.root.op, ops.Dequantize)
 
     def _follow_twins(self, node: Node) -> tuple[Value, int] | None:
         y, op = node.output, node.op

@@ -20,7 +20,7 @@ from onnx2cudnn._ir.ops.quantised import Dequantize, DynamicQuantize, Quantize, 
 from onnx2cudnn._ir.ops.recurrent import Recurrent
 from onnx2cudnn._ir.ops.rows import Norm, NormWithStatistics, Reduce, RowOp, Softmax
 from onnx2cudnn._ir.ops.views import Expand, Reshape, Slice, Transpose, View
-from onnx2cudnn._ir.ops.windows import Conv, ConvTranspose, Pool, Window
+from onnx2cudnn._ir.ops.windows import Conv, ConvTranspose, Pool, Unfold, Window
 
 __all__ = [
     "Append",
@@ -63,6 +63,7 @@ __all__ = [
     "Suppress",
     "Top",
     "Transpose",
+    "Unfold",
     "Unpack",
     "View",
     "Window",

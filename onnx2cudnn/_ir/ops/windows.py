@@ -31,6 +31,12 @@ class Window:
         positive = min(self.size + self.strides + self.dilations, default=0) > 0
         require(positive, "kernel sizes, strides and dilations must be positive")
 
+    @staticmethod
+    def dense(size: Shape) -> Window:
+        """With no stride, dilation or padding."""
+        ones, zeros = (1,) * len(size), (0,) * len(size)
+        return Window(size, ones, ones, zeros, zeros)
+
     @property
     def rank(self) -> int:
         return len(self.size)
@@ -146,6 +152,27 @@ class ConvTranspose(_Windowed):
     def _uncut(self, shape: Shape) -> Shape:
         axes = zip(shape[2:], self.window.strides, self.window.extent, strict=True)
         return tuple((n - 1) * stride + extent for n, stride, extent in axes)
+
+
+@dataclass(frozen=True)
+class Unfold(_Windowed):
+    """Each window's elements as channels, in the order of a filter's. Zeros fill up `channels`."""
+
+    kind = "unfold"
+    channels: int
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(x.dtype, (x.shape[0], self.channels, *self.window.positions(x.shape[2:])))
+
+    def evaluate(self, x: Array) -> Array:
+        positions, padded = self.window.positions(x.shape[2:]), self.window.padded(x, 0)
+        y, taps = (
+            np.zeros((len(x), *positions, self.channels), x.dtype),
+            math.prod(self.window.size),
+        )
+        for number, (_, met) in enumerate(self.window.taps(positions)):
+            y[..., number : x.shape[1] * taps : taps] = padded[met]
+        return np.moveaxis(y, -1, 1)
 
 
 def _tap(w: Any, tap: Shape) -> Any:

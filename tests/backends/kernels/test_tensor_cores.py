@@ -21,13 +21,19 @@ from onnx2cudnn._target import H100
 from tests import inspection, offline
 from tests.support import TOLERANCES, assert_close, dims, onnxruntime_session, parse, random_inputs
 
-TUNED_KINDS = "conv", "matmul", "rnn", "attention"
+TUNED_KINDS = "conv", "conv_transpose", "matmul", "gated_matmul", "rnn", "attention"
 
 
 def conv(x, w, attributes="", epilogue="y = Relu(c)", more=""):
     """The result stays narrow, as the kernels need, since two ops read it."""
     body = f"c = Conv{attributes and f'<{attributes}>'}(x, w, b) {epilogue} z = GlobalMaxPool(y) t = Tanh(y)"
     weights = f"float[{w}] w, float[{w.split(',')[0]}] b"
+    return parse(f"float[{x}] x{more}", body, "z t", weights=weights)
+
+
+def transposed(x, w, attributes, epilogue="y = Relu(c)", more="", weights=""):
+    body = f"c = ConvTranspose<{attributes}>(x, w, b) {epilogue} z = GlobalMaxPool(y) t = Tanh(y)"
+    weights = f"float[{w}] w, float[{w.split(',')[1]}] b{weights}"
     return parse(f"float[{x}] x{more}", body, "z t", weights=weights)
 
 
@@ -45,6 +51,19 @@ def attention(q, k, attributes=""):
 PIPELINED = {
     "gelu": matmul("3,333", 384, 576, "s = Add(m, b) y = Gelu(s)"),
     "ragged": matmul("2,499", 200, 264, "y = Mul(m, r)", ", float[2,499,1] r"),
+    "gated": parse(
+        "float[3,333,200] x, float[3,333,1] r",
+        "g = MatMul(x, v) u = MatMul(x, w) s = Add(u, b) t = Tanh(g) p = Mul(s, t) y = Mul(p, r) z = ReduceMax(y) e = Tanh(y)",
+        "z e",
+        weights="float[200,328] v, float[200,328] w, float[328] b",
+    ),
+    "gated, with a residual": parse(
+        "float[40,1024] x",
+        "r = MatMul(x, v) m = MatMul(x, w) s = Add(m, b) u, g = Split<axis=1, num_outputs=2>(s) a = Gelu(g) "
+        "p = Mul(u, a) y = Add(p, r) z = ReduceMax(y) e = Tanh(y) f = Tanh(r)",
+        "z e f",
+        weights="float[1024,128] v, float[1024,256] w, float[256] b",
+    ),
     "few rows": matmul("1,5", 1536, 200),
     "residual": conv("3,96,20,19", "96,96,1,1", "", "d = Conv(x, w) y = Add(d, c)"),
     "thin": conv("4,16,31,30", "24,16,1,1"),
@@ -71,6 +90,34 @@ PIPELINED = {
     "strided volume": conv("2,72,7,9,11", "40,72,2,3,3", "pads=[1,0,1,0,1,1], strides=[2,1,3]"),
     "groups": conv("3,144,13,10", "120,48,3,3", "group=3, pads=[1,1,1,0], strides=[1,2]"),
     "grouped line": conv("2,96,150", "320,48,128", "group=2, pads=[64,64]"),
+    "transposed": transposed("3,96,19,21", "96,136,4,4", "strides=[2,2], pads=[1,1,1,1]"),
+    "transposed, with missing taps": transposed(
+        "2,40,13,10",
+        "40,24,3,5",
+        "strides=[2,3], pads=[1,4,1,2], output_padding=[1,1]",
+        "r = Conv(s, v) g = Mul(c, gate) y = Add(g, r)",
+        ", float[2,8,26,27] s, float[2,1,26,27] gate",
+        ", float[24,8,1,1] v",
+    ),
+    "transposed volume": transposed("2,64,5,9,11", "64,32,2,2,2", "strides=[2,2,2]"),
+    "transposed, overlapping volume": transposed(
+        "2,32,4,9,7", "32,16,3,3,4", "strides=[2,1,2], pads=[1,1,1,0,1,1]"
+    ),
+    "transposed line": transposed(
+        "3,72,150",
+        "72,40,16",
+        "strides=[8], pads=[4,4]",
+        "y = Mul(c, gate)",
+        ", float[3,1,1200] gate",
+    ),
+    "transposed, into a concatenation": transposed(
+        "2,64,9,12",
+        "64,24,2,2",
+        "strides=[2,2]",
+        "r = Conv(s, v) y = Concat<axis=1>(c, r)",
+        ", float[2,8,18,24] s",
+        ", float[40,8,1,1] v",
+    ),
 }
 OTHERS = {
     "attention": attention("2,3,197,64", "2,3,197,64"),
@@ -129,6 +176,10 @@ def every_form(tuned):
     return chosen
 
 
+def is_transposed(tuned):
+    return tuned.kind == "conv_transpose"
+
+
 def check_each(model, device, kernels_of, precision="fp16", kinds=TUNED_KINDS, answer=None):
     """`answer` gives the inputs, the outputs and a tolerance, in place of ONNX Runtime's."""
     if not answer:
@@ -141,7 +192,8 @@ def check_each(model, device, kernels_of, precision="fp16", kinds=TUNED_KINDS, a
         if not inspection.engine_of(session).device.target.has_wgmma:
             pytest.skip("needs Hopper")
         whole = partition(Graph(program.inputs, program.outputs))
-        *_, tuned = (p for p in whole if p.kind in kinds)
+        whole += [step.partition for step in program.steps if step.partition.group]
+        tuned = max((p for p in whole[::-1] if p.kind in kinds), key=is_transposed)
         kernels = kernels_of(tuned)
         if device == "cpu":
             assert compile_cubin(kernels[0].code, H100.architecture)
@@ -159,7 +211,9 @@ def test_every_wgmma_tiling_is_right(device, name):
     check_each(PIPELINED[name], device, every_form, "bf16" if name == "shortcut" else "fp16")
 
 
-@pytest.mark.parametrize("name", ["ragged", "strided", "patches", "volume", "groups"])
+@pytest.mark.parametrize(
+    "name", ["ragged", "strided", "patches", "volume", "groups", "transposed", "transposed line"]
+)
 def test_wgmma_in_tf32(device, name):
     check_each(PIPELINED[name], device, lambda tuned: every_form(tuned)[::2], "tf32")
 

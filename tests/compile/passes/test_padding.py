@@ -1,9 +1,11 @@
 import re
 
+import numpy as np
 import pytest
 
+from onnx2cudnn import Session
 from tests import inspection
-from tests.support import check, parse
+from tests.support import TOLERANCES, assert_close, check, onnxruntime_session, parse
 
 
 def padded_weights(model):
@@ -34,3 +36,34 @@ def test_only_a_wide_product_pays_for_a_pass_that_pads_its_input(device, columns
     model = parse("float[18,100] x", "y = MatMul(x, w)", weights=f"float[100,{columns}] w")
     assert padded_weights(model) == [weights]
     check(model, device, "fp16")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize(
+    ("x", "w", "attributes", "unfolds"),
+    [
+        ("2,1,400", "30,1,10", "strides=[5]", True),
+        ("2,2,90", "16,2,5", "pads=[3,1], dilations=[2]", True),
+        ("2,1,5,9,7", "16,1,3,3,3", "pads=[1,0,2,1,1,0], strides=[1,2,1]", True),
+        ("2,1,1,300", "40,1,1,64", "strides=[1,16]", True),
+        ("2,1,400", "8,1,64", "strides=[5]", False),
+        ("2,3,20,20", "32,3,3,3", "strides=[2,2]", False),
+    ],
+)
+def test_windows_of_few_channels_are_written_out(device, precision, x, w, attributes, unfolds):
+    body = f"c = Conv<{attributes}>(x, w) y = Relu(c)"
+    model = parse(f"float[{x}] x", body, weights=f"float[{w}] w")
+    assert ("unfold" in check(model, device, precision)) == unfolds
+
+
+def test_unfolding_serves_every_length(placement):
+    model = parse(
+        "float[batch,1,length] x",
+        'c = Conv<strides=[3], auto_pad="SAME_UPPER">(x, w) y = Relu(c)',
+        weights="float[16,1,7] w",
+    )
+    peer, random = onnxruntime_session(model), np.random.default_rng(0)
+    with Session(model, precision="fp16", **placement) as session:
+        for batch, length in ((1, 50), (2, 61), (2, 62), (3, 63), (1, 200), (2, 57)):
+            inputs = {"x": random.standard_normal((batch, 1, length), np.float32)}
+            assert_close(session.run(inputs)["y"], peer.run(None, inputs)[0], TOLERANCES["fp16"])

@@ -16,4 +16,4 @@ def variants(request: Request) -> list[Kernel]:
     return [generate(request.partition, request.effort.specialise)]
 
 
-FAMILY = Family("append", "kernel", (ops.Append,), offer, variants, sized=True, group="append")
+FAMILY = Family("append", "kernel", (ops.Append,), offer, variants, sized=True, groups=("append",))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -26,7 +28,8 @@ _MODEST_SHARED_BYTES = 99 << 10
 class Problem(NamedTuple):
     """The constants of `Problem` in the CUDA files, where an M x K matrix meets N x K weights.
 
-    Each of a convolution's `groups` is such a product, and has the batch as a spatial axis.
+    Each of a convolution's `groups` is such a product, and has the batch as a spatial axis. If it
+    `is_transposed`, they are its phases instead, which all read the same images.
     """
 
     m: int
@@ -55,6 +58,7 @@ class Problem(NamedTuple):
     stride_deep: int = 1
     dilation_deep: int = 1
     pad_front: int = 0
+    is_transposed: bool = False
 
     @property
     def is_matrix(self) -> bool:
@@ -79,7 +83,7 @@ def flat_problem(problem: Problem | Declined) -> Problem | Declined:
 def problem_of(request: Request, takes_tf32: bool = False) -> Problem | Declined:
     """The GEMM that a tensor core kernel would run for the partition's anchor."""
     node = request.partition.nodes[0]
-    (x, w), y = node.inputs, node.output
+    w, y = node.inputs[1], node.output
     if not request.target.has_async_mma:
         return Declined(f"needs Ampere or newer, and this is {request.target}")
     if not request.effort.specialise:
@@ -91,16 +95,22 @@ def problem_of(request: Request, takes_tf32: bool = False) -> Problem | Declined
         return Declined("the result is not a 16-bit float")
     if not isinstance(w, Weight):
         return Declined("the second operand is not a constant")
+    return problem_of_node(node)
+
+
+def problem_of_node(node: Node) -> Problem | Declined:
+    """From its shapes alone, whatever its types."""
+    op, (x, w), y = node.op, node.inputs, node.output
     if max(x.layout.reach(x.shape)[1], y.size, w.size) >= 1 << 30:
         return Declined("an operand is too large for 32-bit offsets")
-    return _convolution(node.op, x, w, y) if isinstance(node.op, ops.Conv) else _matmul(x, w, y)
-
-
-def eight_bit_problem(node: Node) -> Problem | Declined:
-    (x, w), y = node.inputs, node.output
-    if max(x.size, y.size, w.size) >= 1 << 30:
-        return Declined("an operand is too large for 32-bit offsets")
-    return _convolution(node.op, x, w, y) if isinstance(node.op, ops.Conv) else _matmul(x, w, y)
+    if isinstance(op, ops.ConvTranspose):
+        return _transposed_convolution(node)
+    if not isinstance(op, ops.Conv):
+        return _matmul(x, w, y)
+    p = _convolution(op, x, w.shape[0])
+    if isinstance(p, Problem) and op.window.is_pointwise and op.groups == 1:
+        return Problem(p.m, p.n, p.k, p.k, p.pixel_stride, p.m, p.m)
+    return p
 
 
 def _matmul(x: Value, w: Value, y: Value) -> Problem | Declined:
@@ -119,21 +129,51 @@ def window_of(op: ops.Conv) -> ops.Window:
     return op.window.with_rank(max(op.window.rank + (op.groups > 1), 2))
 
 
-def _convolution(op: ops.Conv, x: Value, w: Value, y: Value) -> Problem | Declined:
-    n, channels, rank = w.shape[0] // op.groups, w.shape[1], window_of(op).rank
+def convolution_of(node: Node) -> ops.Conv:
+    """A transposed convolution's is that of its first phase, as `gemm_wgmma/phases.cuh` says."""
+    if isinstance(node.op, ops.Conv):
+        return node.op
+    assert isinstance(node.op, ops.ConvTranspose)
+    window, taps, before, after = node.op.window, [], [], []
+    sizes = node.inputs[0].shape[2:], node.output.shape[2:]
+    for old, new, size, stride, cut in zip(
+        *sizes, window.size, window.strides, window.before, strict=True
+    ):
+        taps.append(-(-size // stride))
+        before.append(taps[-1] - 1 - cut // stride)
+        after.append(new // stride - old + cut // stride)
+    ones = (1,) * window.rank
+    return ops.Conv(ops.Window(tuple(taps), ones, ones, tuple(before), tuple(after)), 1)
+
+
+def _transposed_convolution(node: Node) -> Problem | Declined:
+    assert isinstance(node.op, ops.ConvTranspose)
+    window, y = node.op.window, node.output
+    if node.op.groups > 1 or window.extent != window.size or min(window.before) < 0:
+        return Declined("the transposed convolution has groups, dilation or negative padding")
+    if max(window.strides) == 1 or any(map(operator.mod, y.shape[2:], window.strides)):
+        return Declined("the result's sizes are not multiples of a stride above 1")
+    problem = _convolution(convolution_of(node), node.inputs[0], y.shape[1])
+    if isinstance(problem, Declined):
+        return problem
+    return problem._replace(groups=math.prod(window.strides), is_transposed=True)
+
+
+def _convolution(op: ops.Conv, x: Value, outputs: int) -> Problem | Declined:
+    n, channels, rank = outputs // op.groups, x.shape[1] // op.groups, window_of(op).rank
     if n % 8 or channels % 4:
         each = f", in each of {op.groups} groups," if op.groups > 1 else ""
         return Declined(f"{channels} channels in and {n} out{each} are not multiples of 4 and 8")
     if rank > 3:
         groups = " and groups" if op.groups > 1 else ""
         return Declined(f"the convolution has {op.window.rank} spatial axes{groups}")
-    m, k, pitch = y.size // y.shape[1], w.size // w.shape[0], x.layout.pitch(x.shape, 1)
+    batch, positions = x.shape[0], op.window.positions(x.shape[2:])
+    m, k = batch * math.prod(positions), channels * math.prod(op.window.size)
+    pitch, window = x.layout.pitch(x.shape, 1), op.window.with_rank(3)
     assert pitch
-    if op.window.is_pointwise and op.groups == 1:
-        return Problem(m, n, k, k, pitch, m, m)
-    window = op.window.with_rank(3)
     (depth, height, width), (out_depth, out_height, out_width) = (
-        with_rank(v.shape[2:] if op.groups == 1 else (v.shape[0], *v.shape[2:]), 3) for v in (x, y)
+        with_rank(sizes if op.groups == 1 else (batch, *sizes), 3)
+        for sizes in (x.shape[2:], positions)
     )
     return Problem(
         *(m, n, k, channels, pitch, width, out_width, height, out_height),

@@ -109,6 +109,11 @@ inline void tma_store(u32 from, const TensorMap& map, int x, int y, int z, int w
       ::"l"(&map), "r"(from), "r"(x), "r"(y), "r"(z), "r"(w));
 }
 
+inline void tma_store(u32 from, const TensorMap& map, int x, int y, int z, int w, int v) {
+  ASM("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5, %6}], [%1]; cp.async.bulk.commit_group;"
+      ::"l"(&map), "r"(from), "r"(x), "r"(y), "r"(z), "r"(w), "r"(v));
+}
+
 // Waits until all but the last PENDING of this thread's stores have left shared memory.
 template <int PENDING>
 void tma_store_wait() { ASM("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING)); }

@@ -8,9 +8,8 @@ from onnx2cudnn._backends.kernels.codegen import reasons
 from onnx2cudnn._backends.kernels.codegen.gemm import Problem
 from onnx2cudnn._backends.kernels.gemm_wgmma.generator import generate, is_tf32, work_of
 from onnx2cudnn._backends.kernels.gemm_wgmma.tiling import Tiling, Work, estimate, tilings
-from onnx2cudnn._compile.passes.magnitudes import is_8_bit
+from onnx2cudnn._compile.passes.magnitudes import PRODUCTS, is_8_bit
 from onnx2cudnn._declined import Declined
-from onnx2cudnn._ir import ops
 
 _TOO_SMALL = 1 << 25  # multiply-adds, below which setting up the pipeline may not pay
 _DOUBT = 1.25  # how far the estimate may be off between the two ways to load inputs
@@ -20,6 +19,8 @@ def offer(request: Request) -> list[Offer] | Declined:
     if isinstance(work := work_of(request), Declined):
         return work
     node, problem = request.partition.nodes[0], work.problem
+    if not tilings(work):
+        return Declined("no tile both suits its sizes and fits in shared memory")
     if is_8_bit(node):
         return [Offer(Standing.UNRIVALLED, reasons.EIGHT_BITS)]
     # A narrow group fills little of each step.
@@ -54,4 +55,4 @@ def _worth_timing(work: Work, count: int) -> list[Tiling]:
     return [tiling for tiling in ranked if tiling in chosen]
 
 
-FAMILY = Family("gemm_wgmma", "kernel", (ops.Conv, ops.MatMul), offer, variants)
+FAMILY = Family("gemm_wgmma", "kernel", PRODUCTS, offer, variants, groups=(None, "gated_matmul"))

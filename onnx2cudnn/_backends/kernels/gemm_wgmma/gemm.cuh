@@ -1,6 +1,6 @@
 // A persistent, warp-specialised GEMM on wgmma and TMA. A convolution is an implicit GEMM, whose
 // windows TMA gathers as rows.cuh says. `Problem` is that of gemm_mma/gemm.cuh, for each of its
-// GROUPS. It counts terms in 16-bit words: a pair of 8 bits is one, and a float is two.
+// GROUPS or phases. It counts terms in 16-bit words: a pair of 8 bits is one, and a float is two.
 //
 //                                COLUMNS
 //                              +---------+
@@ -21,6 +21,9 @@
 //   CONSUMERS   Each has WARPGROUPS. They take turns at the tiles, so that one runs its epilogue
 //               while the next multiplies.
 //   cluster     Its blocks either MULTICAST weights to each other, or SPLIT the K of one tile.
+//
+// Two PRODUCTS of one input, of which one gates the other, each take half of a tile's COLUMNS. A
+// thread then holds both sums of each of its results, and neither product is ever stored.
 
 // T is the type that results are stored in.
 template <class Problem, class Tiling, class T>
@@ -29,15 +32,16 @@ struct Gemm : Tiling {
   using R = Rows<Problem, Tiling>;
   using Tiling::COLUMNS, Tiling::DEPTH, Tiling::WARPGROUPS, Tiling::SLABS, Tiling::CONSUMERS;
   using Tiling::STAGES, Tiling::RESIDENT, Tiling::MULTICAST, Tiling::SPLIT, Tiling::CLUSTERS;
-  using Tiling::BOX, Tiling::BUFFERS, Tiling::RESIDUAL, Tiling::RESULT_BYTES, Tiling::BAND;
+  using Tiling::BOX, Tiling::BUFFERS, Tiling::RESIDUAL, Tiling::RESULT_BYTES, Tiling::BAND, Tiling::PRODUCTS;
   using Sum = typename Tiling::Sum;
 
   static constexpr int ROWS = R::PER_TILE, TAPS = R::TAPS;
+  static constexpr int N = P::N / PRODUCTS, WIDTH = COLUMNS / PRODUCTS;  // of all results, and a tile's
   static constexpr int WARPS_PER_CONSUMER = WARPGROUPS * 4, WARPS = CONSUMERS * WARPS_PER_CONSUMER;
   static constexpr int STEPS_PER_TAP = ceil_div(P::CHANNELS, DEPTH);
   static constexpr int STEPS = P::K / P::CHANNELS / TAPS * STEPS_PER_TAP / SPLIT;
   static constexpr int TILES_DOWN = ceil_div(R::COUNT, ROWS * MULTICAST);
-  static constexpr int TILES_IN_A_GROUP = ceil_div(P::N, COLUMNS);
+  static constexpr int TILES_IN_A_GROUP = ceil_div(N, WIDTH);
   static constexpr int TILES_ACROSS = P::GROUPS * TILES_IN_A_GROUP, TILES = TILES_DOWN * TILES_ACROSS;
 
   // Of each slab, a thread holds rows `lane / 4` and 8 below it, and two columns of every eight.
@@ -45,7 +49,7 @@ struct Gemm : Tiling {
   using Sums = Sum[SLABS][SUMS];
 
   // A warp's results leave through its own BUFFERS, each a box of 16 rows by BOX columns.
-  static constexpr int BOXES = ceil_div(COLUMNS, BOX), OWNERS = ceil_div(WARPS, SPLIT);
+  static constexpr int BOXES = ceil_div(WIDTH, BOX), OWNERS = ceil_div(WARPS, SPLIT);
   // Codes are small enough for two SETS, so that a residual can arrive a whole tile early.
   static constexpr int SETS = RESIDUAL && RESULT_BYTES == 1 ? 2 : 1;
   static constexpr int INPUT_BYTES = ceil_div(R::LOADED_BYTES, 1024) * 1024;
@@ -75,10 +79,10 @@ struct Gemm : Tiling {
   const int first_step = SPLIT > 1 ? rank * STEPS : 0;
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
 
-  // `bias(n)` gives the first sums of channels n and n + 1. `epilogue(m, n, sums, residual)` makes
-  // two such sums into results.
+  // `bias(product, n)` gives the first sums of channels n and n + 1. `epilogue(m, n, sums, residual)`
+  // makes two such sums of each product into results.
   template <class Bias, class Epilogue>
-  void run(const TensorMap& inputs, const TensorMap& weights, const TensorMap& results,
+  void run(const TensorMap& inputs, const TensorMap* const (&weights)[PRODUCTS], const TensorMap& results,
            const TensorMap& residual, Bias bias, Epilogue epilogue) const {
     start_barriers();
     if (warp >= WARPS) {
@@ -122,12 +126,13 @@ struct Gemm : Tiling {
   }
 
   int group_of(u32 tile) const { return P::GROUPS > 1 ? across(tile) / TILES_IN_A_GROUP : 0; }
-  int column_of(u32 tile) const { return (across(tile) - group_of(tile) * TILES_IN_A_GROUP) * COLUMNS; }
+  static int first_channel(int group) { return P::IS_TRANSPOSED ? 0 : group * N; }
+  int column_of(u32 tile) const { return (across(tile) - group_of(tile) * TILES_IN_A_GROUP) * WIDTH; }
 
   // ---- Producers ----
 
   // Weights do not depend on the kernel before this one, so they load while it still runs.
-  void produce_weights(const TensorMap& weights) const {
+  void produce_weights(const TensorMap* const (&weights)[PRODUCTS]) const {
     if (RESIDENT) weights_loaded.arrive_expecting(STEPS * WEIGHT_BYTES);
     Ring<STAGES> ring;
     for (int tile = first_tile; tile < (RESIDENT ? first_tile + 1 : TILES); tile += CLUSTERS) {
@@ -136,13 +141,14 @@ struct Gemm : Tiling {
           empty[ring.slot].wait(ring.parity ^ 1);
           full[ring.slot].arrive_expecting(WEIGHT_BYTES);
         }
-        const int own_column = rank % MULTICAST * (COLUMNS / MULTICAST);
+        const int own_column = rank % MULTICAST * (WIDTH / MULTICAST);
         const u32 stage = base + WEIGHTS + (RESIDENT ? i : ring.slot) * WEIGHT_BYTES;
-        EACH(tap, TAPS)
-          tma_load<MULTICAST>(stage + tap * TAP_BYTES + own_column * DEPTH * 2, weights,
-                              RESIDENT ? weights_loaded : full[ring.slot],
-                              R::channel_of(step % STEPS_PER_TAP), step / STEPS_PER_TAP * TAPS + tap,
-                              group_of(tile) * P::N + column_of(tile) + own_column);
+        EACH(tap, TAPS) EACH(product, PRODUCTS)
+          tma_load<MULTICAST>(stage + tap * TAP_BYTES + (product * WIDTH + own_column) * DEPTH * 2,
+                              *weights[product], RESIDENT ? weights_loaded : full[ring.slot],
+                              R::channel_of(step % STEPS_PER_TAP),
+                              Phase<P>(group_of(tile)).in_filter(step / STEPS_PER_TAP * TAPS + tap),
+                              first_channel(group_of(tile)) + column_of(tile) + own_column);
       }
     }
   }
@@ -182,8 +188,9 @@ struct Gemm : Tiling {
       // The first of this thread's two channels among the eight from `column` on, kept in bounds.
       auto channel = [&](int column) {
         const int n = left + column + lane % 4 * 2;
-        return group * P::N + (P::N % COLUMNS ? min(n, P::N - 2) : n);
+        return first_channel(group) + (N % WIDTH ? min(n, N - 2) : n);
       };
+      auto at_row = [&](int row, auto&&... others) { return epilogue(R::result_of(row, group), others...); };
 
       Sums sums;
       start_from_bias(sums, channel, bias);
@@ -209,9 +216,9 @@ struct Gemm : Tiling {
           store_results(sums[slab], box, top + slab * 64, left, epilogue);
           continue;
         } else if constexpr (RESULT_BYTES != 2) {
-          stage_pairs(staged, sums[slab], box, top + slab * 64, channel, epilogue);
+          stage_pairs(staged, sums[slab], box, top + slab * 64, channel, at_row);
         } else {
-          stage_results(staged, sums[slab], box, slab, top, channel, epilogue);
+          stage_results(staged, sums[slab], box, slab, top, channel, at_row);
         }
         if (elected())
           R::at_box(top + slab * 64, group, left + box * BOX, [&](auto... at) { tma_store(staged, results, at...); });
@@ -224,7 +231,7 @@ struct Gemm : Tiling {
   template <class Channel, class Bias>
   void start_from_bias(Sums& sums, Channel& channel, Bias& bias) const {
     EACH(octet, COLUMNS / 8) {
-      const float2 first = first_step == 0 ? bias(channel(octet * 8)) : float2{};
+      const float2 first = first_step == 0 ? bias(octet * 8 / WIDTH, channel(octet * 8 % WIDTH)) : float2{};
       EACH(slab, SLABS) EACH(i, 4) sums[slab][octet * 4 + i] = i % 2 ? first.y : first.x;
     }
   }
@@ -304,12 +311,19 @@ struct Gemm : Tiling {
     }
   }
 
+  // This thread's two sums of each product, among the eight from `column` on, in one of its two rows.
+  static Vector<Sum[2], PRODUCTS> pairs_at(const Sum (&sums)[SUMS], int column, int half) {
+    Vector<Sum[2], PRODUCTS> pairs;
+    EACH(product, PRODUCTS) EACH(i, 2) pairs.lane[product][i] = sums[(product * WIDTH + column) / 2 + half * 2 + i];
+    return pairs;
+  }
+
   // Runs the epilogue on one box, in pieces of 16 columns, and leaves it at `staged` for TMA.
   template <class Channel, class Epilogue>
   void stage_results(u32 staged, const Sum (&sums)[SUMS], int box, int slab, int top,
                      Channel& channel, Epilogue& epilogue) const {
     auto address = [&](int piece) { return staged + fragment_row<BOX * 2>(piece); };
-    auto exists = [&](int piece) { return box * BOX + piece * 16 < COLUMNS; };
+    auto exists = [&](int piece) { return box * BOX + piece * 16 < WIDTH; };
 
     u32 pairs[BOX / 16][4] = {};
     EACH(piece, BOX / 16)
@@ -318,9 +332,8 @@ struct Gemm : Tiling {
     EACH(piece, BOX / 16) if (exists(piece)) EACH(i, 4) {
       const int column = box * BOX + piece * 16 + i / 2 * 8;
       const int m = top + slab * 64 + i % 2 * 8 + lane / 4;
-      const Sum both[2] = {sums[column / 2 + i % 2 * 2], sums[column / 2 + i % 2 * 2 + 1]};
       const float added[2] = {T::from_bits(pairs[piece][i]), T::from_bits(pairs[piece][i] >> 16)};
-      const float2 result = epilogue(R::result_of(m), channel(column), both, added);
+      const float2 result = epilogue(m, channel(column), pairs_at(sums, column, i % 2).lane, added);
       pairs[piece][i] = pack(T(), result.x, result.y);
     }
 
@@ -341,7 +354,7 @@ struct Gemm : Tiling {
       __syncwarp();
     }
     constexpr int PITCH = BOX * RESULT_BYTES;
-    EACH(piece, BOX / 16) if (box * BOX + piece * 16 < COLUMNS) {
+    EACH(piece, BOX / 16) if (box * BOX + piece * 16 < WIDTH) {
       Vector<T, 2>* places[4];
       Vector<T, 2> pairs[4] = {};
       EACH(i, 4) {
@@ -352,8 +365,7 @@ struct Gemm : Tiling {
       }
       EACH(i, 4) {
         const int column = box * BOX + piece * 16 + i / 2 * 8;
-        const Sum both[2] = {sums[column / 2 + i % 2 * 2], sums[column / 2 + i % 2 * 2 + 1]};
-        pairs[i] = epilogue(R::result_of(top + i % 2 * 8 + lane / 4), channel(column), both, pairs[i]);
+        pairs[i] = epilogue(top + i % 2 * 8 + lane / 4, channel(column), pairs_at(sums, column, i % 2).lane, pairs[i]);
       }
       EACH(i, 4) *places[i] = pairs[i];
     }
@@ -363,10 +375,9 @@ struct Gemm : Tiling {
   // Where TMA cannot store the results, the epilogue does.
   template <class Epilogue>
   void store_results(const Sum (&sums)[SUMS], int box, int top, int left, Epilogue& epilogue) const {
-    EACH(octet, BOX / 8) if (const int column = box * BOX + octet * 8; column < COLUMNS) EACH(half, 2) {
+    EACH(octet, BOX / 8) if (const int column = box * BOX + octet * 8; column < WIDTH) EACH(half, 2) {
       const int m = top + half * 8 + lane / 4, n = left + column + lane % 4 * 2;
-      const Sum both[2] = {sums[column / 2 + half * 2], sums[column / 2 + half * 2 + 1]};
-      if (m < P::M && n < P::N) epilogue(m, n, both, 0);
+      if (m < P::M && n < N) epilogue(m, n, pairs_at(sums, column, half).lane, 0);
     }
   }
 };

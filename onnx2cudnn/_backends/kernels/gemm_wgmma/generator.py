@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 import operator
+from collections.abc import Sequence
 
 from onnx2cudnn._backends.candidate import Request
 from onnx2cudnn._backends.fixed_epilogue import is_vector_along
 from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.codegen import gemm, wgmma
 from onnx2cudnn._backends.kernels.codegen.source import Source, c_type, register_type
+from onnx2cudnn._backends.kernels.gemm_wgmma import phases
 from onnx2cudnn._backends.kernels.gemm_wgmma.tiling import Tiling, Work, band
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._compile.passes.magnitudes import is_8_bit
@@ -19,6 +22,7 @@ from onnx2cudnn._device.tensor_map import TensorMap, Windows
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.graph import Node, Value
+from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.types import FLOAT32, NARROW_FLOATS
 
 _INSTRUCTIONS = {"gelu": 14, "gelu_tanh": 14, "silu": 14, "sigmoid": 14, "tanh": 20, "erf": 25}
@@ -33,7 +37,7 @@ def work_of(request: Request) -> Work | Declined:
     partition, node = request.partition, request.partition.nodes[0]
     if not request.target.has_wgmma:
         return Declined(f"needs Hopper, and this is {request.target}")
-    problem = gemm.eight_bit_problem(node) if is_8_bit(node) else gemm.problem_of(request, True)
+    problem = gemm.problem_of_node(node) if is_8_bit(node) else gemm.problem_of(request, True)
     if isinstance(problem, Declined):
         return problem
     size = node.inputs[0].layout.dtype.itemsize
@@ -47,13 +51,14 @@ def work_of(request: Request) -> Work | Declined:
     result_bytes = _result_bytes(partition, problem)
     if not (result_bytes or is_8_bit(node)):
         return Declined("the epilogue stores another type or layout than the GEMM gives")
-    if isinstance(node.op, ops.Conv) and not (
-        problem.is_matrix or gemm.window_of(node.op).suits_tma
-    ):
+    if not (problem.is_matrix or gemm.window_of(gemm.convolution_of(node)).suits_tma):
         return Declined("the window's extent, padding or stride is beyond TMA")
     cost = 2 + sum(_INSTRUCTIONS.get(later.op.name, 1) for later in partition.epilogue)
     has_residual = _residual(partition, result_bytes) is not None
-    return Work(problem, has_residual, cost, request.target, result_bytes)
+    needs_patches = problem.is_transposed and math.prod(node.output.shape[2:-1]) > 1
+    products = len(partition.anchors)
+    problem = problem._replace(n=products * problem.n)
+    return Work(problem, has_residual, cost, request.target, result_bytes, needs_patches, products)
 
 
 def _result_bytes(partition: Partition, problem: gemm.Problem) -> int:
@@ -76,14 +81,14 @@ def _pitch(x: Value, node: Node) -> int | None:
 def _input_map(node: Node, p: gemm.Problem, tiling: Tiling) -> TensorMap:
     if p.is_matrix:
         return TensorMap((p.k, p.m), (p.pixel_stride,), (tiling.depth, tiling.rows))
-    assert isinstance(node.op, ops.Conv)
-    window, images = gemm.window_of(node.op), node.output.shape[0]
+    conv = gemm.convolution_of(node)
+    window, images = gemm.window_of(conv), node.output.shape[0]
     spatial = (p.width, p.height, p.depth)[: 3 if tiling.patch else window.rank]
     strides = tuple(itertools.accumulate(spatial, operator.mul, initial=p.pixel_stride))
     if tiling.patch:
         box = tiling.depth, *tiling.patch_size(p), 1, 1
         return TensorMap((p.channels, *spatial, images), strides, box)
-    if p.groups > 1:
+    if conv.groups > 1:
         images, strides = p.groups, (*strides[:-1], p.channels)
     lower = tuple(-n for n in window.before)
     upper = tuple(n - k + 1 for n, k in zip(window.after, window.extent, strict=True))
@@ -91,10 +96,20 @@ def _input_map(node: Node, p: gemm.Problem, tiling: Tiling) -> TensorMap:
     return TensorMap((p.channels, *spatial, images), strides, (tiling.depth, tiling.rows), windows)
 
 
-def _result_map(x: Value, node: Node, p: gemm.Problem, tiling: Tiling) -> TensorMap:
-    pitch = _pitch(x, node)
+def _weight_map(node: Node, work: Work, tiling: Tiling) -> TensorMap:
+    p = work.problem
+    taps = 1 if isinstance(node.op, ops.MatMul) else math.prod(node.inputs[1].shape[2:])
+    sizes = p.channels, taps, node.output.shape[gemm.channel_axis(node)]
+    box = tiling.depth, 1, tiling.columns // (work.products * tiling.multicast)
+    return TensorMap(sizes, (p.channels, taps * p.channels), box)
+
+
+def _result_map(x: Value, node: Node, work: Work, tiling: Tiling) -> TensorMap:
+    p, pitch = work.problem, _pitch(x, node)
     assert pitch
-    words, box = (n * x.layout.dtype.itemsize // 2 for n in (p.n, tiling.box))
+    words, box = (n * x.layout.dtype.itemsize // 2 for n in (p.n // work.products, tiling.box))
+    if p.is_transposed:
+        return phases.result_map(node, p, pitch, words, box, tiling.patch)
     if tiling.patch:
         plane = p.out_width * p.out_height
         sizes = words, p.out_width, p.out_height, p.m // plane
@@ -114,27 +129,35 @@ def _residual(partition: Partition, result_bytes: int) -> Value | None:
     return None
 
 
-def _bias(partition: Partition) -> Value | None:
-    """A vector that the sums can start from, as the epilogue only adds it to them."""
-    node, epilogue = partition.nodes[0], partition.epilogue
-    y = node.output
-    if is_8_bit(node) or not epilogue or sum(later.inputs.count(y) for later in epilogue) > 1:
-        return None
-    first = epilogue[0]
-    if first.op.name != "add" or y not in first.inputs:
-        return None
-    (other,) = (x for x in first.inputs if x is not y)
-    is_bias = isinstance(other, Weight) and is_vector_along(other, y, gemm.channel_axis(node))
-    return other if is_bias else None
+def _sums_and_bias(partition: Partition, product: Node) -> tuple[Value, Value | None]:
+    """What its sums come to. They start from a vector, if the epilogue only adds that to them."""
+    y = product.output
+    match [later for later in partition.epilogue for x in later.inputs if x is y]:
+        case [add] if add.op.name == "add" and not is_8_bit(product):
+            bias = add.operand_beside(y)
+            if isinstance(bias, Weight) and is_vector_along(bias, y, gemm.channel_axis(product)):
+                return add.output, bias
+    return y, None
 
 
-def _write_epilogue(source: Source, work: Work, sums: Value, residual: Value | None) -> None:
-    """Takes two adjacent sums. It gives floats or codes for TMA to store, or else stores them."""
+def _write_bias(source: Source, biases: Sequence[Value | None]) -> None:
+    with source.block("auto bias = [&](int product, Index n)", "};"):
+        source.line("float first[2] = {};")
+        for number, bias in enumerate(biases):
+            if bias:
+                source.line(f"if (product == {number}) load(first, {source.pointer(bias)} + n);")
+        source.line("return float2{first[0], first[1]};")
+
+
+def _write_epilogue(
+    source: Source, work: Work, sums: Sequence[Value], residual: Value | None
+) -> None:
+    """Takes pairs of sums. It gives floats or codes for TMA to store, or else stores them."""
     result = source.partition.outputs[0]
-    parameters = "Index m, Index n, const Tiling::Sum (&sums)[2], const auto& residual"
+    parameters = "Index m, Index n, const auto& sums, const auto& residual"
     with source.block(f"auto epilogue = [&]({parameters})", "};"):
         lanes = gemm.lanes_at_result(source, 2)
-        lanes.known[sums] = "sums"
+        lanes.known |= {y: f"sums[{number}]" for number, y in enumerate(sums)}
         if residual and work.result_bytes == 2:
             lanes.known[residual] = "residual"
         elif residual:
@@ -152,18 +175,36 @@ def _write_epilogue(source: Source, work: Work, sums: Value, residual: Value | N
             lanes.store(result)
 
 
+def _tensor_maps(source: Source, work: Work, tiling: Tiling, residual: Value | None) -> str:
+    """As `Gemm::run` takes them."""
+    products, result = source.partition.anchors, source.partition.outputs[0]
+    node = products[0]
+
+    def factor(x: Value, map: TensorMap) -> str:
+        return source.tensor_map(x, map._replace(rounds_to_tf32=is_tf32(node)))
+
+    inputs = factor(node.inputs[0], _input_map(node, work.problem, tiling))
+    weights = (f"&{factor(each.inputs[1], _weight_map(each, work, tiling))}" for each in products)
+    maps = [inputs, f"{{{', '.join(weights)}}}"]
+    for x in (result, residual or result):  # or any map, where threads store the results
+        is_used = work.result_bytes > 0
+        maps.append(source.tensor_map(x, _result_map(x, node, work, tiling)) if is_used else inputs)
+    return ", ".join(maps)
+
+
 def generate(partition: Partition, work: Work, tiling: Tiling) -> Kernel:
     node, p = partition.nodes[0], work.problem
-    headers = "codegen/mma", "codegen/hopper", "gemm_wgmma/rows", "gemm_wgmma/gemm"
-    source = Source(partition, True, *headers)
+    own_headers = (f"gemm_wgmma/{name}" for name in ("phases", "rows", "gemm"))
+    source = Source(partition, True, "codegen/mma", "codegen/hopper", *own_headers)
     (x, w), y, result = node.inputs, node.output, partition.outputs[0]
-    bias, residual = _bias(partition), _residual(partition, work.result_bytes)
-    source.constants("Problem", p._asdict())
+    residual = _residual(partition, work.result_bytes)
+    source.constants("Problem", p._asdict() | phases.constants(node))
     more = {
         "registers": tiling.registers,
         "im2col": not p.is_matrix,
         "residual": work.residual,
         "result_bytes": work.result_bytes,
+        "products": work.products,
         "band": band(work, tiling),
         "is_tf32": is_tf32(node),
     }
@@ -174,22 +215,14 @@ def generate(partition: Partition, work: Work, tiling: Tiling) -> Kernel:
     source.constants(
         "Tiling", tiling._asdict() | more, f"using Sum = {register_type(y)}; {multiply}"
     )
-    with source.block("auto bias = [&](Index n)", "};"):
-        source.line("float first[2] = {};")
-        if bias:
-            source.line(f"load(first, {source.pointer(bias)} + n);")
-        source.line("return float2{first[0], first[1]};")
-    _write_epilogue(source, work, partition.epilogue[0].output if bias else y, residual)
+    started = [_sums_and_bias(partition, product) for product in partition.anchors]
+    _write_bias(source, [bias for _, bias in started])
+    _write_epilogue(source, work, [sums for sums, _ in started], residual)
 
-    own = tiling.depth, 1, tiling.columns // tiling.multicast
-    weights = TensorMap((p.channels, p.k // p.channels, p.groups * p.n), (p.channels, p.k), own)
-    factors = (x, _input_map(node, p, tiling)), (w, weights)
-    maps = [(z, map._replace(rounds_to_tf32=is_tf32(node))) for z, map in factors]
-    if work.result_bytes:
-        maps += [(z, _result_map(z, node, p, tiling)) for z in (result, residual or result)]
-    else:
-        maps *= 2  # the last two are unused
-    arguments = ", ".join(source.tensor_map(*pair) for pair in maps)
+    if p.is_transposed:
+        inputs_adjacent = Layout.dense(w.layout.dtype, w.shape, (*range(1, w.rank), 0))
+        source.restaged[partition.operands.index(w)] = inputs_adjacent
+    arguments = _tensor_maps(source, work, tiling, residual)
     kind = c_type(result.layout.dtype)
     source.line("extern __shared__ __align__(1024) char shared[];")
     members = f"{{}}, shared, {source.setting('backwards')}"

@@ -38,10 +38,10 @@ struct Rows {
   }
 
   // Its row among the results, or that of a neighbour if it has none.
-  static int result_of(int row) {
-    if constexpr (!PATCH) return min(row, P::M - 1);
+  static int result_of(int row, int group) {
+    if constexpr (!PATCH) return Phase<P>(group).pixel(min(row, P::M - 1));
     const auto [x, y, plane] = pixel_of(row);
-    return (min(plane, PLANES - 1) * P::OUT_HEIGHT + min(y, P::OUT_HEIGHT - 1)) * P::OUT_WIDTH + min(x, P::OUT_WIDTH - 1);
+    return Phase<P>(group).pixel(min(x, P::OUT_WIDTH - 1), min(y, P::OUT_HEIGHT - 1), min(plane, PLANES - 1));
   }
 
   // Where in a stage the view for one of its TAPS starts.
@@ -56,10 +56,13 @@ struct Rows {
   static void load_inputs(u32 stage, const TensorMap& inputs, Barrier done, u32 row, int group, u32 tap, int channel) {
     const auto [x, y, plane] = pixel_of(row);
     const int left = x * P::STRIDE_ACROSS - P::PAD_LEFT, top = y * P::STRIDE_DOWN - P::PAD_TOP;
-    const int front = plane % P::OUT_DEPTH * P::STRIDE_DEEP - P::PAD_FRONT, image = plane / P::OUT_DEPTH + group;
-    const u32 dx = tap % P::TAPS_ACROSS * P::DILATION_ACROSS, dz = tap / TAPS_IN_A_PLANE * P::DILATION_DEEP;
+    const int front = plane % P::OUT_DEPTH * P::STRIDE_DEEP - P::PAD_FRONT;
+    const int image = plane / P::OUT_DEPTH + (P::IS_TRANSPOSED ? 0 : group);
+    const Phase<P> phase(group);
+    const u32 dx = (PATCH ? 0 : tap % P::TAPS_ACROSS * P::DILATION_ACROSS) + phase.across.shift();
     const u32 dy = (P::IS_VOLUME ? tap % TAPS_IN_A_PLANE : tap) / P::TAPS_ACROSS * P::DILATION_DOWN;
-    if constexpr (PATCH) tma_load(stage, inputs, done, channel, left, top, front + dz, image);
+    const u32 dz = tap / TAPS_IN_A_PLANE * P::DILATION_DEEP + phase.deep.shift();
+    if constexpr (PATCH) tma_load(stage, inputs, done, channel, left + dx, top + phase.down.shift(), front + dz, image);
     else if constexpr (!Tiling::IM2COL) tma_load(stage, inputs, done, channel, row);
     else if constexpr (P::IS_VOLUME) tma_load_im2col(stage, inputs, done, channel, left, top, front, image, dx, dy, dz);
     else tma_load_im2col(stage, inputs, done, channel, left, top, image, dx, dy);
@@ -70,7 +73,8 @@ struct Rows {
   static void at_box(int row, int group, int column, Move move) {
     const int word = column * Tiling::RESULT_BYTES / 2;
     const auto [x, y, plane] = pixel_of(row);
-    if constexpr (PATCH) move(word, x, y, plane);
+    if constexpr (PATCH && P::IS_TRANSPOSED) move(word, x, y, plane, Phase<P>(group).pixel());
+    else if constexpr (PATCH) move(word, x, y, plane);
     else if constexpr (P::GROUPS > 1) move(word, row, group, 0);
     else move(word, row);
   }

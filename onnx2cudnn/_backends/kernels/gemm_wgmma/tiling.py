@@ -37,6 +37,8 @@ class Work(NamedTuple):
     epilogue_cost: int  # instructions for each result
     target: Target
     result_bytes: int = 2  # of an element that leaves by TMA; 0 if threads store their own
+    needs_patches: bool = False  # since a phase's results in an image are not evenly spaced rows
+    products: int = 1  # which share the problem's columns, and each tile's
 
     @property
     def half_of_shared(self) -> int:
@@ -50,9 +52,10 @@ class Work(NamedTuple):
 
     @property
     def suits_patches(self) -> bool:
-        p = self.problem
+        p, taps = self.problem, self.problem.taps_down * self.problem.taps_across
         is_dense = p.groups == p.stride_down == p.stride_across == 1 and p.out_height > 1
-        return is_dense and self.result_bytes > 0 and 1 < p.taps_down * p.taps_across <= _MOST_TAPS
+        is_wanted = self.needs_patches or (is_dense and taps > 1)
+        return is_wanted and self.result_bytes > 0 and taps <= _MOST_TAPS
 
 
 class Tiling(NamedTuple):
@@ -158,11 +161,14 @@ def _outlines(work: Work) -> Iterator[Tiling]:
     p = work.problem
     whole = round_up(p.n, 16)
     widths = {n for n in (*_COLUMNS, whole) if n <= min(whole, 256)}
-    loads = [(work.depth, False)]
+    if work.products > 1:  # each fills whole boxes
+        widths = {n for n in widths if n % (32 * work.products) == 0}
+    loads = [] if work.needs_patches else [(work.depth, False)]
     loads += [(depth, True) for depth in {32, work.depth} if work.suits_patches]
     every = itertools.product(_ARRANGEMENTS, widths, loads)
     for (warpgroups, slabs, consumers), columns, (depth, patch) in every:
-        box = 64 if columns % 64 == 0 or columns == whole > 32 else 32
+        results = columns // work.products
+        box = 64 if results % 64 == 0 or results == whole > 32 else 32
         box = 32 if work.result_bytes == 4 else box
         box = 128 if work.result_bytes == 1 and columns % 128 == 0 else box
         plain = Tiling(warpgroups, slabs, consumers, columns, depth, False, 1, 1, box, patch)
@@ -196,7 +202,8 @@ def _fitted(work: Work, t: Tiling, budget: int) -> Tiling | None:
     steps, rounds = t.steps(p), -(-t.tiles(p) // t.clusters)
     if budget < work.target.shared_bytes and rounds > 1:
         return None
-    owners, boxes = -(-t.all_warpgroups * 4 // t.split), -(-t.columns // t.box) * t.slabs
+    owners = -(-t.all_warpgroups * 4 // t.split)
+    boxes = -(-t.columns // (work.products * t.box)) * t.slabs
     weights, buffer = t.taps(p) * t.columns * t.depth * 2, owners * 16 * t.box * work.result_bytes
     if work.residual and work.result_bytes == 1:
         buffer *= 2  # SETS
@@ -236,10 +243,11 @@ def estimate(work: Work, t: Tiling) -> float:
     multiplying = instructions * max(t.columns / 2, 16 + t.columns / 4)
     streamed_columns = 0 if t.resident else t.columns / t.multicast
     loaded = steps * (t.input_bytes(p) + taps * streamed_columns * t.depth * 2)
-    stored = t.rows * t.columns * (work.result_bytes or 4) * (2 if work.residual else 1) / t.split
+    results = t.columns / work.products
+    stored = t.rows * results * (work.result_bytes or 4) * (2 if work.residual else 1) / t.split
     rate = min(184, 54 / busy)  # bytes a cycle, for one block
     looping = max(multiplying, loaded / rate, steps * 76 / max(t.stages - 1, 1)) + steps * 40
-    issued = t.slabs * t.columns / 2 * work.epilogue_cost * 0.92
+    issued = t.slabs * results / 2 * work.epilogue_cost * 0.92
     finishing = issued * max(t.warpgroups, 1.64)
     if t.split > 1:
         finishing += t.rows * t.columns * 4 / 31

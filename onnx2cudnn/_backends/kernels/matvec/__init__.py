@@ -17,4 +17,4 @@ def variants(request: Request) -> list[Kernel]:
     return [generate(request.partition, tiling) for tiling in ranked]
 
 
-FAMILY = Family("matvec", "kernel", (ops.MatMul,), offer, variants, sized=True, group="matvec")
+FAMILY = Family("matvec", "kernel", (ops.MatMul,), offer, variants, sized=True, groups=("matvec",))

@@ -237,6 +237,24 @@ def _pool(at: Lanes, node: Any) -> str:
     return result
 
 
+@_anchor(ops.Unfold)
+def _unfold(at: Lanes, node: Any) -> str:
+    (x,), window, source = node.inputs, node.op.window, at.source
+    (sample, column, *place), taps = at.coordinates, math.prod(window.size)
+    result, coordinates = (
+        at.declare(register_type(x), "0"),
+        [source.let(f"Count({column}) / {taps}")],
+    )
+    for axis, size in enumerate(window.size):
+        tap = f"Index(Count({column}) / {math.prod(window.size[axis + 1 :])} % {size})"
+        corner = f"{place[axis]} * {window.strides[axis]} - {source.size(window.before[axis])}"
+        coordinates.append(source.let(f"{corner} + {tap} * {window.dilations[axis]}"))
+    tests = (_inside(source, *pair) for pair in zip(coordinates, x.shape[1:], strict=True))
+    with source.block(f"if ({' && '.join(tests)})"):
+        at.assign(result, element(source, x, [sample, *coordinates]))
+    return result
+
+
 def _convolve(at: Lanes, node: Any) -> str:
     (x, w), op, source = node.inputs, node.op, at.source
     transposed = isinstance(op, ops.ConvTranspose)

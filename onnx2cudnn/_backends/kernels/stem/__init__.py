@@ -15,7 +15,7 @@ _MOST_TAPS = 128
 
 def _problem_of(request: Request) -> gemm.Problem | Declined:
     node = request.partition.nodes[0]
-    problem = gemm.eight_bit_problem(node) if is_8_bit(node) else gemm.problem_of(request)
+    problem = gemm.problem_of_node(node) if is_8_bit(node) else gemm.problem_of(request)
     return gemm.flat_problem(problem)
 
 
