@@ -34,5 +34,6 @@ class Kernel:
     restaged: Mapping[int, Layout]  # by position, the weights that it wants in another layout
     workspace_bytes: int
     earlier: tuple[Kernel, ...] = ()  # kernels to launch first, on the same workspace
+    turned: bool = False  # whether it runs the other way from those, to find their last reads in L2
     repetitions: int = 1
     overwritable: int | None = None  # the position of an operand that the result may replace

@@ -62,8 +62,9 @@ def rank(request: Request) -> Ranking:
     fused = next((candidate for candidate in offered if candidate.is_whole_cudnn), None)
     if fused and request.options.prefer == "cudnn":
         first_round = [fused]
-        if request.effort.tunes and fused.standing is Standing.BUILT_IN:
-            # A bare depthwise convolution has a quicker engine than one with a bias.
+        is_transposed = request.partition.kind == "conv_transpose"
+        if request.effort.tunes and (fused.standing is Standing.BUILT_IN or is_transposed):
+            # Depthwise and transposed convolutions have quicker engines bare than with a bias.
             splits = (each for each in offered if each.family is cudnn.SPLIT)
             first_round += [each for each in splits if each.standing is Standing.SPLIT]
     elif request.effort.tunes:

@@ -18,9 +18,8 @@ def reversed_steps(program: Program, target: Target) -> set[Step]:
         moved = step.partition.moved_bytes
         if (program.bucket.most(moved) if program.bucket else moved) <= cached_bytes:
             continue
-        if ended_at_back and step.plan.is_reversible:
+        if starts_at_back := ended_at_back and step.plan.is_reversible:
             turned.add(step)
-            ended_at_back = False
-        else:
-            ended_at_back = True
+        comes_back = any(kernel.turned for kernel in step.plan.kernels)
+        ended_at_back = starts_at_back == comes_back
     return turned

@@ -126,7 +126,9 @@ def _narrow_values(
     activations = results | {
         node.output
         for node in graph.nodes
-        if node.op == ops.Dequantize(FLOAT32) and facts[node.output].rounded
+        if isinstance(node.op, ops.Dequantize | ops.Norm)
+        and node.output.dtype == FLOAT32
+        and facts[node.output].rounded
     }
     for node in graph.nodes:
         if node.output.dtype == FLOAT32 and not tensor_core_operands(node):

@@ -1,14 +1,17 @@
 """Products on the 8-bit tensor cores, and on weights that stay packed."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 from onnx2cudnn import Session
 from onnx2cudnn._backends.candidate import Request
-from onnx2cudnn._backends.effort import Effort
+from onnx2cudnn._backends.effort import EFFORTS, Effort
 from onnx2cudnn._backends.kernels import gemm_wgmma
 from onnx2cudnn._backends.plan import Plan
+from onnx2cudnn._device.nvrtc import _compile
 from onnx2cudnn._runtime.devices.recording import RecordingDevice
 from onnx2cudnn._specialise.choice import Step
 from onnx2cudnn._target import Target
@@ -242,6 +245,19 @@ def few_bits(rows, terms, columns, bits=4, block=32, zeros=None, gated=False):
 def test_few_rows_meet_their_weights_packed(device, precision, arguments):
     (fused,) = (ops for ops in check(few_bits(*arguments), device, precision) if "matmul" in ops)
     assert {"rmsnorm", "unpack"} <= set(fused.split())
+
+
+@pytest.mark.parametrize("columns", [2048, 3072])
+def test_a_warp_meets_each_mma_whole(device, columns):
+    """The compiler once copied these into both arms of the test for a lane's row, which hung."""
+    model = few_bits(1, 2048, columns)
+    with Session(model, device="cpu", precision="fp16", tune="off") as session:
+        session.report()
+        (step,) = (each for each in inspection.steps(session) if each.partition.kind == "matvec")
+    for kernel in offline.variants(step.partition, EFFORTS["full"]):
+        depth = int(re.search(r"DEPTH = (\d+)", kernel.code)[1])
+        assert _compile(kernel.code, "compute_90", "PTX").count(b"mma.sync") == 8 * depth
+    check(model, device, "fp16")
 
 
 @pytest.mark.parametrize("arguments", [(40, 96, 72), (1, 100, 9, 4, 16, "packed")])

@@ -141,3 +141,19 @@ def test_fp16_keeps_sums_of_squares_and_huge_weights_wide(device):
     check(
         model, device, "fp16", x=np.random.default_rng(0).normal(0, 900, (4, 16)).astype(np.float32)
     )
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize(
+    ("x", "w", "attributes", "window"),
+    [
+        ("2,32,150", "32,16,128", "pads=[64,64]", "16"),
+        ("1,16,200", "32,8,67", "pads=[5,30], strides=[2], dilations=[2]", "23"),
+        ("1,16,5,90", "16,8,3,40", "pads=[1,3,2,0], dilations=[2,1]", "3x20"),
+    ],
+)
+def test_a_long_filter_with_groups_is_shortened(device, precision, x, w, attributes, window):
+    body = f"y = Conv<group=2, {attributes}>(x, w)"
+    model = parse(f"float[{x}] x", body, weights=f"float[{w}] w")
+    assert f"window={window}," in ir(model, "fold")[2]
+    check(model, device, precision)

@@ -2,9 +2,11 @@
 
 #if __CUDA_ARCH__ >= 800
 
+// Every mma is volatile. Otherwise the compiler may copy it into both arms of a branch that lanes
+// take differently, and the warp hangs.
 #define MMA(T, name)                                                                            \
   inline void multiply_add(T, float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {               \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." name "." name ".f32"                           \
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." name "." name ".f32"                  \
         " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                                \
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                        \
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                        \
@@ -25,7 +27,7 @@ struct tf32x3 {};
 inline u32 unbiased(u32 bits) { return __float_as_uint(__uint_as_float(bits) * (1 + 0x1.7p-12f)); }
 
 inline void multiply_add(tf32, float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
+  asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
       " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
       : "r"(unbiased(a[0])), "r"(unbiased(a[1])), "r"(unbiased(a[2])), "r"(unbiased(a[3])),

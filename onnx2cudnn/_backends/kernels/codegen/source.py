@@ -69,6 +69,7 @@ class Source:
         self.partition, self.specialised = partition, specialised
         self.restaged: dict[int, Layout] = {}
         self.workspace_bytes = 0
+        self.turned = False  # whether its blocks run against the direction of its step
         codes = ["codegen/codes"] if _uses_codes(partition) else []
         self._headers = ("codegen/memory", "codegen/functions", *codes, *headers)
         self._parameters: dict[str, Argument] = {}
@@ -167,7 +168,8 @@ class Source:
     @property
     def block_index(self) -> str:
         count = "true_blocks" if self.partition.bucket else "gridDim.x"
-        return f"Index({self.setting('backwards')} ? {count} - 1 - blockIdx.x : blockIdx.x)"
+        backwards = f"{'!' if self.turned else ''}{self.setting('backwards')}"
+        return f"Index({backwards} ? {count} - 1 - blockIdx.x : blockIdx.x)"
 
     def thread_index(self, threads: int) -> str:
         return self.let(f"{self.block_index} * {threads} + threadIdx.x")
@@ -231,6 +233,7 @@ class Source:
             arguments,
             self.restaged,
             self.workspace_bytes,
+            turned=self.turned,
         )
 
     def _true_sizes(self, blocks: int) -> list[str]:

@@ -6,7 +6,7 @@ import math
 
 from onnx2cudnn._backends.candidate import Request
 from onnx2cudnn._backends.kernel import Kernel
-from onnx2cudnn._backends.kernels.rows.split import SplitRows
+from onnx2cudnn._backends.kernels.rows.split import FEWEST_PARTS, SplitRows
 from onnx2cudnn._backends.kernels.rows.team import Team, TeamShape
 from onnx2cudnn._backends.kernels.rows.whole import WholeRows
 from onnx2cudnn._ir import ops
@@ -14,7 +14,6 @@ from onnx2cudnn._ir.types import FLOATS
 
 _MOST_EXCHANGED = 48 << 10  # all the static shared memory that CUDA allows a block on any GPU
 _FEWEST_TIMED = 1 << 19  # elements, below which a launch is most of any variant's time
-_FEWEST_PARTS = 4
 # Elements that take one block longer to read than two more kernels take to launch.
 _TOO_MANY_FOR_A_BLOCK = 1 << 16
 
@@ -60,5 +59,5 @@ def _split(request: Request, usual: Team) -> SplitRows | None:
         return None
     split = SplitRows(partition, request.effort.specialise)
     is_starved = partition.most(usual.row_blocks) < request.target.multiprocessors
-    is_long = partition.most(split.parts) >= _FEWEST_PARTS
+    is_long = partition.most(split.parts) >= FEWEST_PARTS
     return split if is_long and (is_starved or split.strands > 1) else None

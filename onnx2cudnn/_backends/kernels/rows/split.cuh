@@ -1,10 +1,10 @@
-// A long row is cut into parts, each of which one block holds in registers. Three kernels follow
-// each other, and a reduction ends with the second:
+// A long row is cut into parts, one for each block. Three kernels follow each other, and a
+// reduction ends with the second:
 //
 //   x          | part 0 | part 1 | part 2 |
 //   summarise      S        S        S        a Summary of each part, in the workspace
 //   merge                   S                 one of the whole row
-//   normalise  | part 0 | part 1 | part 2 |   x is read again
+//   normalise  | part 0 | part 1 | part 2 |   x is read again, from the end that is still in L2
 //
 // The order of every sum is fixed, so results do not change from run to run.
 
@@ -13,6 +13,29 @@ struct Summary {
   T centre;  // a mean, a softmax's peak, or a reduction's result
   T spread;  // the sum of squares or of exponentials about it, and in a row's the final factor
   T count;   // of elements
+};
+
+// What one thread has seen in each of N lanes. Its sums are of distances from the first element,
+// which is near enough to the mean of so few that little cancels.
+template <class T, int N>
+struct Moments {
+  T origin[N] = {}, first[N] = {}, second[N] = {}, count = 0;
+
+  void take(const T (&x)[N], bool is_first) {
+    EACH(l, N) {
+      if (is_first) origin[l] = x[l];
+      const T distance = x[l] - origin[l];
+      first[l] += distance, second[l] += distance * distance;
+    }
+    ++count;
+  }
+
+  T sum(int l) const { return count * origin[l] + first[l]; }
+
+  T squares_about(int l, T mean) const {
+    const T shift = origin[l] - mean;
+    return second[l] + shift * (2 * first[l] + count * shift);
+  }
 };
 
 // A row's summaries. TEAM adjacent threads share them, and all the block must make each call.

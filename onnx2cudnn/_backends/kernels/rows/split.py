@@ -13,7 +13,6 @@ from onnx2cudnn._backends.kernels.rows.team import PartTeam, combiner, identity,
 from onnx2cudnn._backends.kernels.rows.whole import (
     combining_function,
     exponential,
-    squared_distance,
     store_normalised,
 )
 from onnx2cudnn._compile.partition.partition import Partition
@@ -22,9 +21,12 @@ from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import Shape, compute_dtype
 
+FEWEST_PARTS = 4  # of a row that is worth splitting
 _CACHE_LINE_BYTES = 128
 _MERGING_THREADS, _WARP = 256, 32
 _SUMMARY_FIELDS = 3
+_SUMMARISED_ITEMS, _NORMALISED_ITEMS = 8, 4  # vectors that a thread loads at once
+_MOST_ROUNDS, _ENOUGH_BLOCKS = 8, 1024
 
 
 def _strand_axes(x: Value, axes: Shape) -> list[int]:
@@ -51,7 +53,7 @@ class SplitRows:
         strand_axes = _strand_axes(x, self._op.axes)
         self._walked_axes = tuple(axis for axis in self._op.axes if axis not in strand_axes)
         self.strands = math.prod(x.shape[axis] for axis in strand_axes)
-        self.parts = self._team().parts  # of a strand
+        self.parts = self._summarising_team().parts  # of a strand
         self._rows = math.prod(self._op.reduced(x.shape))
 
     def generate(self) -> Kernel:
@@ -63,8 +65,17 @@ class SplitRows:
     def _source(self) -> Source:
         return Source(self._partition, self._specialised, "rows/team", "rows/split")
 
-    def _team(self) -> PartTeam:
-        return PartTeam(self._source(), self._x, self._walked_axes)
+    def _summarising_team(self) -> PartTeam:
+        """Once the GPU is full, a norm's blocks take longer parts, which leaves less to merge."""
+
+        def team(rounds: int) -> PartTeam:
+            return PartTeam(self._source(), self._x, self._walked_axes, _SUMMARISED_ITEMS, rounds)
+
+        short = team(1)
+        if not (self._specialised and isinstance(self._op, ops.Norm)):
+            return short
+        rounds = min(short.blocks // _ENOUGH_BLOCKS, short.parts // FEWEST_PARTS, _MOST_ROUNDS)
+        return team(1 << max(rounds.bit_length() - 1, 0))
 
     def _finish(self, source: Source, stage: str, blocks: int, threads: int) -> Kernel:
         return source.finish(f"{self._op.name}, split among blocks", stage, blocks, threads)
@@ -80,24 +91,34 @@ class SplitRows:
         return f"({self._row_summaries(source)} + {source.size(self._rows)})"
 
     def _summarise(self) -> Kernel:
-        op, team = self._op, self._team()
+        op, team = self._op, self._summarising_team()
         source = team.source
         team.enter()
-        team.hold()
-        if isinstance(op, ops.Reduce):
+        if isinstance(op, ops.Norm):
+            fields = self._moments(team, op.centred)
+        elif isinstance(op, ops.Reduce):
+            team.hold()
             fields = [team.combine(combining_function(op))]
-        elif isinstance(op, ops.Softmax):
-            fields = [peak := team.combine("max"), team.combine("add", exponential(peak))]
         else:
-            mean = "0"
-            if op.name != "rmsnorm":
-                mean = team.per_row(f"{team.combine('add')} / {team.part_length}")
-            squares = team.combine("add", squared_distance(mean))
-            fields = [mean, squares, f"{team.kind}({team.part_length})"]
+            team.hold()
+            fields = [peak := team.combine("max"), team.combine("add", exponential(peak))]
         slot = f"{team.row_number} * {source.size(self.parts)} + {team.part}"
         with source.block(f"if ({team.member} == 0) EACH(l, {team.row_lanes})"):
             source.line(f"{self._part_summaries(source)}[{slot}] = {{{', '.join(fields)}}};")
         return self._finish(source, "summarise", team.blocks, team.threads)
+
+    def _moments(self, team: PartTeam, centred: bool) -> list[str]:
+        """A part's mean, its sum of squares about that, and its length."""
+        source = team.source
+        source.line(f"Moments<{team.kind}, {team.width}> moments;")
+        with team.each_round(), team.elements() as lanes:
+            source.line(f"moments.take({lanes.get(self._x)}, round == 0 && item == 0);")
+        mean = "0"
+        if centred:
+            total = team.total("add", team.each_lane("moments.sum(l)"))
+            mean = team.per_row(f"{total} / {team.part_length}")
+        squares = team.total("add", team.each_lane(f"moments.squares_about(l, {mean})"))
+        return [mean, squares, f"{team.kind}({team.part_length})"]
 
     def _merge(self) -> Kernel:
         op, x, source = self._op, self._x, self._source()
@@ -140,8 +161,9 @@ class SplitRows:
         lanes.store(self._partition.outputs[0])
 
     def _normalise(self) -> Kernel:
-        team = self._team()
-        source = team.source
+        source = self._source()
+        source.turned = True
+        team = PartTeam(source, self._x, self._walked_axes, _NORMALISED_ITEMS, may_repeat=True)
         team.enter()
         team.hold()
         row = f"{self._row_summaries(source)}[{team.row_number} / {source.size(self.strands)}]"

@@ -14,7 +14,7 @@ from onnx2cudnn._ir.types import Shape, compute_dtype, extremes
 
 _MOST_HELD = 64  # elements that a thread keeps in registers between passes
 _THREADS_TO_FILL_A_GPU = 1 << 16
-_PART_THREADS, _PART_ITEMS = 256, 8
+_PART_THREADS = 256
 
 
 class TeamShape(NamedTuple):
@@ -58,12 +58,12 @@ class Team:
         self.lanes_in_row = not order or order[-1] in axes
         self._axis: int | None
         innermost = (self._within if self.lanes_in_row else self._across)[-1:]
-        self._axis, self._width = (
+        self._axis, self.width = (
             (innermost[0].axis, vector_width(source, innermost[0].size)) if innermost else (None, 1)
         )
         self.length = math.prod(run.size for run in self._within)
-        self.row_lanes = 1 if self.lanes_in_row else self._width
-        self.steps = self.length // (self._width // self.row_lanes)
+        self.row_lanes = 1 if self.lanes_in_row else self.width
+        self.steps = self.length // (self.width // self.row_lanes)
         self.rows = math.prod(run.size for run in self._across) // self.row_lanes
         self.shape = shape or self._usual_shape()
         self.threads = max(128, self.shape.size * self.shape.stride)
@@ -124,22 +124,27 @@ class Team:
 
     def _loop(self, unrolled: bool) -> str:
         if unrolled:
-            return self._unrolled_loop(self.member)
+            return self._unrolled_loop(self.member, self.shape.size * self._items)
         steps = self.source.size(self.steps)
         first = f"Index step = {self.member}"
         return f'_Pragma("unroll 4") for ({first}; step < {steps}; step += {self.shape.size})'
 
-    def _unrolled_loop(self, first: str) -> str:
-        step = f"const Index step = {first} + item * {self.shape.size}"
-        return f"EACH(item, {self._items}) if ({step}; step < {self.source.size(self.steps)})"
+    def _unrolled_loop(self, first: str, steps_in_a_block: int, may_repeat: bool = False) -> str:
+        step, test = f"{first} + item * {self.shape.size}", "true"
+        if not self.source.specialised or self.steps % steps_in_a_block:
+            if may_repeat:
+                step = f"min({step}, {self.source.size(self.steps - 1)})"
+            else:
+                test = f"step < {self.source.size(self.steps)}"
+        return f"EACH(item, {self._items}) if (const Index step = {step}; {test})"
 
     @contextmanager
     def elements(self, unrolled: bool = False) -> Iterator[Lanes]:
         """Loops over this thread's share."""
         with self.source.block(self._loop(unrolled or self._held is not None)):
             coordinates = self._coordinates.copy()
-            place(self.source, coordinates, "step", self._within, self._width // self.row_lanes)
-            lanes = Lanes(self.source, coordinates, self._axis, self._width)
+            place(self.source, coordinates, "step", self._within, self.width // self.row_lanes)
+            lanes = Lanes(self.source, coordinates, self._axis, self.width)
             lanes.known |= self._invariants
             if self._held:
                 lanes.known[self.x] = f"{self._held}[item]"
@@ -147,21 +152,28 @@ class Team:
 
     def hold(self) -> None:
         """Reads that share into registers, if it fits, so that later passes do not touch memory."""
-        words = self._items * self._width * compute_dtype(self.x.dtype).itemsize // 4
+        words = self._items * self.width * compute_dtype(self.x.dtype).itemsize // 4
         if words <= _MOST_HELD * 256 // max(256, self.threads // 2):
-            self.source.line(f"{self.kind} held[{self._items}][{self._width}];")
+            self.source.line(f"{self.kind} held[{self._items}][{self.width}];")
             with self.elements(unrolled=True) as lanes:
                 lanes.assign("held[item]", f"{lanes.get(self.x)}[l]")
             self._held = "held"
 
     def combine(self, function: str, term: Callable[[str], str] = str) -> str:
         """One pass of the whole team. Gives an expression for lane `l` of the total."""
-        source, x = self.source, self.x
-        start = identity(source, function, x)
-        partial = Lanes(source, (), None, self._width).declare(self.kind, start)
+        x = self.x
+        partial = self.each_lane(identity(self.source, function, x))
         with self.elements() as lanes:
             lanes.assign(partial, f"fn_{function}({partial}[l], {term(f'{lanes.get(x)}[l]')})")
-        total, combine = partial, combiner(function, x)
+        return self.total(function, partial)
+
+    def each_lane(self, expression: str) -> str:
+        """An array with one number for each of a thread's lanes."""
+        return Lanes(self.source, (), None, self.width).declare(self.kind, expression)
+
+    def total(self, function: str, partial: str) -> str:
+        """Combines such arrays of the whole team. Gives an expression for lane `l`."""
+        source, total, combine = self.source, partial, combiner(function, self.x)
         if self.lanes_in_row:
             total = self.row.declare(self.kind)
             source.line(f"lane_combine({partial}, {total}, {combine});")
@@ -178,7 +190,29 @@ class Team:
 
 
 class PartTeam(Team):
-    """Shares as much of a row as its registers hold. Other blocks take the other parts."""
+    """Shares one part of a row, and other blocks take the other parts.
+
+    In each of its `rounds`, a thread holds so many `items` in registers. If it `may_repeat` the
+    row's last step in place of those beyond, it needs no branches, and so fewer registers.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        x: Value,
+        axes: Shape,
+        items: int,
+        rounds: int = 1,
+        may_repeat: bool = False,
+    ) -> None:
+        self._items, self._rounds, self._may_repeat = items, rounds, may_repeat
+        super().__init__(source, x, axes)
+
+    @contextmanager
+    def each_round(self) -> Iterator[None]:
+        with self.source.block(f"NO_UNROLL for (int round = 0; round < {self._rounds}; ++round)"):
+            self.hold()
+            yield
 
     @property
     def parts(self) -> int:
@@ -197,11 +231,11 @@ class PartTeam(Team):
     def part_length(self) -> str:
         """In elements. A row's last part may be short."""
         left = f"{self.source.size(self.steps)} - {self.part} * {self._part_steps}"
-        return f"(min(Index({self._part_steps}), {left}) * {self._width // self.row_lanes})"
+        return f"(min(Index({self._part_steps}), {left}) * {self.width // self.row_lanes})"
 
     @property
     def _part_steps(self) -> int:
-        return self.shape.size * self._items
+        return self.shape.size * self._items * self._rounds
 
     def _usual_shape(self) -> TeamShape:
         rows = self.source.partition.most(self.rows)
@@ -209,7 +243,7 @@ class PartTeam(Team):
         return TeamShape(_PART_THREADS // stride, stride)
 
     def _count_items(self) -> int:
-        return _PART_ITEMS
+        return self._items
 
     def enter(self) -> None:
         source = self.source
@@ -221,4 +255,6 @@ class PartTeam(Team):
         return self._block
 
     def _loop(self, unrolled: bool) -> str:
-        return self._unrolled_loop(f"{self.part} * {self._part_steps} + {self.member}")
+        earlier = f" + round * {self.shape.size * self._items}" if self._rounds > 1 else ""
+        first = f"{self.part} * {self._part_steps} + {self.member}{earlier}"
+        return self._unrolled_loop(first, self._part_steps, self._may_repeat)

@@ -14,7 +14,7 @@
 
 #define MULTIPLY_CODES(T, name)                                                       \
   inline void multiply_add(T, int (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {       \
-    asm("mma.sync.aligned.m16n8k32.row.col.s32." name ".s8.s32"                       \
+    asm volatile("mma.sync.aligned.m16n8k32.row.col.s32." name ".s8.s32"              \
         " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                      \
         : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])                              \
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));              \
