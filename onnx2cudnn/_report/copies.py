@@ -21,7 +21,8 @@ class Cause(NamedTuple):
 
 def cause_of_copy(partition: Partition, stretch: Stretch) -> Cause | None:
     """None where the partition computes anything, and so would pass over its data anyway."""
-    if not all(isinstance(node.op, ops.Copy | ops.Pad | ops.Concat) for node in partition.nodes):
+    moves = ops.Copy, ops.Pad, ops.Concat, ops.Unfold
+    if not all(isinstance(node.op, moves) for node in partition.nodes):
         return None
     if not (anchor := partition.anchor):
         return _cause_of_layout(partition.outputs[-1], partition.nodes[0].inputs[0], stretch)
@@ -32,6 +33,8 @@ def cause_of_copy(partition: Partition, stretch: Stretch) -> Cause | None:
     node = (stretch.origin(reads[0][0]) if reads else None) or node
     if isinstance(anchor.op, ops.Concat):
         return Cause(node, f"the inputs of {_called(node)} are joined")
+    if isinstance(anchor.op, ops.Unfold):
+        return Cause(node, f"{_called(node)} is quicker with its windows written out as channels")
     x, y = anchor.inputs[0], anchor.output
     if node and {"conv", "conv_transpose"} & node.primitives:
         if (has := stretch.shape(x)[1]) != (needs := stretch.shape(y)[1]):

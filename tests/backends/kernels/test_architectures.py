@@ -24,7 +24,7 @@ from onnx2cudnn._runtime.devices.recording import RecordingDevice
 from onnx2cudnn._target import H100, Target
 from tests.backends.kernels.test_decoding import step
 from tests.backends.kernels.test_quantised import E4M3, few_bits, product
-from tests.backends.kernels.test_tensor_cores import OTHERS, attention, conv, matmul
+from tests.backends.kernels.test_tensor_cores import OTHERS, PIPELINED, attention, conv, matmul
 from tests.decoders import LLAMAS, feeds
 from tests.runtime.recording import Recorder
 from tests.support import parse, random_inputs
@@ -57,6 +57,7 @@ MODELS = {
     "gemm_wgmma": [
         matmul("32,128", 768, 3072),
         conv("1,32,48,48,48", "32,32,3,3,3"),
+        PIPELINED["transposed"],
         product((64, 64, 28, 28), (256, 64, 1, 1), "group=1", "residual")[0],
         product((4096, 768), (768, 768), dtype=E4M3)[0],
     ],

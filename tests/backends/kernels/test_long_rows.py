@@ -5,6 +5,7 @@ import pytest
 
 from onnx2cudnn import Session
 from onnx2cudnn._backends.effort import EFFORTS
+from onnx2cudnn._backends.kernels.rows import split as split_rows
 from onnx2cudnn._backends.kernels.rows.split import SplitRows
 from tests import inspection, offline
 from tests.backends.kernels.test_tensor_cores import check_each
@@ -66,6 +67,17 @@ def split(tuned):
 @pytest.mark.parametrize("name", CASES)
 def test_split_rows_are_right(device, name):
     check_each(CASES[name], device, split, "fp32", KINDS)
+
+
+@pytest.mark.parametrize("pixels", [(64, 64), (75, 71)], ids=["whole parts", "a short last part"])
+def test_a_norm_takes_several_rounds_once_the_gpu_is_full(device, pixels, monkeypatch):
+    def in_rounds(tuned):
+        plenty = SplitRows(tuned, True).parts
+        monkeypatch.setattr(split_rows, "_ENOUGH_BLOCKS", 1)
+        assert SplitRows(tuned, True).parts <= plenty / 3
+        return split(tuned)
+
+    check_each(group_norm((2, 128, *pixels), 32), device, in_rounds, "fp32", KINDS)
 
 
 def test_a_part_that_is_wholly_masked_adds_nothing(device):

@@ -5,7 +5,7 @@ import pytest
 
 from onnx2cudnn import Session
 from tests import inspection
-from tests.support import TOLERANCES, assert_close, check, onnxruntime_session, parse
+from tests.support import TOLERANCES, assert_close, check, onnxruntime_session, parse, partitions
 
 
 def padded_weights(model):
@@ -54,6 +54,12 @@ def test_windows_of_few_channels_are_written_out(device, precision, x, w, attrib
     body = f"c = Conv<{attributes}>(x, w) y = Relu(c)"
     model = parse(f"float[{x}] x", body, weights=f"float[{w}] w")
     assert ("unfold" in check(model, device, precision)) == unfolds
+
+
+def test_the_report_says_why_windows_are_written_out():
+    model = parse("float[2,1,400] x", "y = Conv(x, w)", weights="float[32,1,10] w")
+    unfolding, *_ = partitions(model)
+    assert unfolding["helper"] and "windows written out as channels" in str(unfolding)
 
 
 def test_unfolding_serves_every_length(placement):

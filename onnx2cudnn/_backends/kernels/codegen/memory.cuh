@@ -73,13 +73,19 @@ void store(const T (&from)[N], Stored* to, Index stride) {
   EACH(i, N) to[i * stride] = Stored(from[i]);
 }
 
-// A kernel may start before the one ahead of it ends. This waits for that one's results, and lets
-// the next kernel start in turn.
+// Lets the next kernel start, and load its weights, before this one ends.
+inline void admit_successor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Waits for the results of the kernel ahead, and so of all before that.
 inline void await_predecessor() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
 #endif
+  admit_successor();
 }
 
 // Resolves an index that may count from the end. One that is out of range is reported to the host

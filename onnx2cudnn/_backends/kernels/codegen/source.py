@@ -14,6 +14,7 @@ import numpy as np
 from onnx2cudnn._backends.kernel import Argument, Kernel, Operand
 from onnx2cudnn._backends.kernels.codegen.naming import kernel_name
 from onnx2cudnn._compile.partition.partition import Partition
+from onnx2cudnn._compile.passes.magnitudes import PRODUCTS
 from onnx2cudnn._device.tensor_map import TensorMap
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Weight
@@ -56,6 +57,16 @@ def _uses_codes(partition: Partition) -> bool:
         or (isinstance(node.op, ops.Pool) and node.output.dtype.itemsize == 1)
         for node in partition.nodes
     ) or any(x.dtype in SMALL_TYPES for x in partition.values)
+
+
+def _admits_early(partition: Partition) -> bool:
+    """Whether the next kernel may start even before the one ahead of this has ended.
+
+    Behind a product it would only take that product's room. A dynamic quantiser's second kernel
+    counts on its input being there when it starts.
+    """
+    late = (*PRODUCTS, ops.Recurrent, ops.DynamicQuantize)
+    return not any(isinstance(node.op, late) for node in partition.anchors)
 
 
 class Source:
@@ -201,7 +212,8 @@ class Source:
         its own code must. A multiprocessor's registers are shared out among `blocks_at_once`.
         """
         name = kernel_name(self.partition, variant)
-        opening = [*self._prefetches()] if prefetches else []
+        opening = ["  admit_successor();"] if _admits_early(self.partition) else []
+        opening += self._prefetches() if prefetches else ()
         if self.partition.bucket:
             opening += self._true_sizes(blocks)
         if awaits:

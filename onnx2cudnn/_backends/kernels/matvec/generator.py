@@ -21,7 +21,6 @@ from onnx2cudnn._target import Target
 _COLUMNS, _STEP_BYTES = 8, 64  # of a tile, and of each of its columns in one load
 _LOADS_IN_FLIGHT = 8  # for each thread
 _WARPS_TO_FILL_A_MULTIPROCESSOR = 16
-_MOST_PREFETCHED = 10 << 20  # bytes of a packed matrix, which reach L2 while the kernel ahead runs
 _PADDING = 32  # elements between normalised rows, which puts neighbours in different banks
 
 
@@ -72,12 +71,13 @@ def generate(partition: Partition, tiling: Tiling) -> Kernel:
     in_flight = _LOADS_IN_FLIGHT // (2 if is_packed else 1)
     depth = min(-(-_steps(w) // tiling.split), in_flight // len(products))
     source.constants("Problem", {"n": n, "k": k, "count": len(products)})
-    source.constants("Tiling", {**tiling._asdict(), "depth": depth})
+    norm = next((node for node in partition.anchors if isinstance(node.op, ops.Norm)), None)
+    source.constants("Tiling", {**tiling._asdict(), "depth": depth, "staged": bool(norm)})
     kind, weights = _weights(source, products)
     source.line(f"Matvec<Problem, Tiling, {element}, {kind}> matvec({{{weights}}});")
     for weight in (each for each in partition.inputs if isinstance(each, Weight)):
-        nbytes = weight.size * weight.layout.dtype.itemsize
-        if weight.size in (k, n) or (is_packed and nbytes <= _MOST_PREFETCHED):
+        if weight.size in (k, n):
+            nbytes = weight.size * weight.layout.dtype.itemsize
             source.line(f"prefetch({source.pointer(weight)}, {nbytes});")
     source.line("await_predecessor();")
 
@@ -88,7 +88,7 @@ def generate(partition: Partition, tiling: Tiling) -> Kernel:
         lanes.get(operand)
 
     shared_bytes, threads = 0, 32 * tiling.warps
-    if norm := next((node for node in partition.anchors if isinstance(node.op, ops.Norm)), None):
+    if norm:
         pitch: int | None = k + _PADDING
         shared_bytes = partition.most(rows) * (k + _PADDING) * w.layout.dtype.itemsize
         source.line(f"extern __shared__ __align__(16) {element} normalised[];")
@@ -152,7 +152,8 @@ def _normalise(source: Source, norm: Node, result: Value, threads: int) -> None:
         lanes.known[norm.output] = lanes.declare(
             "float", f"({lanes.get(x)}[l] - {centre}) * {factor}"
         )
-        source.line(f"store({lanes.get(result)}, normalised + {row} * {k + _PADDING} + column);")
+        address = f"normalised + {row} * {k + _PADDING} + column"
+        source.line(f"matvec.stage({lanes.get(result)}, {address});")
         for y in partition.outputs[:-1]:  # the residual sum
             with source.block("if (blockIdx.x == 0)"):
                 lanes.store(y)

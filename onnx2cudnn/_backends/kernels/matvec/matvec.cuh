@@ -32,7 +32,8 @@ struct Matvec {
   static constexpr int WARPS = Tiling::WARPS, SPLIT = Tiling::SPLIT, DEPTH = Tiling::DEPTH;
   static constexpr int LANE = Weights::LANE, PARTS = Weights::PARTS, STEP = 4 * LANE;
   static constexpr int STEPS = ceil_div(ceil_div(K, STEP), SPLIT);  // of one warp
-  static constexpr int AHEAD = PARTS == 1 ? DEPTH : 1;  // steps whose inputs are loaded together
+  // Steps whose inputs are loaded together: as many as fit in sixteen fragments.
+  static constexpr int AHEAD = DEPTH * PARTS <= 16 ? DEPTH : DEPTH % 2 || PARTS > 8 ? 1 : 2;
   using Terms = typename Weights::Terms;
 
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
@@ -58,6 +59,17 @@ struct Matvec {
     EACH(step, DEPTH) fetch(arriving[step], step);
   }
 
+  // Writes eight STAGED inputs to shared memory, already in the order of the weights' terms.
+  static void stage(const float (&inputs)[8], T* to) {
+    if constexpr (sizeof(T) == 2) {
+      Fragment f;
+      EACH(i, 4) f.lane[i] = pack(T(), inputs[2 * i], inputs[2 * i + 1]);
+      *reinterpret_cast<Fragment*>(to) = Weights::reordered(f);
+    } else {
+      store(inputs, to);
+    }
+  }
+
   // Gives whether this thread has got whole sums, for the epilogue.
   bool multiply(float (&sums)[COUNT][2], const T* x, int pitch, int rows) {
     float partial[COUNT][2][4] = {};
@@ -73,7 +85,8 @@ struct Matvec {
         int slot = group * AHEAD + at;
         EACH(part, PARTS) EACH(i, COUNT) {
           const Fragment w = Weights::part(arriving[slot][i], part);
-          EACH(odd, 2) multiply_add(T(), partial[i][odd], inputs[at][part].lane, w.lane[odd], w.lane[odd + 2]);
+          const Fragment a = Tiling::STAGED ? inputs[at][part] : Weights::reordered(inputs[at][part]);
+          EACH(odd, 2) multiply_add(T(), partial[i][odd], a.lane, w.lane[odd], w.lane[odd + 2]);
         }
         if constexpr (STEPS > DEPTH) fetch(arriving[slot], start + slot + DEPTH);
       }

@@ -4,6 +4,7 @@
 template <class T, int BITS, int BLOCK, int ZERO, class Scale, class Zero, bool HAS_ZEROS>
 struct PackedWeights {
   static constexpr int LANE = 128 / BITS, IN_PART = 16 / sizeof(T), PARTS = LANE / IN_PART;
+  static constexpr bool IN_HALF_PAIRS = BITS == 4 && is_same<T, f16> && sizeof(Zero) == 1;
   struct Terms {
     Fragment codes;
     Scale scale;
@@ -24,7 +25,7 @@ struct PackedWeights {
   }
 
   static Fragment part(const Terms& terms, int index) {
-    if constexpr (BITS == 4 && is_same<T, f16> && sizeof(Zero) == 1) {
+    if constexpr (IN_HALF_PAIRS) {
       return in_half_pairs(terms.codes.lane[index], terms.scale, from_code(terms.zero));
     } else {
       float weights[IN_PART], offset = ROUNDER + float(terms.zero);
@@ -42,16 +43,26 @@ struct PackedWeights {
     }
   }
 
-  // As the low bits of 1024.0, a byte's codes are exactly 1024 + first and 1024 + 16 * second.
+  // One mask takes a code from each half of a word, so the pairs are terms 0 and 4, 1 and 5, and so
+  // on. As the low bits of 1024.0, a byte's codes are exactly 1024 + first and 1024 + 16 * second.
   static Fragment in_half_pairs(u32 word, float scale, float zero) {
-    u32 factors = pack(f16(), 1, 1.f / 16), offsets = pack(f16(), -1024 - zero, -64 - zero);
-    u32 scales = pack(f16(), scale, scale);
+    auto twice = [](float x) { return pack(f16(), x, x); };
+    const u32 factors[2] = {twice(1), twice(1.f / 16)}, offsets[2] = {twice(-1024 - zero), twice(-64 - zero)};
+    const u32 scales = twice(scale);
     Fragment f;
     EACH(i, 4) {
       u32& pair = f.lane[i];
-      asm("lop3.b32 %0, %1, 0x00f0000f, 0x64006400, 0xea;" : "=r"(pair) : "r"(__byte_perm(word, 0, i * 0x1111)));
-      asm("fma.rn.f16x2 %0, %0, %1, %2; mul.f16x2 %0, %0, %3;" : "+&r"(pair) : "r"(factors), "r"(offsets), "r"(scales));
+      asm("lop3.b32 %0, %1, %2, 0x64006400, 0xea;" : "=r"(pair) : "r"(word >> i / 2 * 8), "r"(0x000f000f << i % 2 * 4));
+      asm("fma.rn.f16x2 %0, %0, %1, %2; mul.f16x2 %0, %0, %3;"
+          : "+&r"(pair) : "r"(factors[i % 2]), "r"(offsets[i % 2]), "r"(scales));
     }
+    return f;
+  }
+
+  static Fragment reordered(const Fragment& inputs) {
+    if constexpr (!IN_HALF_PAIRS) return inputs;
+    Fragment f;
+    EACH(i, 4) f.lane[i] = __byte_perm(inputs.lane[i / 2], inputs.lane[i / 2 + 2], i % 2 ? 0x7632 : 0x5410);
     return f;
   }
 };

@@ -1,5 +1,5 @@
 // A matrix of weights, N x K. A lane `fetch`es LANE terms of a row in one load, and
-// later takes them as PARTS fragments of T.
+// later takes them as PARTS fragments of T. `reordered` puts a fragment of inputs in the same order.
 
 using Fragment = Vector<u32, 4>;
 
@@ -20,4 +20,5 @@ struct DenseWeights {
   void advance(i64 terms) { data += terms; }
   Terms fetch(int term) const { return stream_in(data + term); }
   static Fragment part(const Terms& terms, int) { return terms; }
+  static Fragment reordered(const Fragment& inputs) { return inputs; }
 };
