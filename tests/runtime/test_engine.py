@@ -163,6 +163,15 @@ def test_steps_that_overflow_the_cache_alternate_in_direction():
     assert directions == [step % 2 == 1 for step in range(len(directions))]
 
 
+def test_a_split_norm_ends_where_it_began():
+    body = "a = Conv(x, w) n = InstanceNormalization(a, g, g) y = Conv(n, w)"
+    model = parse("float[1,32,1024,1024] x", body, weights="float[32,32,1,1] w, float[32] g")
+    recorder = Recorder(model, precision="fp16", tune="off")
+    recorder.run(x=(1, 32, 1024, 1024))
+    directions = [launch.backwards for launch in recorder.events("launch")]
+    assert directions == [False, True, False, False]  # a copy, and then the three
+
+
 class FixedAddresses(RecordingDevice):
     """As a caching allocator does, it gives results the same memory on every run."""
 

@@ -218,6 +218,20 @@ def test_wgmma_in_tf32(device, name):
     check_each(PIPELINED[name], device, lambda tuned: every_form(tuned)[::2], "tf32")
 
 
+@pytest.mark.parametrize("seed", range(24))
+def test_transposed_convolutions_of_any_geometry(device, seed):
+    random, rank = np.random.default_rng(seed), seed % 3 + 1
+    strides = [*random.integers(1, 4, rank - 1), random.integers(2, 5)]
+    sizes, window = random.integers(3, 12, rank), random.integers(1, 6, rank)
+    before = random.integers(0, window)
+    after = random.integers(0, window - before)
+    extra = (before + after - window) % strides  # which makes each size a multiple of its stride
+    geometry = {"strides": strides, "pads": [*before, *after], "output_padding": extra}
+    attributes = ", ".join(f"{name}=[{dims(numbers)}]" for name, numbers in geometry.items())
+    model = transposed(f"2,24,{dims(sizes)}", f"24,16,{dims(window)}", attributes)
+    check_each(model, device, lambda tuned: offline.variants(tuned, EFFORTS["off"]))
+
+
 def test_tiles_are_walked_in_bands_where_weights_overflow_the_cache(device):
     def kernels_of(tuned):
         target = dataclasses.replace(H100, multiprocessors=6, l2_bytes=1 << 20)
