@@ -109,30 +109,29 @@ class _Padder:
             return self.b.emit(node.op, x, w), y.rank - 1
         outputs, inputs = (0, 1) if isinstance(node.op, ops.Conv) else (1, 0)
         w = self._repeat_last(w, outputs, self._padded(y.shape[1], y.dtype))
-        if self._unfolds(node):
-            assert isinstance(node.op, ops.Conv)
-            depth, ones = self._padded(math.prod(w.shape[1:]), x.dtype), (1,) * node.op.window.rank
-            x = self.b.emit(ops.Unfold(node.op.window, depth), x)
-            w = self._zero_pad(
-                self.b.reshape(w, (w.shape[0], w.size // w.shape[0], *ones)), 1, depth
-            )
-            return self.b.emit(ops.Conv(ops.Window.dense(ones), 1), x, w), 1
+        if isinstance(node.op, ops.Conv) and self._unfolds(node.op, *node.inputs):
+            return self._unfolded(node.op, x, w), 1
         # cuDNN has kernels of its own for four input channels, which suits images.
         wanted = 4 if x.shape[1] <= 4 and inputs == 1 else self._padded(x.shape[1], x.dtype)
         x = self._twin_along(old, 1) or self._zero_pad(x, 1, wanted)
         return self.b.emit(node.op, x, self._zero_pad(w, inputs, x.shape[1])), 1
 
-    def _unfolds(self, node: Node) -> bool:
+    def _unfolds(self, op: ops.Conv, x: Value, w: Value) -> bool:
         """Whether the pass that would pad a few channels had better write out whole windows.
 
         Only an image's windows have quick kernels for four channels, here and in cuDNN.
         """
-        op, (x, w) = node.op, node.inputs
-        if not isinstance(op, ops.Conv) or x.shape[1] >= 4 or x in self._twins:
+        if x.shape[1] >= 4 or x in self._twins:
             return False
         is_image = sum(size > 1 for size in op.window.size) == 2
         is_small = x.shape[1] < math.prod(w.shape[1:]) <= _MOST_UNFOLDED * w.shape[0]
         return is_small and not is_image and not isinstance(x.root.op, ops.Dequantize)
+
+    def _unfolded(self, op: ops.Conv, x: Value, w: Value) -> Value:
+        terms, ones = math.prod(w.shape[1:]), (1,) * op.window.rank
+        windows = self.b.emit(ops.Unfold(op.window, self._padded(terms, x.dtype)), x)
+        w = self._zero_pad(self.b.reshape(w, (w.shape[0], terms, *ones)), 1, windows.shape[1])
+        return self.b.emit(ops.Conv(ops.Window.dense(ones), 1), windows, w)
 
     def _follow_twins(self, node: Node) -> tuple[Value, int] | None:
         y, op = node.output, node.op
