@@ -21,5 +21,5 @@ def reversed_steps(program: Program, target: Target) -> set[Step]:
         if starts_at_back := ended_at_back and step.plan.is_reversible:
             turned.add(step)
         comes_back = any(kernel.turned for kernel in step.plan.kernels)
-        ended_at_back = starts_at_back == comes_back
+        ended_at_back = starts_at_back if comes_back else not starts_at_back
     return turned

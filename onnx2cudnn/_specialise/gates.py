@@ -58,6 +58,6 @@ def _pair(first: Partition, second: Partition) -> Partition | None:
 
 
 def _is_quicker(request: Request) -> bool:
-    """Whether the kernel would be the favourite for each product alone."""
+    """Whether its kernel nearly always beats the libraries, which cannot be timed on a pair."""
     offers = gemm_wgmma.offer(request)
     return not isinstance(offers, Declined) and offers[0].standing is Standing.FAVOURITE

@@ -6,6 +6,7 @@ from onnx2cudnn._compile.passes import (
     activations,
     attention,
     caches,
+    filters,
     folding,
     hoisting,
     norms,
@@ -45,7 +46,8 @@ def run_passes(
     graph = rewrite(graph, pool, patterns)
     yield "recognise", graph
     moves = [*views.RULES, *hoisting.RULES, *row_order.rules(graph), *upsampling.RULES]
-    graph = rewrite(gather_shuffles(graph, pool), pool, [*folding.rules(options), *moves])
+    folds = [*folding.rules(options), *filters.RULES, *moves]
+    graph = rewrite(gather_shuffles(graph, pool), pool, folds)
     yield "fold", graph
     graph = split_gates(merge_projections(graph, pool, options), pool)
     yield "merge", graph

@@ -1,10 +1,9 @@
-"""Folds scales, shifts, padding and strides into convolutions and matrix products."""
+"""Folds scales, shifts and padding into convolutions and matrix products."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
 import math
 
 import numpy as np
@@ -21,12 +20,11 @@ from onnx2cudnn._options import Options
 
 # Factors up to this far from 1 leave any weights well inside float32's range.
 _MODERATE = 2.0**40
-_LONGEST_FILTER = 31  # along one axis, for which cuDNN has quick engines with groups
 
 
 def rules(options: Options) -> list[Rule]:
     scales = Rule(["mul", "div"], functools.partial(fold_scale, options=options))
-    return [scales, fold_shift, fold_padding, gather_patches, shorten_filter]
+    return [scales, fold_shift, fold_padding]
 
 
 def _channel_axis(y: Value) -> int | None:
@@ -146,55 +144,3 @@ def fold_padding(b: Rewriter, node: Node) -> Value | None:
     b.absorb(x)
     window = dataclasses.replace(conv.window, before=before, after=after)
     return b.emit(ops.Conv(window, conv.groups), x.source, w)
-
-
-@rule("conv")
-def gather_patches(b: Rewriter, node: Node) -> Value | None:
-    """conv(x, w)  ->  a 1x1 conv of x's patches, where windows tile an image of few channels."""
-    conv, (x, w) = node.op, node.inputs
-    assert isinstance(conv, ops.Conv)
-    window, (batch, channels, *spatial) = conv.window, x.shape
-    depth, counts, rank = math.prod(w.shape[1:]), node.output.shape[2:], window.rank
-    tiled = window.size == window.strides == window.extent and not any(window.before + window.after)
-    whole = [n * k for n, k in zip(counts, window.size, strict=True)] == spatial
-    if not (tiled and whole and conv.groups == 1 and channels % 8 and depth % 8 == 0):
-        return None
-    cut = b.reshape(x, (batch, channels, *itertools.chain(*zip(counts, window.size, strict=True))))
-    patches = b.transpose(cut, (0, 1, *range(3, cut.rank, 2), *range(2, cut.rank, 2)))
-    ones = (1,) * rank
-    return b.emit(
-        ops.Conv(ops.Window.dense(ones), 1),
-        b.reshape(b.emit(ops.Copy(), patches), (batch, depth, *counts)),
-        b.reshape(w, (w.shape[0], depth, *ones)),
-    )
-
-
-@rule("conv")
-def shorten_filter(b: Rewriter, node: Node) -> Value | None:
-    """A long filter with groups  ->  its pieces side by side, on shifted copies of each channel."""
-    conv, (x, w) = node.op, node.inputs
-    assert isinstance(conv, ops.Conv)
-    window, (*others, taps) = conv.window, conv.window.size
-    if taps <= _LONGEST_FILTER or conv.groups == 1 or w.shape[1] == 1 or x.dtype not in FLOATS:
-        return None
-    least = -(-taps // _LONGEST_FILTER)
-    pieces = next((n for n in range(least, 2 * least + 1) if taps % n == 0), least)
-    last, length, step = window.rank - 1, -(-taps // pieces), window.dilations[-1]
-    spare = pieces * length - taps
-    shifts = dataclasses.replace(
-        ops.Window.dense((*[1] * last, pieces)),
-        dilations=with_axis((1,) * window.rank, last, length * step),
-        before=window.before,
-        after=with_axis(window.after, last, window.after[last] + spare * step),
-    )
-    short = dataclasses.replace(
-        ops.Window.dense((*others, length)), strides=window.strides, dilations=window.dilations
-    )
-    none = (0,) * w.rank
-    w = b.pad(w, none, with_axis(none, w.rank - 1, spare))
-    cut = b.move_axis(b.reshape(w, (*w.shape[:-1], pieces, length)), -2, 2)
-    return b.emit(
-        ops.Conv(short, conv.groups),
-        b.emit(ops.Unfold(shifts, x.shape[1] * pieces), x),
-        b.reshape(cut, (w.shape[0], w.shape[1] * pieces, *short.size)),
-    )

@@ -9,19 +9,23 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnx2cudnn._compile.passes.matching import either_order
+from onnx2cudnn._compile.passes.projections import projection_of
 from onnx2cudnn._compile.passes.rewriter import Rewriter
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.constants import Constant, ConstantPool
+from onnx2cudnn._ir.constants import ConstantPool
 from onnx2cudnn._ir.graph import Graph, Node, Value
 from onnx2cudnn._ir.types import FLOATS, with_axis
 
-_LEAST_COLUMNS = 64  # of a half, which is also a whole number of 16 bytes
+_LEAST_COLUMNS = 64  # of a half
 
 
 def split_gates(graph: Graph, pool: ConstantPool) -> Graph:
-    products = (node for node in graph.nodes if isinstance(node.op, ops.MatMul))
-    halves = {half: node for node in products for half in _gating_halves(graph, node)}
+    halves = {
+        half: (node.inputs[0], projection)
+        for node in graph.nodes
+        if (projection := projection_of(graph, node))
+        for half in _gating_halves(graph, projection.result)
+    }
     if not halves:
         return graph
     b = Rewriter(graph, pool, ())
@@ -30,8 +34,7 @@ def split_gates(graph: Graph, pool: ConstantPool) -> Graph:
         if half not in halves:
             return None
         assert isinstance(half.op, ops.Slice)
-        (whole,), product = half.inputs, halves[half]
-        x, w = product.inputs
+        x, (whole, w, bias) = halves[half]
         taken = b.constant(half.op.starts[-1] + np.arange(half.output.shape[-1]))
 
         def columns(constant: Value) -> Value:
@@ -39,35 +42,18 @@ def split_gates(graph: Graph, pool: ConstantPool) -> Graph:
 
         b.absorb_between(whole, x)
         y = b.matmul(b.new.get(x, x), columns(w))
-        if whole.node and whole.node is not product:
-            y = b.add(y, columns(whole.node.operand_beside(product.output)))
-        return y
+        return b.add(y, columns(bias)) if bias else y
 
     return b.sweep(replace)
 
 
-def _gating_halves(graph: Graph, product: Node) -> list[Node]:
-    """The two slices that alone read a product and its bias, if pointwise ops lead them to meet."""
-    w, y = product.inputs[1], product.output
-    width = y.shape[-1] // 2
-    if not isinstance(w, Constant) or w.rank != 2 or w.dtype not in FLOATS:
+def _gating_halves(graph: Graph, y: Value) -> list[Node]:
+    """The two slices that alone read `y`, if pointwise ops lead them to meet."""
+    last, width, readers = y.rank - 1, y.shape[-1] // 2, list(graph.readers.get(y, ()))
+    if y.dtype not in FLOATS or width % 8 or width < _LEAST_COLUMNS:
         return []
-    if y.shape[-1] % 16 or width < _LEAST_COLUMNS:
-        return []
-    if add := _only_reader(graph, y):
-        biases = (bias for x, bias in either_order(add.output, "add") if x is y)
-        if not any(
-            isinstance(c, Constant) and (c.size,) == c.shape[-1:] == w.shape[1:] for c in biases
-        ):
-            return []
-        y = add.output
-    last, readers = y.rank - 1, list(graph.readers.get(y, ()))
-    wanted = {
-        ops.Slice(
-            with_axis((0,) * y.rank, last, start), (1,) * y.rank, with_axis(y.shape, last, width)
-        )
-        for start in (0, width)
-    }
+    starts = (with_axis((0,) * y.rank, last, start) for start in (0, width))
+    wanted = {ops.Slice(at, (1,) * y.rank, with_axis(y.shape, last, width)) for at in starts}
     if y in graph.outputs or len(readers) != 2 or {half.op for half in readers} != wanted:
         return []
     first, second = (_pointwise_chain(graph, half.output) for half in readers)

@@ -14,14 +14,16 @@ from onnx2cudnn._ir.graph import Graph, Node, Value
 from onnx2cudnn._options import Options
 
 
-class _Projection(NamedTuple):
+class Projection(NamedTuple):
     result: Value
-    weights: Value
+    weights: Constant
     bias: Value | None
 
 
-def _projection(graph: Graph, node: Node, options: Options) -> _Projection | None:
-    """Matches a product and its bias that only views read, so that no fusion is given up."""
+def projection_of(graph: Graph, node: Node) -> Projection | None:
+    """Matches a product with a constant matrix, and any bias that alone reads it."""
+    if not isinstance(node.op, ops.MatMul):
+        return None
     weights, result, bias = node.inputs[1], node.output, None
     if not isinstance(weights, Constant) or weights.rank != 2 or weights.shape[1] % 8:
         return None
@@ -29,22 +31,29 @@ def _projection(graph: Graph, node: Node, options: Options) -> _Projection | Non
         case [add] if add.op.name == "add" and result not in graph.outputs:
             bias = add.operand_beside(result)
             per_column = bias.shape[-1:] == (bias.size,) == weights.shape[1:]
-            if not isinstance(bias, Constant) or not per_column or bias.rank > result.rank:
+            if not isinstance(bias, Constant) or not per_column:
                 return None
             result = add.output
+    return Projection(result, weights, bias)
+
+
+def _can_merge(graph: Graph, x: Value, projection: Projection, options: Options) -> bool:
+    """Only views may read it, so that no fusion is given up."""
+    result, weights, _ = projection
     readers = graph.readers.get(result, ())
     if not readers or not all(isinstance(r.op, ops.View | ops.Attention) for r in readers):
-        return None
+        return False
     # Among ordinary weights, tiny ones would go unnoticed, and be stored in 16 bits.
     if may_be_float16(weights, options) and not fits(weights.fact(magnitude)):
-        return None
-    return _Projection(result, weights, bias)
+        return False
+    return result.rank == x.rank
 
 
 def merge_projections(graph: Graph, pool: ConstantPool, options: Options) -> Graph:
-    groups: dict[Value, list[_Projection]] = {}
+    groups: dict[Value, list[Projection]] = {}
     for node in graph.nodes:
-        if isinstance(node.op, ops.MatMul) and (projection := _projection(graph, node, options)):
+        projection = projection_of(graph, node)
+        if projection and _can_merge(graph, node.inputs[0], projection, options):
             groups.setdefault(node.inputs[0], []).append(projection)
     merging = {p.result: x for x, group in groups.items() if len(group) > 1 for p in group}
     if not merging:

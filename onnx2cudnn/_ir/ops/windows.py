@@ -166,10 +166,8 @@ class Unfold(_Windowed):
 
     def evaluate(self, x: Array) -> Array:
         positions, padded = self.window.positions(x.shape[2:]), self.window.padded(x, 0)
-        y, taps = (
-            np.zeros((len(x), *positions, self.channels), x.dtype),
-            math.prod(self.window.size),
-        )
+        y = np.zeros((len(x), *positions, self.channels), x.dtype)
+        taps = math.prod(self.window.size)
         for number, (_, met) in enumerate(self.window.taps(positions)):
             y[..., number : x.shape[1] * taps : taps] = padded[met]
         return np.moveaxis(y, -1, 1)

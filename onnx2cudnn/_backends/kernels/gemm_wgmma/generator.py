@@ -186,9 +186,11 @@ def _tensor_maps(source: Source, work: Work, tiling: Tiling, residual: Value | N
     inputs = factor(node.inputs[0], _input_map(node, work.problem, tiling))
     weights = (f"&{factor(each.inputs[1], _weight_map(each, work, tiling))}" for each in products)
     maps = [inputs, f"{{{', '.join(weights)}}}"]
-    for x in (result, residual or result):  # or any map, where threads store the results
-        is_used = work.result_bytes > 0
-        maps.append(source.tensor_map(x, _result_map(x, node, work, tiling)) if is_used else inputs)
+    if work.result_bytes:
+        for x in (result, residual or result):
+            maps.append(source.tensor_map(x, _result_map(x, node, work, tiling)))
+    else:
+        maps += inputs, inputs  # unused, since threads store the results
     return ", ".join(maps)
 
 

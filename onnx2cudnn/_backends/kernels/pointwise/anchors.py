@@ -241,10 +241,8 @@ def _pool(at: Lanes, node: Any) -> str:
 def _unfold(at: Lanes, node: Any) -> str:
     (x,), window, source = node.inputs, node.op.window, at.source
     (sample, column, *place), taps = at.coordinates, math.prod(window.size)
-    result, coordinates = (
-        at.declare(register_type(x), "0"),
-        [source.let(f"Count({column}) / {taps}")],
-    )
+    result = at.declare(register_type(x), "0")
+    coordinates = [source.let(f"Count({column}) / {taps}")]
     for axis, size in enumerate(window.size):
         tap = f"Index(Count({column}) / {math.prod(window.size[axis + 1 :])} % {size})"
         corner = f"{place[axis]} * {window.strides[axis]} - {source.size(window.before[axis])}"
