@@ -93,3 +93,17 @@ def test_runs_that_are_queued_on_a_stream_keep_their_own_sizes(prefer):
         session.synchronize()
     for inputs, y in zip(requests, results, strict=True):
         assert_close([cupy.from_dlpack(y).get()], oracle.run(None, inputs), TOLERANCES["fp16"])
+
+
+def test_attention_on_a_merged_projection_serves_an_open_batch_on_cudnn(device):
+    body = "q = MatMul(x, u) k = MatMul(x, w) v = MatMul(x, z) y = Attention<q_num_heads=2, kv_num_heads=2>(q, k, v)"
+    weights = "float[64,64] u, float[64,64] w, float[64,64] z"
+    model = parse("float[batch,24,64] x", body, weights=weights, opset=23)
+    peer, random = onnxruntime_session(model), np.random.default_rng(0)
+    with Session(model, device=device, precision="fp16", prefer="cudnn") as session:
+        session.prepare({"x": ((5, 8), 24, 64)})
+        for batch in (5, 8, 7, 6):
+            inputs = {"x": random.standard_normal((batch, 24, 64), np.float32)}
+            assert_close(session.run(inputs)["y"], peer.run(None, inputs)[0], TOLERANCES["fp16"])
+        steps = [step for built in inspection.built_programs(session) for step in built.steps]
+    assert {step.backend for step in steps if step.partition.kind == "attention"} == {"cudnn"}
