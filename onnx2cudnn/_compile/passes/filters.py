@@ -6,6 +6,8 @@ import dataclasses
 import itertools
 import math
 
+import numpy as np
+
 from onnx2cudnn._compile.passes.rewriter import Rewriter, rule
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.graph import Node, Value
@@ -37,32 +39,38 @@ def gather_patches(b: Rewriter, node: Node) -> Value | None:
 
 @rule("conv")
 def shorten_filter(b: Rewriter, node: Node) -> Value | None:
-    """A long filter with groups  ->  its pieces side by side, on shifted copies of each channel."""
+    """A long filter with groups  ->  its pieces side by side, on shifted copies of each channel.
+
+    Where it does not cut evenly, the pieces overlap and share those taps. Filling the last piece
+    with zeros would make NaN of an infinite input outside the window.
+    """
     conv, (x, w) = node.op, node.inputs
     assert isinstance(conv, ops.Conv)
     window, (*others, taps) = conv.window, conv.window.size
     if taps <= _LONGEST_FILTER or conv.groups == 1 or w.shape[1] == 1 or x.dtype not in FLOATS:
         return None
     least = -(-taps // _LONGEST_FILTER)
-    pieces = next((n for n in range(least, 2 * least + 1) if taps % n == 0), least)
-    last, length, step = window.rank - 1, -(-taps // pieces), window.dilations[-1]
-    spare = pieces * length - taps
+    pieces = min(range(least, 2 * least + 1), key=lambda n: n * (taps // n + taps % n))
+    last, (shift, overlap) = window.rank - 1, divmod(taps, pieces)
     shifts = dataclasses.replace(
         ops.Window.dense((*[1] * last, pieces)),
-        dilations=with_axis((1,) * window.rank, last, length * step),
+        dilations=with_axis((1,) * window.rank, last, shift * window.dilations[-1]),
         before=window.before,
-        after=with_axis(window.after, last, window.after[last] + spare * step),
+        after=window.after,
     )
     short = dataclasses.replace(
-        ops.Window.dense((*others, length)), strides=window.strides, dilations=window.dilations
+        ops.Window.dense((*others, shift + overlap)),
+        strides=window.strides,
+        dilations=window.dilations,
     )
-    none = (0,) * w.rank
-    w = b.pad(w, none, with_axis(none, w.rank - 1, spare))
-    cut = b.move_axis(b.reshape(w, (*w.shape[:-1], pieces, length)), -2, 2)
+    places = np.arange(pieces)[:, None] * shift + np.arange(shift + overlap)
+    cut = b.take(w, w.rank - 1, places)
+    if overlap:
+        cut = b.div(cut, b.constant(np.bincount(places.ravel())[places], w.dtype))
     return b.emit(
         ops.Conv(short, conv.groups),
         b.emit(ops.Unfold(shifts, x.shape[1] * pieces), x),
-        b.reshape(cut, (w.shape[0], w.shape[1] * pieces, *short.size)),
+        b.reshape(b.move_axis(cut, -2, 2), (w.shape[0], w.shape[1] * pieces, *short.size)),
     )
 
 

@@ -110,6 +110,9 @@ PIPELINED = {
         "y = Mul(c, gate)",
         ", float[3,1,1200] gate",
     ),
+    "transposed line, with missing taps": transposed(
+        "3,256,90", "256,64,7", "strides=[2], pads=[3,3], output_padding=[1]"
+    ),
     "transposed, into a concatenation": transposed(
         "2,64,9,12",
         "64,24,2,2",
@@ -230,6 +233,28 @@ def test_transposed_convolutions_of_any_geometry(device, seed):
     attributes = ", ".join(f"{name}=[{dims(numbers)}]" for name, numbers in geometry.items())
     model = transposed(f"2,24,{dims(sizes)}", f"24,16,{dims(window)}", attributes)
     check_each(model, device, lambda tuned: offline.variants(tuned, EFFORTS["off"]))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "strided",
+        "volume",
+        "groups",
+        "transposed, with missing taps",
+        "transposed, overlapping volume",
+        "transposed line, with missing taps",
+        "dilated stem",
+    ],
+)
+def test_an_infinity_reaches_only_the_windows_that_hold_it(device, name):
+    model = (PIPELINED | OTHERS)[name]
+    inputs = random_inputs(model)
+    inputs["x"][0, 0].flat[inputs["x"][0, 0].size // 2 + 3] = np.inf
+    expected = onnxruntime_session(model).run(None, inputs)
+    assert np.isinf(expected[0]).any() and not np.isnan(expected[1]).any()
+    answer = inputs, expected, TOLERANCES["fp16"]
+    check_each(model, device, lambda x: offline.variants(x, EFFORTS["quick"]), answer=answer)
 
 
 def test_tiles_are_walked_in_bands_where_weights_overflow_the_cache(device):

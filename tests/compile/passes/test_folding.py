@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.inspection import ir
-from tests.support import check, parse, partitions, primitives
+from tests.support import check, parse, partitions, primitives, random_inputs
 
 CONV = "float[8,8,3,3] w, float[8] b"
 
@@ -149,6 +149,7 @@ def test_fp16_keeps_sums_of_squares_and_huge_weights_wide(device):
     [
         ("2,32,150", "32,16,128", "pads=[64,64]", "16"),
         ("1,16,200", "32,8,67", "pads=[5,30], strides=[2], dilations=[2]", "23"),
+        ("2,16,400", "8,8,211", "pads=[3,0]", "31"),
         ("1,16,5,90", "16,8,3,40", "pads=[1,3,2,0], dilations=[2,1]", "3x20"),
     ],
 )
@@ -157,3 +158,10 @@ def test_a_long_filter_with_groups_is_shortened(device, precision, x, w, attribu
     model = parse(f"float[{x}] x", body, weights=f"float[{w}] w")
     assert f"window={window}," in ir(model, "fold")[2]
     check(model, device, precision)
+
+
+def test_an_infinity_stays_within_the_windows_of_a_shortened_filter(device):
+    model = parse("float[1,16,200] x", "y = Conv<group=2>(x, w)", weights="float[16,8,67] w")
+    x = random_inputs(model)["x"]
+    x[0, 3, 100] = np.inf
+    check(model, device, "fp16", x=x)

@@ -199,7 +199,7 @@ struct Gemm : Tiling {
         fetch_residual(residual, buffers, top, tile);
       __syncwarp();
 
-      mainloop(sums, count);
+      mainloop(sums, count, Phase<P>(group));
       if constexpr (SPLIT > 1) reduce_split_k(sums, warp % SPLIT);
       if (!owns) return;
 
@@ -245,7 +245,7 @@ struct Gemm : Tiling {
                 [&](auto... at) { tma_load(buffers + i * BOX_BYTES, residual, residual_loaded[warp], at...); });
   }
 
-  void mainloop(Sums& sums, int count) const {
+  void mainloop(Sums& sums, int count, Phase<P> phase) const {
     const int consumer = warp / WARPS_PER_CONSUMER;
     // Taking turns also keeps a consumer from mistaking an earlier lap of the ring for its own.
     if (CONSUMERS > 1) turn[consumer].wait(count / CONSUMERS % 2 ^ (consumer == 0));
@@ -264,9 +264,10 @@ struct Gemm : Tiling {
       wgmma_fence();
       const u64 a = inputs + ring.slot * (INPUT_BYTES / 16);
       const u64 b = weights + (RESIDENT ? step : ring.slot) * (WEIGHT_BYTES / 16);
-      EACH(tap, TAPS) EACH(slice, DEPTH / 16) EACH(slab, SLABS)
-        Tiling::multiply_add(sums[slab], advanced(a, R::tap_offset(tap) + slab * SLAB_BYTES + slice * 32),
-                             advanced(b, tap * TAP_BYTES + slice * 32));
+      EACH(tap, TAPS) if (phase.has((first_step + step) / STEPS_PER_TAP * TAPS + tap))
+        EACH(slice, DEPTH / 16) EACH(slab, SLABS)
+          Tiling::multiply_add(sums[slab], advanced(a, R::tap_offset(tap) + slab * SLAB_BYTES + slice * 32),
+                               advanced(b, tap * TAP_BYTES + slice * 32));
       wgmma_commit();
       wgmma_wait<1>();
       if (step > 0) release(previous);

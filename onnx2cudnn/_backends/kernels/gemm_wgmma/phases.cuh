@@ -6,7 +6,8 @@
 //    phase 1         2 0     2 0     2 .        and its neighbour. Phase 1 looks one input further.
 //    results        0 1     0 1     0 1
 //
-// The phases take the place of a convolution's GROUPS. A tap past the filter's end reads as zeros.
+// The phases take the place of a convolution's GROUPS. Where the stride does not divide the filter,
+// some lack a tap. It is skipped, since a weight of zero would make NaN of an infinite input.
 
 template <int STRIDE, int FILTER, int CUT>
 struct PhaseAxis {
@@ -16,6 +17,7 @@ struct PhaseAxis {
   // How many inputs its windows lie beyond those of phase 0.
   int shift() const { return (phase + CUT % STRIDE) / STRIDE; }
   int in_filter(u32 tap) const { return (phase + CUT) % STRIDE + (TAPS - 1 - tap) * STRIDE; }
+  bool has(u32 tap) const { return FILTER % STRIDE == 0 || tap > 0 || in_filter(0) < FILTER; }
 };
 
 template <class P>
@@ -36,12 +38,16 @@ struct Phase {
            x * P::PHASES_ACROSS + across.phase;
   }
 
-  // Where one of its taps lies among the filter's.
+  bool has(u32 tap) const {
+    return across.has(tap % P::TAPS_ACROSS) && down.has(tap / P::TAPS_ACROSS % P::TAPS_DOWN) &&
+           deep.has(tap / (P::TAPS_ACROSS * P::TAPS_DOWN));
+  }
+
+  // Where one of its taps lies among the filter's. One that it lacks lies outside, and costs TMA no read.
   int in_filter(u32 tap) const {
     if constexpr (!P::IS_TRANSPOSED) return tap;
     const int x = across.in_filter(tap % P::TAPS_ACROSS), y = down.in_filter(tap / P::TAPS_ACROSS % P::TAPS_DOWN);
-    const int z = deep.in_filter(tap / (P::TAPS_ACROSS * P::TAPS_DOWN));
-    const bool exists = x < P::FILTER_ACROSS && y < P::FILTER_DOWN;
-    return ((exists ? z : P::FILTER_DEEP) * P::FILTER_DOWN + y) * P::FILTER_ACROSS + x;
+    const int z = has(tap) ? deep.in_filter(tap / (P::TAPS_ACROSS * P::TAPS_DOWN)) : P::FILTER_DEEP;
+    return (z * P::FILTER_DOWN + y) * P::FILTER_ACROSS + x;
   }
 };
