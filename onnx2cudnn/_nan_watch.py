@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from onnx2cudnn._device.nan_screen import is_screened
 from onnx2cudnn._ir.types import BFLOAT16, FLOAT16, FLOATS, Array, widened
 from onnx2cudnn._options import Precision
 from onnx2cudnn._runtime.devices.base import Device
@@ -25,10 +26,11 @@ _ADVICE = {
 
 def spoilt_output(exchange: Exchange, outputs: Mapping[str, Any]) -> str | None:
     """The name of the first output on the host that holds NaN."""
+    passed = exchange.passed_nan_screen()
     for name, output in outputs.items():
         for array in output if type(output) is list else (output,):
             if isinstance(array, np.ndarray) and array.dtype in FLOATS and array.size:
-                if exchange.scan(_holds_nan, array):
+                if not (passed and is_screened(array)) and _holds_nan(array):
                     return name
     return None
 

@@ -121,7 +121,7 @@ class Session:
         self._dispatcher = Dispatcher(self._context, self._exchange)
         self._turns = Turns()
         self._state: Literal["open", "closed", "forked"] = "open"
-        self._watches_for_nan = options.precision in ("fp16", "bf16")
+        self._watches_for_nan = options.stores_16_bits
         _sessions.add(self)
 
         stored_shapes: list[GivenShapes] = [*stored.shapes, *stored.ranges]

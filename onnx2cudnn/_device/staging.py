@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 
@@ -92,13 +92,6 @@ class Staging:
                 copies.append(self._threads.submit(np.copyto, part, twin))
             for copy in copies:
                 copy.result()
-
-    def in_any_chunk(self, test: Callable[[Array], bool], array: Array) -> bool:
-        """Scans a row-major array, on the copying threads if it is large."""
-        count = min(array.nbytes // _SMALLEST_CHUNK, COPYING)
-        if count < 4:
-            return test(array)
-        return any(list(self._threads.map(test, np.array_split(array.reshape(-1), count))))
 
     def _reserve(self, types: Sequence[TensorType]) -> list[tuple[int, Array]]:
         """An address and a view for each type, valid until the next call."""

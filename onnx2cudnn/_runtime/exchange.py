@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -71,9 +71,9 @@ class Exchange:
     def _allocate(self, type: TensorType, on_device: bool) -> Tensor:
         return np.empty(type.shape, type.dtype)
 
-    def scan(self, test: Callable[[Array], bool], array: Array) -> bool:
-        """Whether any part of a row-major result on the host passes `test`."""
-        return test(array)
+    def passed_nan_screen(self) -> bool:
+        """Whether the device has looked at what it downloaded since the last call, and met none."""
+        return False
 
     def finish(self) -> None:
         """Waits for all work, and raises any fault that it met."""
@@ -124,8 +124,9 @@ class CudaExchange(Exchange):
     def _allocate(self, type: TensorType, on_device: bool) -> Tensor:
         return self._device.allocate(type) if on_device else np.empty(type.shape, type.dtype)
 
-    def scan(self, test: Callable[[Array], bool], array: Array) -> bool:
-        return self._device.staging.in_any_chunk(test, array)
+    def passed_nan_screen(self) -> bool:
+        screen = self._device.nan_screen
+        return screen is not None and not screen.take_finding()
 
     def finish(self) -> None:
         self._device.pool.fence()

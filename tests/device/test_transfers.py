@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onnx2cudnn import InputError
-from onnx2cudnn._device import staging, strided
+from onnx2cudnn._device import nan_screen, staging, strided
 from onnx2cudnn._device.array import relabelled_bfloat16
 from onnx2cudnn._device.borrowing import stream_handle
 from onnx2cudnn._device.nvrtc import compile_cubin
@@ -31,6 +31,11 @@ def test_merged_axes_walk_the_same_elements(view, rank):
 @pytest.mark.parametrize(("itemsize", "rank", "wide"), [(1, 1, False), (8, 4, True)])
 def test_the_strided_copy_compiles(itemsize, rank, wide):
     assert compile_cubin(strided.source(itemsize, rank, wide), 90)
+
+
+@pytest.mark.parametrize("architecture", [75, 90])
+def test_the_nan_screen_compiles(architecture):
+    assert compile_cubin(nan_screen.SOURCE, architecture)
 
 
 @pytest.mark.parametrize("order", ["C", "F"])

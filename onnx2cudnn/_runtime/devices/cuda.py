@@ -19,6 +19,7 @@ from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._device.budget import Budget
 from onnx2cudnn._device.gpu import CapturedGraph, Command, Event, Gpu, Stream
 from onnx2cudnn._device.memory import DeviceMemory, MemoryPool
+from onnx2cudnn._device.nan_screen import NanScreen
 from onnx2cudnn._device.nvrtc import nvrtc_version
 from onnx2cudnn._device.staging import Staging
 from onnx2cudnn._errors import Error, InputError
@@ -34,7 +35,7 @@ from onnx2cudnn.cudnn import _library as cudnn_library
 class CudaDevice:
     """It is its own workbench."""
 
-    def __init__(self, gpu: Gpu, budget: Budget) -> None:
+    def __init__(self, gpu: Gpu, budget: Budget, screens_for_nan: bool) -> None:
         self.budget = budget
         self.gpu, self.name, self.target = gpu, f"cuda:{gpu.ordinal}", gpu.target
         self.identity = (
@@ -50,6 +51,7 @@ class CudaDevice:
                 "cudnn": Cudnn(stream, budget),
             }
         self.pool, self.staging = MemoryPool(stream, budget), Staging(stream)
+        self.nan_screen = NanScreen(stream) if screens_for_nan else None
         self._left_running = False  # whether a run has returned that no one has waited for
 
     @property
@@ -123,6 +125,9 @@ class CudaDevice:
             self.staging.upload(address, tensor)
 
     def download(self, transfers: Sequence[tuple[int, Array]]) -> None:
+        if self.nan_screen:
+            for address, array in transfers:
+                self.nan_screen.queue(address, array)
         self.staging.download(transfers)
         self._raise_fault()
 
@@ -177,6 +182,8 @@ class CudaDevice:
     def close(self) -> None:
         self.staging.close()
         self._encoder.close()
+        if self.nan_screen:
+            self.nan_screen.close()
         for library in self.libraries.values():
             library.close()
         self.stream.close()

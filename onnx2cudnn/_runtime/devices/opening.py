@@ -30,7 +30,7 @@ def open_device(name: str, options: Options, budget: Budget) -> tuple[Device, st
     if name == "cpu":
         return NumpyDevice(budget), None
     try:
-        device = CudaDevice(_gpu(name), budget)
+        device = CudaDevice(_gpu(name), budget, screens_for_nan=options.stores_16_bits)
     except DeviceError as error:
         if name != "auto":
             raise DeviceError(f"{error}\n  or run without a GPU, with device 'cpu'") from None
