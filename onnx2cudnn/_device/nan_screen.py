@@ -19,7 +19,8 @@ using u64 = unsigned long long;
 template <class Bits>
 bool holds_nan(const void* x, u64 count, Bits infinity) {
   bool found = false;
-  for (u64 at = u64(blockIdx.x) * blockDim.x + threadIdx.x; at < count; at += gridDim.x * blockDim.x)
+  const u64 threads = u64(gridDim.x) * blockDim.x;
+  for (u64 at = u64(blockIdx.x) * blockDim.x + threadIdx.x; at < count; at += threads)
     found |= (static_cast<const Bits*>(x)[at] & Bits(-1) / 2) > infinity;
   return found;
 }

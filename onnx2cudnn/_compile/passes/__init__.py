@@ -13,6 +13,7 @@ from onnx2cudnn._compile.passes import (
     quantisation,
     rotary,
     row_order,
+    shuffles,
     simplify,
     upsampling,
     views,
@@ -20,13 +21,13 @@ from onnx2cudnn._compile.passes import (
 from onnx2cudnn._compile.passes.eight_bit import use_8_bit_products
 from onnx2cudnn._compile.passes.gates import split_gates
 from onnx2cudnn._compile.passes.halo import add_halos
+from onnx2cudnn._compile.passes.heads import pad_heads
 from onnx2cudnn._compile.passes.joins import join_in_place
 from onnx2cudnn._compile.passes.layout import assign_layouts
 from onnx2cudnn._compile.passes.padding import pad_channels
 from onnx2cudnn._compile.passes.precision import choose_precisions
 from onnx2cudnn._compile.passes.projections import merge_projections
 from onnx2cudnn._compile.passes.rewriter import rewrite
-from onnx2cudnn._compile.passes.shuffles import gather_shuffles
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import ConstantPool
 from onnx2cudnn._ir.graph import Graph
@@ -46,10 +47,10 @@ def run_passes(
     graph = rewrite(graph, pool, patterns)
     yield "recognise", graph
     moves = [*views.RULES, *hoisting.RULES, *row_order.rules(graph), *upsampling.RULES]
-    folds = [*folding.rules(options), *filters.RULES, *moves]
-    graph = rewrite(gather_shuffles(graph, pool), pool, folds)
+    folds = [*folding.rules(options), *filters.RULES, *shuffles.RULES, *moves]
+    graph = rewrite(shuffles.gather_shuffles(graph, pool), pool, folds)
     yield "fold", graph
-    graph = split_gates(merge_projections(graph, pool, options), pool)
+    graph = split_gates(merge_projections(pad_heads(graph, pool), pool, options), pool)
     yield "merge", graph
     graph = pad_channels(graph, pool, options)
     yield "pad", graph

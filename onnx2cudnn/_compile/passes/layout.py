@@ -121,6 +121,9 @@ def _wishes(graph: Graph) -> dict[Value, Shape]:
         elif isinstance(op, ops.Reshape):
             layout = Layout.dense(y.dtype, y.shape, order).reshaped(y.shape, y.source.shape)
             wishes.setdefault(y.source, layout.order if layout else _row_major(y.source))
+        elif isinstance(op, ops.Gather) and (extra := node.inputs[1].rank - 1) > 0:
+            merged = (axis if axis < op.axis else max(axis - extra, op.axis) for axis in order)
+            wishes.setdefault(node.inputs[0], tuple(dict.fromkeys(merged)))
         else:
             for x in node.inputs:
                 if x.rank == y.rank:

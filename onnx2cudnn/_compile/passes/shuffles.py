@@ -1,6 +1,7 @@
-"""Makes one gather of a shuffle that would take several passes, such as a shifted window partition.
+"""Makes one pass of a shuffle that would take several: shifted windows, or ShuffleNet's channels.
 
     partition(roll(roll(x)))  ->  gather(x, rows)
+    interleave(concat(a, b))  ->  stack(a, b)
 
 A roll is a concatenation of slices of one tensor. The table of rows is what the same ops make of
 the rows' numbers. It leaves out the batch and the channels, which no op touches.
@@ -15,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnx2cudnn._compile.passes.matching import needs_copy
-from onnx2cudnn._compile.passes.rewriter import Rewriter
+from onnx2cudnn._compile.passes.rewriter import Rewriter, rule
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import ConstantPool
 from onnx2cudnn._ir.dims import guess, is_symbolic, known_factor
@@ -34,6 +35,25 @@ class _Shuffle(NamedTuple):
     rows: int
     width: int
     table: Array
+
+
+@rule("transpose")
+def interleave_pieces(b: Rewriter, node: Node) -> Value | None:
+    (parted,), op = node.inputs, node.op
+    assert isinstance(op, ops.Transpose)
+    if not isinstance(parted.op, ops.Reshape) or not b.is_exclusive(parted):
+        return None
+    joined = parted.source
+    if not (joined.node and isinstance(joined.op, ops.Concat) and b.is_exclusive(joined)):
+        return None
+    axis, pieces = joined.op.axis, joined.node.inputs
+    shape = pieces[0].shape
+    stacked = (*shape[:axis], len(pieces), *shape[axis:])
+    swap = (*range(axis), axis + 1, axis, *range(axis + 2, parted.rank))
+    if op.permutation != swap or parted.shape != stacked or any(x.shape != shape for x in pieces):
+        return None
+    b.absorb(parted, joined)
+    return b.stack(pieces, axis + 1)
 
 
 def gather_shuffles(graph: Graph, pool: ConstantPool) -> Graph:
@@ -145,3 +165,6 @@ def _within(op: ops.Op, axes: range, outer: int, inner: int) -> ops.Op:
         starts, steps = (0, *op.starts[part], 0), (1, *op.steps[part], 1)
         return ops.Slice(starts, steps, (outer, *op.shape[part], inner))
     return ops.Concat(1)
+
+
+RULES = [interleave_pieces]

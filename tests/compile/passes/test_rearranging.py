@@ -91,3 +91,35 @@ def test_rolls_and_a_window_partition_are_one_gather(device):
 def test_a_roll_that_is_read_twice_is_kept(device):
     steps = check(windows("shifted", residual="down"), device, "fp16")
     assert steps[1:3] == ["concat", "gather"]
+
+
+@pytest.mark.parametrize(
+    ("pieces", "parted", "passes"),
+    [("a, b", [2, 2, 12, 5, 6], 1), ("a, b, a", [2, 3, 12, 5, 6], 1), ("a, b", [2, 4, 6, 5, 6], 2)],
+)
+def test_a_concatenation_shuffles_its_channels_itself(device, pieces, parted, passes):
+    channels = parted[1] * parted[2]
+    body = f"""a = Conv(x, u) b = Conv(x, v) j = Concat<axis=1>({pieces}) p = Reshape(j, parted)
+        t = Transpose<perm=[0,2,1,3,4]>(p) s = Reshape(t, whole) y = GlobalMaxPool(s)"""
+    weights = "float[12,8,1,1] u, float[12,8,1,1] v"
+    shapes = {"parted": parted, "whole": [2, channels, 5, 6]}
+    steps = check(parse("float[2,8,5,6] x", body, weights=weights, **shapes), device, "fp16")
+    assert len(steps[steps.index("concat") : -1]) == passes
+
+
+@pytest.mark.parametrize("mode", ["reflect", "edge", "wrap"])
+@pytest.mark.parametrize(("channels", "gathers"), [(16, 1), (3, 2)])
+def test_many_planes_are_padded_in_one_pass(device, mode, channels, gathers):
+    body = f'y = Pad<mode="{mode}">(x, pads)'
+    model = parse(f"float[1,{channels},7,9] x", body, pads=[0, 0, 2, 1, 0, 0, 3, 4])
+    assert check(model, device) == ["gather"] * gathers
+
+
+def test_a_pixel_shuffle_stays_channels_last_for_a_gather(device):
+    body = """c = Conv(x, w) d = DepthToSpace<blocksize=2, mode="CRD">(c) r = Tanh(d)
+        p = Pad<mode="reflect">(r, pads) y = Conv(p, v)"""
+    weights = "float[64,8,1,1] w, float[8,16,3,3] v"
+    model = parse("float[1,8,6,7] x", body, weights=weights, pads=[0, 0, 1, 1] * 2)
+    lines = inspection.ir(model, "layout", precision="fp16")
+    assert "order 0,2,1" in lines[["gather(" in line for line in lines].index(True) - 1]
+    check(model, device, "fp16")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Literal
 
 import numpy as np
@@ -16,7 +17,7 @@ from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.dims import all_equal
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.ops.movement import Combination
-from onnx2cudnn._ir.types import BOOL, FLOAT64, FLOATS, INT64, Shape, require, with_axis
+from onnx2cudnn._ir.types import BOOL, FLOAT64, FLOATS, INT64, Array, Shape, require, with_axis
 
 
 @lowers("Gather")
@@ -24,6 +25,22 @@ def gather(b: Tracer, x: Value, indices: Value, *, axis: int = 0) -> Value:
     if isinstance(indices, Constant) and not isinstance(x, Constant):
         return b.take(x, x.axis(axis), indices.array)
     return b.emit(ops.Gather(x.axis(axis)), x, indices)
+
+
+def pick(b: Tracer, x: Value, positions: Mapping[int, Array]) -> Value:
+    """Takes known positions along some axes. A pair of axes, as in any image, takes one gather."""
+    left = dict(positions)
+    while left:
+        axis = max(left)
+        columns = left.pop(axis)
+        if (rows := left.pop(axis - 1, None)) is None:
+            x = b.take(x, axis, columns)
+        else:
+            height, width = x.shape[axis - 1 : axis + 1]
+            limits.check_table(len(rows), len(columns))
+            merged = b.reshape(x, (*x.shape[: axis - 1], height * width, *x.shape[axis + 1 :]))
+            x = b.take(merged, axis - 1, rows[:, None] * width + columns)
+    return x
 
 
 @lowers("GatherElements")

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from onnx2cudnn._compile.importer.lowerings.indexing import pick
 from onnx2cudnn._compile.importer.registry import Dims, Ints, lowers
 from onnx2cudnn._compile.importer.tracer import Tracer
 from onnx2cudnn._errors import ModelError
@@ -125,7 +126,7 @@ def resize(
                 sources, axis.old, mode, cubic_coeff_a, stretch, bool(exclude_outside)
             )
             y = _interpolate(b, y, axis.index, taps, weights)
-    y = _pick(b, y, nearest)
+    y = pick(b, y, nearest)
     if outside.any():
         y = b.where(b.constant(outside), extrapolation_value, y)
     if y.dtype != x.dtype:
@@ -257,18 +258,3 @@ def _interpolate(b: Tracer, x: Value, axis: int, taps: Array, weights: Array) ->
         b.constant(taps, INT32),
         b.constant(weights, compute_dtype(x.dtype)),
     )
-
-
-def _pick(b: Tracer, x: Value, nearest: dict[int, Array]) -> Value:
-    """Nearest-neighbour resizing. A pair of axes, as in any image, takes a single gather."""
-    while nearest:
-        axis = max(nearest)
-        columns = nearest.pop(axis)
-        if (rows := nearest.pop(axis - 1, None)) is None:
-            x = b.take(x, axis, columns)
-        else:
-            height, width = x.shape[axis - 1 : axis + 1]
-            limits.check_table(len(rows), len(columns))
-            merged = b.reshape(x, (*x.shape[: axis - 1], height * width, *x.shape[axis + 1 :]))
-            x = b.take(merged, axis - 1, rows[:, None] * width + columns)
-    return x

@@ -8,17 +8,20 @@ from typing import Any, Literal
 
 import numpy as np
 
-from onnx2cudnn._compile.importer.lowerings.indexing import gather
+from onnx2cudnn._compile.importer.lowerings.indexing import gather, pick
 from onnx2cudnn._compile.importer.model import Item
 from onnx2cudnn._compile.importer.registry import Dims, Ints, lowers
 from onnx2cudnn._compile.importer.tracer import Tracer
 from onnx2cudnn._ir import limits
-from onnx2cudnn._ir.dims import equal
+from onnx2cudnn._ir.constants import Constant
+from onnx2cudnn._ir.dims import equal, guess
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import INT64, Array, TensorType, broadcast, require, with_axis
 
 # Exporters write these for an end that is left open, whichever way the slice runs.
 _OPEN_ENDS = (2**31 - 1, 2**63 - 1)
+# One gather that pads two axes reads an index for each pixel.
+_PLANES_TO_PAY_FOR_A_TABLE = 16
 
 
 @lowers("Identity", "MemcpyFromHost", "MemcpyToHost")
@@ -163,13 +166,19 @@ def pad(
     if mode == "constant":
         fill = constant_value if constant_value and constant_value.size else value
         return b.pad(x, tuple(before), tuple(after), fill)
+    others = (size for size, *widths in zip(x.shape, before, after, strict=True) if not any(widths))
+    has_many_planes = guess(math.prod(others)) >= _PLANES_TO_PAY_FOR_A_TABLE
+    known: dict[int, Array] = {}
     for axis, widths in enumerate(zip(before, after, strict=True)):
         if any(widths):
             require(x.shape[axis], f"an empty axis of {x.type} has no elements to pad with")
             limits.check_table(length := x.shape[axis] + sum(widths))
             sources = TensorType(INT64, (length,)), _padded_positions, x.shape[axis], *widths, mode
-            x = gather(b, x, b.table(*sources), axis=axis)
-    return x
+            if isinstance(table := b.table(*sources), Constant) and has_many_planes:
+                known[axis] = table.array
+            else:
+                x = gather(b, x, table, axis=axis)
+    return pick(b, x, known)
 
 
 def _padded_positions(size: int, before: int, after: int, mode: Any) -> Array:
