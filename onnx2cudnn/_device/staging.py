@@ -16,9 +16,10 @@ from onnx2cudnn._ir.layout import BUFFER_ALIGNMENT
 from onnx2cudnn._ir.types import UINT8, Array, TensorType, round_up
 from onnx2cudnn._threads import COPYING, thread_pool
 
-# One core copies at a fraction of the bus's speed, so a large array goes in chunks: several threads
-# copy them, while the bus carries those that are ready.
+# A large array goes in chunks, so that the bus carries one while the host copies another.
 _SMALLEST_CHUNK, _MOST_CHUNKS = 1 << 20, 24
+# One core copies at a fraction of the bus's speed, but below this, waking others takes longer.
+_BYTES_WORTH_THREADS = 5 << 20
 _MOST_QUEUED = 64 << 20  # bytes, beyond which staging waits for the stream in place of growing
 
 
@@ -52,6 +53,11 @@ class Staging:
             memory.copy(self._stream, address, staged, array.nbytes)
             return
         parts = list(chunks(array, view))
+        if array.nbytes < _BYTES_WORTH_THREADS:
+            for offset, part, twin in parts:
+                twin[...] = part
+                memory.copy(self._stream, address + offset, staged + offset, twin.nbytes)
+            return
         with _finishing() as copies:
             copies.extend(self._threads.submit(np.copyto, twin, part) for _, part, twin in parts)
             for copy, (offset, _, twin) in zip(copies, parts, strict=True):
@@ -86,6 +92,11 @@ class Staging:
             array[...] = view
 
     def _copy_on_arrival(self, parts: Sequence[tuple[Event, Array, Array]]) -> None:
+        if sum(part.nbytes for _, part, _ in parts) < _BYTES_WORTH_THREADS:
+            for arrived, part, twin in parts:
+                arrived.synchronize()
+                part[...] = twin
+            return
         with _finishing() as copies:
             for arrived, part, twin in parts:
                 arrived.synchronize()
