@@ -12,6 +12,7 @@ from onnx2cudnn._ir.dims import all_equal
 from onnx2cudnn._ir.ops.base import Op
 from onnx2cudnn._ir.ops.pointwise import FUNCTIONS
 from onnx2cudnn._ir.types import (
+    BOOL,
     FLOATS,
     Array,
     Shape,
@@ -53,6 +54,7 @@ class Reduce(RowOp):
         return f"reduce_{self.function}"
 
     def infer(self, x: TensorType) -> TensorType:
+        require(self.function != "mean" or x.dtype != BOOL, f"{self.name} is not defined on bool")
         return TensorType(x.dtype, self.reduced(x.shape))
 
     def evaluate(self, x: Array) -> Any:

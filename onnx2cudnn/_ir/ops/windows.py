@@ -12,7 +12,7 @@ import numpy as np
 from onnx2cudnn._errors import ModelError
 from onnx2cudnn._ir.dims import equal
 from onnx2cudnn._ir.ops.base import Op, common_dtype, sum_dtype, summable
-from onnx2cudnn._ir.types import Array, Shape, TensorType, extremes, require
+from onnx2cudnn._ir.types import FLOATS, Array, Shape, TensorType, extremes, require
 
 
 @dataclass(frozen=True)
@@ -198,6 +198,8 @@ class Pool(_Windowed):
         return "max_pool" if self.function == "max" else "average_pool"
 
     def infer(self, x: TensorType) -> TensorType:
+        is_defined = self.function == "max" or x.dtype in FLOATS
+        require(is_defined, f"{self.name} is not defined on {x.dtype}")
         return TensorType(x.dtype, (*x.shape[:2], *self.window.positions(x.shape[2:])))
 
     def evaluate(self, x: Array) -> Any:

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from onnx2cudnn import ModelError
 from tests.support import check, dims, parse, partitions, primitives
 
 CONVOLUTIONS = {
@@ -169,3 +170,18 @@ def test_a_depthwise_convolution_in_bfloat16_with_an_epilogue(device):
     body = "a = Conv(x, v) c = Conv<group=16>(a, w) t = Tanh(c) y = Conv(t, v)"
     model = parse("float[2,16,8,8] x", body, weights="float[16,1,3,3] w, float[16,16,1,1] v")
     check(model, device, "bf16")
+
+
+@pytest.mark.parametrize(
+    ("kind", "op"),
+    [
+        ("bool", "AveragePool<kernel_shape=[2,2]>"),
+        ("int32", "AveragePool<kernel_shape=[2,2]>"),
+        ("uint8", "LpPool<kernel_shape=[2,2]>"),
+        ("bool", "GlobalAveragePool"),
+        ("bool", "ReduceMean"),
+    ],
+)
+def test_a_mean_that_onnx_does_not_define_is_refused(kind, op):
+    with pytest.raises(ModelError, match=f"is not defined on {kind}"):
+        partitions(parse(f"{kind}[1,2,4,4] x", f"y = {op}(x)"))
