@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from onnx2cudnn._device.nan_screen import is_screened
-from onnx2cudnn._ir.types import BFLOAT16, FLOAT16, FLOATS, Array, widened
+from onnx2cudnn._device.nan_screen import INFINITY_BITS, is_screened
+from onnx2cudnn._ir.types import FLOATS, NARROW_FLOATS, Array, widened
 from onnx2cudnn._options import Precision
 from onnx2cudnn._runtime.devices.base import Device
 from onnx2cudnn._runtime.exchange import Exchange, tensors_in
 
-_INFINITY_BITS = {FLOAT16: 0x7C00, BFLOAT16: 0x7F80}
 _SIGN_BIT = 0x8000
 
 _ADVICE = {
@@ -37,9 +36,10 @@ def spoilt_output(exchange: Exchange, outputs: Mapping[str, Any]) -> str | None:
 
 def _holds_nan(array: Array) -> bool:
     """A maximum needs no temporary array. On 16-bit floats it is slow, so their bits are used."""
-    if (infinity := _INFINITY_BITS.get(array.dtype)) is None:
+    if array.dtype not in NARROW_FLOATS:
         peak = array.max()
         return bool(peak != peak)
+    infinity = INFINITY_BITS[array.dtype]
     positive, negative = array.view(np.int16).max(), array.view(np.uint16).max()
     return bool(positive > infinity or negative > _SIGN_BIT | infinity)
 

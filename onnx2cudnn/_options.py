@@ -29,10 +29,6 @@ class Options:
                 raise InputError(f"{name} is {given!r}; choose from {choices}")
         object.__setattr__(self, "keep_fp32", _node_names(self.keep_fp32))
 
-    @property
-    def stores_16_bits(self) -> bool:
-        return self.precision in ("fp16", "bf16")
-
 
 def _node_names(given: object) -> tuple[str, ...]:
     if isinstance(given, Iterable) and not isinstance(given, str | bytes):

@@ -20,7 +20,7 @@ from onnx2cudnn._compile.importer.files import ModelSource
 from onnx2cudnn._compile.importer.loader import load_model
 from onnx2cudnn._compile.importer.model import TensorInfo
 from onnx2cudnn._compile.importer.tracer import Signature
-from onnx2cudnn._compile.passes.precision import resolve_kept_nodes
+from onnx2cudnn._compile.passes.precision import narrow_dtype, resolve_kept_nodes
 from onnx2cudnn._device import nvtx
 from onnx2cudnn._device.budget import Budget
 from onnx2cudnn._dispatch import Dispatcher
@@ -121,7 +121,7 @@ class Session:
         self._dispatcher = Dispatcher(self._context, self._exchange)
         self._turns = Turns()
         self._state: Literal["open", "closed", "forked"] = "open"
-        self._watches_for_nan = options.stores_16_bits
+        self._watches_for_nan = narrow_dtype(options) is not None
         _sessions.add(self)
 
         stored_shapes: list[GivenShapes] = [*stored.shapes, *stored.ranges]

@@ -35,7 +35,7 @@ extern "C" __global__ void nan_screen(int* flag, const void* x, u64 count, int s
   if (__syncthreads_or(found) && threadIdx.x == 0) *flag = 1;
 }
 """
-_INFINITY_BITS = {x: np.array(np.inf, x).view(f"u{x.itemsize}").item() for x in FLOATS}
+INFINITY_BITS = {x: np.array(np.inf, x).view(f"u{x.itemsize}").item() for x in FLOATS}
 
 
 def is_screened(array: Array) -> bool:
@@ -54,7 +54,7 @@ class NanScreen:
         """Takes what is about to be downloaded into `array`."""
         if is_screened(array):
             blocks = -(-array.size // (_THREADS * _ELEMENTS_OF_A_THREAD))
-            elements = address, array.size, array.itemsize, _INFINITY_BITS[array.dtype]
+            elements = address, array.size, array.itemsize, INFINITY_BITS[array.dtype]
             self._function.bind(self._stream, blocks, [self._flag_memory.address, *elements])()
 
     def take_finding(self) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+from onnx2cudnn._compile.passes.precision import narrow_dtype
 from onnx2cudnn._device.budget import Budget
 from onnx2cudnn._device.gpu import Gpu, open_gpu
 from onnx2cudnn._errors import DeviceError, InputError
@@ -30,7 +31,7 @@ def open_device(name: str, options: Options, budget: Budget) -> tuple[Device, st
     if name == "cpu":
         return NumpyDevice(budget), None
     try:
-        device = CudaDevice(_gpu(name), budget, screens_for_nan=options.stores_16_bits)
+        device = CudaDevice(_gpu(name), budget, screens_for_nan=narrow_dtype(options) is not None)
     except DeviceError as error:
         if name != "auto":
             raise DeviceError(f"{error}\n  or run without a GPU, with device 'cpu'") from None
