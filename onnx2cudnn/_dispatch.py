@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -21,9 +20,10 @@ from onnx2cudnn._runtime.control import Walker
 from onnx2cudnn._runtime.devices.base import Tensor
 from onnx2cudnn._runtime.exchange import Exchange, tensors_in
 from onnx2cudnn._runtime.loops import Datum
+from onnx2cudnn._runtime.pruning import PrunedBlocks
 from onnx2cudnn._runtime.shortcut import Shortcut, find_shortcut
 
-_MOST_SHORTCUTS = _MOST_PRUNED = 64
+_MOST_SHORTCUTS = 64
 
 
 class Dispatcher:
@@ -33,7 +33,7 @@ class Dispatcher:
         self.accepted = {info.name: info for info in (*model.inputs, *model.defaulted)}
         self._required = {info.name for info in model.inputs if not info.optional}
         self._shortcuts: dict[Hashable, Shortcut] = {}  # by the block, and the inputs' types
-        self._pruned = functools.lru_cache(_MOST_PRUNED)(model.main.pruned)
+        self._pruned = PrunedBlocks(model.main)
 
     def clear(self) -> None:
         self._shortcuts.clear()
@@ -79,8 +79,7 @@ class Dispatcher:
         return results
 
     def _block_for(self, only: object) -> Block:
-        main, names = self._model.main, _inputs.chosen_outputs(self._model, only)
-        return main if names.issuperset(main.outputs) else self._pruned(names)
+        return self._pruned.computing(_inputs.chosen_outputs(self._model, only))
 
     def run_carrying(self, carrier: Carrier, inputs: Mapping[str, Any]) -> Advance:
         """What is carried stays on the device. The other outputs go where `inputs` are."""
