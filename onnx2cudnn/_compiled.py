@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import hashlib
 import io
 import json
 import os
 import struct
 import zipfile
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -139,8 +141,6 @@ def unpack(source: files.ModelSource) -> tuple[files.ModelSource, Settings]:
     subject = file or "the compiled model"
     try:
         with zipfile.ZipFile(file or io.BytesIO(source)) as archive:  # type: ignore[arg-type]
-            if file:
-                file.confirm([(x.filename, x.file_size, x.CRC) for x in archive.infolist()])
             manifest = json.loads(_member(archive, _MANIFEST))
             if manifest["format"] > _FORMAT:
                 raise ModelError(
@@ -148,6 +148,8 @@ def unpack(source: files.ModelSource) -> tuple[files.ModelSource, Settings]:
                     f"{_FORMAT}; upgrade onnx2cudnn"
                 )
             model = onnx.ModelProto.FromString(_member(archive, _MODEL))
+            if file:
+                file.confirm(_checksum(archive, model))
             for tensor in files.tensors_within(model):
                 if tensor.data_location == onnx.TensorProto.EXTERNAL:
                     (location,) = tensor.external_data
@@ -155,6 +157,22 @@ def unpack(source: files.ModelSource) -> tuple[files.ModelSource, Settings]:
             return model, _settings(manifest)
     except _DAMAGE:
         raise ModelError(f"{subject} is cut off or damaged; copy or compile it again") from None
+
+
+def _checksum(archive: zipfile.ZipFile, model: onnx.ModelProto) -> object:
+    """Identifies the graph and its weights, which compiling a file again leaves as they are.
+
+    That does change the manifest, and may move a small tensor from a member into the graph.
+    """
+    graph, weights = _copy(model), []
+    for tensor in files.tensors_within(graph):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            member = archive.getinfo(tensor.external_data[0].value)
+            weights.append((member.file_size, member.CRC))
+        else:
+            weights.append((len(content := tensor.raw_data), zlib.crc32(content)))
+        files.embed(tensor, b"")
+    return hashlib.sha256(graph.SerializeToString()).digest(), weights
 
 
 def _is_compiled(source: files.ModelSource) -> bool:

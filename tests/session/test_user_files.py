@@ -10,6 +10,7 @@ import onnx
 import pytest
 
 from onnx2cudnn import Error, ModelError, Session
+from onnx2cudnn._compiled import unpack
 from tests.support import invoke, parse
 
 X = np.float32([[1, 2]])
@@ -92,6 +93,33 @@ def test_only_compiling_may_replace_a_compiled_model(tmp_path):
     assert invoke("compile", file, "-o", file, "--shape", "3x2", "--device", "cpu").exit_code == 0
     Session(file, device="cpu").save(file)
     assert Session(file, device="cpu").run({"x": X})["f"].tolist() == [[13, 15]]
+
+
+@pytest.mark.parametrize("weights", ["small and external", "large"])
+def test_a_compiled_model_replaces_itself_again_and_again(device, tmp_path, weights):
+    model = export(tmp_path)
+    if weights == "large":
+        model = parse("float[n,2] x", "f = MatMul(x, w)", "f", weights="float[2,16384] w")
+    Session(model, device=device, tune="off").save(file := tmp_path / "m.o2c")
+    names = other_names(file)
+    with Session(file, device=device) as session, Session(names[2], device=device) as linked:
+        expected = session.run({"x": X})["f"]
+        for rows, name in enumerate(names, 2):
+            session.prepare({"x": (rows, 2)})
+            session.save(name)
+            for stored in map(copy.deepcopy, (session, linked)):
+                np.testing.assert_array_equal(stored.run({"x": X})["f"], expected)
+    assert [each["x"][0] for each in unpack(file)[1].shapes] == [*range(1, len(names) + 2)]
+
+
+def test_a_compiled_model_that_another_model_has_replaced(tmp_path):
+    Session(export(tmp_path / "two"), device="cpu").save(file := tmp_path / "m.o2c")
+    (session := Session(file, device="cpu")).save(file)
+    Session(export(tmp_path / "three", 3), device="cpu").save(file)
+    for store in (pickle.dumps, lambda s: s.save(file)):
+        with pytest.raises(ModelError, match="has changed or gone since it was opened"):
+            store(session)
+    assert Session(file, device="cpu").run({"x": X})["f"].tolist() == [[14, 17]]
 
 
 @pytest.mark.parametrize(

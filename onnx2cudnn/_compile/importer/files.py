@@ -6,8 +6,9 @@ import hashlib
 import math
 import os
 import re
+import stat
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import TypeAlias
 
@@ -64,7 +65,7 @@ class OnnxFile(os.PathLike[str]):
             raise ModelError(f"cannot read {self}: the working directory is gone") from None
         self._checksum: object = None
         # The arrays that a model holds as its weights, so keeping them takes no more memory.
-        self._ranges: dict[tuple[Path, int, int], Array] = {}
+        self._ranges: dict[tuple[PurePosixPath, int, int], Array] = {}
 
     @staticmethod
     def of(path: str | os.PathLike[str]) -> OnnxFile:
@@ -102,11 +103,28 @@ class OnnxFile(os.PathLike[str]):
         self.confirm(hashlib.sha256(content).digest())
         return content
 
-    def read_range(self, path: Path, offset: int, size: int) -> Array:
+    def resolve(self, location: PurePosixPath) -> Path | None:
+        """The file that a tensor's `location` leads to. None if it lies outside the model's folder.
+
+        As in ONNX Runtime, a model that is a link has the folder of its target too. That is where
+        the Hugging Face cache keeps the data.
+        """
+        if location.is_absolute() or ".." in location.parts or ":" in str(location)[:2]:
+            return None
+        if (named := self.path.parent / location) == self.path:
+            return named
+        folders = [os.path.realpath(self.path.parent)]
+        with suppress(OSError):  # a pipe, or a file in memory, lies in no folder
+            folders.append(os.path.dirname(os.path.realpath(self.path, strict=True)))
+        target = Path(os.path.realpath(named))
+        return target if any(map(target.is_relative_to, folders)) else None
+
+    def read_range(self, location: PurePosixPath, path: Path, offset: int, size: int) -> Array:
+        """`path` is what `location` resolves to now."""
         content = np.fromfile(path, np.uint8, size, offset=offset)
-        first = self._ranges.setdefault((path, offset, size), content)
+        first = self._ranges.setdefault((location, offset, size), content)
         if first is not content and not np.array_equal(first, content):
-            raise _changed(path)
+            raise _changed(self.path.parent / location)
         return first
 
     def data_paths(self, content: Message) -> set[Path]:
@@ -255,18 +273,21 @@ def _read_external(tensor: onnx.TensorProto, file: OnnxFile | None) -> Array:
     subject = f"tensor '{tensor.name}' is stored in '{entries.get('location', '')}'"
     if file is None:
         raise ModelError(f"{subject}; give the model by its path, so that the file can be found")
-    # Checked as written: the Hugging Face cache links each file to a place outside the folder.
-    if location.is_absolute() or ".." in location.parts or ":" in str(location)[:2]:
-        raise ModelError(f"{subject}, which is outside the model's folder")
-    path, offset = file.path.parent / location, int(entries.get("offset", 0))
+    if not (path := file.resolve(location)):
+        raise ModelError(
+            f"{subject}, which leads outside the model's folder; put the file itself in that folder"
+        )
+    offset = int(entries.get("offset", 0))
     bits = packed_bits(element_type(tensor.data_type))
     size = -(-math.prod(tensor.dims) * bits // 8)
     if int(entries.get("length", size)) != size:
         raise ValueError(f"its shape needs {size} bytes, and its length is {entries['length']}")
     try:
-        if path.stat().st_size < offset + size:
+        if not stat.S_ISREG((status := path.stat()).st_mode):  # opening a pipe would block
+            raise ModelError(f"{subject}, which is not a regular file")
+        if status.st_size < offset + size:
             fault = diagnose(_start_of(path), {}) or f"is cut off before byte {offset + size}"
             raise ModelError(f"{subject}, which {fault}")
-        return file.read_range(path, offset, size)
+        return file.read_range(location, path, offset, size)
     except OSError as error:
         raise ModelError(f"{subject}: {error.strerror}; put it beside the model") from None

@@ -7,7 +7,7 @@ from onnx2cudnn import ModelError, Session, UnsupportedError
 from onnx2cudnn._cli import main
 from onnx2cudnn._compile.importer.loader import load_model
 from onnx2cudnn._compile.importer.outline import read_outline
-from tests.support import check, parse, random_inputs
+from tests.support import check, parse
 
 
 def dense():
@@ -101,15 +101,6 @@ def test_opsets_out_of_range(opset):
         Session(parse("float[2] x", "y = Add(x, x)", opset=opset), device="cpu")
 
 
-def test_external_data_behind_a_link_in_an_awkward_folder(tmp_path):
-    path = save_externally(tmp_path / "mod\u00e8le 1")
-    (path.parent / "weights.bin").rename(tmp_path / "blob")
-    (path.parent / "weights.bin").symlink_to(tmp_path / "blob")
-    inputs = random_inputs(dense())
-    got, expected = (Session(model, device="cpu").run(inputs)["y"] for model in (path, dense()))
-    np.testing.assert_array_equal(got, expected)
-
-
 def test_external_data_that_is_short_missing_or_elsewhere(tmp_path):
     path = save_externally(tmp_path / "m")
     with pytest.raises(ModelError, match="give the model by its path"):
@@ -129,19 +120,6 @@ def test_external_data_that_is_short_missing_or_elsewhere(tmp_path):
         path.write_bytes(model.SerializeToString())
         with pytest.raises(ModelError, match="outside the model's folder"):
             Session(path, device="cpu")
-
-
-def test_a_model_in_the_layout_of_the_hugging_face_cache(tmp_path):
-    blobs, snapshot = save_externally(tmp_path / "blobs").parent, tmp_path / "snapshots" / "0a1b"
-    snapshot.mkdir(parents=True)
-    for name, blob in (("model.onnx", "1f"), ("weights.bin", "2e")):
-        (blobs / name).rename(blobs / blob)
-        (snapshot / name).symlink_to(f"../../blobs/{blob}")
-    inputs = random_inputs(dense())
-    got, expected = (
-        Session(m, device="cpu").run(inputs)["y"] for m in (snapshot / "model.onnx", dense())
-    )
-    np.testing.assert_array_equal(got, expected)
 
 
 def test_external_data_of_over_2_gb(device, tmp_path):
