@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
@@ -21,6 +22,7 @@ T = TypeVar("T")
 _SMALL = 64
 # A longer chain of pending computations is evaluated, which bounds the recursion of `array`.
 _DEEPEST_RECIPE = 32
+_MOST_CACHED = 256  # results of one function
 
 
 class Constant(Value):
@@ -96,6 +98,13 @@ class ConstantPool:
         self.small_results: dict[Hashable, tuple[Constant, ...]] = {}
         # Keeps what passes examined but no program uses, such as a scale that was folded away.
         self._recent: deque[Constant] = deque(maxlen=4096)
+        self._cached: dict[Hashable, Callable[..., Any]] = {}
+
+    def cached(self, function: Callable[..., T]) -> Callable[..., T]:
+        """Memoises a function that makes constants, for no longer than the model lives."""
+        if function not in self._cached:
+            self._cached[function] = functools.lru_cache(_MOST_CACHED)(function)
+        return self._cached[function]
 
     def intern(self, array: Array) -> Constant:
         key = (array.dtype, array.shape, array.tobytes())

@@ -14,10 +14,10 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import cached_property, lru_cache
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 from onnx2cudnn._ir import polynomials
 from onnx2cudnn._ir.polynomials import Polynomial
@@ -25,9 +25,11 @@ from onnx2cudnn._ir.polynomials import Polynomial
 # A symbol is at least 1 and at most this.
 LARGEST_SYMBOL = 2**31 - 2
 _TYPICAL_SYMBOL = 4096
+_MOST_CACHED = 4096  # results of one function
 _NEEDS_A_NUMBER = "it needs the size as a number"
 
 Interval: TypeAlias = tuple[int, int]
+R = TypeVar("R")
 
 
 class Undecided(Exception):
@@ -197,6 +199,7 @@ class Scope:
         self.coarse: set[int] = set()  # the symbols that take `coarse_rung_of`
         # The table that kernels read their sizes from, which starts with the symbols.
         self.slots = {symbol: slot for slot, symbol in enumerate(self.symbols)}
+        self.caches: dict[Hashable, Callable[..., Any]] = {}  # see `SizeCache`
 
     def size(self, terms: Polynomial) -> int:
         number = polynomials.as_constant(terms)
@@ -403,6 +406,26 @@ class Box:
                 ends = [n // max(d, 1) for n in (low, high) for d in self.interval(divisor)]
                 self._atoms[number] = min(ends), max(ends)
         return self._atoms[number]
+
+
+class SizeCache(Generic[R]):
+    """Memoises a function of sizes: for integers in the process, and for `Dim`s in their scope.
+
+    One cache for both would keep dead scopes alive, and fill with their equal hashes.
+    """
+
+    def __init__(self, function: Callable[..., R]) -> None:
+        self._function, self._shared = function, lru_cache(_MOST_CACHED)(function)
+
+    def of(self, *shapes: Iterable[int]) -> Callable[..., R]:
+        """The function, for a call whose sizes are all in `shapes`."""
+        for shape in shapes:
+            for size in shape:
+                if type(size) is Dim:
+                    if self not in (caches := size.scope.caches):
+                        caches[self] = lru_cache(_MOST_CACHED)(self._function)
+                    return caches[self]
+        return self._shared
 
 
 def is_symbolic(sizes: Iterable[Any]) -> bool:

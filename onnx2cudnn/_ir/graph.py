@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -10,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 from onnx2cudnn._declined import Declined
 from onnx2cudnn._errors import ModelError
-from onnx2cudnn._ir.dims import is_symbolic
+from onnx2cudnn._ir.dims import SizeCache, is_symbolic
 from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.need import OUTPUT
 from onnx2cudnn._ir.ops import Join, Op, View
@@ -85,7 +84,7 @@ class Value:
 
 
 # A model repeats its layers, and each pass makes their nodes again.
-_results = functools.lru_cache(4096)(Op.results)
+_results = SizeCache(Op.results)
 
 # The names of ONNX nodes, and why a pattern that they were part of was not fused. Two lineages join
 # by nesting, which takes no time however long they are.
@@ -137,7 +136,9 @@ class Node:
         self.inputs = tuple(inputs)
         self.lineage = lineage
         self.kept: Kept | None = None  # set by the layout pass
-        types = types or _results(op, *[x.type for x in inputs])
+        if not types:
+            results = _results.of(op.sizes, *[x.shape for x in inputs])
+            types = results(op, *[x.type for x in inputs])
         self.outputs = tuple([Value(t, self) for t in types])
         self.output = self.outputs[0]
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import NamedTuple
 
-from onnx2cudnn._ir.dims import guess, known_factor
+from onnx2cudnn._ir.dims import SizeCache, guess, known_factor
 from onnx2cudnn._ir.types import DType, Shape
 
 # Every buffer starts on a multiple of this many bytes.
@@ -22,16 +21,9 @@ class Layout(NamedTuple):
     offset: int = 0
 
     @staticmethod
-    @functools.lru_cache(4096)
     def dense(dtype: DType, shape: Shape, order: Shape | None = None) -> Layout:
         """A layout with no gaps. `order` lists the axes from outermost to innermost."""
-        assert order is None or len(order) == len(shape)
-        strides, step = [0] * len(shape), 1
-        for axis in reversed(range(len(shape)) if order is None else order):
-            if shape[axis] != 1:
-                strides[axis] = step
-                step *= shape[axis]
-        return Layout(dtype, tuple(strides))
+        return _dense.of(shape)(dtype, shape, order)
 
     def is_dense(self, shape: Shape, order: Shape | None = None) -> bool:
         return self.strides == Layout.dense(self.dtype, shape, order).strides
@@ -39,7 +31,7 @@ class Layout(NamedTuple):
     @property
     def order(self) -> Shape:
         """The axes from outermost to innermost. An axis that does not move keeps its place."""
-        return _order(self.strides)
+        return _order.of(self.strides)(self.strides)
 
     @property
     def alignment(self) -> int:
@@ -92,7 +84,18 @@ class Layout(NamedTuple):
         return None if runs else self._replace(strides=tuple(strides))
 
 
-@functools.lru_cache(4096)
+@SizeCache
+def _dense(dtype: DType, shape: Shape, order: Shape | None) -> Layout:
+    assert order is None or len(order) == len(shape)
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(range(len(shape)) if order is None else order):
+        if shape[axis] != 1:
+            strides[axis] = step
+            step *= shape[axis]
+    return Layout(dtype, tuple(strides))
+
+
+@SizeCache
 def _order(strides: Shape) -> Shape:
     moving = [axis for axis, stride in enumerate(strides) if stride]
     ranked = iter(sorted(moving, key=lambda axis: -abs(guess(strides[axis]))))

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from enum import Enum, auto
 from types import MappingProxyType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from onnx2cudnn._backends.effort import Effort
 from onnx2cudnn._compile.generalise import Number
 from onnx2cudnn._compile.importer.carrying import Carryings
-from onnx2cudnn._compile.importer.model import Model
+from onnx2cudnn._compile.importer.model import Block, Model
 from onnx2cudnn._compile.importer.tracer import Symbolic
 from onnx2cudnn._compile.pipeline import Entry, Template, compile_segment
 from onnx2cudnn._device import nvtx
@@ -65,7 +66,7 @@ class Engine:
         self._specialiser = Specialiser(self.selector, device.target, options)
         self._policy = policy_for(options.tune, fixed_shapes)
         self.variants = VariantCache()
-        self._tallies: dict[Hashable, Tally] = {}
+        self._tallies: WeakKeyDictionary[Block, dict[tuple[int, int], Tally]] = WeakKeyDictionary()
         self._has_run = False
         self._promotion: tuple[Key, Sliced[tuple[Template, Built]]] | None = None
 
@@ -147,7 +148,7 @@ class Engine:
             purpose is Purpose.INSPECT and not (self.selector or cached)
         ):
             return Demand.PREPARED
-        if not (cached or self._has_run or _place(entry) in self._tallies):
+        if not (cached or self._has_run or _place(entry) in self._tallies.get(entry.block, ())):
             return Demand.FIRST
         return Demand.PASSING
 
@@ -192,7 +193,7 @@ class Engine:
         return Variant(entry, template.segment, effort, linked, kept, self._tally(entry), pins)
 
     def _tally(self, entry: Entry) -> Tally:
-        return self._tallies.setdefault(_place(entry), Tally())
+        return self._tallies.setdefault(entry.block, {}).setdefault(_place(entry), Tally())
 
     def stop_tuning(self) -> None:
         if self._promotion:
@@ -221,8 +222,8 @@ def _tuned(
     return template, (yield from specialiser.exact(template, effort))
 
 
-def _place(entry: Entry) -> Hashable:
-    return entry.block, entry.position, len(entry.answers)
+def _place(entry: Entry) -> tuple[int, int]:
+    return entry.position, len(entry.answers)
 
 
 @contextmanager

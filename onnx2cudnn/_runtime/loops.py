@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -69,7 +69,10 @@ def _row(x: Tensor, index: int) -> Tensor:
     return DeviceArray(x._gpu, x._address + index * each.nbytes, each, x)
 
 
-@functools.lru_cache(256)
+# Programs are cached by their block's identity, so each is kept while it has any.
+_axis_movers: WeakValueDictionary[tuple[str, int, int], Block] = WeakValueDictionary()
+
+
 def _axis_mover(name: str, source: int, target: int) -> Block:
     node = OnnxNode(
         name,
@@ -79,7 +82,8 @@ def _axis_mover(name: str, source: int, target: int) -> Block:
         {},
         lambda b, _, items: [b.move_axis(items[0], source, target)],
     )
-    return Block(node.inputs, node.outputs, (node,), {})
+    block = Block(node.inputs, node.outputs, (node,), {})
+    return _axis_movers.setdefault((name, source, target), block)
 
 
 class _Driver:

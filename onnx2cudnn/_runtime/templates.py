@@ -6,6 +6,7 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from onnx2cudnn._compile.generalise import General, Number, Numbers, dissect, generalise
 from onnx2cudnn._compile.importer.carrying import Carryings
@@ -16,7 +17,7 @@ from onnx2cudnn._ir.dims import Pin, Sizes
 from onnx2cudnn._options import Options
 from onnx2cudnn._target import Target
 
-_MOST_FORMS, _MOST_TEMPLATES_OF_A_FORM = 256, 32
+_MOST_FORMS, _MOST_TEMPLATES_OF_A_FORM = 512, 32
 # Once a number has been pinned at this many values, it is not tried as a symbol again.
 _PINS_TO_GIVE_UP = 3
 
@@ -54,12 +55,12 @@ class Templates:
         self._learns = options.tune != "off"
         self._histories: OrderedDict[Hashable, _History] = OrderedDict()
         # By block and position, the nodes that are compiled for each size, and why.
-        self._apart: dict[Block, dict[int, Mapping[Number, Pin]]] = defaultdict(dict)
+        self._apart: WeakKeyDictionary[Block, dict[int, Mapping[Number, Pin]]] = WeakKeyDictionary()
         self.compiled = 0
 
     def fit(self, entry: Entry, symbolic: Symbolic) -> Fit:
         """`symbolic` is what the segment before says of the entry's sizes."""
-        apart = self._apart[entry.block]
+        apart = self._apart.get(entry.block, {})
         if entry.position in apart:
             return Fit(entry._replace(stop=entry.position + 1), None, None, apart[entry.position])
         history, numbers = self._history(entry)
@@ -88,7 +89,7 @@ class Templates:
 
     def learn(self, entry: Entry, pins: Mapping[Number, Pin]) -> None:
         """Takes note of an entry that has compiled, so that its pins are no fault of its shapes."""
-        if not (pins and self._learns) or entry.position in self._apart[entry.block]:
+        if not (pins and self._learns) or entry.position in self._apart.get(entry.block, ()):
             return
         history, numbers = self._history(entry)
         if self.set_apart(entry, {n: pin for n, pin in pins.items() if n in history.varied}):
@@ -109,7 +110,7 @@ class Templates:
             for number, pin in pins.items()
             if pin.position is not None and self._learns
         }
-        self._apart[entry.block] |= nodes
+        self._apart.setdefault(entry.block, {}).update(nodes)
         if nodes:
             self._history(entry)[0].templates.clear()
         return bool(nodes)

@@ -7,9 +7,9 @@ would cost time in proportion to its length, in every iteration.
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from onnx2cudnn._compile.importer.model import Block, OnnxNode
 
@@ -24,8 +24,17 @@ class LoopBody(NamedTuple):
     appended: Collection[int]  # the carried values that nothing is done with, except to append
 
 
-@functools.lru_cache(256)
+# An entry goes with its body, and so with the model's weights.
+_known: WeakKeyDictionary[Block, LoopBody] = WeakKeyDictionary()
+
+
 def loop_body(body: Block) -> LoopBody:
+    if body not in _known:
+        _known[body] = _analysed(body)
+    return _known[body]
+
+
+def _analysed(body: Block) -> LoopBody:
     lookups = [
         node
         for node in body.nodes
@@ -34,7 +43,7 @@ def loop_body(body: Block) -> LoopBody:
         and node.inputs[1:] == body.inputs[:1]
     ]
     rest = tuple(node for node in body.nodes if node not in lookups)
-    block = dataclasses.replace(body, nodes=rest) if lookups else body
+    block = dataclasses.replace(body, nodes=rest)  # always a copy: an entry must not hold its key
     return LoopBody(block, lookups, _appended(body))
 
 

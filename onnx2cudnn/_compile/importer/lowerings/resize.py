@@ -213,7 +213,7 @@ def _from_host_tables(b: Tracer, x: Value, axis: _Axis, sampling: _Sampling) -> 
 
     def table(part: int, dtype: DType, *taps: int) -> Value:
         arguments = part, axis.old, axis.new, axis.scale, sampling
-        return b.table(TensorType(dtype, (axis.new, *taps)), _host_table, *arguments)
+        return b.table(TensorType(dtype, (axis.new, *taps)), b.pool.cached(_host_table), *arguments)
 
     if sampling.mode == "nearest":
         return b.emit(ops.Gather(axis.index), x, table(0, INT32))
@@ -222,7 +222,6 @@ def _from_host_tables(b: Tracer, x: Value, axis: _Axis, sampling: _Sampling) -> 
     return b.emit(ops.Interpolate(axis.index), x, table(0, INT32, taps), weights)
 
 
-@functools.lru_cache(256)
 def _host_table(part: int, old: int, new: int, scale: float, sampling: _Sampling) -> Array:
     """Part 0 is the positions that each output reads, and part 1 their weights."""
     sources = _Axis(0, old, new, scale or new / old, (0.0, 1.0)).sources(sampling.coordinates)

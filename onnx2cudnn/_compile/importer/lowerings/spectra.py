@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 
 import numpy as np
@@ -26,7 +25,6 @@ def _roots(rows: int, columns: int, period: int, inverse: bool) -> Array:
     return np.where(np.abs(parts) < 1e-14, 0.0, parts)
 
 
-@functools.lru_cache(16)
 def _matrix(length: int, parts: int, inverse: bool) -> Constant:
     """Maps a signal, with 1 or 2 parts to each sample, to its interleaved spectrum."""
     roots = _roots(length, length, length, inverse)
@@ -45,7 +43,7 @@ def _transform(b: Tracer, x: Value, inverse: bool) -> Value:
     """The unscaled transform of `[..., length, 1 or 2]`, as `[..., length, 2]`."""
     *batch, length, parts = x.shape
     if length <= _LONGEST_DIRECT:
-        y = b.matmul(b.flatten(x, x.rank - 2), _matrix(length, parts, inverse))
+        y = b.matmul(b.flatten(x, x.rank - 2), b.pool.cached(_matrix)(length, parts, inverse))
         return b.reshape(y, (*batch, length, 2))
     few = next(n for n in range(math.isqrt(length), 0, -1) if length % n == 0)
     if few == 1:
