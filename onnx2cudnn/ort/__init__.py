@@ -31,7 +31,7 @@ from onnx2cudnn.ort._settings import (
     set_default_logger_severity,
     set_default_logger_verbosity,
 )
-from onnx2cudnn.ort._value import OrtDevice, OrtValue
+from onnx2cudnn.ort._value import OrtDevice, OrtDeviceVendorId, OrtValue
 
 __version__ = "1.30.0"  # the release of ONNX Runtime whose interface this follows
 __all__ = [
@@ -50,6 +50,7 @@ __all__ = [
     "NodeArg",
     "NotImplemented",
     "OrtDevice",
+    "OrtDeviceVendorId",
     "OrtValue",
     "RunOptions",
     "RuntimeException",

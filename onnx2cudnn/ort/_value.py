@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import enum
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,16 +25,32 @@ Content: TypeAlias = Tensor | list[Tensor] | None
 Place: TypeAlias = Gpu | None  # None is the host
 
 
+class OrtDeviceVendorId(enum.IntEnum):
+    """PCI vendor IDs."""
+
+    NONE = 0
+    AMD = 0x1002
+    NVIDIA = 0x10DE
+    ARM = 0x13B5
+    MICROSOFT = 0x1414
+    HUAWEI = 0x19E5
+    QUALCOMM = 0x5143
+    INTEL = 0x8086
+
+
 @dataclass(frozen=True)
 class OrtDevice:
     """Names the host or a GPU, which need not exist."""
 
     _is_gpu: bool
     _id: int
+    _vendor_id: int
 
     @classmethod
-    def make(cls, ort_device_name: str, device_id: int) -> OrtDevice:
-        return cls(_names_gpu(ort_device_name), device_id)
+    def make(cls, ort_device_name: str, device_id: int, vendor_id: int = -1) -> OrtDevice:
+        """A negative `vendor_id` stands for the vendor that the name implies, if any."""
+        implied = OrtDeviceVendorId.NVIDIA if ort_device_name == "cuda" else OrtDeviceVendorId.NONE
+        return cls(_names_gpu(ort_device_name), device_id, implied if vendor_id < 0 else vendor_id)
 
     def device_id(self) -> int:
         return self._id
@@ -41,6 +58,13 @@ class OrtDevice:
     def device_type(self) -> int:
         """ONNX Runtime's number for the kind of device."""
         return 1 if self._is_gpu else 0
+
+    def device_vendor_id(self) -> int:
+        return int(self._vendor_id)
+
+    def device_mem_type(self) -> int:
+        """ONNX Runtime's number for a device's ordinary memory."""
+        return 0
 
 
 class OrtValue:
@@ -52,12 +76,12 @@ class OrtValue:
     @classmethod
     @translated()
     def ortvalue_from_numpy(
-        cls, numpy_obj: Array, device_type: str = "cpu", device_id: int = 0
+        cls, numpy_obj: Array, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> OrtValue:
         """On the CPU, it shares the memory of a contiguous array."""
         array = np.asarray(numpy_obj, order="C")
         _dtype(array.dtype)
-        return cls(moved(array, place(device_type, device_id)))
+        return cls(moved(array, place(device_type, device_id, vendor_id)))
 
     @classmethod
     @translated()
@@ -71,9 +95,18 @@ class OrtValue:
     @classmethod
     @translated()
     def ortvalue_from_shape_and_type(
-        cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0
+        cls,
+        shape: Sequence[int],
+        element_type: Any,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        vendor_id: int = -1,
+        memory_info: None = None,
     ) -> OrtValue:
-        return cls(_allocate(tensor_type(element_type, shape), place(device_type, device_id)))
+        if memory_info is not None:
+            raise InvalidArgument("memory_info is not supported; give device_type and device_id")
+        where = place(device_type, device_id, vendor_id)
+        return cls(_allocate(tensor_type(element_type, shape), where))
 
     @classmethod
     @translated()
@@ -164,8 +197,12 @@ def tensor_type(element: Any, shape: Sequence[int]) -> TensorType:
     return TensorType(_dtype(element), sizes)
 
 
-def place(device_type: str, device_id: int) -> Place:
-    return open_gpu(device_id or 0) if _names_gpu(device_type) else None
+def place(device_type: str, device_id: int, vendor_id: int = -1) -> Place:
+    if not _names_gpu(device_type):
+        return None
+    if vendor_id > 0 and vendor_id != OrtDeviceVendorId.NVIDIA:
+        raise InvalidArgument(f"vendor_id is {vendor_id:#x}; only NVIDIA's GPUs can hold a value")
+    return open_gpu(device_id or 0)
 
 
 def _names_gpu(device_type: str) -> bool:

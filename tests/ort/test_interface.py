@@ -1,6 +1,7 @@
 """The same code, run against ONNX Runtime and against `onnx2cudnn.ort`."""
 
 import functools
+import inspect
 import queue
 
 import numpy as np
@@ -112,6 +113,28 @@ def test_devices(ort):
     assert [(x.device_type(), x.device_id()) for x in devices] == [(0, 0), (1, 3)]
     with pytest.raises(Exception, match="abacus"):
         ort.OrtDevice.make("abacus", 0)
+
+
+def test_vendors(ort):
+    named = ("cpu", 0), ("cuda", 0), ("gpu", 0), ("gpu", 0, ort.OrtDeviceVendorId.AMD)
+    devices = [ort.OrtDevice.make(*arguments) for arguments in named]
+    assert [x.device_vendor_id() for x in devices] == [0, 0x10DE, 0, 0x1002]
+    assert {x.device_mem_type() for x in devices} == {0}
+    assert ort.OrtValue.ortvalue_from_numpy(X, "cpu", 0, -1).numpy().tolist() == X.tolist()
+    empty = ort.OrtValue.ortvalue_from_shape_and_type([2], np.int8, vendor_id=0, memory_info=None)
+    assert (empty.device_name(), empty.shape()) == ("cpu", [2])
+    with pytest.raises(Exception, match=r"(?i)vendor|device"):
+        ort.OrtValue.ortvalue_from_numpy(X, "gpu", 0, ort.OrtDeviceVendorId.AMD)
+
+
+@pytest.mark.parametrize("name", ["InferenceSession", "IOBinding", "OrtValue", "OrtDevice"])
+def test_methods_have_the_same_parameters(name):
+    ours, theirs = (getattr(module, name) for module in (onnx2cudnn.ort, onnxruntime))
+    for method in (x for x in dir(ours) if x[0] != "_"):
+        taken, needed = (
+            [*inspect.signature(getattr(x, method)).parameters] for x in (ours, theirs)
+        )
+        assert taken[: len(needed)] == needed, method
 
 
 @pytest.mark.parametrize("name", ["SessionOptions", "RunOptions"])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -72,17 +72,27 @@ class Pad(Op):
 
 @dataclass(frozen=True)
 class Gather(Op):
-    """Replaces `axis` with the axes of the indices."""
+    """Replaces `axis` with the axes of the indices.
+
+    An index out of range is an error, unless it `fills`: then it gives zeros.
+    """
 
     kind = "gather"
     axis: int
+    fills: bool = field(default=False, repr=False)  # compiled models' keys hold the repr
 
     def infer(self, x: TensorType, indices: TensorType) -> TensorType:
         require(indices.dtype in INTEGERS, "indices must be integers")
         return TensorType(x.dtype, x.shape[: self.axis] + indices.shape + x.shape[self.axis + 1 :])
 
     def evaluate(self, x: Array, indices: Array) -> Array:
-        return x.take(checked_index(indices.astype(np.int64), x.shape[self.axis]), self.axis)
+        indices, size = indices.astype(np.int64), x.shape[self.axis]
+        if not self.fills:
+            return x.take(checked_index(indices, size), self.axis)
+        inside, before = (indices >= -size) & (indices < size), (slice(None),) * self.axis
+        y = np.zeros(x.shape[: self.axis] + indices.shape + x.shape[self.axis + 1 :], x.dtype)
+        y[*before, inside] = x.take(indices[inside], self.axis)
+        return y
 
 
 @dataclass(frozen=True)

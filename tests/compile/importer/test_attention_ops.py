@@ -46,3 +46,26 @@ def test_rotary_embedding(device, attributes):
         opset=23,
     )
     check(model, device, positions=np.int64([[0, 1, 2], [6, 4, 5]]))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("past", ["", ", past_k, past_v"])
+@pytest.mark.parametrize(
+    ("opset", "mask"),
+    [
+        (23, np.float32([[0], [3], [-np.inf], [0], [-2], [1]])),
+        (23, np.bool_([[[[True]]], [[[False]]]])),
+        (23, np.float32(2)),
+        (24, np.float32(2)),
+        (24, np.zeros((6, 1), np.float32)),
+    ],
+)
+def test_a_mask_of_one_column_broadcasts_only_in_opset_23(device, opset, mask, past, precision):
+    inputs = f"{HEADS}, {PAST}, {'bool' if mask.dtype == bool else 'float'}[] mask"
+    model = parse(inputs, f"y = Attention(q, k, v, mask{past})", opset=opset)
+    whole = np.broadcast_to(mask, (2, 4, 6, 14 if past else 9)).copy()
+    if opset == 24 and mask.ndim:
+        whole[..., 1:] = -np.inf
+    feeds = random_inputs(model, mask=whole)
+    expected = onnx.reference.ReferenceEvaluator(model).run(None, feeds)
+    check(model, device, precision, expected=[expected[0].astype(np.float32)], mask=mask)

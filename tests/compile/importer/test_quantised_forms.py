@@ -2,6 +2,7 @@
 
 import pickle
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -9,7 +10,7 @@ from onnx.numpy_helper import from_array
 from onnxruntime import quantization
 from onnxruntime.quantization.matmul_bnb4_quantizer import MatMulBnb4Quantizer
 
-from onnx2cudnn import Session
+from onnx2cudnn import ModelError, Session
 from tests.support import assert_close, check, onnxruntime_session, parse, random_inputs
 
 RANDOM, ABSENT = np.random.default_rng(0), '""'
@@ -146,6 +147,36 @@ def test_gather_block_quantized(device, kind, zeros):
     body = f"y = com.microsoft.GatherBlockQuantized<bits={bits}, block_size=16>(table, i, s{zeros})"
     model = parse("int64[2,2] i", body, table=table, s=scales(6, 4), **{"z": z} if zeros else {})
     check(model, device, i=np.int64([[5, 0], [-1, 2]]))
+    rows = onnxruntime_session(model).run(None, {"i": np.int64([[0, 0], [-6, 0]])})[0]
+    rows[0], rows[1, 1] = 0, 0
+    check(model, device, expected=[rows], i=np.int64([[6, -7], [-6, 2**32]]))
+
+
+@pytest.mark.parametrize("kind", ["float8_e4m3fn", "float8_e5m2fnuz", "float4_e2m1fn", "int4"])
+@pytest.mark.parametrize(
+    ("gather_axis", "axis", "block_size", "shape"),
+    [
+        (0, 2, 0, (5, 20, 1)),
+        (0, -1, 0, (1, 1, 1)),
+        (0, 2, 16, (1, 20, 3)),
+        (0, 2, 16, (5, 20, 3)),
+        (1, 1, 16, (5, 2, 40)),
+        (-1, 1, 16, (5, 2, 40)),
+    ],
+)
+def test_gather_block_quantized_along_any_axes(device, kind, gather_axis, axis, block_size, shape):
+    table, s = RANDOM.uniform(-6, 6, (5, 20, 40)).astype(getattr(ml_dtypes, kind)), scales(*shape)
+    attributes = f"gather_axis={gather_axis}, quantize_axis={axis}, block_size={block_size}"
+    body = f"y = com.microsoft.GatherBlockQuantized<{attributes}>(table, i, s)"
+    model, i = parse("int32[2,2] i", body, table=table, s=s), np.int32([[4, -1], [40, -41]])
+    if kind == "int4" and not block_size:
+        with pytest.raises(ModelError, match="block_size cannot be 0 for a table of int4"):
+            run(model, device, {"i": i})
+        return
+    spread = s.repeat(block_size or 40, axis).take(range(table.shape[axis]), axis)
+    y = (table.astype(np.float32) * spread).take(i, gather_axis, mode="wrap")
+    np.moveaxis(y, gather_axis % 3, 0)[1] = 0
+    check(model, device, expected=[y], i=i)
 
 
 @pytest.mark.parametrize("kind", [0, 1], ids=["fp4", "nf4"])

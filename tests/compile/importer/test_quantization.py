@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -92,3 +93,27 @@ def test_products_that_onnx_runtime_has_fused(device):
         z = com.microsoft.MatMulIntegerToFloat(q, w, s, ws, zero, wz)"""
     constants = {"w": codes(np.uint8, 16, 5), "ws": scales(5), "wz": codes(np.uint8, 5)}
     check(parse("float[2,3,16] x", body, "y z", weights="float[5] bias", **constants), device)
+
+
+@pytest.mark.parametrize("zero", [np.int16(7), np.uint8(100), ml_dtypes.float8_e4m3fn(0)], ids=repr)
+@pytest.mark.parametrize(
+    ("opset", "real", "scale", "attribute", "divided_in"),
+    [
+        (21, "float16", "f2", "", "f4"),
+        (23, "float16", "f2", "", "f2"),
+        (23, "float", "f2", "", "f2"),
+        (23, "float16", "f2", ", precision=1", "f4"),
+        (24, "float", "f4", ", precision=10", "f2"),
+        (24, "bfloat16", "bfloat16", "", "bfloat16"),
+    ],
+)
+def test_quantize_divides_in_its_precision(device, opset, real, scale, attribute, divided_in, zero):
+    s = (RANDOM.uniform(1, 2, 3) / (800 if zero.itemsize > 1 else 5)).astype(scale)
+    body = f"y = QuantizeLinear<axis=1{attribute}>(x, s, z)"
+    model = parse(f"{real}[1000,3] x", body, opset=opset, s=s, z=np.full(3, zero))
+    x = (RANDOM.standard_normal((1000, 3)) * 9).astype("f4" if real == "float" else real)
+    steps = (x.astype(divided_in) / s.astype(divided_in)).astype(np.float32)
+    if np.issubdtype(zero.dtype, np.integer):
+        steps = (np.rint(steps) + zero).clip(np.iinfo(zero.dtype).min, np.iinfo(zero.dtype).max)
+    for precision in ("fp32", "fp16"):
+        check(model, device, precision, expected=[steps.astype(zero.dtype)], tolerance=0, x=x)

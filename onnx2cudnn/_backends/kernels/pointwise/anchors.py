@@ -100,14 +100,22 @@ def _append(at: Lanes, node: Any) -> str:
 @_anchor(ops.Gather, lambda node, axis, _: not 0 <= axis - node.op.axis < node.inputs[1].rank)
 def _gather(at: Lanes, node: Any) -> str:
     (x, indices), start = node.inputs, node.op.axis
-    end = start + indices.rank
-    index = checked(at.source, indices, at.coordinates[start:end], x.shape[start])
-    if not x.size:
-        return at.declare(register_type(x), "0")
+    source, end = at.source, start + indices.rank
     axis = at.axis if at.axis is None or at.axis < start else at.axis - indices.rank + 1
-    return at.read(
-        x, [*at.coordinates[:start], index, *at.coordinates[end:]], axis if at.width > 1 else None
-    )
+
+    def read(index: str) -> str:
+        if not x.size:
+            return at.declare(register_type(x), "0")
+        coordinates = [*at.coordinates[:start], index, *at.coordinates[end:]]
+        return at.read(x, coordinates, axis if at.width > 1 else None)
+
+    if not node.op.fills:
+        return read(checked(source, indices, at.coordinates[start:end], x.shape[start]))
+    given = source.let(element(source, indices, at.coordinates[start:end]), "i64")
+    result, size = at.declare(register_type(x), "0"), f"i64({source.size(x.shape[start])})"
+    with source.block(f"if ({given} >= -{size} && {given} < {size})"):
+        at.assign(result, f"{read(source.let(f'{given} < 0 ? {given} + {size} : {given}'))}[l]")
+    return result
 
 
 @_anchor(ops.GatherElements)

@@ -53,6 +53,7 @@ def _bias(b: Tracer, mask: Value | None, visible: list[Value], keys: int) -> Val
     """What is added to the scores, in float32 or wider."""
     bias = None
     if mask is not None:
+        mask = mask if mask.rank else b.expand(mask, (keys,))
         zeros, boolean = (0,) * mask.rank, mask.dtype == BOOL
         mask = b.pad(
             mask, zeros, (*zeros[1:], max(0, keys - mask.shape[-1])), 0 if boolean else -math.inf
@@ -67,7 +68,7 @@ def _bias(b: Tracer, mask: Value | None, visible: list[Value], keys: int) -> Val
     return bias
 
 
-@lowers("Attention", since=23)
+@lowers("Attention", since=24)
 def attention(
     b: Tracer,
     q: Value,
@@ -122,6 +123,41 @@ def attention(
     y = b.cast(b.matmul(b.cast(weights, v.dtype), _repeat_heads(b, v, shape[1])), dtype)
     shown = b.cast((raw, capped, scores, weights)[qk_matmul_output_mode], dtype)
     return join_heads(b, y) if joined else y, k, v, shown
+
+
+@lowers("Attention", since=23)
+def attention_with_broadcast_mask(
+    b: Tracer,
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
+    *,
+    is_causal: int = 0,
+    kv_num_heads: int | None = None,
+    q_num_heads: int | None = None,
+    qk_matmul_output_mode: Literal[0, 1, 2, 3] = 0,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    softmax_precision: Literal[1, 10, 11, 16] = 1,
+) -> tuple[Value, ...]:
+    """A mask of one column serves every key. From opset 24 it hides all but the first."""
+    keys = sum(_as_heads(b, x, kv_num_heads).shape[2] for x in (k, past_key) if x)
+    if mask and mask.rank and mask.shape[-1] < keys and equal(mask.shape[-1], 1):
+        mask = b.expand(mask, (*mask.shape[:-1], keys))
+    return attention(
+        b,
+        *(q, k, v, mask, past_key, past_value),
+        is_causal=is_causal,
+        kv_num_heads=kv_num_heads,
+        q_num_heads=q_num_heads,
+        qk_matmul_output_mode=qk_matmul_output_mode,
+        scale=scale,
+        softcap=softcap,
+        softmax_precision=softmax_precision,
+    )
 
 
 def rotated(b: Builder, x: Value, cos: Value, sin: Value, interleaved: bool) -> Value:

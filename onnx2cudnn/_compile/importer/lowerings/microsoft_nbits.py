@@ -6,12 +6,13 @@ from typing import Literal
 
 from onnx2cudnn._compile.importer.lowerings.indexing import gather
 from onnx2cudnn._compile.importer.lowerings.microsoft import DOMAIN, with_bias
-from onnx2cudnn._compile.importer.lowerings.quantization import dequantize, for_each_element
+from onnx2cudnn._compile.importer.lowerings.quantization import for_each_element, packed_weights
 from onnx2cudnn._compile.importer.registry import lowers
 from onnx2cudnn._compile.importer.tracer import Tracer
 from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.dims import equal
 from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._ir.types import FLOAT32, FLOATS, UINT8, require, with_axis
+from onnx2cudnn._ir.types import FLOAT32, FLOATS, SMALL_FLOATS, UINT8, require, with_axis
 
 # The numbers that bitsandbytes' codes stand for: a 4-bit float, and quantiles of a normal.
 _FP4_MAGNITUDES = tuple(n / 12 for n in (0, 0.0625, 8, 12, 4, 6, 2, 3))
@@ -103,16 +104,53 @@ def gather_block_quantized(
     gather_axis: int = 0,
     quantize_axis: int = 1,
 ) -> Value:
-    """A table of uint8 is packed along its last axis."""
+    """An index out of range gives zeros. A table of uint8 is packed along its last axis."""
+    op, axis = ops.Gather(table.axis(gather_axis), fills=True), table.axis(quantize_axis)
+    require(scales.dtype in FLOATS, f"its scales cannot be {scales.dtype}")
+    require(not zeros or zeros.dtype == table.dtype, f"its zero points must be {table.dtype}")
+    if table.dtype in SMALL_FLOATS:
+        require(not zeros, f"a table of {table.dtype} takes no zero points")
+        block_size = block_size or max(table.shape[axis], 1)
+    require(block_size > 0, f"block_size cannot be {block_size} for a table of {table.dtype}")
     if table.dtype != UINT8:
-        weights = dequantize(b, table, scales, zeros, axis=quantize_axis, block_size=block_size)
-        return gather(b, weights, indices, axis=gather_axis)
+        return _gather_codes(b, op, table, indices, scales, zeros, axis, block_size)
     last, width = table.rank - 1, table.shape[-1] * 8 // bits
-    require(table.axis(quantize_axis) == last, "a packed table's blocks lie along its last axis")
+    require(axis == last, "a packed table's blocks lie along its last axis")
     given = [b.narrow(_unpacked(b, zeros, bits), last, 0, scales.shape[-1])] if zeros else []
     spare = with_axis((0,) * table.rank, last, -width % block_size * bits // 8)
     weights = _unpack(b, bits, block_size, b.pad(table, (0,) * table.rank, spare), scales, *given)
-    return gather(b, b.narrow(weights, last, 0, width), indices, axis=gather_axis)
+    require(op.axis != last, "a packed table cannot be gathered along its last axis")
+    return b.narrow(rows := b.emit(op, weights, indices), rows.rank - 1, 0, width)
+
+
+def _gather_codes(
+    b: Tracer,
+    op: ops.Gather,
+    table: Value,
+    indices: Value,
+    scales: Value,
+    zeros: Value | None,
+    axis: int,
+    block_size: int,
+) -> Value:
+    """For a table with one code in each element. Only what is gathered is dequantised."""
+    length, given = table.shape[axis], [x for x in (scales, zeros) if x]
+    blocks = with_axis(table.shape, axis, -(-length // block_size))
+    for x in given:
+        fits = x.rank == table.rank and equal(x.shape[axis], blocks[axis])
+        require(fits, f"{x.type} does not suit {table.type} in blocks of {block_size}")
+    if (op.axis, axis) == (0, 1):
+        if weights := packed_weights(b, table, scales, zeros, axis, block_size, scales.dtype):
+            return b.emit(op, weights, indices)
+
+    def gathered(parameter: Value) -> Value:
+        parameter = b.expand(b.cast(parameter, FLOAT32), blocks)
+        if axis == op.axis:
+            return b.emit(op, for_each_element(b, parameter, axis, block_size, length), indices)
+        moved = axis + indices.rank - 1 if axis > op.axis else axis
+        return for_each_element(b, b.emit(op, parameter, indices), moved, block_size, length)
+
+    return b.emit(ops.Dequantize(scales.dtype), b.emit(op, table, indices), *map(gathered, given))
 
 
 @lowers("MatMulBnb4", domain=DOMAIN)

@@ -83,8 +83,7 @@ def _centred(b: Tracer, x: Value, zero: Value | None) -> Value:
     return b.sub(b.cast(x, INT32), b.cast(zero, INT32)) if zero else b.cast(x, INT32)
 
 
-@lowers("QuantizeLinear")
-@lowers("QuantizeLinear", domain=DOMAIN)
+@lowers("QuantizeLinear", since=23)
 def quantize(
     b: Tracer,
     x: Value,
@@ -97,15 +96,48 @@ def quantize(
     precision: int = 0,
     saturate: int = 1,
 ) -> Value:
-    dtype = element_type(output_dtype) if output_dtype else zero.dtype if zero else UINT8
+    """The operands and their quotient are rounded to `precision`, or else to the scale's type."""
     divided_in = element_type(precision) if precision else scale.dtype
     divided_in = FLOAT32 if divided_in in SMALL_FLOATS else divided_in
     divided_in = divided_in if divided_in in FLOATS else FLOAT64
-    scale = b.cast(_spread(b, scale, x, axis, block_size), divided_in)
-    x, zero = b.cast(x, divided_in), zero and _spread(b, zero, x, axis, block_size)
+    x, scale = b.cast(x, divided_in), b.cast(scale, divided_in)
+    if divided_in != compute_dtype(divided_in):  # in a fused kernel, only a cast rounds to 16 bits
+        steps = b.div(b.widen(x), b.widen(_spread(b, scale, x, axis, block_size)))
+        x, scale = b.cast(steps, divided_in), b.constant(1, divided_in)
+    return quantize_unrounded(
+        b,
+        x,
+        scale,
+        zero,
+        axis=axis,
+        block_size=block_size,
+        output_dtype=output_dtype,
+        saturate=saturate,
+    )
+
+
+@lowers("QuantizeLinear")
+@lowers("QuantizeLinear", domain=DOMAIN)
+def quantize_unrounded(
+    b: Tracer,
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    saturate: int = 1,
+) -> Value:
+    """Before opset 23 the division's precision is open. It is float32, as in ONNX Runtime."""
+    dtype = element_type(output_dtype) if output_dtype else zero.dtype if zero else UINT8
+    require(not zero or zero.dtype == dtype, f"its zero point must be {dtype}, as its output is")
+    real = scale.dtype if scale.dtype in FLOATS else FLOAT64
+    scale = b.cast(_spread(b, scale, x, axis, block_size), real)
+    x, zero = b.cast(x, real), zero and _spread(b, zero, x, axis, block_size)
     if saturate or dtype not in SMALL_FLOATS:
         return _quantized(b, x, scale, zero, dtype)
-    steps = b.div(x, scale)
+    steps = b.div(b.widen(x), b.widen(scale))
     return b.cast(b.add(steps, b.cast(zero, steps.dtype)) if zero else steps, dtype)
 
 
@@ -125,7 +157,9 @@ def dequantize(
     dtype = element_type(output_dtype) if output_dtype else scale.dtype
     require(dtype in FLOATS, f"it cannot give {dtype}")
     is_blocked = block_size and scale.size > 1
-    if is_blocked and (weights := _packed(b, x, scale, zero, x.axis(axis), block_size, dtype)):
+    if is_blocked and (
+        weights := packed_weights(b, x, scale, zero, x.axis(axis), block_size, dtype)
+    ):
         return weights
     scale, zero = (
         _spread(b, scale, x, axis, block_size),
@@ -136,7 +170,7 @@ def dequantize(
     return b.emit(ops.Dequantize(dtype), x, *_parameters(b, scale, zero))
 
 
-def _packed(
+def packed_weights(
     b: Tracer, x: Value, scale: Value, zero: Value | None, axis: int, block_size: int, dtype: DType
 ) -> Value | None:
     """A matrix of weights in whole blocks, in the form that stays packed on the device."""
