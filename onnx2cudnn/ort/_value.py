@@ -17,7 +17,7 @@ from onnx2cudnn._device import memory
 from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._device.borrowing import borrow, is_on_device
 from onnx2cudnn._device.gpu import Gpu, Stream, open_gpu
-from onnx2cudnn._ir.types import DTYPES, Array, DType, TensorType
+from onnx2cudnn._ir.types import DTYPES, Array, DType, TensorType, packed_bits
 from onnx2cudnn.ort._exceptions import InvalidArgument, translated
 
 Tensor: TypeAlias = Array | DeviceArray
@@ -90,6 +90,8 @@ class OrtValue:
         dtype = _dtype(onnx_element_type)
         if dtype.itemsize != data.itemsize:
             raise InvalidArgument(f"{data.dtype} is not as wide as {dtype}, so cannot hold it")
+        if dtype != data.dtype:
+            _check_not_packed(dtype)
         return cls.ortvalue_from_numpy(data.view(dtype))
 
     @classmethod
@@ -219,10 +221,19 @@ def at_address(address: int, type: TensorType, where: Place) -> Tensor:
     """A view of memory that the caller keeps alive."""
     if not address and type.size:
         raise InvalidArgument("buffer_ptr is null")
+    _check_not_packed(type.dtype)
     if where is not None:
         return DeviceArray(where, address, type, None)
     raw = (ctypes.c_char * type.nbytes).from_address(address)
     return np.frombuffer(memoryview(raw), type.dtype).reshape(type.shape)
+
+
+def _check_not_packed(dtype: DType) -> None:
+    """ONNX Runtime packs several such elements into a byte, and here each has its own."""
+    if packed_bits(dtype) in (2, 4):
+        raise InvalidArgument(
+            f"packed memory cannot be read as {dtype}; give an array of ml_dtypes.{dtype}"
+        )
 
 
 def moved(content: Content, where: Place) -> Content:

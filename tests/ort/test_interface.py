@@ -266,6 +266,19 @@ def test_a_value_of_a_type_that_numpy_lacks(ort):
     assert (value.data_type(), value.data_ptr()) == ("tensor(bfloat16)", bits.ctypes.data)
 
 
+@pytest.mark.parametrize("kind", [onnx.TensorProto.UINT4, onnx.TensorProto.FLOAT4E2M1])
+def test_packed_memory_is_refused_and_not_misread(kind):
+    ort, packed = onnx2cudnn.ort, np.uint8([0x21, 0x43])
+    binding = ort.InferenceSession(adder(), providers=[CPU]).io_binding()
+    for use in (
+        lambda: ort.OrtValue.ortvalue_from_numpy_with_onnx_type(packed, kind),
+        lambda: binding.bind_input("x", "cpu", 0, kind, [4], packed.ctypes.data),
+        lambda: binding.bind_output("y", "cpu", 0, kind, [4], packed.ctypes.data),
+    ):
+        with pytest.raises(ort.InvalidArgument, match="give an array of ml_dtypes"):
+            use()
+
+
 def test_runs_on_values(ort, load, memory):
     session, feed = load(adder()), {"x": ort.OrtValue.ortvalue_from_numpy(X, memory)}
     (value,) = session.run_with_ort_values(["y"], feed)
