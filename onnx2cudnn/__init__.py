@@ -1,9 +1,9 @@
 """Runs ONNX models on NVIDIA GPUs as fused cuDNN plans and generated kernels."""
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
 from onnx2cudnn._errors import DeviceError, Error, InputError, ModelError, UnsupportedError
+from onnx2cudnn._late_import import late_import
 
 if TYPE_CHECKING:
     from onnx2cudnn._compile.importer.model import TensorInfo
@@ -43,7 +43,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+        return getattr(late_import(f"{__name__}.{_MODULES[name]}"), name)
 
     def __dir__() -> list[str]:
         return __all__

@@ -12,6 +12,7 @@ class Target:
     multiprocessors: int
     shared_bytes: int  # the most that one block can opt in to
     l2_bytes: int
+    most_clustered: int = 8  # the portable limit, which a small MIG slice lacks
 
     @property
     def has_bfloat16(self) -> bool:
@@ -25,6 +26,11 @@ class Target:
     @property
     def has_clusters(self) -> bool:
         return self.architecture >= 90
+
+    @property
+    def largest_cluster(self) -> int:
+        """In blocks."""
+        return self.most_clustered if self.has_clusters else 1
 
     @property
     def has_dependent_launch(self) -> bool:

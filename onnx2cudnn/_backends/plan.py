@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeAlias
 from onnx2cudnn._backends.candidate import Request
 from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._compile.partition.partition import Partition
-from onnx2cudnn._device.gpu import Command
+from onnx2cudnn._device.cuda_graph import GpuCommand
 from onnx2cudnn._ir.layout import Layout
 
 
@@ -18,7 +18,7 @@ class NoPlan(Exception):
 
 
 class LibraryCall(Protocol):
-    def bind(self, addresses: Sequence[int], workspace: int) -> Command:
+    def bind(self, addresses: Sequence[int], workspace: int) -> GpuCommand:
         """Takes the addresses of the partition's operands."""
 
     def recipe(self) -> Any:

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from onnx2cudnn._device.array import DLPACK_CUDA, DeviceArray
+from onnx2cudnn._device import dlpack
+from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._device.gpu import Stream
 from onnx2cudnn._errors import InputError
 from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.types import DTYPES, UINT8, Shape, TensorType
 
-_DLPACK_MANAGED = 13
 _BY_NAME = {dtype.name: dtype for dtype in DTYPES}
 
 
@@ -22,7 +22,7 @@ def is_on_device(tensor: Any) -> bool:
     if isinstance(tensor, np.ndarray):  # it may view managed memory, and is still read on the host
         return False
     where = getattr(tensor, "__dlpack_device__", None)
-    return where is not None and where()[0] in (DLPACK_CUDA, _DLPACK_MANAGED)
+    return where is not None and where()[0] in (dlpack.CUDA, dlpack.CUDA_MANAGED)
 
 
 def stream_handle(stream: Any) -> int:
@@ -96,19 +96,17 @@ class Borrower:
 
     def _from_dlpack(self, x: Any, writable: bool) -> tuple[DeviceArray, Shape | None]:
         kind, ordinal = x.__dlpack_device__()
-        if kind != _DLPACK_MANAGED:  # which any GPU can reach
+        if kind != dlpack.CUDA_MANAGED:  # which any GPU can reach
             self._check_ordinal(ordinal)
         try:
-            view = _view_type().from_dlpack(x, self._stream.address)
-            tensor_type = TensorType(np.dtype(view.dtype), view.shape)
+            address, tensor_type, strides, read_only, capsule = dlpack.take(x, self._stream.address)
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise InputError(f"it cannot be shared through DLPack: {error}") from None
         # JAX's arrays are immutable, though its capsules do not say so.
-        if writable and (view.readonly or type(x).__module__.startswith(("jax.", "jaxlib."))):
+        if writable and (read_only or type(x).__module__.startswith(("jax.", "jaxlib."))):
             raise InputError("it is read-only")
-        strides = view.strides
-        row_major = not strides or not tensor_type.size or _is_row_major(view.shape, strides)
-        return DeviceArray(self._gpu, view.ptr, tensor_type, view), None if row_major else strides
+        row_major = not strides or not tensor_type.size or _is_row_major(tensor_type.shape, strides)
+        return DeviceArray(self._gpu, address, tensor_type, capsule), None if row_major else strides
 
     def _check_ordinal(self, ordinal: int) -> None:
         if ordinal != self._gpu.ordinal:
@@ -131,13 +129,6 @@ def _torch_type(dtype: Any, shape: Any) -> TensorType:
     if name not in _BY_NAME:
         raise InputError(f"its type, {name}, is not supported")
     return TensorType(_BY_NAME[name], tuple(shape))
-
-
-@functools.cache
-def _view_type() -> Any:
-    from cuda.core.utils import StridedMemoryView  # slow to import, and most inputs do without it
-
-    return StridedMemoryView
 
 
 @functools.lru_cache(256)

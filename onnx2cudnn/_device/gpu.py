@@ -2,23 +2,15 @@
 
 from __future__ import annotations
 
-import threading
-import time
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from onnx2cudnn._device import nvtx
 from onnx2cudnn._device.driver import check, cu, device_count
 from onnx2cudnn._errors import DeviceError
 from onnx2cudnn._target import Target
 
 _OLDEST_ARCHITECTURE = 75
 _SUCCESS, _NOT_READY = cu.CUresult.CUDA_SUCCESS, cu.CUresult.CUDA_ERROR_NOT_READY
-_SPOILT = cu.CUresult.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED
-_INVALIDATED = cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_INVALIDATED
-_SECONDS_IN_RETIREMENT = _SECONDS_WITHOUT_CAPTURES = 2
 _UNTIMED = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
 
 
@@ -29,8 +21,8 @@ class Gpu:
         if ordinal >= (count := device_count()):
             raise DeviceError(f"there is no cuda:{ordinal}; the last GPU is cuda:{count - 1}")
         self.ordinal = ordinal
-        self._device = check(cu.cuDeviceGet(ordinal))
-        self.name: str = check(cu.cuDeviceGetName(128, self._device)).split(b"\0")[0].decode()
+        self.device = check(cu.cuDeviceGet(ordinal))
+        self.name: str = check(cu.cuDeviceGetName(128, self.device)).split(b"\0")[0].decode()
         major, minor = (self.attribute(f"COMPUTE_CAPABILITY_{x}") for x in ("MAJOR", "MINOR"))
         self.architecture = major * 10 + minor
         if self.architecture < _OLDEST_ARCHITECTURE:
@@ -44,42 +36,22 @@ class Gpu:
             shared_bytes=self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
             l2_bytes=self.attribute("L2_CACHE_SIZE"),
         )
-        self.memory_bytes: int = check(cu.cuDeviceTotalMem(self._device))
-        self._context = check(cu.cuDevicePrimaryCtxRetain(self._device))
-        self._capturing = threading.Lock()
-        self._next_capture = 0.0  # by the monotonic clock
-        self._retired: deque[tuple[float, Any]] = deque()
+        self.memory_bytes: int = check(cu.cuDeviceTotalMem(self.device))
+        self.context = check(cu.cuDevicePrimaryCtxRetain(self.device))
 
     def attribute(self, name: str) -> int:
         which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        value: int = check(cu.cuDeviceGetAttribute(which, self._device))
+        value: int = check(cu.cuDeviceGetAttribute(which, self.device))
         return value
 
-    def mark(self) -> Event | None:
-        """An event after all that any stream has queued. None while that would spoil a capture."""
-        if not self._capturing.acquire(blocking=False):
-            return None
-        try:
-            event = Event(self)
-            check(cu.cuCtxRecordEvent(self._context, event.handle))
-            return event
-        finally:
-            self._capturing.release()
-
-    def _retire(self, graph: Any) -> None:
-        """Destroys a captured graph, later.
-
-        A thread whose `cuCtxSynchronize` met the capture may still be reading the graph. The driver
-        does not guard against that, and the process would crash.
-        """
-        with self._capturing:
-            now = time.monotonic()
-            self._retired.append((now, graph))
-            while now - self._retired[0][0] > _SECONDS_IN_RETIREMENT:
-                cu.cuGraphDestroy(self._retired.popleft()[1])
+    def mark(self) -> Event:
+        """An event after all that any stream has queued."""
+        event = Event(self)
+        check(cu.cuCtxRecordEvent(self.context, event.handle))
+        return event
 
     def __enter__(self) -> None:
-        check(cu.cuCtxPushCurrent(self._context))
+        check(cu.cuCtxPushCurrent(self.context))
 
     def __exit__(self, *_: object) -> None:
         cu.cuCtxPopCurrent()
@@ -89,7 +61,7 @@ _opened: dict[int, Gpu] = {}
 
 
 def open_gpu(ordinal: int) -> Gpu:
-    """All threads get the same object, whose lock guards the context's captures."""
+    """All threads get the same object."""
     return _opened.get(ordinal) or _opened.setdefault(ordinal, Gpu(ordinal))
 
 
@@ -116,14 +88,6 @@ class Resource:
 
 # Each call queues some work on a stream.
 Command: TypeAlias = Callable[[], None]
-
-
-def in_turn(commands: Sequence[Command]) -> Command:
-    def all_of_them() -> None:
-        for command in commands:
-            command()
-
-    return commands[0] if len(commands) == 1 else all_of_them
 
 
 class Event(Resource):
@@ -166,53 +130,6 @@ class Stream(Resource):
             check(cu.cuEventRecord(self._followed.handle, other_handle))
             self._followed.hold_back(self.handle)
 
-    def is_spoilt(self) -> bool:
-        """Whether it is in a capture that can no longer succeed."""
-        return bool(cu.cuStreamIsCapturing(self.handle)[1] == _INVALIDATED)
-
-    @nvtx.ranged("capture")
-    def capture(self, commands: Sequence[Command]) -> CapturedGraph | None:
-        """Records `commands` as a CUDA graph, and runs none of them.
-
-        None where another thread has spoilt the capture, as waiting for the whole device does, and
-        for a while after. Each such wait fails, and one that meets a capture's end can crash.
-        """
-        if time.monotonic() < self.gpu._next_capture:
-            return None
-        # Relaxed, so that another thread or a finaliser may allocate and free meanwhile.
-        relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        failure = None
-        with self.gpu._capturing:
-            try:
-                check(cu.cuStreamBeginCapture(self.handle, relaxed))
-                for command in commands:
-                    if self.is_spoilt():  # which a library need not survive
-                        break
-                    command()
-            except DeviceError as error:
-                failure = error
-            finally:
-                ended = cu.cuStreamEndCapture(self.handle)
-        if ended[0] == _SPOILT:
-            self.gpu._next_capture = time.monotonic() + _SECONDS_WITHOUT_CAPTURES
-            return None
-        if failure:
-            raise failure
-        graph = check(ended)
-        try:
-            return CapturedGraph(self, check(cu.cuGraphInstantiate(graph, 0)), commands)
-        finally:
-            self.gpu._retire(graph)
-
-    @contextmanager
-    def replaying(self, commands: Sequence[Command]) -> Iterator[Command]:
-        """For timing: a graph of `commands`, or themselves if other threads allow no capture."""
-        if graph := self.capture(commands):
-            with closing(graph):
-                yield graph
-        else:
-            yield in_turn(commands)
-
     def time(self, command: Command) -> float:
         """The seconds that `command` takes on the device."""
         start, end = (
@@ -224,13 +141,3 @@ class Stream(Resource):
         check(cu.cuEventSynchronize(end.handle))
         milliseconds: float = check(cu.cuEventElapsedTime(start.handle, end.handle))
         return milliseconds / 1e3
-
-
-class CapturedGraph(Resource):
-    def __init__(self, stream: Stream, handle: Any, commands: Sequence[Command]) -> None:
-        super().__init__(stream.gpu, handle, cu.cuGraphExecDestroy)
-        self._stream = stream
-        self._commands = commands  # they hold the modules and plans that the graph refers to
-
-    def __call__(self) -> None:
-        check(cu.cuGraphLaunch(self.handle, self._stream.handle))

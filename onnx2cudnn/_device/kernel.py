@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Sequence
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 
+from onnx2cudnn._device.cuda_graph import GpuCommand, GraphBuilder
 from onnx2cudnn._device.driver import check, cu
-from onnx2cudnn._device.gpu import Command, Gpu, Resource, Stream
+from onnx2cudnn._device.gpu import Gpu, Resource, Stream
 from onnx2cudnn._device.nvrtc import compile_for
 from onnx2cudnn._errors import DeviceError
 
@@ -23,52 +25,85 @@ class Function(Resource):
 
     def __init__(self, gpu: Gpu, source: str, name: str, threads: int, shared_bytes: int) -> None:
         image = compile_for(source, gpu.architecture)
-        self.name, self._threads, self._shared_bytes = name, threads, shared_bytes
+        self.name, self.threads, self.shared_bytes = name, threads, shared_bytes
         with gpu:
             super().__init__(gpu, check(cu.cuModuleLoadData(image)), cu.cuModuleUnload)
-            self._function = check(cu.cuModuleGetFunction(self.handle, name.encode()))
+            self.function = check(cu.cuModuleGetFunction(self.handle, name.encode()))
             self._check_limits()
             if shared_bytes:
                 limit = _attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES")
-                check(cu.cuFuncSetAttribute(self._function, limit, shared_bytes))
+                check(cu.cuFuncSetAttribute(self.function, limit, shared_bytes))
 
     def _check_limits(self) -> None:
         most_threads, static_bytes = (
-            check(cu.cuFuncGetAttribute(_attribute(name), self._function))
+            check(cu.cuFuncGetAttribute(_attribute(name), self.function))
             for name in ("MAX_THREADS_PER_BLOCK", "SHARED_SIZE_BYTES")
         )
-        if self._threads > most_threads:
+        if self.threads > most_threads:
             raise DeviceError(
-                f"{self.name} needs {self._threads} threads in a block, "
+                f"{self.name} needs {self.threads} threads in a block, "
                 f"and can have {most_threads} on {self.gpu.name}"
             )
-        needed = static_bytes + self._shared_bytes
+        needed = static_bytes + self.shared_bytes
         if needed > (most_bytes := self.gpu.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")):
             raise DeviceError(
                 f"{self.name} needs {needed:,} bytes of shared memory, "
                 f"and can have {most_bytes:,} on {self.gpu.name}"
             )
 
-    def bind(self, stream: Stream, blocks: int, arguments: Sequence[int | bytes]) -> Command:
+    def bind(self, stream: Stream, blocks: int, arguments: Sequence[int | bytes]) -> KernelLaunch:
         """An integer is the bits of a parameter of at most 8 bytes."""
+        return KernelLaunch(self, stream, blocks, arguments)
+
+
+class KernelLaunch(GpuCommand):
+    def __init__(
+        self, function: Function, stream: Stream, blocks: int, arguments: Sequence[int | bytes]
+    ) -> None:
         parts = [
             x if isinstance(x, bytes) else (x % (1 << 64)).to_bytes(8, "little") for x in arguments
         ]
-        slots = np.frombuffer(b"".join(parts), np.uint8)
-        starts = itertools.accumulate(map(len, parts), initial=slots.ctypes.data)
-        table = np.fromiter(starts, np.uint64)
-        config = cu.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = self._threads, 1, 1
-        config.hStream, config.sharedMemBytes = stream.handle, self._shared_bytes
-        if self.gpu.target.has_dependent_launch:
+        self._slots = np.frombuffer(b"".join(parts), np.uint8)
+        starts = itertools.accumulate(map(len, parts), initial=self._slots.ctypes.data)
+        self._table = np.fromiter(starts, np.uint64)
+        self._function, self._blocks, self._address = function, blocks, self._table.ctypes.data
+        self._starts_early = function.gpu.target.has_dependent_launch
+        self._config = config = _with_grid(cu.CUlaunchConfig(), function, blocks)
+        config.hStream = stream.handle
+        if self._starts_early:
             config.attrs, config.numAttrs = [_early_launch()], 1
-        address = table.ctypes.data
 
-        def launch(_keep_alive: object = (slots, table)) -> None:
-            check(cu.cuLaunchKernelEx(config, self._function, address, 0))
+    def __call__(self) -> None:
+        check(cu.cuLaunchKernelEx(self._config, self._function.function, self._address, 0))
 
-        return launch
+    def add_to(self, graph: GraphBuilder) -> None:
+        parameters = _with_grid(cu.CUDA_KERNEL_NODE_PARAMS(), self._function, self._blocks)
+        parameters.func, parameters.kernelParams = self._function.function, self._address
+        graph.add_kernel(parameters, self._starts_early)
+
+
+def _with_grid(launch: Any, function: Function, blocks: int) -> Any:
+    """Fills the fields that a launch's configuration and a kernel node's parameters share."""
+    launch.gridDimX, launch.gridDimY, launch.gridDimZ = blocks, 1, 1
+    launch.blockDimX, launch.blockDimY, launch.blockDimZ = function.threads, 1, 1
+    launch.sharedMemBytes = function.shared_bytes
+    return launch
+
+
+@functools.cache
+def largest_cluster(gpu: Gpu) -> int:
+    """How many blocks can form a cluster, if each fills a multiprocessor.
+
+    It is 8 wherever there are clusters, except on a small MIG slice.
+    """
+    if not gpu.target.has_clusters:
+        return 1
+    source = 'extern "C" __global__ void fills_a_multiprocessor() {}'
+    probe = Function(gpu, source, "fills_a_multiprocessor", 32, gpu.target.shared_bytes)
+    with gpu, closing(probe):
+        config = _with_grid(cu.CUlaunchConfig(), probe, gpu.target.largest_cluster)
+        most: int = check(cu.cuOccupancyMaxPotentialClusterSize(probe.function, config))
+    return max(min(most, gpu.target.largest_cluster), 1)
 
 
 def _attribute(name: str) -> Any:

@@ -113,7 +113,8 @@ class MemoryPool:
             idle.append(memory)
 
     def fence(self) -> None:
-        if (count := len(self._returned)) and (event := self._stream.gpu.mark()):
+        if count := len(self._returned):
+            event = self._stream.gpu.mark()
             self._fenced.append((event, [self._returned.pop(0) for _ in range(count)]))
 
     def _reclaim(self, most_fences: int) -> None:

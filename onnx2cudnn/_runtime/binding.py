@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
@@ -12,7 +11,7 @@ import numpy as np
 from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._device.gpu import Command
 from onnx2cudnn._ir.layout import BUFFER_ALIGNMENT
-from onnx2cudnn._runtime.devices.base import Captured, Device, Tensor
+from onnx2cudnn._runtime.devices.base import Device, Replay, Tensor
 from onnx2cudnn._runtime.residents import Resident
 from onnx2cudnn._specialise.launch import Launch
 from onnx2cudnn._specialise.linking import Extent, LinkedProgram
@@ -58,10 +57,10 @@ class Binding:
         }
         self.outputs = [location.at(bases) for location in program.outputs]
         self.commands = [*map(device.encode, self.launches())]
-        self.graph: Captured | None = None
-        self.graphs_in_place: dict[tuple[int, ...], Captured] = {}
+        self.graph: Replay | None = None
+        self.graphs_in_place: dict[tuple[int, ...], Replay] = {}
         self._sightings: Counter[tuple[int, ...]] = Counter()
-        self._runs, self._next_capture = 0, runs_before_capture
+        self._runs_before_capture = runs_before_capture
 
     def launches(self) -> list[Launch]:
         """One for each step, as `commands` are."""
@@ -99,8 +98,10 @@ class Binding:
         return results
 
     def _run_in_arena(self, inputs: Sequence[Tensor], extent: Extent | None) -> None:
-        if self.graph is None and self.commands:
-            self.graph = self._capture(self.commands)
+        if self._runs_before_capture:
+            self._runs_before_capture -= 1
+        elif self.graph is None and self.commands:
+            self.graph = self._device.graph(self.commands)
         together = [(self._size_table, extent.size_table)] if extent and self._size_table else []
         apart = []
         for position, (span, tensor) in enumerate(zip(self.inputs, inputs, strict=True)):
@@ -119,19 +120,8 @@ class Binding:
         else:
             for command in self.commands:
                 command()
-        self._runs += 1
 
-    def _capture(self, commands: Sequence[Command]) -> Captured | None:
-        """Another thread can spoil a capture, and gets an error for it. So retries grow rare."""
-        if self._runs < self._next_capture:
-            return None
-        if not (graph := self._device.capture(commands)):
-            self._next_capture = 2 * self._runs
-        return graph
-
-    def _try_in_place(
-        self, addresses: tuple[int, ...], results: Sequence[Tensor]
-    ) -> Captured | None:
+    def _try_in_place(self, addresses: tuple[int, ...], results: Sequence[Tensor]) -> Replay | None:
         if not self.graph or len(self.graphs_in_place) == _MOST_GRAPHS_IN_PLACE:
             return None
         if not all(addresses) or any(address % BUFFER_ALIGNMENT for address in addresses):
@@ -139,15 +129,12 @@ class Binding:
         if len(self._sightings) > _MOST_SIGHTED:
             self._sightings.clear()
         self._sightings[addresses] += 1
-        if (
-            self._sightings[addresses] < _SIGHTINGS_BEFORE_CAPTURE
-            or self._runs < self._next_capture
-        ):
+        if self._sightings[addresses] < _SIGHTINGS_BEFORE_CAPTURE:
             return None
         budget, nbytes = self._device.budget, graph_bytes(self._program)
         if not budget.has_room_for(nbytes):
             return None
-        if graph := self._capture(self._commands_in_place(addresses, results)):
+        if graph := self._device.graph(self._commands_in_place(addresses, results)):
             self._charges.append(budget.charge(nbytes))
             self.graphs_in_place[addresses] = graph
         return graph
@@ -168,7 +155,7 @@ class Binding:
         for location, result in zip(program.outputs, results, strict=True):
             assert isinstance(result, DeviceArray)
             if (span := location.at(bases)).address != result._address:
-                commands.append(functools.partial(device.read, [(span, result._unowned())]))
+                commands.append(device.encode_read(span, result))
         return commands
 
     def close(self) -> None:

@@ -14,6 +14,7 @@ from onnx2cudnn._backends.effort import Effort
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._compile.passes.magnitudes import is_8_bit
 from onnx2cudnn._device import memory
+from onnx2cudnn._device.cuda_graph import Copy, CudaGraph, Series
 from onnx2cudnn._device.gpu import Command
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant
@@ -124,18 +125,23 @@ class _Profiler:
         """
         device, stream = self._device, self._stream
         resident = [device.stack([x]) for x in inputs]
-        binding, scratch = self._context.binding(variant), device.reserve(1)
+        binding, scratch = self._context.binding(variant), device.reserve(2)
+        feeds = [
+            Copy(stream, scratch.address + 1, scratch.address, 1),  # so that no graph is empty
+            *(
+                Copy(stream, span.address, tensor._address, tensor._type.nbytes)
+                for span, tensor in zip(binding.inputs, resident, strict=True)
+            ),
+        ]
+        commands: list[Command] = [Series(feeds, "inputs"), *binding.commands]
 
-        def feed() -> None:
-            memory.fill(stream, scratch.address, 0, 1)  # so that no graph is empty
-            for span, tensor in zip(binding.inputs, resident, strict=True):
-                device.write(span, tensor)
+        def replaying(some: Sequence[Command]) -> closing[CudaGraph]:
+            return closing(device.graph(some))
 
-        commands: list[Command] = [feed, *binding.commands]
         for command in commands:
             command()
         times: list[float] = []
-        with stream.replaying(commands) as whole:
+        with replaying(commands) as whole:
             total = min(stream.time(whole) for _ in range(_FEWEST_ROUNDS))
             affordable = int(_BUDGET_SECONDS / (total * len(commands)))
             rounds = min(max(affordable, _FEWEST_ROUNDS), _MOST_ROUNDS)
@@ -143,11 +149,11 @@ class _Profiler:
                 start = max(first - _RUN_UP, 0)
                 shortfall = max(_HEAD_START_SECONDS - sum(times[: max(start - 1, 0)]), 0)
                 with ExitStack() as graphs:
-                    before = [whole] * math.ceil(shortfall / total)
+                    before: list[Command] = [whole] * math.ceil(shortfall / total)
                     if start:
-                        before.append(graphs.enter_context(stream.replaying(commands[:start])))
+                        before.append(graphs.enter_context(replaying(commands[:start])))
                     windows = [
-                        graphs.enter_context(stream.replaying(commands[start:end]))
+                        graphs.enter_context(replaying(commands[start:end]))
                         for end in range(first, min(first + _WINDOW, len(commands)) + 1)
                     ]
                     times += self._increments(before, windows, rounds)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from onnx2cudnn._device.gpu import Command
+from onnx2cudnn._device.cuda_graph import GpuCommand
 from onnx2cudnn._ir.types import FLOAT32
 from onnx2cudnn.cudnn._core import GraphCore
 from onnx2cudnn.cudnn._enums import Attr, Heuristics, Kind, Note, Type
@@ -156,7 +156,7 @@ class ExecutionPlan:
 
     def bind(
         self, handle: Handle, graph: GraphCore, addresses: Mapping[Tensor, int], workspace: int
-    ) -> Command:
+    ) -> GpuCommand:
         by_uid = {x._uid: x._number.ctypes.data for x in graph._tensors if x._number is not None}
         used = {x._uid for x in graph._used()}
         by_uid |= {x._uid: address for x, address in addresses.items() if x._uid in used}
@@ -169,8 +169,6 @@ class ExecutionPlan:
             },
         )
         execute = library().cudnnBackendExecute
-
-        def launch(_keep_alive: object = graph) -> None:
-            handle.launch(execute, self._descriptor.pointer, pack.pointer)
-
-        return launch
+        return handle.command(
+            execute, (self._descriptor.pointer, pack.pointer), (self, pack, graph)
+        )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from ctypes import byref, c_int, c_int64, c_size_t, c_void_p
 from typing import Any, TypeAlias
 
@@ -12,7 +12,8 @@ import ml_dtypes
 import numpy as np
 
 from onnx2cudnn._device import libraries
-from onnx2cudnn._device.gpu import Resource, Stream
+from onnx2cudnn._device.cuda_graph import GpuCommand, LibraryLaunch
+from onnx2cudnn._device.gpu import Command, Resource, Stream
 from onnx2cudnn._errors import DeviceError
 from onnx2cudnn._ir.types import (
     BFLOAT16,
@@ -126,14 +127,29 @@ class Handle(Resource):
             check(library().cudnnSetStream(handle, c_void_p(stream.address)))
         self.stream = stream
 
-    def launch(self, function: Callable[..., int], *arguments: Any) -> None:
-        """cuDNN's own CUDA runtime reports a spoilt capture once more, in a later launch."""
-        try:
-            check(function(self.handle, *arguments))
-        except StatusError as error:
-            if "capture" not in error.detail or self.stream.is_spoilt():
-                raise
-            check(function(self.handle, *arguments))
+    def command(
+        self, function: Callable[..., int], arguments: Sequence[Any], owner: object
+    ) -> GpuCommand:
+        """A call of `function` on a handle and `arguments`, which point into `owner`."""
+
+        def on(stream: int, _keep_alive: object = owner) -> Command:
+            if stream == self.stream.address:
+                return lambda: check(function(self.handle, *arguments))
+            handle = _capturing_handle(stream)
+            return lambda: check(function(handle, *arguments))
+
+        return LibraryLaunch(self.stream, on)
+
+
+@functools.cache
+def _capturing_handle(stream: int) -> c_void_p:
+    """For the stream on which calls are captured, whose context is current.
+
+    Some calls fork onto streams that a handle makes for itself, which must be of that context too.
+    """
+    check(library().cudnnCreate(byref(handle := c_void_p())))
+    check(library().cudnnSetStream(handle, c_void_p(stream)))
+    return handle
 
 
 # An attribute's value: its type and contents, or descriptors, or integers.

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Sequence
 from ctypes import byref, c_int, c_size_t, c_void_p
 
-from onnx2cudnn._device.gpu import Command
+from onnx2cudnn._device.cuda_graph import GpuCommand
 from onnx2cudnn._errors import DeviceError
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.ops.recurrent import GATES, Cell
@@ -157,7 +157,7 @@ class RecurrentPlan:
 
     def bind(
         self, handle: Handle, inputs: Sequence[int], outputs: Sequence[int], workspace: int
-    ) -> Command:
+    ) -> GpuCommand:
         """The addresses of the op's inputs and results. A last state at address 0 is not stored."""
         (x, weights, h, c), (y, last_h, last_c) = (
             map(c_void_p, (*inputs, 0)[:4]),
@@ -185,8 +185,4 @@ class RecurrentPlan:
             c_size_t(0),
             None,
         )
-
-        def launch(_keep_alive: object = self) -> None:
-            handle.launch(library().cudnnRNNForward, *arguments)
-
-        return launch
+        return handle.command(library().cudnnRNNForward, arguments, self)

@@ -200,6 +200,24 @@ def test_strided_inputs(torch, dtype):
             assert torch.equal(torch.from_dlpack(session.run({"x": x})["y"]), torch.cat([x, x]))
 
 
+class OnlyDlpack:
+    """Hides that a tensor is PyTorch's, as those are not read through DLPack."""
+
+    def __init__(self, tensor):
+        self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2", "bfloat16"])
+def test_narrow_floats_go_both_ways_through_dlpack(torch, dtype):
+    model = parse(f"{dtype.replace('_', '')}[4,n] x", "y = Transpose(x) f = Cast<to=1>(x)", "y f")
+    whole = torch.randn(4, 16, device="cuda").to(getattr(torch, dtype))
+    with Session(model, device="cuda") as session:
+        for x in whole, whole[:, 1::2]:
+            y, f = map(torch.from_dlpack, session.run({"x": OnlyDlpack(x)}).values())
+            assert y.dtype == x.dtype
+            assert torch.equal(y.float(), x.float().T) and torch.equal(f, x.float())
+
+
 def test_reversed_inputs():
     cupy = pytest.importorskip("cupy")
     x = cupy.arange(60, dtype=cupy.float32).reshape(6, 10)[::-1, ::-2]

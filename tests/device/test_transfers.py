@@ -5,7 +5,6 @@ import pytest
 
 from onnx2cudnn import InputError
 from onnx2cudnn._device import nan_screen, staging, strided
-from onnx2cudnn._device.array import relabelled_bfloat16
 from onnx2cudnn._device.borrowing import stream_handle
 from onnx2cudnn._device.nvrtc import compile_cubin
 
@@ -47,14 +46,6 @@ def test_chunks_lie_at_their_offsets(order):
         assert offset == end == twin.ctypes.data - staged.ctypes.data
         twin[...], end = part, end + twin.nbytes
     assert len(parts) == 5 and np.array_equal(staged, array)
-
-
-@pytest.mark.parametrize("max_version", [None, (1, 0)])
-def test_a_capsule_is_relabelled_as_bfloat16(max_version):
-    torch = pytest.importorskip("torch")
-    capsule = np.uint16([0x3F80, 0xC000]).__dlpack__(max_version=max_version)
-    tensor = torch.from_dlpack(relabelled_bfloat16(capsule))
-    assert (tensor.dtype, tensor.tolist()) == (torch.bfloat16, [1, -2])
 
 
 @pytest.mark.parametrize("stream", [-1, 7, True, "default", ctypes.c_void_p(1 << 20)])

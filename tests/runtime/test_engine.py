@@ -200,18 +200,6 @@ def test_tensors_that_keep_their_addresses_get_a_graph_of_their_own():
     assert address_of(y) in [launch.writes[0].address for launch in launches]
 
 
-class NeverCaptures(RecordingDevice):
-    def capture(self, commands):
-        super().capture(commands)
-
-
-def test_a_spoilt_capture_is_tried_again_ever_more_rarely():
-    recorder = Recorder(RESIDUAL, NeverCaptures(), precision="fp16")
-    runs = [recorder.run(x=(1, 32, 16, 16)) for _ in range(20)]
-    assert len({events["launch"] for events in runs}) == 1
-    assert [run for run, events in enumerate(runs) if events["capture"]] == [1, 2, 4, 8, 16]
-
-
 def test_constants_of_earlier_shapes_make_room_for_a_new_one():
     body = "s = Shape(x) n = Squeeze(s) r = Range(zero, n, one) f = Cast<to=1>(r) y = Add(x, f)"
     model = parse("float[n] x", body, zero=0, one=1)

@@ -27,6 +27,7 @@ from onnx2cudnn._backends.cublas.library import (
 from onnx2cudnn._backends.plan import NoPlan, Plan
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._compile.passes.layout import matrix_strides
+from onnx2cudnn._device.cuda_graph import GpuCommand, LibraryLaunch
 from onnx2cudnn._device.gpu import Command, Resource, Stream
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, compute_dtype
@@ -105,7 +106,7 @@ class _Matmul:
     heuristic: HeuristicResult
     rank: int
 
-    def bind(self, addresses: Sequence[int], workspace: int) -> Command:
+    def bind(self, addresses: Sequence[int], workspace: int) -> GpuCommand:
         problem = self.problem
         matmul = problem.matmul(
             0 if problem.bias_position is None else addresses[problem.bias_position]
@@ -127,14 +128,13 @@ class _Matmul:
             byref(self.heuristic),
             c_void_p(workspace),
             c_size_t(self.heuristic.workspace_bytes),
-            c_void_p(self.stream.address),
         )
         multiply = library().cublasLtMatmul
 
-        def command(_keep_alive: object = (matmul, problem)) -> None:
-            check(multiply(*arguments))
+        def on(stream: int, _keep_alive: object = (matmul, problem)) -> Command:
+            return lambda: check(multiply(*arguments, c_void_p(stream)))
 
-        return command
+        return LibraryLaunch(self.stream, on)
 
     def recipe(self) -> int:
         return self.rank

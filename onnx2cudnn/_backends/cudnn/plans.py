@@ -17,7 +17,8 @@ from onnx2cudnn._backends.effort import Effort
 from onnx2cudnn._backends.kernels.attention import empty_row_filler
 from onnx2cudnn._backends.plan import NoPlan, Plan, Routine
 from onnx2cudnn._device.budget import Budget, Charge
-from onnx2cudnn._device.gpu import Command, Stream
+from onnx2cudnn._device.cuda_graph import GpuCommand
+from onnx2cudnn._device.gpu import Stream
 from onnx2cudnn._ir import ops
 from onnx2cudnn._threads import COMPILING
 from onnx2cudnn.cudnn import Graph, Tensor
@@ -47,7 +48,7 @@ class _Execution:
     positions: Mapping[Tensor, int]  # among the partition's operands
     spelling: Mapping[str, bool]  # the translation's options
 
-    def bind(self, addresses: Sequence[int], workspace: int) -> Command:
+    def bind(self, addresses: Sequence[int], workspace: int) -> GpuCommand:
         by_tensor = {tensor: addresses[i] for tensor, i in self.positions.items()}
         return self.built.plan.bind(self.running_handle(), self.graph, by_tensor, workspace)
 
@@ -71,7 +72,7 @@ class Cudnn:
     def __init__(self, stream: Stream, budget: Budget) -> None:
         library()
         self._stream, self._budget = stream, budget
-        self._builders_stream = Stream(stream.gpu)  # they may work while `stream` is captured
+        self._builders_stream = Stream(stream.gpu)  # they work while `stream` runs
         self._running: Handle | None = None
         self._idle: list[Handle] = []
         affordable = (budget.limit or math.inf) * _SHARE_FOR_HANDLES / _HANDLE_BYTES

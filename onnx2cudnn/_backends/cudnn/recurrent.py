@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from onnx2cudnn._backends.candidate import Request
 from onnx2cudnn._backends.plan import NoPlan, Plan
-from onnx2cudnn._device.gpu import Command
+from onnx2cudnn._device.cuda_graph import GpuCommand
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.types import TensorType
 from onnx2cudnn.cudnn._library import Handle, StatusError
@@ -24,7 +24,7 @@ class _Forward:
     outputs: Sequence[int]
     rank: int
 
-    def bind(self, addresses: Sequence[int], workspace: int) -> Command:
+    def bind(self, addresses: Sequence[int], workspace: int) -> GpuCommand:
         inputs = [addresses[i] for i in self.inputs]
         outputs = [addresses[i] for i in self.outputs]
         return self.plan.bind(self.running_handle(), inputs, outputs, workspace)

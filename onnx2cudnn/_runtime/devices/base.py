@@ -25,7 +25,7 @@ class Memory(Protocol):
     def close(self) -> None: ...
 
 
-class Captured(Protocol):
+class Replay(Protocol):
     """Commands that run as one."""
 
     def __call__(self) -> None: ...
@@ -56,8 +56,11 @@ class Device(Protocol):
     def encode(self, launch: Launch) -> Command:
         """Does once all that need not be done each time that `launch` is queued."""
 
-    def capture(self, commands: Sequence[Command]) -> Captured | None:
-        """Runs none of them. None where they have to be queued one by one."""
+    def encode_read(self, span: Span, tensor: DeviceArray) -> Command:
+        """A copy from `span` into `tensor`, which it does not keep alive."""
+
+    def graph(self, commands: Sequence[Command]) -> Replay | None:
+        """Takes what this device has encoded, and runs none of it. None where it has no graphs."""
 
     def allocate(self, type: TensorType) -> Tensor:
         """A tensor of the device's own kind."""

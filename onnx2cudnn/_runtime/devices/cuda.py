@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import cast
 
 import numpy as np
 
@@ -14,10 +16,12 @@ from onnx2cudnn._backends.cublas.plans import Cublas
 from onnx2cudnn._backends.cudnn.plans import Cudnn
 from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.plan import Library
-from onnx2cudnn._device import memory, nvtx
+from onnx2cudnn._device import memory
 from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._device.budget import Budget
-from onnx2cudnn._device.gpu import CapturedGraph, Command, Event, Gpu, Stream
+from onnx2cudnn._device.cuda_graph import Copy, CudaGraph, GpuCommand
+from onnx2cudnn._device.gpu import Command, Event, Gpu, Stream
+from onnx2cudnn._device.kernel import largest_cluster
 from onnx2cudnn._device.memory import DeviceMemory, MemoryPool
 from onnx2cudnn._device.nan_screen import NanScreen
 from onnx2cudnn._device.nvrtc import nvrtc_version
@@ -37,7 +41,8 @@ class CudaDevice:
 
     def __init__(self, gpu: Gpu, budget: Budget, screens_for_nan: bool) -> None:
         self.budget = budget
-        self.gpu, self.name, self.target = gpu, f"cuda:{gpu.ordinal}", gpu.target
+        self.gpu, self.name = gpu, f"cuda:{gpu.ordinal}"
+        self.target = dataclasses.replace(gpu.target, most_clustered=largest_cluster(gpu))
         self.identity = (
             f"{gpu.name} ({gpu.target.multiprocessors} SMs), onnx2cudnn {__version__}, "
             f"cuDNN {cudnn_library.version()}, cuBLASLt {cublas_library.version()}, "
@@ -72,15 +77,18 @@ class CudaDevice:
     def stopwatch(self) -> CudaStopwatch:
         return CudaStopwatch(self.stream, self._encoder, self.budget)
 
-    def encode(self, launch: Launch) -> Command:
+    def encode(self, launch: Launch) -> GpuCommand:
+        places = launch.addresses, launch.workspace.address
         size_table = launch.sizes.address if launch.sizes else 0
-        command = self._encoder.encode(
-            launch.plan, launch.addresses, launch.workspace.address, launch.backwards, size_table
+        return self._encoder.encode(
+            launch.plan, *places, launch.backwards, size_table, launch.title
         )
-        return nvtx.ranged(launch.title)(command)
 
-    def capture(self, commands: Sequence[Command]) -> CapturedGraph | None:
-        return self.stream.capture(commands)
+    def encode_read(self, span: Span, tensor: DeviceArray) -> GpuCommand:
+        return Copy(self.stream, tensor._address, span.address, tensor._type.nbytes)
+
+    def graph(self, commands: Sequence[Command]) -> CudaGraph:
+        return CudaGraph(self.stream, cast(Sequence[GpuCommand], commands))
 
     # Memory
 

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from onnx2cudnn._backends.kernel import Argument, Kernel, Operand, Setting
 from onnx2cudnn._backends.plan import Plan
 from onnx2cudnn._compile.partition.partition import Partition
-from onnx2cudnn._device.gpu import Command, Stream, in_turn
+from onnx2cudnn._device.cuda_graph import GpuCommand, Series
+from onnx2cudnn._device.gpu import Stream
 from onnx2cudnn._device.kernel import Function, load_function
 from onnx2cudnn._device.memory import PinnedMemory
 from onnx2cudnn._errors import InputError
@@ -37,25 +38,26 @@ class Encoder:
         workspace: int,
         backwards: bool = False,
         size_table: int = 0,
-    ) -> Command:
+        title: str = "tuning",
+    ) -> GpuCommand:
         settings: dict[Setting, int] = {
             "fault": self._fault_memory.address,
             "workspace": workspace,
             "sizes": size_table,
             "backwards": int(backwards),
         }
-        commands: list[Command] = []
+        commands: list[GpuCommand] = []
         for routine in plan.routines:
             assert not isinstance(routine, Partition)
             if isinstance(routine, Kernel):
                 commands += self._kernel_launches(routine, addresses, settings)
             else:
                 commands.append(routine.bind(addresses, workspace))
-        return in_turn(commands)
+        return Series(commands, title)
 
     def _kernel_launches(
         self, kernel: Kernel, addresses: Sequence[int], settings: dict[Setting, int]
-    ) -> Iterator[Command]:
+    ) -> Iterator[GpuCommand]:
         def resolved(argument: Argument) -> int | bytes:
             if isinstance(argument, Operand):
                 address = addresses[argument.position]

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnx2cudnn._compile.partition.partition import Partition
+from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._device.budget import Budget
 from onnx2cudnn._device.driver import OutOfMemory
 from onnx2cudnn._device.gpu import Command
@@ -87,7 +88,10 @@ class NumpyDevice:
         content, start = self._memory.find(span.start, span.nbytes)
         content[start + used_bytes : start + span.nbytes] = 0xFF
 
-    def capture(self, commands: Sequence[Command]) -> None:
+    def encode_read(self, span: Span, tensor: DeviceArray) -> Command:
+        return functools.partial(self.read, [(span, tensor._unowned())])
+
+    def graph(self, commands: Sequence[Command]) -> None:
         return None
 
     def allocate(self, type: TensorType) -> Tensor:

@@ -23,7 +23,7 @@ from onnx2cudnn._device.driver import OutOfMemory
 from onnx2cudnn._device.gpu import Command, Gpu
 from onnx2cudnn._ir.types import Array, TensorType
 from onnx2cudnn._runtime.devices.addresses import AddressSpace, Block
-from onnx2cudnn._runtime.devices.base import Captured, Memory, Tensor
+from onnx2cudnn._runtime.devices.base import Memory, Replay, Tensor
 from onnx2cudnn._specialise.launch import WHOLE, Launch, Span
 from onnx2cudnn._specialise.workbench import Stopwatch, Workbench
 from onnx2cudnn._target import H100, Target
@@ -147,7 +147,10 @@ class RecordingDevice:
             if not replaced:
                 self._check_read(span, title)
 
-    def capture(self, commands: Sequence[Command]) -> Captured | None:
+    def encode_read(self, span: Span, tensor: DeviceArray) -> Command:
+        return functools.partial(self.read, [(span, tensor._unowned())])
+
+    def graph(self, commands: Sequence[Command]) -> Replay:
         self.events.append(Event("capture"))
         return _Replay(self.events, list(commands))
 

@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Hashable, Sequence
+from contextlib import closing
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from onnx2cudnn._backends.plan import NoPlan, Plan
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device import memory
 from onnx2cudnn._device.budget import Budget
+from onnx2cudnn._device.cuda_graph import CudaGraph, GpuCommand
 from onnx2cudnn._device.driver import OutOfMemory
 from onnx2cudnn._device.gpu import Command, Stream
 from onnx2cudnn._device.memory import DeviceMemory
@@ -138,11 +140,11 @@ class CudaStopwatch:
         if not _agree(result, self._references.setdefault(meaning, result)):
             raise DeviceError("its numbers disagree with the first candidate's")
 
-    def _seconds(self, commands: Sequence[Command], best: float) -> float:
+    def _seconds(self, commands: Sequence[GpuCommand], best: float) -> float:
         stream = self._stream
         if (once := stream.time(commands[0])) > 4 * best + 2e-4:
             return once
-        with stream.replaying(commands) as replay:
+        with closing(CudaGraph(stream, commands)) as replay:
             replay()
             return min(stream.time(replay) for _ in range(_ROUNDS)) / len(commands)
 

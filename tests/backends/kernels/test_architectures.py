@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import io
 import itertools
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -156,6 +157,17 @@ def test_every_variant_compiles_and_fits(family, target):
         assert 0 < registers * kernel.threads <= REGISTERS_IN_A_BLOCK, kernel.label
         assert kernel.threads <= 1024, kernel.label
         assert target.has_clusters or "__cluster_dims__" not in kernel.code, kernel.label
+
+
+@pytest.mark.parametrize("most", [1, 2, 4])
+@pytest.mark.parametrize("family", ["gemm_wgmma", "gemm_mma", "decode_attention"])
+def test_clusters_fit_a_small_mig_slice(family, most):
+    (family,) = (each for each in FAMILIES if each.name == family)
+    code = "".join(
+        x.code for x in kernels_of(family, dataclasses.replace(H100, most_clustered=most))
+    )
+    sizes = {*map(int, re.findall(r"__cluster_dims__\((\d+)", code))}
+    assert sizes <= {*range(2, most + 1)} and bool(sizes) == (most > 1)
 
 
 def test_a_kernel_is_named_after_its_ops_and_its_tile():

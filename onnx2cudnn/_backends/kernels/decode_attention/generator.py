@@ -11,7 +11,6 @@ from onnx2cudnn._ir.types import FLOAT32
 from onnx2cudnn._target import Target
 
 _WARPS, _KEYS_IN_FLIGHT = 8, 4
-_LARGEST_CLUSTER = 8  # that every GPU with clusters allows
 _MOST_SUMS = 512  # of one block, which passes them through shared memory
 
 
@@ -27,7 +26,7 @@ def generate(partition: Partition, specialised: bool, target: Target) -> Kernel:
     # Blocks are spent on more keys at once, until the GPU is full. Then on reading each key once.
     rounds = partition.most(keys) * team // (32 * _WARPS * _KEYS_IN_FLIGHT)
     all_heads, enough = partition.most(batch * heads), 2 * target.multiprocessors
-    most = min(_LARGEST_CLUSTER, 2 * rounds, enough // all_heads) if target.has_clusters else 1
+    most = min(target.largest_cluster, 2 * rounds, enough // all_heads)
     split = 1 << (max(most, 1).bit_length() - 1)
     together = max(
         count

@@ -50,7 +50,7 @@ def tilings(problem: Problem, target: Target) -> list[Tiling]:
     """Likeliest first."""
     found, budget = [], shared_budget(target)
     depth = min((64, 32, 16), key=lambda d: round_up(problem.k, d) * (1 + 4 / d))
-    splits = (1, 2, 4, 8) if target.has_clusters else (1,)
+    splits = [split for split in (1, 2, 4, 8) if split <= target.largest_cluster]
     for rows, columns, split in itertools.product(
         (16, 32, 64, 128, 256), (16, 32, 48, 64, 96, 128), splits
     ):

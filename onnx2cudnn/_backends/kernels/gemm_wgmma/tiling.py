@@ -186,13 +186,14 @@ def _outlines(work: Work) -> Iterator[Tiling]:
                 yield plain._replace(
                     resident=True, clusters=work.target.multiprocessors // across * across
                 )
-            if p.m > plain.rows and steps * plain.taps(p) > 2:
+            if p.m > plain.rows and steps * plain.taps(p) > 2 and work.target.largest_cluster > 1:
                 paired = plain._replace(multicast=2)
                 yield paired._replace(
                     clusters=min(paired.tiles(p), work.target.multiprocessors // 2)
                 )
         for split in (2, 3, 4, 6, 8) if consumers == slabs == 1 else ():
-            if steps % split == 0 and tiles * split <= work.target.multiprocessors:
+            most = min(work.target.largest_cluster, work.target.multiprocessors // tiles)
+            if steps % split == 0 and split <= most:
                 yield plain._replace(split=split, clusters=tiles)
 
 
