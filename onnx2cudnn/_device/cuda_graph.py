@@ -18,6 +18,8 @@ from onnx2cudnn._device.driver import check, cu
 from onnx2cudnn._device.gpu import Command, Gpu, Resource, Stream
 
 _KERNEL_NODE = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL
+_MEMCPY_NODE = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_MEMCPY
+_MEMSET_NODE = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_MEMSET
 
 
 class GpuCommand(ABC):
@@ -161,11 +163,25 @@ class GraphBuilder(Resource):
         return check(cu.cuGraphInstantiate(self.handle, 0))
 
     def _adopt(self, node: Any) -> None:
-        """Moves a captured node from the green context to the one that the others run in."""
-        if _is_kernel(node):
-            parameters = check(cu.cuGraphKernelNodeGetParams(node))
-            parameters.ctx = self.gpu.context
-            check(cu.cuGraphKernelNodeSetParams(node, parameters))
+        """Moves a captured node to the primary context. An edge between contexts costs 2 us."""
+        kind, context = check(cu.cuGraphNodeGetType(node)), self.gpu.context
+        if kind == _KERNEL_NODE:
+            kernel = check(cu.cuGraphKernelNodeGetParams(node))
+            kernel.ctx = context
+            check(cu.cuGraphKernelNodeSetParams(node, kernel))
+            return
+        moved = cu.CUgraphNodeParams()
+        moved.type = kind
+        if kind == _MEMCPY_NODE:
+            copy = check(cu.cuGraphMemcpyNodeGetParams(node))
+            moved.memcpy.copyParams, moved.memcpy.copyCtx = copy, context
+        elif kind == _MEMSET_NODE:
+            fill, moved.memset.ctx = check(cu.cuGraphMemsetNodeGetParams(node)), context
+            for field in ("dst", "pitch", "value", "elementSize", "width", "height"):
+                setattr(moved.memset, field, getattr(fill, field))
+        else:
+            return
+        check(cu.cuGraphNodeSetParams(node, moved))
 
     def _end_with(self, node: Any) -> None:
         self._tail = [node]

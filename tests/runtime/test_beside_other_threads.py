@@ -40,7 +40,8 @@ try:
                 for _ in range(5):
                     assert relative_error(session.run({"x": x})["y"], y) < 0.01
             context = inspection.context_of(session)
-            assert any(context.binding(x).graph for x in inspection.variants(session))
+            with context.device:
+                assert any(context.binding(x).graph for x in inspection.variants(session))
 finally:
     stop.set()
     thread.join()
