@@ -37,3 +37,4 @@ class Kernel:
     turned: bool = False  # whether it runs the other way from those, to find their last reads in L2
     repetitions: int = 1
     overwritable: int | None = None  # the position of an operand that the result may replace
+    admits_early: bool = False  # whether it lets its successor start before it has waited itself

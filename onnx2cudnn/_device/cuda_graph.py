@@ -35,12 +35,12 @@ class GpuCommand(ABC):
 class Series(GpuCommand):
     """Commands that run in turn. Outside a graph, Nsight Systems shows them under `title`."""
 
-    def __init__(self, commands: Sequence[GpuCommand], title: str) -> None:
+    def __init__(self, commands: Sequence[GpuCommand], title: str | None = None) -> None:
         def in_turn() -> None:
             for command in commands:
                 command()
 
-        self._commands, self._in_turn = commands, nvtx.ranged(title)(in_turn)
+        self._commands, self._in_turn = commands, nvtx.ranged(title)(in_turn) if title else in_turn
 
     def __call__(self) -> None:
         self._in_turn()
@@ -133,6 +133,10 @@ class GraphBuilder(Resource):
         copy.WidthInBytes, copy.Height, copy.Depth = nbytes, 1, 1
         after = self._tail, len(self._tail)
         self._end_with(check(cu.cuGraphAddMemcpyNode(self.handle, *after, copy, self.gpu.context)))
+
+    def add_barrier(self) -> None:
+        """Nothing that follows starts early, since a programmatic edge needs a kernel before it."""
+        self._end_with(check(cu.cuGraphAddEmptyNode(self.handle, self._tail, len(self._tail))))
 
     def add_captured(self, bind: Callable[[int], Command]) -> None:
         """Adds whatever the call that `bind` gives queues on a stream."""

@@ -82,6 +82,21 @@ class KernelLaunch(GpuCommand):
         graph.add_kernel(parameters, self._starts_early)
 
 
+class Barrier(GpuCommand):
+    """Keeps the next kernel from starting until all before it have ended."""
+
+    _SOURCE = 'extern "C" __global__ void barrier() { asm volatile("griddepcontrol.wait;"); }'
+
+    def __init__(self, stream: Stream) -> None:
+        self._wait = load_function(stream.gpu, self._SOURCE, "barrier", 1, 0).bind(stream, 1, [])
+
+    def __call__(self) -> None:
+        self._wait()
+
+    def add_to(self, graph: GraphBuilder) -> None:
+        graph.add_barrier()
+
+
 def _with_grid(launch: Any, function: Function, blocks: int) -> Any:
     """Fills the fields that a launch's configuration and a kernel node's parameters share."""
     launch.gridDimX, launch.gridDimY, launch.gridDimZ = blocks, 1, 1

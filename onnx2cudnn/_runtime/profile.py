@@ -133,7 +133,7 @@ class _Profiler:
                 for span, tensor in zip(binding.inputs, resident, strict=True)
             ),
         ]
-        commands: list[Command] = [Series(feeds, "inputs"), *binding.commands]
+        commands: list[Command] = [Series(feeds), *binding.commands]
 
         def replaying(some: Sequence[Command]) -> closing[CudaGraph]:
             return closing(device.graph(some))

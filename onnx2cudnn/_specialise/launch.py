@@ -32,6 +32,7 @@ class Launch(NamedTuple):
     workspace: Span
     backwards: bool = False  # whether it works from the end of its tensors to their start
     sizes: Span | None = None  # the table of true sizes, if it reads that
+    barrier: bool = False  # whether all earlier work must have ended before it starts
 
     @property
     def addresses(self) -> list[int]:

@@ -17,6 +17,7 @@ from onnx2cudnn._ir.dims import Dim, Sizes
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.types import INT64, Array, TensorType
+from onnx2cudnn._specialise.barriers import steps_behind_barriers
 from onnx2cudnn._specialise.choice import Step
 from onnx2cudnn._specialise.direction import reversed_steps
 from onnx2cudnn._specialise.launch import WHOLE, Launch, Span
@@ -51,12 +52,15 @@ class Call(NamedTuple):
     workspace: Location
     backwards: bool
     sizes: Location | None
+    barrier: bool
 
     def at(self, bases: Sequence[int]) -> Launch:
         reads = tuple([location.at(bases) for location in self.reads])
         writes = tuple([location.at(bases) for location in self.writes])
         workspace, sizes = self.workspace.at(bases), self.sizes and self.sizes.at(bases)
-        return Launch(self.title, self.plan, reads, writes, workspace, self.backwards, sizes)
+        return Launch(
+            self.title, self.plan, reads, writes, workspace, self.backwards, sizes, self.barrier
+        )
 
 
 class CacheUse(NamedTuple):
@@ -117,6 +121,7 @@ class Extent(NamedTuple):
 
 def link(program: Program, target: Target) -> LinkedProgram:
     memory, turned = program.memory, reversed_steps(program, target)
+    behind_barriers = steps_behind_barriers(program.steps)
     buffers: dict[Buffer, Location] = {
         buffer: Location(base, 0, lifetime.nbytes, next(_tensor_numbers))
         for base, (buffer, lifetime) in enumerate(memory.lifetimes.items())
@@ -164,6 +169,7 @@ def link(program: Program, target: Target) -> LinkedProgram:
             workspace=buffers.get(step, no_workspace),
             backwards=step in turned,
             sizes=size_table if is_sized else None,
+            barrier=step in behind_barriers,
         )
 
     return LinkedProgram(

@@ -2,12 +2,14 @@
 
 import copy
 import dataclasses
+import warnings
+from contextlib import suppress
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from onnx2cudnn import Session
+from onnx2cudnn import InputError, Session
 from tests import offline
 from tests.support import TOLERANCES, onnxruntime_session, relative_error, with_open_shapes
 
@@ -46,13 +48,28 @@ def compare(case, device, **build):
     """
     series = [case.inputs, *case.later_inputs]
     with open_session(case, device, **build) as session:
-        # On a GPU, the last round runs CUDA graphs. Each shape then follows another.
-        rounds = [[*map(session.run, series)] for _ in range(1 if device == "cpu" else 3)]
+        rounds = in_rounds(session, series)
     verdicts = {
         _judge(_fixed_to(case, inputs), runs)
         for inputs, runs in zip(series, zip(*rounds, strict=True), strict=True)
     }
     return "sensitive" if "sensitive" in verdicts else "close"
+
+
+def in_rounds(session, series):
+    """The results of each round of `series`. On a GPU, the last runs CUDA graphs.
+
+    Other numbers go through before each, so that a kernel which reads stale memory is wrong.
+    """
+    if session.device == "cpu":
+        return [[*map(session.run, series)]]
+
+    def after_a_decoy(inputs):
+        with warnings.catch_warnings(action="ignore"), suppress(InputError):
+            session.run({name: x[..., ::-1] if x.ndim else x for name, x in inputs.items()})
+        return session.run(inputs)
+
+    return [[*map(after_a_decoy, series)] for _ in range(2)]
 
 
 def _fixed_to(case, inputs):

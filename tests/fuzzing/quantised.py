@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 
 from onnx2cudnn import Session
+from tests.fuzzing.differential import in_rounds
 from tests.quantising import quantised
 from tests.support import TOLERANCES, onnxruntime_session, parse, relative_error
 
@@ -128,16 +129,12 @@ def compare(case, device, prefer):
     with Session(
         model, device=device, precision=case.precision, prefer=prefer, tune=tune
     ) as session:
-        for inputs in runs:
-            got, (expected,), (unrounded,) = (
-                session.run(inputs)["y"],
-                *(x.run(None, inputs) for x in oracles),
-            )
-            share = 0.3 if case.precision == "fp32" else 1
-            allowed = share * relative_error(expected, unrounded) + TOLERANCES[case.precision]
+        rounds = in_rounds(session, runs)
+    for inputs, *results in zip(runs, *rounds, strict=True):
+        (expected,), (unrounded,) = (x.run(None, inputs) for x in oracles)
+        share = 0.3 if case.precision == "fp32" else 1
+        allowed = share * relative_error(expected, unrounded) + TOLERANCES[case.precision]
+        for got in (result["y"] for result in results):
             assert got.shape == expected.shape
-            assert relative_error(got, expected) <= allowed, (
-                relative_error(got, expected),
-                allowed,
-            )
+            assert (error := relative_error(got, expected)) <= allowed, (error, allowed)
     return "close"

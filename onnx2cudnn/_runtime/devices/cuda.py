@@ -19,9 +19,9 @@ from onnx2cudnn._backends.plan import Library
 from onnx2cudnn._device import memory
 from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._device.budget import Budget
-from onnx2cudnn._device.cuda_graph import Copy, CudaGraph, GpuCommand
+from onnx2cudnn._device.cuda_graph import Copy, CudaGraph, GpuCommand, Series
 from onnx2cudnn._device.gpu import Command, Event, Gpu, Stream
-from onnx2cudnn._device.kernel import largest_cluster
+from onnx2cudnn._device.kernel import Barrier, largest_cluster
 from onnx2cudnn._device.memory import DeviceMemory, MemoryPool
 from onnx2cudnn._device.nan_screen import NanScreen
 from onnx2cudnn._device.nvrtc import nvrtc_version
@@ -80,9 +80,10 @@ class CudaDevice:
     def encode(self, launch: Launch) -> GpuCommand:
         places = launch.addresses, launch.workspace.address
         size_table = launch.sizes.address if launch.sizes else 0
-        return self._encoder.encode(
-            launch.plan, *places, launch.backwards, size_table, launch.title
-        )
+        commands = [self._encoder.encode(launch.plan, *places, launch.backwards, size_table)]
+        if launch.barrier and self.target.has_dependent_launch:
+            commands.insert(0, Barrier(self.stream))
+        return Series(commands, launch.title)
 
     def encode_read(self, span: Span, tensor: DeviceArray) -> GpuCommand:
         return Copy(self.stream, tensor._address, span.address, tensor._type.nbytes)

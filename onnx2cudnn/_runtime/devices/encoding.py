@@ -38,7 +38,6 @@ class Encoder:
         workspace: int,
         backwards: bool = False,
         size_table: int = 0,
-        title: str = "tuning",
     ) -> GpuCommand:
         settings: dict[Setting, int] = {
             "fault": self._fault_memory.address,
@@ -53,7 +52,7 @@ class Encoder:
                 commands += self._kernel_launches(routine, addresses, settings)
             else:
                 commands.append(routine.bind(addresses, workspace))
-        return Series(commands, title)
+        return Series(commands)
 
     def _kernel_launches(
         self, kernel: Kernel, addresses: Sequence[int], settings: dict[Setting, int]

@@ -212,7 +212,8 @@ class Source:
         its own code must. A multiprocessor's registers are shared out among `blocks_at_once`.
         """
         name = kernel_name(self.partition, variant)
-        opening = ["  admit_successor();"] if _admits_early(self.partition) else []
+        admits_early = _admits_early(self.partition)
+        opening = ["  admit_successor();"] if admits_early else []
         opening += self._prefetches() if prefetches else ()
         if self.partition.bucket:
             opening += self._true_sizes(blocks)
@@ -246,6 +247,7 @@ class Source:
             self.restaged,
             self.workspace_bytes,
             turned=self.turned,
+            admits_early=admits_early,
         )
 
     def _true_sizes(self, blocks: int) -> list[str]:
