@@ -7,6 +7,7 @@
     python -m tools.fuzz ops      # each op on constant, strided and retyped operands
     python -m tools.fuzz sizes    # graphs and ops at many sizes on one session
     python -m tools.fuzz quantised # networks from ONNX Runtime's quantisers
+    python -m tools.fuzz batches  # what the independence analysis says of graphs, on the CPU
     python -m tools.fuzz models   # damaged models, on the CPU
     python -m tools.fuzz compiled # damaged compiled files, on the CPU
 
@@ -75,6 +76,13 @@ def quantised_trial(seed, options):
     return case.form, repr(case), partial(quantised.compare, case, options.device, options.prefer)
 
 
+def batches_trial(seed, options):
+    from tests.fuzzing import batched
+
+    case = batched.from_seed(seed)
+    return "rows", repr(case), partial(batched.judge, case)
+
+
 def file_trial(seed, options, compiled=False):
     from tests.fuzzing import consensus, mutation
 
@@ -91,6 +99,7 @@ TRIALS = {
     "ops": op_trial,
     "sizes": sizes_trial,
     "quantised": quantised_trial,
+    "batches": batches_trial,
     "models": file_trial,
     "compiled": partial(file_trial, compiled=True),
 }
@@ -198,7 +207,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after so long")
     parser.add_argument("--patience", type=float, default=120, help="seconds that make a hang")
     options = parser.parse_args()
-    if options.device != "cpu" and options.kind in ("plans", "models", "compiled"):
+    if options.device != "cpu" and options.kind in ("plans", "batches", "models", "compiled"):
         parser.error(f"{options.kind} runs only on the CPU")
     if options.steps is None:
         options.steps = 24 if options.device == "cpu" else MOST_STEPS_ON_A_GPU[options.prefer]

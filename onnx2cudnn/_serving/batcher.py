@@ -4,38 +4,42 @@ from __future__ import annotations
 
 import asyncio
 import math
+import os
 import threading
+import warnings
 import weakref
 from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any
 
-from onnx2cudnn._errors import InputError, ModelError
+from onnx2cudnn._errors import Error, InputError, ModelError
 from onnx2cudnn._inputs import check_count
 from onnx2cudnn._ir.types import Array
-from onnx2cudnn._runtime.devices.cuda import CudaDevice
 from onnx2cudnn._runtime.ranges import greatest
 from onnx2cudnn._serving import rows
-from onnx2cudnn._serving.buffers import HostBuffers
-from onnx2cudnn._serving.independence import check_independence, made_up_row
-from onnx2cudnn._serving.queue import BatchQueue
-from onnx2cudnn._serving.worker import Worker
-from onnx2cudnn._session import Session, context_of
+from onnx2cudnn._serving.admission import Admission, likely_form
+from onnx2cudnn._serving.callbacks import CallerFuture
+from onnx2cudnn._serving.pool import WorkerPool
+from onnx2cudnn._session import Session
 
-_WORKERS = 2  # one uploads or answers, while the other computes
+_batchers: weakref.WeakSet[Batcher] = weakref.WeakSet()
+# In a forked child: the parent's pools. Freeing their memory would call into the parent's GPU.
+_inherited: list[WorkerPool] = []
 
 
 class Batcher:
     """Runs requests together, joined along their first axis, where their other sizes agree.
 
-    It refuses a model whose rows are not independent. If only the first axis is open, it prepares
-    the session for every batch up to `max_batch`.
+    It joins them only where the model's graph shows that no row affects another. A model that
+    mixes its rows is an `InputError`. Where neither can be shown, requests run one at a time, with
+    a warning. If only the first axis is open, it prepares the session for every size of batch.
 
     Args:
         session: It stays open when the batcher closes, and others may use it meanwhile.
         max_batch: The most rows in a batch. A request that has more runs alone.
         max_wait_ms: How long a request may wait for others.
         max_queued: The most requests that are unanswered. Beyond it, callers wait.
+        assume_independent: Joins requests also where the graph does not tell.
     """
 
     __module__ = "onnx2cudnn"
@@ -46,6 +50,7 @@ class Batcher:
         max_batch: int = 64,
         max_wait_ms: float = 1.0,
         max_queued: int = 1024,
+        assume_independent: bool = False,
     ) -> None:
         if not isinstance(session, Session):
             raise InputError(f"a Batcher takes a Session, and this is a {type(session).__name__}")
@@ -53,50 +58,57 @@ class Batcher:
         max_queued = check_count("max_queued", max_queued, "requests")
         if not (isinstance(max_wait_ms, int | float) and 0 <= max_wait_ms < math.inf):
             raise InputError(f"max_wait_ms is {max_wait_ms!r}; give milliseconds, 0 or more")
-        rows.check_declarations(session._model)
-        self._session, self._checking, self._is_checked = session, threading.Lock(), False
-        self._prepare(max_batch)
-        try:
-            self._check(made_up_row(session, greatest(next(iter(session._prepared), {}))))
-        except rows.NotBatchable:
-            raise
-        except (InputError, ModelError):
-            pass  # it takes no such inputs, so the first request is tried in their place
+        if not isinstance(assume_independent, bool):
+            raise InputError(f"assume_independent is {assume_independent!r}; give True or False")
+        session._check_usable()
+        rows.check_declarations(model := session._model)
+        self._session, self._admission = session, Admission(model, max_batch, assume_independent)
+        form = likely_form(model, greatest(next(iter(session._prepared), {})))
+        self._prepare(self._admission.judge(form, stacklevel=2).most_rows)
 
-        device = context_of(session).device
-        self._buffers = HostBuffers(device.gpu if isinstance(device, CudaDevice) else None)
-        self._queue = BatchQueue(self._buffers, max_batch, max_wait_ms / 1e3, max_queued)
-        workers = [Worker(session, self._queue, self._buffers) for _ in range(_WORKERS)]
-        self._threads = [
-            threading.Thread(target=worker.serve, name="onnx2cudnn batcher", daemon=True)
-            for worker in workers
-        ]
-        for thread in self._threads:
-            thread.start()
-        self._finish = weakref.finalize(self, _finish, self._queue, self._threads)
+        self._settings, self._is_closed = (max_wait_ms / 1e3, max_queued), False
+        self._starting = threading.Lock()
+        self._pool: WorkerPool | None = None
+        self._start()
+        _batchers.add(self)
 
     def submit(self, inputs: Mapping[str, Any]) -> Future[dict[str, Array]]:
-        """Queues a copy of the inputs. Whatever is wrong with them is the future's exception."""
-        future: Future[dict[str, Array]] = Future()
+        """Queues a copy of the inputs. Whatever is wrong with them is the future's exception.
+
+        The future's callbacks run on a thread of the batcher's, and may use the batcher.
+        """
+        future = CallerFuture()
+        future.callbacks = (self._pool or self._start()).callbacks
+        future.callbacks.hold_back()
         self._put(inputs, future, block=True)
         return future
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """Gives what `session.run` would."""
-        return self.submit(inputs).result()
+        future: Future[dict[str, Array]] = Future()
+        self._put(inputs, future, block=True)
+        return future.result()
 
     async def run_async(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """As `run`. A full queue does not block the event loop."""
         future: Future[dict[str, Array]] = Future()
-        if not (self._is_checked and self._put(inputs, future, block=False)):
-            future = await asyncio.to_thread(self.submit, inputs)
+        if not self._put(inputs, future, block=False):
+            await asyncio.to_thread(self._put, inputs, future, block=True)
         return await asyncio.wrap_future(future)
+
+    def stats(self) -> dict[str, int]:
+        """The `requests`, `rows` and `batches` that have run, and the requests still `queued`."""
+        if self._pool:
+            return self._pool.queue.stats()
+        return dict.fromkeys(("requests", "rows", "batches", "queued"), 0)
 
     def close(self) -> None:
         """Answers the requests that are queued, and takes no more."""
-        self._finish.detach()
-        _finish(self._queue, self._threads)
-        self._buffers.close()
+        with self._starting:
+            self._is_closed = True
+        if self._pool:
+            self._finish.detach()
+            self._pool.close()
 
     def __enter__(self) -> Batcher:
         return self
@@ -105,33 +117,53 @@ class Batcher:
         self.close()
 
     def _put(self, inputs: Mapping[str, Any], future: Future[Any], block: bool) -> bool:
+        """False if it may not `block`, and would have to wait for room or for an analysis."""
+        queue = (self._pool or self._start()).queue
         try:
             arrays = rows.checked_request(self._session._model, inputs)
-            if not self._is_checked:
-                self._check({name: x[:1] for name, x in arrays.items()})
-        except (InputError, ModelError) as error:
+            terms = self._admission.terms.get(form := rows.form_of(arrays))
+            if not (terms or block):
+                return False
+            most, admits = terms or self._admission.judge(form, stacklevel=3)
+        except InputError as error:
             future.set_exception(error)
             return True
-        return self._queue.put(arrays, future, block)
+        return queue.put(arrays, form, 1 if admits and not admits(arrays) else most, future, block)
 
-    def _check(self, row: rows.Arrays) -> None:
-        with self._checking:
-            if not self._is_checked:
-                check_independence(self._session, row)
-                self._is_checked = True
-
-    def _prepare(self, max_batch: int) -> None:
+    def _prepare(self, most: int) -> None:
         shapes = {x.name: x.shape or (None, None) for x in self._session.inputs}
-        if all(isinstance(size, int) for shape in shapes.values() for size in shape[1:]):
-            ranges: Any = {name: ((1, max_batch), *shape[1:]) for name, shape in shapes.items()}
+        if most > 1 and all(isinstance(n, int) for shape in shapes.values() for n in shape[1:]):
+            ranges: Any = {name: ((1, most), *shape[1:]) for name, shape in shapes.items()}
             try:
-                self._session.prepare(ranges)
+                with warnings.catch_warnings():  # the caller gave no ranges, and can change none
+                    warnings.filterwarnings("ignore", "axis .* is pinned")
+                    self._session.prepare(ranges)
             except ModelError as error:
-                raise rows.NotBatchable(f"it fails on {max_batch} rows: {error}") from None
+                raise rows.NotBatchable(f"it fails on {most} rows: {error}") from None
+
+    def _start(self) -> WorkerPool:
+        """A forked child has none of its parent's threads, and starts its own at first use."""
+        with self._starting:
+            if self._is_closed:
+                raise Error("the batcher is closed; open a new one")
+            if not self._pool:
+                self._session._check_usable()
+                self._pool = WorkerPool(self._session, *self._settings)
+                self._finish = weakref.finalize(self, self._pool.abandon)
+            return self._pool
+
+    def _after_fork(self) -> None:
+        self._admission.after_fork()
+        self._starting = threading.Lock()
+        if self._pool:
+            self._finish.detach()
+            _inherited.append(self._pool)
+            self._pool = None
 
 
-def _finish(queue: BatchQueue, threads: list[threading.Thread]) -> None:
-    queue.close()
-    if threading.current_thread() not in threads:  # as it is in a future's callback
-        for thread in threads:
-            thread.join()
+def _after_fork() -> None:
+    for batcher in _batchers:
+        batcher._after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -18,6 +18,7 @@ from onnx2cudnn._serving.rows import Arrays
 
 _WORTH_PINNING = 1 << 20  # bytes
 _MOST_IDLE = 16
+MOST_BYTES = 512 << 20  # of all batches
 
 
 class HostBuffers:
@@ -33,9 +34,17 @@ class HostBuffers:
             return np.empty(type.shape, type.dtype)
         if block := next((x for x in self._idle if x.nbytes / 2 < type.nbytes <= x.nbytes), None):
             self._idle.remove(block)
-        block = block or PinnedMemory(self._gpu, type.nbytes)
+        else:
+            self._make_room(type.nbytes)
+            block = PinnedMemory(self._gpu, type.nbytes)
         self._lent[block.address] = block
         return block.view(type)
+
+    def _make_room(self, nbytes: int) -> None:
+        """Frees the blocks that have been idle longest."""
+        held = sum(block.nbytes for block in (*self._idle, *self._lent.values()))
+        while self._idle and held + nbytes > MOST_BYTES:
+            held -= self._idle.pop().nbytes
 
     def give_back(self, array: Array) -> None:
         if block := self._lent.pop(array.ctypes.data, None):

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Hashable
 from concurrent.futures import Future
 from typing import NamedTuple
 
 from onnx2cudnn._errors import Error
 from onnx2cudnn._ir.types import Array, TensorType
-from onnx2cudnn._serving.buffers import HostBuffers
-from onnx2cudnn._serving.rows import Arrays, count_rows
+from onnx2cudnn._serving.buffers import MOST_BYTES, HostBuffers
+from onnx2cudnn._serving.rows import Arrays, Form, bytes_in_row, count_rows
 
 _LATENESS_SECONDS = 3e-4  # of a timer, and of the thread that it wakes
-# Batches wait for room beyond so many bytes, except the few that keep every stage busy.
-_MOST_BYTES, _FEW_BATCHES = 512 << 20, 3
+# So many keep every stage busy: one fills, one uploads and one computes.
+_FEW_BATCHES = 3
+
+
+def rows_that_fit(form: Form, max_batch: int) -> int:
+    """The most rows in a batch, such that a few batches stay within the bound on memory."""
+    return max(1, min(max_batch, MOST_BYTES // _FEW_BATCHES // max(bytes_in_row(form), 1)))
 
 
 class Request(NamedTuple):
@@ -24,7 +28,7 @@ class Request(NamedTuple):
 
 
 class Batch:
-    def __init__(self, form: Hashable, arrays: Arrays, capacity: int, due: float) -> None:
+    def __init__(self, form: Form, arrays: Arrays, capacity: int, due: float) -> None:
         self.form, self.arrays, self.capacity, self.due = form, arrays, capacity, due
         self.requests: list[Request] = []
         self.rows = 0
@@ -34,24 +38,25 @@ class Batch:
 class BatchQueue:
     """Each caller copies its own request into a batch, so that many copies run at once."""
 
-    def __init__(
-        self, buffers: HostBuffers, max_batch: int, max_wait_seconds: float, max_queued: int
-    ) -> None:
-        self._buffers, self._max_batch, self._max_queued = buffers, max_batch, max_queued
+    def __init__(self, buffers: HostBuffers, max_wait_seconds: float, max_queued: int) -> None:
+        self._buffers, self._max_queued = buffers, max_queued
         self._patience = max(max_wait_seconds - _LATENESS_SECONDS, 0)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # the collector may call `close` on a thread that holds it
         self._has_room, self._has_work = (threading.Condition(self._lock) for _ in range(2))
         self._waiting: list[Batch] = []  # oldest first
         self._running: list[Batch] = []
-        self._filling: dict[Hashable, Batch] = {}
+        self._filling: dict[Form, Batch] = {}
         self._requests = self._bytes = 0  # waiting or running
+        self._served = {"requests": 0, "rows": 0, "batches": 0}
         self._is_closed = False
 
-    def put(self, arrays: Arrays, future: Future[dict[str, Array]], block: bool) -> bool:
-        """False if it is full, and may not `block`."""
-        count, form = count_rows(arrays), tuple([(x.dtype, x.shape[1:]) for x in arrays.values()])
+    def put(
+        self, arrays: Arrays, form: Form, most: int, future: Future[dict[str, Array]], block: bool
+    ) -> bool:
+        """Adds a request to a batch of up to `most` rows. False if it may not wait for room."""
+        count = count_rows(arrays)
         with self._lock:
-            while not (batch := self._with_room(form, arrays, count)):
+            while not (batch := self._with_room(form, arrays, count, most)):
                 if not block:
                     return False
                 self._has_room.wait()
@@ -72,23 +77,28 @@ class BatchQueue:
                     self._has_work.notify_all()
         return True
 
-    def _with_room(self, form: Hashable, arrays: Arrays, count: int) -> Batch | None:
+    def _with_room(self, form: Form, arrays: Arrays, count: int, most: int) -> Batch | None:
         if self._is_closed:
             raise Error("the batcher is closed; open a new one")
-        batch = self._filling.get(form)
+        batch = self._filling.get(form) if most > 1 else None
         if self._requests == self._max_queued:
             return None
         if batch and batch.rows + count <= batch.capacity:
             return batch
         if batch:
             self._seal(batch)
-        if self._bytes > _MOST_BYTES and len(self._waiting) + len(self._running) >= _FEW_BATCHES:
+        capacity = max(count, most)
+        is_over = self._bytes + capacity * bytes_in_row(form) > MOST_BYTES
+        if is_over and len(self._waiting) + len(self._running) >= _FEW_BATCHES:
+            for unfilled in [*self._filling.values()]:  # so that the room they reserve comes back
+                self._seal(unfilled)
             return None
-        capacity = max(count, self._max_batch)
         due = time.monotonic() + self._patience
         types = {name: TensorType(x.dtype, (capacity, *x.shape[1:])) for name, x in arrays.items()}
         stored = {name: self._buffers.take(type) for name, type in types.items()}
-        self._filling[form] = batch = Batch(form, stored, capacity, due)
+        batch = Batch(form, stored, capacity, due)
+        if most > 1:
+            self._filling[form] = batch
         self._waiting.append(batch)
         self._bytes += _bytes_of(batch)
         self._has_work.notify_all()  # so that the workers set their timers
@@ -127,6 +137,9 @@ class BatchQueue:
     def release(self, batch: Batch) -> None:
         with self._lock:
             self._requests -= len(batch.requests)
+            self._served["requests"] += len(batch.requests)
+            self._served["rows"] += batch.rows
+            self._served["batches"] += 1
             self._running.remove(batch)
             self._bytes -= _bytes_of(batch)
             for array in batch.arrays.values():
@@ -134,6 +147,10 @@ class BatchQueue:
             self._has_room.notify_all()
             if self._waiting:
                 self._has_work.notify_all()
+
+    def stats(self) -> dict[str, int]:
+        with self._lock:
+            return self._served | {"queued": self._requests}
 
     def close(self) -> None:
         """What is queued still runs."""

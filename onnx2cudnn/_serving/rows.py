@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
@@ -11,9 +12,11 @@ from onnx2cudnn import _inputs
 from onnx2cudnn._compile.importer.model import Model, TensorInfo
 from onnx2cudnn._device.borrowing import is_on_device
 from onnx2cudnn._errors import InputError
-from onnx2cudnn._ir.types import Array
+from onnx2cudnn._ir.types import Array, DType, Shape
 
 Arrays: TypeAlias = Mapping[str, Array]
+# Each input's element type and the shape of one of its rows. Requests of one form can be joined.
+Form: TypeAlias = tuple[tuple[DType, Shape], ...]
 
 
 class NotBatchable(InputError):
@@ -65,6 +68,14 @@ def checked_request(model: Model, inputs: Mapping[str, Any]) -> Arrays:
         shapes = ", ".join(f"{name!r} is {x.shape}" for name, x in arrays.items())
         raise InputError(f"a request's inputs must have the same first size, 1 or more: {shapes}")
     return arrays
+
+
+def form_of(arrays: Arrays) -> Form:
+    return tuple([(x.dtype, x.shape[1:]) for x in arrays.values()])
+
+
+def bytes_in_row(form: Form) -> int:
+    return sum(dtype.itemsize * math.prod(shape) for dtype, shape in form)
 
 
 def count_rows(arrays: Arrays) -> int:

@@ -35,20 +35,26 @@ class Worker:
 
     def serve(self) -> None:
         while batch := self._queue.take():
-            wanted = [each.future.set_running_or_notify_cancel() for each in batch.requests]
-            answers = zip(batch.requests, self._answers(batch, batch.requests), strict=True)
-            self._queue.release(batch)  # first, since a future's callback may submit another
-            for (_, future), answer in itertools.compress(answers, wanted):
-                if isinstance(answer, Exception):
-                    future.set_exception(answer)
-                else:
-                    future.set_result(answer)
+            self._answer(batch)
+            del batch  # its memory would stay for as long as no other comes
+
+    def _answer(self, batch: Batch) -> None:
+        wanted = [each.future.set_running_or_notify_cancel() for each in batch.requests]
+        answers = zip(batch.requests, self._answers(batch, batch.requests), strict=True)
+        self._queue.release(batch)  # first, so that whoever has an answer finds it in the counts
+        for (_, future), answer in itertools.compress(answers, wanted):
+            if isinstance(answer, Exception):
+                future.set_exception(answer)
+            else:
+                future.set_result(answer)
 
     def _answers(self, batch: Batch, requests: Sequence[Request]) -> list[Answer]:
         """A batch that fails is halved, until the requests at fault stand alone."""
         first, end = requests[0].rows.start, requests[-1].rows.stop
         try:
             outputs = self._run({name: x[first:end] for name, x in batch.arrays.items()})
+            if len(requests) == 1:
+                return [dict(outputs)]
             check_rows(outputs, end - first)
             parts = (slice(rows.start - first, rows.stop - first) for rows, _ in requests)
             return [{name: _copied(y[part]) for name, y in outputs.items()} for part in parts]

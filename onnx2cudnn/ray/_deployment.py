@@ -21,6 +21,7 @@ def deployment(
     *,
     max_batch: int = 64,
     max_wait_ms: float = 1.0,
+    assume_independent: bool = False,
     max_request_bytes: int = 1 << 26,
     serve_options: Mapping[str, Any] | None = None,
     **options: Any,
@@ -31,6 +32,7 @@ def deployment(
         model: A `Session`, or what one opens. A path must exist on every machine.
         max_batch: As for `Batcher`.
         max_wait_ms: As for `Batcher`.
+        assume_independent: As for `Batcher`.
         max_request_bytes: The largest HTTP body, both as it is sent and unpacked.
         serve_options: Those of `ray.serve.deployment`, such as `num_replicas`.
         options: Those of `Session`. `device` defaults to "cuda"; "cpu" asks Ray for no GPU.
@@ -58,4 +60,9 @@ def deployment(
     gpus = 0 if device_for(model, options) == "cpu" else 1
     settings["ray_actor_options"] = {"num_gpus": gpus, **settings.get("ray_actor_options", {})}
     replicas = serve.deployment(**settings)(Replica)
-    return replicas.bind(model, options, max_batch, max_wait_ms, max_request_bytes)
+    batching = {
+        "max_batch": max_batch,
+        "max_wait_ms": max_wait_ms,
+        "assume_independent": assume_independent,
+    }
+    return replicas.bind(model, options, batching, max_request_bytes)

@@ -22,12 +22,11 @@ class Replica:
         self,
         model: Session | ModelSource,
         options: Mapping[str, Any],
-        max_batch: int,
-        max_wait_ms: float,
+        batching: Mapping[str, Any],
         max_request_bytes: int,
     ) -> None:
         session = open_session(model, options)
-        self._batcher = Batcher(session, max_batch=max_batch, max_wait_ms=max_wait_ms)
+        self._batcher = Batcher(session, **batching)
         self._max_request_bytes = max_request_bytes
 
     async def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:

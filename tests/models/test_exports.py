@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from onnx2cudnn import Session
+from onnx2cudnn import Batcher, Session
 from tests.support import ROOT, assert_close, onnxruntime_session
 
 ENCODER = {
@@ -55,3 +55,19 @@ def test_every_attention_and_norm_fuses(
     )
     first, second = (i for i, kind in enumerate(kinds) if kind == "attention")
     assert second - first <= 7 or name == "distilgpt2"
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+@pytest.mark.parametrize("name", SIZES)
+def test_requests_are_batched(name, dynamo, tmp_path, monkeypatch):
+    pytest.importorskip("transformers")
+    monkeypatch.syspath_prepend(ROOT / "tools")
+    specimen = pytest.importorskip("zoo").load(name, trained=False, **SIZES[name])
+    specimen.export(path := tmp_path / "model.onnx", dynamo=dynamo, opset=18)
+    requests = [{key: x.numpy() for key, x in specimen.inputs(n).items()} for n in (1, 2)]
+    with Batcher(Session(path, device="cpu"), max_batch=3, max_wait_ms=60_000) as batcher:
+        futures = [*map(batcher.submit, requests)]
+    assert batcher.stats()["batches"] == 1
+    for request, future in zip(requests, futures, strict=True):
+        expected = onnxruntime_session(path).run(None, request)
+        assert_close(list(future.result().values()), expected, 2e-3)

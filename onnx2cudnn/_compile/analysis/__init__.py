@@ -1,0 +1,1 @@
+"""Analyses of the traced IR, which change nothing in it."""
