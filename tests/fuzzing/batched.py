@@ -226,6 +226,19 @@ class Maker:
             return Tensor(found, taken)
         return x._replace(name=self.op('ScatterND<reduction="add">', x.name, pairs, found))
 
+    def elements(self, x, axis):
+        """Reads or writes along an axis, at places that are fixed or that the data gives."""
+        at = self.op(f"ArgMax<axis={axis}>", x.name)
+        if self.pick(0, 1):
+            at = self.constant(np.full([1] * len(x.axes), self.pick(0, -1)))
+            if self.pick(0, 1):
+                at = self.op("Expand", at, self.shape(x.replacing(axis, ())))
+        if self.pick(0, 1):
+            found = self.op(f"GatherElements<axis={axis}>", x.name, at)
+            return x._replace(name=self.op("Add", x.name, found))
+        updates = self.op("Expand", self.constant(9.0), self.op("Shape", at))
+        return x._replace(name=self.op(f"ScatterElements<axis={axis}>", x.name, at, updates))
+
     def control(self, x, axis):
         inner = self.pick("Tanh", f"Softmax<axis={axis}>")
         tag = len(self.lines)
@@ -254,7 +267,7 @@ class Maker:
     def step(self):
         common = self.merge, self.split, self.transpose, self.combine, self.index
         others = self.along, self.statistic, self.tile, self.halve, self.move, self.broadcast
-        others += self.number, self.product, self.layer, self.control
+        others += self.number, self.product, self.layer, self.elements, self.control
         step = self.quantise if self.random.random() < 0.01 else self.pick(*common * 2, *others)
         x, lines = self.tensors[-1], len(self.lines)
         y = step(x, int(self.random.integers(len(x.axes))))

@@ -19,7 +19,7 @@ CONSTANTS = {
         "never": [-(2**62)],
         "end": [2**62],
     },
-    **{"by_four": [-1, 4]},
+    **{"by_four": [-1, 4], "origin": [[0]], "filler": [[9.0]]},
 }
 WEIGHTS = "float[1,8,4] w, float[1,8,2] r, float[64,4] table"
 # What every graph below may use, beside x[n,t,4].
@@ -61,6 +61,8 @@ INDEPENDENT = {
     "lstm": "h = LSTM<hidden_size=2>(time_major, w, r) y = Transpose<perm=[2,0,1,3]>(h)",
     "lstm, batch first": "y = LSTM<hidden_size=2, layout=1>(x, w, r)",
     "spectra": 'y = STFT(keys, one, "", four)',
+    "warped": """image = Unsqueeze(x, second) corner = Slice(x, first, third, third)
+        grid = Unsqueeze(corner, second) y = GridSample<mode="nearest">(image, grid)""",
     "loop": LOOP.format("z = Softmax(s)", "t"),
     "scan": SCAN.format("second", 1),
     "branch on a length": "c = Greater(t, four) " + BRANCH,
@@ -79,6 +81,7 @@ DEPENDENT = {
     "similarities": ("mixed", "MatMul", "k = Transpose(keys) y = MatMul(keys, k)"),
     "reversed": ("mixed", "Slice", "y = Slice(x, last, never, first, last)"),
     "first row": ("mixed", "Gather", "f = Gather(x, zero) y = Sub(x, f)"),
+    "one row overwritten": ("mixed", "Scatter", "y = ScatterElements(keys, origin, filler)"),
     "count": ("mixed", "Cast", "f = Cast<to=1>(n) y = Div(x, f)"),
     "counted": ("mixed", "ReduceSum", "e = Expand(half, shape) s = ReduceSum(e) y = Div(x, s)"),
     "row number": ("mixed", "Range", "y = Add(rows, best)"),
@@ -99,6 +102,12 @@ DEPENDENT = {
         "unknown",
         "Slice",
         "a = Slice(x, last, end) b = Slice(x, first, last) y = Concat<axis=0>(a, b)",
+    ),
+    "in sorted order": (
+        "unknown",
+        "TopK",
+        """k = Unsqueeze(one, first) v, order = TopK<axis=0>(best, k)
+        y = Gather(x, order)""",
     ),
     "wrong order": ("unknown", "Reshape", "y = Reshape(time_major, shape)"),
     "index one short": (

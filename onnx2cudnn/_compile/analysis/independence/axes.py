@@ -50,7 +50,7 @@ def carried_axes(node: Node) -> Sequence[AxisMap] | None:
         case ops.GatherElements():
             return [_all_but(x, [op.axis]), _all_but(inputs[1], ())]
         case ops.Scatter():
-            return [_all_but(x, ()), *(_all_but(each, [op.axis]) for each in others)]
+            return [_all_but(each, [op.axis]) for each in inputs]
         case ops.Interpolate():
             return [_all_but(x, [op.axis]), {0: op.axis}, {0: op.axis}]
         case ops.Sample():

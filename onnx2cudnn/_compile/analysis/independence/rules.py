@@ -18,6 +18,7 @@ from onnx2cudnn._compile.analysis.independence.facts import (
     Separable,
     ratio,
 )
+from onnx2cudnn._compile.importer.model import OnnxNode
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.types import Shape, with_axis
@@ -26,6 +27,8 @@ from onnx2cudnn._ir.types import Shape, with_axis
 _Indexing = ops.Gather | ops.GatherElements | ops.Scatter | ops.Interpolate
 # What these do to the rows, a later node may undo: a sort by length, say, and its inverse.
 _Rearranging = _Indexing | ops.Pad | ops.ArgSort | ops.Top | ops.Cumulative
+# The ONNX ops that rearrange in several primitives, none of which undoes another.
+_ORDERING = ("TopK", "CumSum", "CumProd")
 
 _COMBINES = "computes across the rows"
 _MOVES = "takes rows from other rows' places"
@@ -44,17 +47,17 @@ class Knowledge(Protocol):
         """Makes that a precondition of the verdict, if it can be one."""
 
 
-def derive(node: Node, known: Knowledge, name: str) -> Fact:
-    """`name` is that of the ONNX node which is being lowered."""
+def derive(node: Node, known: Knowledge, source: OnnxNode) -> Fact:
+    """`source` is the ONNX node which is being lowered."""
     if piece := _piece_of_concatenation(node):
         return known.fact_of(piece)
     facts = [*map(known.fact_of, node.inputs)]
-    if dependences := [x for x in facts if isinstance(x, Dependence)]:
-        return _inherited(node, max(dependences, key=lambda x: x.certainty), name)
+    if any(isinstance(x, Dependence) for x in facts):
+        return _inherited(node, facts, known.count, source)
     try:
         return _separable(node, cast(list[Separable], facts), known)
     except NotSeparable as found:
-        return Dependence(found.certainty, name, found.reason)
+        return Dependence(found.certainty, str(source), found.reason)
 
 
 def use_of_position(fact: Separable) -> str:
@@ -90,14 +93,25 @@ def _piece_of_concatenation(node: Node) -> Value | None:
     return None
 
 
-def _inherited(node: Node, dependence: Dependence, name: str) -> Dependence:
-    op = node.op
-    reverses = isinstance(op, ops.Slice) and min(op.steps) < 0
-    may_undo = reverses or isinstance(op, _Indexing | ops.Concat)
-    if dependence.certainty is Certainty.UNLESS_UNDONE and may_undo and dependence.node != name:
-        reason = f"{dependence.reason}, and {name} may or may not undo that"
-        return Dependence(Certainty.UNKNOWN, dependence.node, reason)
-    return dependence
+def _inherited(node: Node, facts: Sequence[Fact], count: RowCount, source: OnnxNode) -> Dependence:
+    """The surest of the operands' dependences, once this node has had its chance to undo them."""
+    op, shape, found = node.op, node.inputs[0].shape, []
+    cuts_rows = isinstance(op, ops.Slice) and any(
+        (op.steps[axis], op.shape[axis]) != (1, shape[axis]) for axis in count.axes_of(shape)
+    )
+    rearranges = cuts_rows or isinstance(op, _Indexing | ops.Concat)
+    for place, fact in enumerate(facts):
+        if not isinstance(fact, Dependence):
+            continue
+        if fact.certainty is Certainty.CERTAIN:  # as an index, it may only say where a row was put
+            may_undo = isinstance(op, _Indexing) and place == 1
+        else:
+            may_undo = rearranges and fact.certainty is Certainty.UNLESS_UNDONE
+        if may_undo and not (source.op_type in _ORDERING and fact.node == str(source)):
+            doubt = "" if fact.node == str(source) else f", and {source} may or may not undo that"
+            fact = Dependence(Certainty.UNKNOWN, fact.node, fact.reason + doubt)
+        found.append(fact)
+    return max(found, key=lambda x: x.certainty)
 
 
 def _separable(node: Node, facts: list[Separable], known: Knowledge) -> Separable:

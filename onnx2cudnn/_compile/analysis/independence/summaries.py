@@ -1,12 +1,14 @@
 """Rules for whole ONNX nodes whose lowerings cannot be traced with a symbolic count of rows.
 
-Those are loops, which the host drives, and ops such as LSTM, which need their sizes as integers.
+Those are loops, which the host drives, and ops whose definitions give them a batch axis, but whose
+lowerings need its size as an integer, as LSTM's does, or put all samples in one table.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import cast
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import TypeAlias, cast
 
 from onnx2cudnn._compile.analysis.independence import rules
 from onnx2cudnn._compile.analysis.independence.axes import Opaque
@@ -20,10 +22,11 @@ from onnx2cudnn._compile.analysis.independence.facts import (
 from onnx2cudnn._compile.analysis.independence.tracing import FactTracer
 from onnx2cudnn._compile.importer.model import Block, Item, OnnxNode
 from onnx2cudnn._compile.importer.tracer import Tracer
+from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, is_filled_with
 from onnx2cudnn._ir.dims import all_equal, equal, pinned
 from onnx2cudnn._ir.graph import Lineage, Value
-from onnx2cudnn._ir.types import BOOL, INT64, Shape, TensorType, require
+from onnx2cudnn._ir.types import BOOL, INT64, Shape, TensorType, require, with_axis
 
 
 class ModelTracer(FactTracer):
@@ -38,9 +41,10 @@ class ModelTracer(FactTracer):
         self.node = caller
 
     def _results(self, node: OnnxNode, items: list[Item]) -> Sequence[Item]:
-        if summary := _SUMMARIES.get(node.op_type):
-            if not (node.op_type in _SIGNALS + _RECURRENT and not self._has_rows(items)):
-                return summary(self, node, items)
+        if node.op_type in _LOOPS:
+            return _LOOPS[node.op_type](self, node, items)
+        if node.op_type in _BATCHED and self._has_rows(items):
+            return _BATCHED[node.op_type](self, node, items)
         results = super()._results(node, items)
         if node.op_type in ("ArgMin", "ArgMax"):
             x, y = cast(Value, items[0]), cast(Value, results[0])
@@ -72,8 +76,7 @@ def _recurrent(b: FactTracer, node: OnnxNode, items: list[Item]) -> list[Item]:
     ]
 
 
-def _signal(b: FactTracer, node: OnnxNode, items: list[Item]) -> list[Item]:
-    """For a transform of each signal in a batch. Lowering it for one signal gives its shape."""
+def _spectrum(b: FactTracer, node: OnnxNode, items: list[Item]) -> list[Item]:
     x, *others = cast(list[Value], items)
     settings = [each and b.constant(b.known(each)[0]) for each in others]
     if node.op_type == "DFT":
@@ -81,10 +84,34 @@ def _signal(b: FactTracer, node: OnnxNode, items: list[Item]) -> list[Item]:
         # With no axis given, it is the second, or from opset 20 on the last but one.
         if x.rank < 3 or x.axis(node.attributes.get("axis", 1) if given is None else given) == 0:
             b.stop("transforms along its first axis")
-    one = Value(TensorType(x.dtype, (1, *map(pinned, x.shape[1:]))))
-    (y,) = cast(list[Value], node.lower(Tracer(b.pool), node, [one, *settings]))
-    type = TensorType(y.dtype, (x.shape[0], *y.shape[1:]))
-    return [_opaque(b, node.outputs[0], type, 0, [x], [0])]
+    return _sample_by_sample(b, node, [x, *settings], batched=[0])
+
+
+def _sample_by_sample(
+    b: FactTracer, node: OnnxNode, items: Sequence[Item], batched: Collection[int]
+) -> list[Item]:
+    """For an op whose `batched` inputs start with the batch. One sample gives its shape."""
+    samples = list(items)
+    for place, x in enumerate(items):
+        if isinstance(x, Value) and (place in batched or not isinstance(x, Constant)):
+            shape = with_axis(x.shape, 0, 1) if place in batched else x.shape
+            samples[place] = Value(TensorType(x.dtype, tuple(map(pinned, shape))))
+    (y,) = cast(list[Value], node.lower(Tracer(b.pool), node, samples))
+    type = TensorType(y.dtype, with_axis(y.shape, 0, cast(Value, items[0]).shape[0]))
+    axes = [0 if place in batched else None for place in range(len(items))]
+    return [_opaque(b, node.outputs[0], type, 0, items, axes)]
+
+
+def _grid_sample(b: FactTracer, node: OnnxNode, items: list[Item]) -> list[Item]:
+    """Every mode reads what the linear one might: the pixels of a point's own image."""
+    return [b.emit(ops.Sample(), *cast(list[Value], items))]
+
+
+def _affine_grid(b: FactTracer, node: OnnxNode, items: list[Item]) -> list[Item]:
+    theta, size = cast(list[Value], items)
+    spatial = b.known_symbolically(size)[0].tolist()[2:]
+    type = TensorType(theta.dtype, (theta.shape[0], *spatial, len(spatial)))
+    return [_opaque(b, node.outputs[0], type, 0, [theta], [0])]
 
 
 def _opaque(
@@ -183,10 +210,12 @@ def _stacked(b: FactTracer, y: Value, axis: int, length: int) -> Value:
     return b.declare(TensorType(y.dtype, shape), fact)
 
 
-_RECURRENT, _SIGNALS = ("RNN", "GRU", "LSTM"), ("DFT", "STFT")
-_SUMMARIES: dict[str, Callable[[FactTracer, OnnxNode, list[Item]], list[Item]]] = {
-    **dict.fromkeys(_RECURRENT, _recurrent),
-    **dict.fromkeys(_SIGNALS, _signal),
-    "Loop": _loop,
-    "Scan": _scan,
+Summary: TypeAlias = Callable[[FactTracer, OnnxNode, list[Item]], list[Item]]
+_LOOPS: dict[str, Summary] = {"Loop": _loop, "Scan": _scan}
+_BATCHED: dict[str, Summary] = {
+    **dict.fromkeys(("RNN", "GRU", "LSTM"), _recurrent),
+    **dict.fromkeys(("DFT", "STFT"), _spectrum),
+    "DeformConv": functools.partial(_sample_by_sample, batched=[0, 2, 4]),
+    "GridSample": _grid_sample,
+    "AffineGrid": _affine_grid,
 }

@@ -103,8 +103,8 @@ class FactTracer(Tracer):
     def emit_all(self, op: ops.Op, *inputs: Value) -> Sequence[Value]:
         results = super().emit_all(op, *inputs)
         if new := [x for x in results if x.node and x not in self._facts]:
-            assert new[0].node
-            fact = rules.derive(new[0].node, self, str(self.node))
+            assert new[0].node and self.node
+            fact = rules.derive(new[0].node, self, self.node)
             self._facts[new[0]] = fact
             self._facts |= {x: _without_bounds(fact, x.dtype) for x in new[1:]}
         return results
