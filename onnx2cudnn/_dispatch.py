@@ -10,10 +10,10 @@ import numpy as np
 from onnx2cudnn import _inputs
 from onnx2cudnn._compile.importer.model import Block, TensorInfo
 from onnx2cudnn._device.array import DeviceArray
-from onnx2cudnn._errors import InputError
+from onnx2cudnn._errors import InputError, ModelError
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.types import DTYPES, TensorType
-from onnx2cudnn._runtime.cache_store import Held
+from onnx2cudnn._runtime.cache_mismatch import blame_inputs
 from onnx2cudnn._runtime.carrier import Advance, Carrier
 from onnx2cudnn._runtime.context import Context
 from onnx2cudnn._runtime.control import Walker
@@ -88,23 +88,28 @@ class Dispatcher:
         if not self._required >= inputs.keys():
             _inputs.check_names(self._model, inputs, complete=False)
         fed = {name: self._datum(self.accepted[name], x) for name, x in inputs.items()}
-        on_device = DeviceArray in map(type, tensors_in(fed.values()))
-        if advance := carrier.resume(fed, not on_device):
-            return advance
-        _inputs.check_names(self._model, {*fed, *carrier.held, *carrier.carrying.axes})
-        absent = (x.name for x in self._model.inputs if x.optional and x.name not in carrier.held)
-        advance = carrier.walk(dict.fromkeys(absent) | fed, not on_device)
-        shared, hand_over = set(map(id, tensors_in(fed.values()))), self._exchange.hand_over
-        for name, x in advance.carried.items():
-            if not isinstance(x, Held):
-                advance.carried[name] = hand_over(x, True, shared)
-        outputs = {name: hand_over(y, on_device, shared) for name, y in advance.outputs.items()}
-        return advance._replace(outputs=outputs)
+        kinds = set(map(type, fed.values()))
+        on_device = DeviceArray in (map(type, tensors_in(fed.values())) if list in kinds else kinds)
+        try:
+            if advance := carrier.resume(fed, not on_device):
+                return advance
+            held = carrier.checkpoint.held
+            _inputs.check_names(self._model, {*fed, *held, *carrier.carrying.axes})
+            absent = (x.name for x in self._model.inputs if x.optional and x.name not in held)
+            return carrier.walk(dict.fromkeys(absent) | fed, self._exchange, on_device)
+        except (InputError, ModelError) as error:
+            blame_inputs(error, carrier.carrying, {**carrier.checkpoint.held, **fed})
+            raise
 
     def _walk(self, block: Block, feeds: dict[str, Datum], to_host: bool) -> dict[str, Datum]:
         engine = self._context.engine
         engine.before_run()
-        computed = self._walker.run(block, feeds, to_host)
+        try:
+            computed = self._walker.run(block, feeds, to_host)
+        except (InputError, ModelError) as error:
+            if decoder := engine.carryings.usual:
+                blame_inputs(error, decoder, feeds)
+            raise
         engine.after_run()
         return dict(zip(block.outputs, computed, strict=True))
 
@@ -163,7 +168,8 @@ class Dispatcher:
         if given is None and info.optional:
             return None
         if info.kind == "tensor":
-            tensor = self._tensor(info, given)
+            is_ready = type(given) is np.ndarray and given.dtype is info.dtype
+            tensor = given if is_ready else self._tensor(info, given)
             _inputs.check_shape(info, tensor.shape)
             return tensor
         if isinstance(given, list | tuple):

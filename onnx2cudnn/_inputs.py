@@ -61,10 +61,12 @@ def check_names(model: Model, given: Collection[str], complete: bool = True) -> 
 
 
 def _fits(shape: Shape, declared: Sequence[int | str | None]) -> bool:
-    return len(shape) == len(declared) and all(
-        size == wanted or not isinstance(wanted, int)
-        for size, wanted in zip(shape, declared, strict=True)
-    )
+    if len(shape) != len(declared):
+        return False
+    for axis, wanted in enumerate(declared):
+        if type(wanted) is int and shape[axis] != wanted:
+            return False
+    return True
 
 
 def check_shape(info: TensorInfo, shape: Shape) -> None:

@@ -30,7 +30,7 @@ from onnx2cudnn._options import Precision, Prefer, Stage, Tune
 from onnx2cudnn._report.ir import ir_text
 from onnx2cudnn._report.report import Report
 from onnx2cudnn._report.subject import Subject
-from onnx2cudnn._runtime.carrier import Carrier
+from onnx2cudnn._runtime.carrier import Advance, Carrier
 from onnx2cudnn._runtime.context import Context
 from onnx2cudnn._runtime.devices.cuda import CudaDevice
 from onnx2cudnn._runtime.devices.opening import open_device, started_early
@@ -219,14 +219,29 @@ class Session:
 
     @nvtx.ranged("run")
     @_explaining_memory_errors
-    def _run_state(self, carrier: Carrier, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    def _run_state(self, carrier: Carrier, inputs: Mapping[str, Any]) -> Advance:
+        # `_in_use` is spelled out, as in `_run`, since a generator adds to the time of each token.
+        with self._turns.gate:
+            pass
+        with self._turns.lock:
+            self._check_usable()
+            with self._device:
+                try:
+                    advance = self._context.with_room(
+                        self._dispatcher.run_carrying, carrier, inputs
+                    )
+                    self._exchange.finish()
+                    if self._watches_for_nan:
+                        self._warn_of_nan(inputs, advance.outputs)
+                except BaseException:
+                    self._exchange.abandon()
+                    raise
+        return advance
+
+    @_explaining_memory_errors
+    def _copy_state(self, carrier: Carrier) -> Carrier:
         with self._in_use():
-            advance = self._context.with_room(self._dispatcher.run_carrying, carrier, inputs)
-            self._exchange.finish()
-            if self._watches_for_nan:
-                self._warn_of_nan(inputs, advance.outputs)
-            carrier.commit(advance)
-        return advance.outputs
+            return self._context.with_room(carrier.copy)
 
     def _close_state(self, carrier: Carrier) -> None:
         with self._turns.lock:

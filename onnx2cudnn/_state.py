@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
@@ -12,19 +12,24 @@ from onnx2cudnn import _inputs
 from onnx2cudnn._compile.importer.carrying import Carrying, Carryings
 from onnx2cudnn._compile.importer.model import Model
 from onnx2cudnn._errors import Error, InputError
-from onnx2cudnn._runtime.carrier import Carrier
+from onnx2cudnn._runtime.carrier import Advance, Carrier
 
 
 class Owner(Protocol):
     """The session, which takes turns among its states."""
 
-    def _run_state(self, carrier: Carrier, inputs: Mapping[str, Any]) -> dict[str, Any]: ...
+    def _run_state(self, carrier: Carrier, inputs: Mapping[str, Any]) -> Advance: ...
+
+    def _copy_state(self, carrier: Carrier) -> Carrier: ...
 
     def _close_state(self, carrier: Carrier) -> None: ...
 
 
 class State:
-    """A decoder's cache, or a recurrent network's memory. `Session.state` makes one."""
+    """A decoder's cache, or a recurrent network's memory. `Session.state` makes one.
+
+    `copy.copy` and `copy.deepcopy` give an independent state of the same session.
+    """
 
     __module__ = "onnx2cudnn"
 
@@ -37,8 +42,19 @@ class State:
 
         Feeding a carried input sets it. After an error the state is as it was.
         """
-        with self._lock:
-            return self._session._run_state(self._open(), inputs)
+        advance = None
+        try:
+            with self._lock:
+                carrier = self._open()
+                before = carrier.checkpoint
+                advance = self._session._run_state(carrier, inputs)
+                carrier.checkpoint = advance.checkpoint
+            return advance.outputs
+        except BaseException:
+            # Ctrl-C can come after the commit too, as the lock is released.
+            if advance and carrier.checkpoint is advance.checkpoint:
+                carrier.checkpoint = before
+            raise
 
     def reset(self) -> None:
         """Starts again, with any batch size."""
@@ -51,6 +67,19 @@ class State:
             carrier, self._carrier = self._carrier, None
             if carrier:
                 self._session._close_state(carrier)
+
+    def __copy__(self) -> State:
+        with self._lock:
+            return State(self._session, self._session._copy_state(self._open()))
+
+    def __deepcopy__(self, _: object) -> State:
+        return self.__copy__()
+
+    def __reduce__(self) -> NoReturn:
+        raise Error(
+            "a state cannot be pickled, since it lies in its session's memory; "
+            "copy.copy gives another in this process"
+        )
 
     def __enter__(self) -> State:
         return self

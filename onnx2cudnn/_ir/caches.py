@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.layout import Layout
-from onnx2cudnn._ir.types import DType, Shape, TensorType
+from onnx2cudnn._ir.types import DType, Shape, TensorType, with_axis
 
 
 def outermost(axis: int, rank: int) -> Shape:
@@ -21,6 +21,14 @@ class CacheType(NamedTuple):
     shape: Shape
     storage: DType
     axis: int
+
+    @property
+    def length(self) -> int:
+        return self.shape[self.axis]
+
+    @property
+    def row_bytes(self) -> int:
+        return TensorType(self.storage, with_axis(self.shape, self.axis, 1)).nbytes
 
 
 class Cache(Value):

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from onnx2cudnn._ir.caches import CacheType
-from onnx2cudnn._ir.types import UINT8, DType, Shape, TensorType
+from onnx2cudnn._ir.types import UINT8, Array, DType, Shape, TensorType
 from onnx2cudnn._runtime.binding import Binding
 from onnx2cudnn._runtime.devices.base import Device, Memory, Tensor
 from onnx2cudnn._specialise.launch import WHOLE, Span
@@ -32,6 +36,13 @@ class Held:
         return self.type.shape
 
 
+class Rows(NamedTuple):
+    """A copy on the host of some caches' rows from `first` on, as `[row, sample, byte]`."""
+
+    first: int
+    caches: Mapping[str, Array]
+
+
 class CacheStore:
     """A block for each cache, by its input's name, and the programs that are bound to those.
 
@@ -51,12 +62,11 @@ class CacheStore:
         new = device.reserve(nbytes)
         device.clear(_whole(new))
         if old:
-            content = device.allocate(TensorType(UINT8, (old.nbytes,)))
-            device.read([(_whole(old), content)])
-            self._write(new, content)
+            self._write(new, self._copy_of(old, old.nbytes))
             self.unbind()
-            old.close()
         self._blocks[name] = new
+        if old:
+            old.close()
         return new.address
 
     def take_in(self, name: str, held: Held) -> None:
@@ -65,9 +75,54 @@ class CacheStore:
             self._write(self._blocks[name], held.content)
             held.content = None
 
+    def take_out(self, name: str, held: Held) -> Held:
+        """A copy that any store can take in."""
+        if held.content is not None:
+            return Held(held.type, held.content)
+        nbytes = held.type.length * held.type.row_bytes
+        return Held(held.type, self._copy_of(self._blocks[name], nbytes))
+
+    def read_rows(self, types: Mapping[str, CacheType], first: int, until: int) -> Rows:
+        """Those from `first` up to `until`, as far as each cache reaches."""
+        caches = {
+            name: np.empty((count, type.shape[0], type.row_bytes // type.shape[0]), UINT8)
+            for name, type in types.items()
+            if (count := min(until, type.length) - first) > 0
+        }
+        self._device.read([(self._span(name, first, x), x) for name, x in caches.items()])
+        return Rows(first, caches)
+
+    def write_rows(self, rows: Rows) -> None:
+        for name, x in rows.caches.items():
+            self._device.write(self._span(name, rows.first, x), x)
+
+    def truncate(self, rows: Rows, lengths: Sequence[int]) -> None:
+        """Clears those of `rows` that lie past their sample's length."""
+        for name, x in rows.caches.items():
+            span = self._span(name, rows.first, x)
+            is_kept = np.less.outer(rows.first + np.arange(len(x)), lengths)
+            if is_kept.any():
+                self._device.write(span, x * is_kept[..., None])
+            else:
+                self._device.clear(span)
+
+    def clear_tail(self, name: str, type: CacheType) -> None:
+        """Clears all that follows the cache in its block."""
+        block, used = self._blocks[name], type.length * type.row_bytes
+        if used < block.nbytes:
+            self._device.clear(_part(block, used, block.nbytes - used))
+
+    def _span(self, name: str, first: int, rows: Array) -> Span:
+        return _part(self._blocks[name], first * rows[0].nbytes, rows.nbytes)
+
+    def _copy_of(self, block: Memory, nbytes: int) -> Tensor:
+        content = self._device.allocate(TensorType(UINT8, (nbytes,)))
+        self._device.read([(_part(block, 0, nbytes), content)])
+        return content
+
     def _write(self, block: Memory, content: Tensor) -> None:
         nbytes = TensorType(content.dtype, content.shape).nbytes
-        self._device.write(_whole(block)._replace(nbytes=nbytes), content)
+        self._device.write(_part(block, 0, nbytes), content)
 
     def unbind(self) -> None:
         self._device.await_idle()
@@ -84,4 +139,8 @@ class CacheStore:
 
 
 def _whole(block: Memory) -> Span:
-    return Span(block.address, block.address, block.nbytes, WHOLE)
+    return _part(block, 0, block.nbytes)
+
+
+def _part(block: Memory, offset: int, nbytes: int) -> Span:
+    return Span(block.address + offset, block.address + offset, nbytes, WHOLE)

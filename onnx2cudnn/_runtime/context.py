@@ -6,11 +6,13 @@ from collections.abc import Callable
 from typing import TypeVar, TypeVarTuple
 from weakref import WeakKeyDictionary, WeakSet
 
-from onnx2cudnn._compile.importer.tracer import Incoming
+from onnx2cudnn._compile.importer.tracer import Incoming, Segment
+from onnx2cudnn._compile.pipeline import graph_after
 from onnx2cudnn._device import nvtx
 from onnx2cudnn._device.driver import OutOfMemory
 from onnx2cudnn._runtime.binding import Binding, graph_bytes
 from onnx2cudnn._runtime.cache_store import CacheStore
+from onnx2cudnn._runtime.cache_writes import WriteFinder
 from onnx2cudnn._runtime.devices.base import Memory
 from onnx2cudnn._runtime.engine import Engine
 from onnx2cudnn._runtime.residents import Resident, captured_inputs
@@ -33,6 +35,7 @@ class Context:
         self._residents: dict[str, Resident] = {}
         self._stores: WeakSet[CacheStore] = WeakSet()
         self._spare_store: CacheStore | None = None
+        self._write_finders: WeakKeyDictionary[Segment, WriteFinder] = WeakKeyDictionary()
 
     def binding(self, variant: Variant, store: CacheStore | None = None) -> Binding:
         """It holds until another variant is bound, which may move the arena."""
@@ -61,6 +64,16 @@ class Context:
         }
         patience = runs_before_capture(variant.effort)
         return Binding(self.device, program, bases, patience, residents)
+
+    def write_finder(self, variant: Variant) -> WriteFinder:
+        if not (finder := self._write_finders.get(variant.segment)):
+            if variant.general:
+                graph = variant.general.template.graph
+            else:  # a program for exact sizes may have kept no IR
+                setting = self.engine.model.pool, self.engine.options, self.device.target
+                graph = graph_after("recognise", variant.entry, *setting)
+            finder = self._write_finders[variant.segment] = WriteFinder(graph, variant.segment)
+        return finder
 
     def open_store(self) -> CacheStore:
         """The one that was closed last comes with its memory and its CUDA graphs."""

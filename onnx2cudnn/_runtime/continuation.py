@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from onnx2cudnn._compile.generalise import Number
 from onnx2cudnn._compile.importer.carrying import Carrying
 from onnx2cudnn._compile.importer.tables import Table
 from onnx2cudnn._compile.importer.tracer import CachePlace, Incoming
+from onnx2cudnn._errors import InputError
 from onnx2cudnn._ir.caches import CacheType
 from onnx2cudnn._ir.constants import Constant
-from onnx2cudnn._ir.types import Array
+from onnx2cudnn._ir.dims import Sizes
+from onnx2cudnn._ir.types import Array, Shape
 from onnx2cudnn._runtime.cache_store import CacheStore, Held
+from onnx2cudnn._runtime.cache_writes import CacheWrite
 from onnx2cudnn._runtime.context import Context
 from onnx2cudnn._runtime.devices.base import Tensor
+from onnx2cudnn._runtime.journal import Journal
 from onnx2cudnn._runtime.variants import Variant
 from onnx2cudnn._specialise.linking import Extent
 
@@ -52,20 +59,25 @@ def _form(fed: Mapping[str, Any]) -> list[Hashable]:
 class _Sized(NamedTuple):
     """All that follows from the sizes of a run's inputs."""
 
+    sizes: Sizes
     tables: dict[int, Array]  # by position among the program's inputs
     extent: Extent
     caches: dict[str, Held]
 
 
 class Continuation:
-    """While the device runs one token, it works out the sizes that the next is likely to have."""
+    """While the device runs one token, it works out the likely sizes and writes of the next."""
 
-    def __init__(self, variant: Variant, carrying: Carrying, fed: Mapping[str, Any]) -> None:
+    def __init__(
+        self, context: Context, variant: Variant, carrying: Carrying, fed: Mapping[str, Any]
+    ) -> None:
         general, segment, program = variant.general, variant.segment, variant.linked
         assert general and variant.sizes
-        self._variant, self._form = variant, _form(fed)
+        self._context, self._variant, self._form = context, variant, _form(fed)
+        self._finder = context.write_finder(variant)
         self._last: list[int] = []
         self._expected: tuple[list[int], _Sized | None] = [], None
+        self._expected_writes: tuple[object, list[CacheWrite]] = None, []
         types: dict[str, Any] = dict(general.entry.live)
         alike: dict[Hashable, _Alike] = {}
         for name, result in carrying.results.items():
@@ -92,8 +104,8 @@ class Continuation:
 
     def run(
         self,
-        context: Context,
         store: CacheStore,
+        journal: Journal,
         fed: Mapping[str, Any],
         held: Mapping[str, Any],
         to_host: bool,
@@ -101,22 +113,42 @@ class Continuation:
         """The outputs, and the caches as they have grown. None where it does not apply."""
         if _form(fed) != self._form:
             return None
-        tensors = *fed.values(), *[held[name] for name in self.examples]
-        numbers = [size for x in tensors for size in x.shape]
+        numbers: list[int] = []
+        for x in (*fed.values(), *map(held.__getitem__, self.examples)):
+            numbers += x.shape
         sized = self._expected[1] if numbers == self._expected[0] else self._sized(numbers)
         if not sized:
             return None
+        context, (sizes, tables, extent, caches) = self._context, sized
+        inputs = [tables[i] if i in tables else fed[x.name] for i, x in enumerate(self._sources)]
+        operands: list[Array] = []
+        key, writes = self._expected_writes
+        if self._finder.finds_any:
+            operands = [context.device.to_host(inputs[i]) for i in self._finder.operands]
+            if key != _key(sizes, operands):
+                writes = self._finder.writes(operands, sizes)
+        journal.record(writes)
 
         def expect_next() -> None:
             steps = zip(self._last or numbers, numbers, strict=True)
             likely = [2 * size - last for last, size in steps]
-            self._last, self._expected = numbers, (likely, self._sized(likely))
+            self._last, self._expected = numbers, (likely, following := self._sized(likely))
+            if following and self._finder.finds_any:
+                self._expect_writes(operands, following)
 
-        tables, extent, caches = sized
-        inputs = [tables[i] if i in tables else fed[x.name] for i, x in enumerate(self._sources)]
         results = context.binding(self._variant, store).run(inputs, to_host, extent, expect_next)
         self._variant.tally.runs += 1
         return {name: results[at] for name, at in self._outputs.items()}, caches
+
+    def _expect_writes(self, operands: Sequence[Array], following: _Sized) -> None:
+        """A mask is likely to come again as it is, with ones added."""
+        sizes, tables, _, _ = following
+        likely = [
+            tables[i] if i in tables else _with_ones(x, sizes.shape(value.shape))
+            for (i, value), x in zip(self._finder.operands.items(), operands, strict=True)
+        ]
+        with suppress(InputError):
+            self._expected_writes = _key(sizes, likely), self._finder.writes(likely, sizes)
 
     def _sized(self, numbers: list[int]) -> _Sized | None:
         sizes = self._general.fit(dict(zip(self._numbers, numbers, strict=True)))
@@ -126,4 +158,14 @@ class Continuation:
         caches: dict[str, Held] = {}
         for names, grown in self._alike:
             caches |= dict.fromkeys(names, Held(grown._replace(shape=sizes.shape(grown.shape))))
-        return _Sized(tables, Extent.of(self._variant.linked, sizes), caches)
+        return _Sized(sizes, tables, Extent.of(self._variant.linked, sizes), caches)
+
+
+def _key(sizes: Sizes, operands: Sequence[Array]) -> object:
+    return sizes.values, [x.tobytes() for x in operands]
+
+
+def _with_ones(x: Array, shape: Shape) -> Array:
+    y, common = np.ones(shape, x.dtype), tuple(map(slice, map(min, x.shape, shape)))
+    y[common] = x[common]
+    return y

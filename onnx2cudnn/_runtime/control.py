@@ -95,6 +95,8 @@ class Walker:
         for position, _, _ in reversed(program.caches):
             source = cast(Incoming, variant.segment.sources[position])
             self._store.take_in(source.name, fed.pop(position))
+        if program.appended:
+            self.before_writing(variant, fed)
         kept = sum(type(place) is CachePlace for place in variant.segment.live.values())
         to_host = to_host and kept == len(program.appended)
         results: list[Any] = list(binding.run(fed, to_host, variant.extent))
@@ -102,6 +104,9 @@ class Walker:
             grown = variant.sizes.shape(shape) if variant.sizes else shape
             results.insert(position, TensorType(dtype, grown))
         return results
+
+    def before_writing(self, variant: Variant, inputs: Sequence[Tensor]) -> None:
+        """Precedes a program that writes into a state's caches. `inputs` leave those out."""
 
     def read(self, datum: Datum) -> Array:
         """Numbers that a shape, a branch or a loop's length depends on."""

@@ -50,7 +50,7 @@ class Recorder:
     def advance(self, carrier, inputs):
         """One run of a state. Gives how many events of each kind it took."""
         self.device.events.clear()
-        carrier.commit(self._dispatcher.run_carrying(carrier, inputs))
+        carrier.checkpoint = self._dispatcher.run_carrying(carrier, inputs).checkpoint
         return Counter(event.kind for event in self.device.events)
 
     def events(self, kind):

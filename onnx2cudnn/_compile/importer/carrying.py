@@ -1,12 +1,14 @@
-"""Which outputs are fed to which inputs of the next run, and what their axes are."""
+"""Which outputs are fed to which inputs of the next run, and the graph that keeps them."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
+from onnx2cudnn._compile.importer.axis_flow import AxisFlow, Place
+from onnx2cudnn._compile.importer.carried_axes import Axes
 from onnx2cudnn._compile.importer.model import Block, Item, Model, OnnxNode, TensorInfo
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.builder import Builder
@@ -25,35 +27,6 @@ def _usual_pairs(model: Model) -> dict[str, str]:
         and y.kind == "tensor"
         and (name := past + y.name.removeprefix("present")) in tensors
     }
-
-
-class Axes:
-    """What the open axes of a carried input are.
-
-    One that a fed input names has that input's size. Failing that, the first is the batch, if the
-    fed inputs have one. Of the others, those grow that the output names differently, or else all.
-    """
-
-    def __init__(self, info: TensorInfo, output: TensorInfo, fed: Collection[TensorInfo]) -> None:
-        places = [
-            (size, (x.name, axis))
-            for x in fed
-            for axis, size in enumerate(x.shape or ())
-            if not isinstance(size, int)
-        ]
-        named = {size: place for size, place in places if size}
-        sizes = {i: size for i, size in enumerate(info.shape or ()) if not isinstance(size, int)}
-        self.info = info
-        self.shared = {axis: named[size] for axis, size in sizes.items() if size in named}
-        self.growing = [axis for axis in sizes if axis not in self.shared]
-        batch = next((place for _, place in places if place[1] == 0), None)
-        if batch and self.growing and all(axis for _, axis in self.shared.values()):
-            self.shared[self.growing.pop(0)] = batch
-        later = dict(enumerate(output.shape or ()))
-        self.growing = [i for i in self.growing if sizes[i] != later.get(i)] or self.growing
-
-
-Place: TypeAlias = tuple[str, int]  # an input, and one of its axes
 
 
 class Lengths(NamedTuple):
@@ -86,7 +59,10 @@ class Carrying:
         outputs = {y.name: y for y in model.outputs}
         self.constant = constant
         self.fed = [x for x in model.inputs if x.name not in {*pairs.values(), *constant}]
-        self.axes = {x: Axes(inputs[x], outputs[y], self.fed) for y, x in pairs.items()}
+        flow = AxisFlow(model)
+        self.axes = {
+            x: Axes(inputs[x], outputs[y], self.fed, flow, model.main) for y, x in pairs.items()
+        }
         self.lengths = _lengths(self.fed, self.axes)
         self.growing = dict(self.lengths.past)
         self.given = [name for name in model.main.outputs if name not in pairs]
@@ -103,8 +79,13 @@ class Carrying:
         """Each follows its producer at once, so that both are in one segment."""
         producers = {name: node for node in main.nodes for name in node.outputs}
         following: dict[OnnxNode | None, list[OnnxNode]] = defaultdict(list)
+        readers = {x: node for node in main.nodes if node.op_type != "Shape" for x in node.reads}
         for x, y in sources.items():
-            attributes = {"axis": self.growing.get(x, 0)}
+            attributes = {
+                "axis": self.growing.get(x, 0),
+                "axes": self.axes.get(x),
+                "is_last_reader": readers.get(x) is producers.get(y),
+            }
             keep = OnnxNode(y, "Keep", (y, x), (self.results[x],), attributes, _keep)
             following[producers.get(y)].append(keep)
         nodes = [each for node in main.nodes for each in (node, *following[node])]
@@ -141,10 +122,11 @@ class Carryings:
 
 
 def _keep(b: Builder, node: OnnxNode, items: list[Any]) -> Sequence[Item]:
-    present, past = items
-    # A merged decoder gives an empty tensor for a cache that it has left as it was.
-    x: Value = present if present.size or not past else past
+    (present, past), axes = items, node.attributes["axes"]
+    x: Value = past if past and axes and axes.is_placeholder(present.shape) else present
     if not x.size or not x.rank or (x is past and isinstance(x, Cache)):
         return [x]
-    replaced = [past] if isinstance(past, Cache) else []
+    # An append may write over rows of the past, which a later segment must still find.
+    may_replace = node.attributes["is_last_reader"] or not isinstance(x.op, ops.Append)
+    replaced = [past] if isinstance(past, Cache) and may_replace else []
     return [b.emit(ops.Keep(min(node.attributes["axis"], x.rank - 1)), x, *replaced)]

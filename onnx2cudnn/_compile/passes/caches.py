@@ -46,11 +46,18 @@ def _in_place(graph: Graph, node: Node, keep: Node) -> ops.Append | None:
     if isinstance(op, ops.Concat):
         length = node.output.shape[op.axis]
         return ops.Append(op.axis, length, in_place=True) if len(node.inputs) == 2 else None
-    # It may write over rows of the past, and writes no more rows of zeros than new ones.
-    count, added = node.inputs[1].shape[op.axis], op.length - past.shape[op.axis]
-    if set(graph.readers[past]) == {node, keep} and 0 <= added <= count:
+    # It may write over rows of the past, which the state has to save first.
+    if set(graph.readers[past]) == {node, keep} and _is_cheap_on_the_host(node.inputs[2]):
         return dataclasses.replace(op, in_place=True)
     return None
+
+
+def _is_cheap_on_the_host(starts: Value) -> bool:
+    """Whether it follows from a mask or from lengths, with no layer and no cache on the way."""
+    light = ops.Elementwise | ops.View | ops.Reduce | ops.Concat | ops.Gather | ops.Pad
+    nodes = Graph((), [starts]).nodes
+    operands = (x for node in nodes for x in node.inputs)
+    return all(isinstance(node.op, light) for node in nodes) and Cache not in map(type, operands)
 
 
 def is_cache(x: Value) -> bool:

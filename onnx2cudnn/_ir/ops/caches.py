@@ -37,8 +37,8 @@ class Append(Op):
     An optional third operand gives each sample's start, which is otherwise the past's end. The new
     rows may have their last axes split or merged.
 
-    `in_place`, the result lies where the past does. Rows of the past that follow the new ones may
-    then stay as they are, so a mask has to hide them.
+    `in_place`, the result lies where the past does, and only the new rows are written. The state
+    sees to it that zeros follow them.
     """
 
     kind = "append"
@@ -64,6 +64,7 @@ class Append(Op):
             return np.concatenate([past, new], axis, out=y)
         for sample, start in enumerate(np.broadcast_to(starts.ravel(), len(y))):
             rows, before, after = (x[sample].swapaxes(0, axis - 1) for x in (y, past, new))
-            rows[: min(start, len(before))] = before[:start]
+            kept = before if self.in_place else before[:start]
+            rows[: len(kept)] = kept
             rows[start : start + count] = after
         return y

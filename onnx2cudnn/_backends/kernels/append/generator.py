@@ -6,7 +6,7 @@ import math
 
 from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.codegen.lanes import Lanes, place, runs
-from onnx2cudnn._backends.kernels.codegen.source import Source, register_type
+from onnx2cudnn._backends.kernels.codegen.source import Source
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.dims import known_factor
@@ -47,16 +47,12 @@ def _axis(append: Node) -> int:
 
 def _append(lanes: Lanes, node: Node) -> None:
     source, axis, (past, new, *starts) = lanes.source, _axis(node), node.inputs
-    row, end = lanes.coordinates[axis], source.size(past.shape[axis])
-    start = end
     if starts:
         sample = [lanes.coordinates[0]] + ["0"] * (starts[0].rank - 1)
         start = source.let(f"{Lanes(source, (), None, 1).read(starts[0], sample, None)}[0]")
-    _store(lanes, node, lanes.get(new), f"{start} + {row}")
-    if starts:  # a sample that is shorter than the others gets zeros at the cache's new end
-        count, length = (source.size(x.shape[axis]) for x in (new, node.output))
-        with source.block(f"if ({end} + {row} >= {start} + {count} && {end} + {row} < {length})"):
-            _store(lanes, node, lanes.declare(register_type(new), "0"), f"{end} + {row}")
+    else:
+        start = source.size(past.shape[axis])
+    _store(lanes, node, lanes.get(new), f"{start} + {lanes.coordinates[axis]}")
 
 
 def _store(lanes: Lanes, node: Node, registers: str, row: str) -> None:

@@ -1,0 +1,40 @@
+"""Explains a failed run of a model that has caches, where its inputs disagree with those."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from onnx2cudnn._compile.importer.carrying import Carrying
+from onnx2cudnn._errors import Error, InputError
+
+
+def blame_inputs(error: Error, carrying: Carrying, given: Mapping[str, Any]) -> None:
+    """Raises an `InputError` that says so after `error`'s own words, or else returns.
+
+    Some models take such inputs, so this is no test for a run that has not failed.
+    """
+    if mismatch := next(_mismatches(carrying, given, isinstance(error, InputError)), None):
+        raise InputError(f"{error}\n  {mismatch}") from None
+
+
+def _mismatches(carrying: Carrying, given: Mapping[str, Any], shapes_fit: bool) -> Iterator[str]:
+    def size(name: str, axis: int) -> int | None:
+        shape = getattr(given.get(name), "shape", ())
+        return shape[axis] if axis < len(shape) else None
+
+    pasts, new, totals = carrying.lengths
+    if pasts and new and (count := size(*new)) is not None:
+        past = size(*pasts[0]) or 0
+        for name, axis in totals:
+            # Where the graph takes a shorter mask, that is a step back.
+            total = size(name, axis)
+            if total and (total > past + count or (total < past + count and not shapes_fit)):
+                yield f"{name!r} covers {total} tokens, and {past} are cached and {count} new"
+    for name, axes in () if shapes_fit else carrying.axes.items():
+        if axes.presumed and name not in given:
+            yield axes.cannot_tell
+        for axis, place in axes.shared.items():
+            held, fed = size(name, axis), size(*place)
+            if held and fed and held != fed:
+                yield f"axis {place[1]} of {place[0]!r} is {fed}, and {name!r} is for {held}"
