@@ -92,9 +92,9 @@ class Copy(Elementwise):
         return x
 
 
-def checked_index(index: Array, size: Any) -> Array:
-    """Resolves indices that count from the end, and refuses those out of range."""
-    bad = (index < -size) | (index >= size)
+def checked_index(index: Array, size: Any, least: Any = None) -> Array:
+    """Refuses indices out of range. With no `least`, they may count from the end."""
+    bad = (index < (-size if least is None else least)) | (index >= size)
     if bad.any():
         first = [np.broadcast_to(x, bad.shape)[bad][0] for x in (index, size)]
         raise InputError(f"index {first[0]} is out of range for an axis of size {first[1]}")

@@ -4,7 +4,15 @@ import numpy as np
 import pytest
 
 from onnx2cudnn import InputError, Session
-from tests.support import check, dims, parse, partitions, random_inputs
+from tests.support import (
+    assert_close,
+    check,
+    dims,
+    onnxruntime_session,
+    parse,
+    partitions,
+    random_inputs,
+)
 
 ANGLES = np.outer(np.arange(16), 0.5 ** np.arange(8))
 TABLES = {"cos": np.float32(np.cos(ANGLES)), "sin": np.float32(np.sin(ANGLES))}
@@ -67,6 +75,32 @@ def test_given_positions(device, step, positions):
     check(model, device, **given)
 
 
+@pytest.mark.parametrize(
+    ("step", "positions"),
+    [("a prompt", [[3, 1, 1, 2, 0], [7] * 5]), ("a token", [[9, 4], [2, 6]])],
+    ids=["a prompt counts on from the first", "spare ones"],
+)
+def test_positions_that_are_not_all_read(device, step, positions):
+    model, given = group_query(*STEPS[step], ", do_rotary=1", ", cos, sin, at", at=positions)
+    check(model, device, **given)
+
+
+@pytest.mark.parametrize("option", ["plain", "rotary", "a window"])
+@pytest.mark.parametrize(
+    "step", [(1, 7, [7, 3]), (5, 5, [5, 5]), (3, 12, [7])], ids=["token", "prompt", "chunk"]
+)
+def test_a_layer_that_shares_anothers_cache(device, step, option):
+    model, given = group_query(*step, *OPTIONS[option])
+    for info in model.graph.input[1:3]:
+        info.type.tensor_type.shape.dim[1].dim_value = 0
+    check(model, device, **given)
+
+
+def test_a_bit_width_of_zero_is_no_quantisation(device):
+    model, given = group_query(*STEPS["a token"], ", kv_cache_bit_width=0")
+    check(model, device, **given)
+
+
 def test_without_a_causal_mask(device):
     model, given = group_query(*STEPS["a prompt"], ", causal=0")
     check(model, device, **given)
@@ -105,6 +139,17 @@ def test_a_padded_chunk_gives_what_it_gives_alone(device, later):
     np.testing.assert_array_equal(got["new_keys"][:, :, :-2], expected["new_keys"])
 
 
+@pytest.mark.parametrize("valid", [0, 2])
+def test_padding_may_reach_past_the_rotary_table(device, valid):
+    later = ', cos, sin, "", "", "", "", "", "", "", valid'
+    model, given = group_query(4, 24, [16], ", do_rotary=1", later, valid=np.int32([valid]))
+    inputs = random_inputs(model, **given)
+    inputs["k"][:, valid:] = inputs["v"][:, valid:] = np.nan
+    y, *caches = run(model, device, **inputs).values()
+    expected_y, *expected = onnxruntime_session(model).run(None, inputs)
+    assert_close([y[:, :valid], *caches], [expected_y[:, :valid], *expected], 1e-5)
+
+
 def test_what_a_buffer_holds_past_its_tokens_is_never_read(device):
     model, given = group_query(1, 12, [4, 9])
     inputs = random_inputs(model, **given)
@@ -115,10 +160,38 @@ def test_what_a_buffer_holds_past_its_tokens_is_never_read(device):
 
 
 @pytest.mark.parametrize("last", [-1, 7])
-def test_a_length_out_of_range(device, last):
-    model, _ = group_query(*STEPS["a token"])
+@pytest.mark.parametrize("step", ["a token", "a prompt"])
+def test_a_length_out_of_range(device, step, last):
+    model, _ = group_query(*STEPS[step])
+    with pytest.raises(InputError, match=f"index {last} is out of range"):
+        run(model, device, last=np.int32([4, last]))
+
+
+@pytest.mark.parametrize(
+    ("count", "past", "total", "valid"),
+    [
+        (1, 3, 20, None),
+        (2, 0, 3, None),
+        (4, 3, 5, None),
+        (2, 3, 9, 2),
+        (4, 16, 8, 5),
+        (4, 16, 2, 3),
+    ],
+)
+def test_lengths_that_disagree_with_the_cache(device, count, past, total, valid):
+    later = ', "", "", "", "", "", "", "", "", "", valid' if valid else ""
+    model, given = group_query(count, past, [total], later=later, valid=np.int32([valid or 0]))
+    with pytest.raises(Exception, match=r"total_sequence_length|query_seqlens"):
+        onnxruntime_session(model).run(None, random_inputs(model, **given))
     with pytest.raises(InputError, match="out of range"):
-        run(model, device, last=np.int32([6, last]))
+        run(model, device, **given)
+
+
+def test_a_negative_position_is_reported_as_it_was_given(device):
+    body = "y = com.microsoft.RotaryEmbedding(x, at, cos, sin)"
+    model = parse("float[1,2,16] x, int64[1,2] at", body, **TABLES)
+    with pytest.raises(InputError, match="index -1 is out of range for an axis of size 16"):
+        run(model, device, at=np.int64([[-1, 0]]))
 
 
 @pytest.mark.parametrize("positions", [[4], [[0, 1, 2], [7, 3, 15]]])

@@ -96,6 +96,13 @@ inline i64 checked_index(i64 index, i64 size, i64* fault) {
   return 0;
 }
 
+// The same for an index that must be `least` or more. One that is out of range becomes `least`.
+inline i64 checked_index(i64 index, i64 size, i64 least, i64* fault) {
+  if (index >= least && index < size) return index;
+  fault[0] = 1, fault[1] = index, fault[2] = size;
+  return least;
+}
+
 // Starts bringing weights into L2, which needs nothing from the kernel ahead.
 inline void prefetch(const void* weights, u32 bytes) {
   for (u64 at = (u64(blockIdx.x) * blockDim.x + threadIdx.x) * 128; at < bytes; at += u64(gridDim.x) * blockDim.x * 128)

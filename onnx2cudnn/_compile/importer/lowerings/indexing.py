@@ -126,10 +126,9 @@ def scatter_nd(
     )
 
 
-def from_start(b: Tracer, index: Value, size: int) -> Value:
-    """`index`, which must lie in `range(size)`: it may not count from the end."""
-    shifted = b.where(b.apply("less", index, 0), b.sub(index, size), index)
-    return b.apply("checked_index", shifted, size)
+def from_start(b: Tracer, index: Value, size: int, least: int = 0) -> Value:
+    """`index`, which must lie in `range(least, size)`: it may not count from the end."""
+    return b.apply("checked_index", index, size, least)
 
 
 @lowers("TensorScatter")

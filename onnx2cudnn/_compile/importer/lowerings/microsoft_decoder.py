@@ -18,6 +18,7 @@ from onnx2cudnn._compile.importer.registry import Scalar, lowers
 from onnx2cudnn._compile.importer.tracer import Tracer
 from onnx2cudnn._errors import InputError, ModelError, UnsupportedError
 from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.caches import Cache
 from onnx2cudnn._ir.constants import scalar
 from onnx2cudnn._ir.dims import all_equal, equal
 from onnx2cudnn._ir.graph import Value
@@ -73,9 +74,41 @@ def _cached(b: Tracer, past: Value | None, new: Value, start: Value, length: int
     return b.emit(ops.Append(2, length), past, new, start)
 
 
-def _checked_start(b: Tracer, start: Value, last: int) -> Value:
-    """One that is out of range is an error, and writes at the end, where no earlier row is lost."""
-    return b.where(b.apply("equal", from_start(b, start, last + 1), start), start, last)
+def _up_to(b: Tracer, cache: Value, lengths: Value) -> Value:
+    """With zeros past each sample's length, which the layer that appended to it has left."""
+    if isinstance(cache.op, ops.Append):
+        return cache
+    return b.where(b.apply("less", b.positions(cache.shape, 2), lengths), cache, 0)
+
+
+def _present_length(past: Value | None, added: int, total: int, is_bound: bool) -> int:
+    """A cache grows by the new rows, unless it is a buffer that is long enough already.
+
+    A state's may also drop some rows as it grows. `is_bound` if `total` is only an upper bound.
+    """
+    held = past.shape[2] if past else 0
+    if equal(total, held + added):
+        return total
+    if total <= held:
+        return held
+    if is_bound or (isinstance(past, Cache) and total < held + added):
+        return total
+    raise InputError(f"a total length of {total} is out of range for {held} cached and {added} new")
+
+
+def _per_sample(b: Tracer, x: Value, batch: int, least: int, size: int) -> Value:
+    """Counts in `range(least, size)`, shaped to broadcast against heads."""
+    return from_start(b, b.reshape(b.cast(x, INT64), (batch, 1, 1, 1)), size, least)
+
+
+def _given_positions(b: Tracer, ids: Value, batch: int, count: int, is_prompt: bool) -> Value:
+    """ONNX Runtime reads as many as it needs in row-major order: for a prompt, only the first."""
+    flat = b.reshape(ids, (ids.size,))
+    if is_prompt:
+        return b.add(b.reshape(b.narrow(flat, 0, 0, 1), (1, 1)), b.positions((1, count), 1))
+    if ids.rank == 2 and equal(ids.shape[1], count):
+        return ids
+    return b.reshape(b.narrow(flat, 0, 0, batch * count), (batch, count))
 
 
 def _rms_normalised(b: Tracer, x: Value, weight: Value | None, epsilon: float) -> Value:
@@ -109,6 +142,7 @@ def group_query_attention(
     do_rotary: Literal[0, 1] = 0,
     k_norm_epsilon: float | None = None,
     k_quant_type: Literal["NONE"] = "NONE",
+    kv_cache_bit_width: Literal[0] = 0,
     local_window_size: int = -1,
     q_norm_epsilon: float | None = None,
     qk_norm_epsilon: float = 1e-6,
@@ -120,7 +154,7 @@ def group_query_attention(
     softcap: float = 0.0,
     v_quant_type: Literal["NONE"] = "NONE",
 ) -> tuple[Value, Value, Value]:
-    """The cache grows to the total length, unless it is a buffer that is longer already."""
+    """With empty keys and values, it attends to the cache of another layer as that stands."""
     if not (seqlens_k and total_sequence_length):
         raise ModelError("it needs seqlens_k and total_sequence_length")
     if k_scale or v_scale:
@@ -131,33 +165,50 @@ def group_query_attention(
         counts = num_heads, kv_num_heads, kv_num_heads
         q, k, v = b.split(split_heads(b, q, sum(counts)), 1, counts)
     (batch, _, count, _), total = q.shape, total_sequence_length.value
-    require(equal(k.shape[2], count), "each query must bring one key")
+    is_shared = k.shape[2] == 0
+    require(is_shared or equal(k.shape[2], count), "each query must bring one key, or none may")
     if total < count:
         raise InputError(f"total_sequence_length {total} is out of range for {count} new tokens")
-    past_length = past_key.shape[2] if past_key else 0
-    length = total if equal(total, past_length + count) else max(total, past_length)
-    lengths = b.reshape(b.add(b.cast(seqlens_k, INT64), 1), (batch, 1, 1, 1))
+    length = _present_length(past_key, k.shape[2], total, is_bound=bool(query_seqlens))
+    is_prompt, is_token = not (query_seqlens or count < total), None
     if query_seqlens:
-        start = b.sub(lengths, b.reshape(b.cast(query_seqlens, INT64), lengths.shape))
-        start = _checked_start(b, start, length - count)
-    elif count < total:
-        start = _checked_start(b, b.sub(lengths, count), total - count)
-    else:  # a prompt, which may be padded at its end
+        require(not is_shared, "query_seqlens needs new keys and values")
+        lengths = b.add(_per_sample(b, seqlens_k, batch, 0, total), 1)
+        counts_given = _per_sample(b, query_seqlens, batch, 0, count + 1)
+        latest = min(length - count, past_key.shape[2] if past_key else 0)
+        start = from_start(b, b.sub(lengths, counts_given), latest + 1)
+        is_token = b.apply("less", b.positions(q.shape, 2), counts_given)
+    elif is_prompt:  # which may be padded at its end
+        lengths = b.add(_per_sample(b, seqlens_k, batch, 0, length), 1)
         start = b.constant([[[[0]]]], INT64)
-    places = b.add(start, b.positions(q.shape, 2))
+    else:
+        lengths = b.add(_per_sample(b, seqlens_k, batch, count - 1, total), 1)
+        start = b.sub(lengths, count)
+    places, key = b.add(start, b.positions(q.shape, 2)), b.positions((1, 1, 1, total), 3)
+    visible = [b.apply("less", key, lengths)]
 
     q = _rms_normalised(b, q, q_norm_weight, q_norm_epsilon or qk_norm_epsilon)
-    k = _rms_normalised(b, k, k_norm_weight, k_norm_epsilon or qk_norm_epsilon)
+    k = k if is_shared else _rms_normalised(b, k, k_norm_weight, k_norm_epsilon or qk_norm_epsilon)
     if do_rotary:
         if not (cos and sin):
             raise ModelError("do_rotary needs cos_cache and sin_cache")
-        positions = position_ids or b.squeeze(places, 1, 3)
-        q, k = (_rotated(b, x, positions, cos, sin, rotary_interleaved) for x in (q, k))
-    present = _cached(b, past_key, k, start, length), _cached(b, past_value, v, start, length)
+        positions = b.squeeze(places, 1, 3)
+        if position_ids:
+            positions = _given_positions(b, position_ids, batch, count, is_prompt)
+        if is_token:
+            positions = b.where(b.squeeze(is_token, 1, 3), positions, 0)
+        q = _rotated(b, q, positions, cos, sin, rotary_interleaved)
+        k = k if is_shared else _rotated(b, k, positions, cos, sin, rotary_interleaved)
+    if is_token:
+        k, v = (b.where(is_token, x, 0) for x in (k, v))
+    if not is_shared:
+        present = _cached(b, past_key, k, start, length), _cached(b, past_value, v, start, length)
+    elif past_key and past_value:
+        present = _up_to(b, past_key, lengths), _up_to(b, past_value, lengths)
+    else:
+        raise ModelError("with no new keys and values, it needs past_key and past_value")
     k, v = (b.narrow(x, 2, 0, total) for x in present)
 
-    key = b.positions((1, 1, 1, total), 3)
-    visible = [b.apply("less", key, lengths)]
     if causal:
         visible.append(b.apply("less_equal", key, places))
     if local_window_size >= 0:
