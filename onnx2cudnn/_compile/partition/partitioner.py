@@ -28,6 +28,7 @@ _TAKES_EPILOGUE = (
     ops.MatMul,
     ops.Pool,
     ops.Reduce,
+    ops.RowMax,
     ops.Softmax,
     ops.Norm,
     ops.Concat,
@@ -59,7 +60,7 @@ class _Partitioner:
             if isinstance(anchor.op, _TAKES_EPILOGUE):
                 self._grow_epilogue(anchor)
         for anchor in anchors:
-            if isinstance(anchor.op, ops.Reduce | ops.Softmax | ops.Norm):
+            if isinstance(anchor.op, ops.Reduce | ops.RowMax | ops.Softmax | ops.Norm):
                 self._grow_backwards(anchor, anchor.inputs[0].shape, anchor.inputs)
             elif isinstance(anchor.op, ops.Conv | ops.MatMul):
                 self._take_coded_operands(anchor)

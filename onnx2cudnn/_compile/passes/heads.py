@@ -3,7 +3,8 @@
     attention(pad(heads of x @ w))     ->  attention(heads of x @ (w with more columns))
     (heads of slice(attention)) @ w    ->  (heads of attention) @ (w with more rows)
 
-Tensor cores need a head's width to be a multiple of 8. The new columns and rows are zero.
+Tensor cores need a head's width to be a multiple of 8. The new columns and rows are zero, so an
+infinity in `x` makes NaN of the padding. That is allowed only where the result is NaN anyway.
 """
 
 from __future__ import annotations
@@ -12,12 +13,15 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from onnx2cudnn._compile.passes.codes import coded_weights
+from onnx2cudnn._compile.passes.matching import operands
 from onnx2cudnn._compile.passes.rewriter import Rewriter
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, ConstantPool, scalar
 from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.graph import Graph, Node, Value
 from onnx2cudnn._ir.types import with_axis
+
+_MOST_STEPS = 8  # of bias, norm and rotation between a projection and attention
 
 
 class _Heads(NamedTuple):
@@ -68,6 +72,8 @@ def _ways(b: Rewriter, graph: Graph) -> Iterator[tuple[_Heads, list[Node]]]:
             heads = _Heads(last.inputs[0].shape[-1], last.output.shape[-1])
             if not (source.node and _has_plain_weights(b, source.node)):
                 continue
+            if not _infinity_gives_nan(graph, last.output, source.source):
+                continue
             nodes.insert(0, source.node)
         elif isinstance(last.op, ops.MatMul):
             source, nodes = _way_to(last)
@@ -85,6 +91,35 @@ def _pads_heads(graph: Graph, pad: Node) -> bool:
     is_read = any(isinstance(r.op, ops.Attention) for r in graph.readers.get(pad.output, ()))
     others = pad.op.before + pad.op.after[:-1]
     return is_read and all(size == 0 for size in others) and scalar(pad.inputs[1]) == 0
+
+
+def _infinity_gives_nan(graph: Graph, heads: Value, x: Value) -> bool:
+    """Whether an infinity in `x`, of which `heads` are a projection, gives NaN in all attention.
+
+    It does in a query, or in both a key and its value. An infinite value alone may pass through.
+    """
+    for node in graph.readers[heads]:
+        if isinstance(node.op, ops.Attention) and heads in node.inputs[1:3]:
+            if not all(_derives_from(operand, x.root) for operand in node.inputs[1:3]):
+                return False
+    return True
+
+
+def _derives_from(y: Value, x: Value) -> bool:
+    """Whether `y` is computed from `x` by one product, and ops that are not products."""
+    values = {y}
+    for _ in range(_MOST_STEPS):
+        nodes = {node for value in values if (node := value.root.node)}
+        products = {node for node in nodes if isinstance(node.op, ops.MatMul)}
+        if any(x is operand.root for node in products for operand in _terms(node.inputs[0])):
+            return True
+        values = {operand for node in nodes - products for operand in node.inputs}
+    return False
+
+
+def _terms(x: Value) -> tuple[Value, ...]:
+    """`x`, and the terms of a sum such as that with a position embedding."""
+    return x, *operands(x.root, "add")
 
 
 def _cuts_heads(node: Node) -> bool:

@@ -1,8 +1,8 @@
 """Pads channels to the multiples that tensor cores need.
 
-A padded result is a slice of a wider twin. Ops that treat channels apart run on the twin, and the
-next product gives the extra channels zero weights, so the padding is written only once. The
-extra channels repeat the last real one, and so are finite wherever it is.
+A padded result is a slice of a wider twin, whose extra channels are copies of real ones. Ops that
+treat channels apart run on the twin, so the padding is written only once. The next product divides
+a channel's weights among its copies: a weight of zero would make NaN of an infinity.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import math
 
 import numpy as np
 
+from onnx2cudnn._compile.passes.codes import coded_activation
 from onnx2cudnn._compile.passes.precision import narrow_dtype
 from onnx2cudnn._compile.passes.rewriter import Rewriter
 from onnx2cudnn._ir import ops
@@ -19,6 +20,7 @@ from onnx2cudnn._ir.graph import Graph, Node, Value
 from onnx2cudnn._ir.types import (
     FLOAT32,
     NARROW_FLOATS,
+    Array,
     DType,
     broadcast,
     round_up,
@@ -36,6 +38,15 @@ _MOST_UNFOLDED = 2  # times the size of a convolution's result
 def pad_channels(graph: Graph, pool: ConstantPool, options: Options) -> Graph:
     padder = _Padder(graph, pool, options)
     return padder.b.sweep(padder.replace) if any(map(padder.is_ragged, graph.nodes)) else graph
+
+
+def _shares(channels: int, size: int) -> Array:
+    """For each of a twin's channels, a power of two. Those of one channel's copies add up to 1."""
+    copy, source = np.divmod(np.arange(size), channels)
+    copies = np.bincount(source)[source]
+    parts = 2 ** np.floor(np.log2(copies))
+    shares: Array = np.where(copy < 2 * (copies - parts), 0.5, 1) / parts
+    return shares
 
 
 class _Padder:
@@ -85,10 +96,10 @@ class _Padder:
             self._twins[node.output] = twin, axis
         return self.b.slice(twin, axis, range(node.output.shape[axis]))
 
-    def _repeat_last(self, x: Value, axis: int, size: int) -> Value:
+    def _with_copies(self, x: Value, axis: int, size: int) -> Value:
         if size == x.shape[axis]:
             return x
-        indices = np.minimum(np.arange(size), x.shape[axis] - 1)
+        indices = np.arange(size) % x.shape[axis]
         return self.b.emit(ops.Gather(axis), x, self.b.constant(indices))
 
     def _zero_pad(self, x: Value, axis: int, size: int) -> Value:
@@ -101,20 +112,31 @@ class _Padder:
         if isinstance(node.op, ops.MatMul):
             axes, last = self._matrix_axes(node), x.rank - 1
             if w.rank - 1 in axes:
-                w = self._repeat_last(w, w.rank - 1, self._padded(y.shape[-1], y.dtype))
+                w = self._with_copies(w, w.rank - 1, self._padded(y.shape[-1], y.dtype))
             if 0 in axes:
-                wanted = self._padded(x.shape[last], x.dtype)
-                x = self._twin_along(old, last) or self._zero_pad(x, last, wanted)
-                w = self._zero_pad(w, 0, x.shape[last])
+                x, w = self._widen_terms(old, last, w, 0, self._padded(x.shape[last], x.dtype))
             return self.b.emit(node.op, x, w), y.rank - 1
         outputs, inputs = (0, 1) if isinstance(node.op, ops.Conv) else (1, 0)
-        w = self._repeat_last(w, outputs, self._padded(y.shape[1], y.dtype))
+        w = self._with_copies(w, outputs, self._padded(y.shape[1], y.dtype))
         if isinstance(node.op, ops.Conv) and self._unfolds(node.op, *node.inputs):
             return self._unfolded(node.op, x, w), 1
         # cuDNN has kernels of its own for four input channels, which suits images.
         wanted = 4 if x.shape[1] <= 4 and inputs == 1 else self._padded(x.shape[1], x.dtype)
-        x = self._twin_along(old, 1) or self._zero_pad(x, 1, wanted)
-        return self.b.emit(node.op, x, self._zero_pad(w, inputs, x.shape[1])), 1
+        return self.b.emit(node.op, *self._widen_terms(old, 1, w, inputs, wanted)), 1
+
+    def _widen_terms(
+        self, old: Value, axis: int, w: Value, w_axis: int, wanted: int
+    ) -> tuple[Value, Value]:
+        """A product's operands, padded along the axes that it sums over."""
+        twin = self._twin_along(old, axis)
+        x = twin or self._zero_pad(self.b.new.get(old, old), axis, wanted)
+        size = x.shape[axis]
+        # Codes are finite, and an 8-bit product needs weights that are codes too.
+        if not twin or coded_activation(self.b, twin):
+            return x, self._zero_pad(w, w_axis, size)
+        shares = self.b.constant(_shares(w.shape[w_axis], size), w.dtype)
+        copies = self._with_copies(w, w_axis, size)
+        return x, self.b.mul(copies, self.b.along(shares, w_axis, w.rank))
 
     def _unfolds(self, op: ops.Conv, x: Value, w: Value) -> bool:
         """Whether the pass that would pad a few channels had better write out whole windows.
@@ -142,7 +164,7 @@ class _Padder:
         if axis == 1 and isinstance(op, ops.Conv) and isinstance(w := node.inputs[1], Constant):
             if op.groups == w.shape[0] == node.inputs[0].shape[1]:
                 return self.b.emit(
-                    ops.Conv(op.window, size), twin, self._repeat_last(w, 0, size)
+                    ops.Conv(op.window, size), twin, self._with_copies(w, 0, size)
                 ), 1
         if (isinstance(op, ops.Pool) and axis == 1) or (
             isinstance(op, ops.Reduce) and axis not in op.axes
@@ -160,7 +182,7 @@ class _Padder:
             elif channels == 1:
                 inputs.append(x)
             elif isinstance(x, Constant):
-                inputs.append(self._repeat_last(x, axis - y.rank + x.rank, size))
+                inputs.append(self._with_copies(x, axis - y.rank + x.rank, size))
             else:
                 return None
         if broadcast(*(x.shape for x in inputs))[axis] != size or y.shape[axis] > size:

@@ -18,7 +18,7 @@ from onnx2cudnn._ir.ops.pointwise import Cast, Copy, Elementwise, Pointwise
 from onnx2cudnn._ir.ops.products import Attention, KeySpans, MatMul
 from onnx2cudnn._ir.ops.quantised import Dequantize, DynamicQuantize, Quantize, Unpack
 from onnx2cudnn._ir.ops.recurrent import Recurrent
-from onnx2cudnn._ir.ops.rows import Norm, NormWithStatistics, Reduce, RowOp, Softmax
+from onnx2cudnn._ir.ops.rows import Norm, NormWithStatistics, Reduce, RowMax, RowOp, Softmax
 from onnx2cudnn._ir.ops.views import Expand, Reshape, Slice, Transpose, View
 from onnx2cudnn._ir.ops.windows import Conv, ConvTranspose, Pool, Unfold, Window
 
@@ -55,6 +55,7 @@ __all__ = [
     "Recurrent",
     "Reduce",
     "Reshape",
+    "RowMax",
     "RowOp",
     "Sample",
     "Scatter",

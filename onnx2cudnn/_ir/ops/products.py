@@ -38,8 +38,9 @@ class Attention(Op):
     Consecutive query heads may share a key and value head. The mask is optional, float32, and
     broadcasts to the scores. With `causal`, query `i` sees only keys up to `i`.
 
-    The mask is finite: `HIDDEN` stands for -inf. `empty_rows` says what a query gives when all its
-    keys are hidden, and is None where that cannot happen. The mask's `KeySpans` may follow it.
+    The mask holds no infinity: `HIDDEN` marks a key with no weight. `empty_rows` says what a query
+    gives when all its keys are hidden, and is None where that cannot happen. The mask's `KeySpans`
+    may follow it.
     """
 
     HIDDEN = -(2.0**120)
@@ -47,7 +48,7 @@ class Attention(Op):
     kind = "attention"
     scale: float
     causal: bool = False
-    empty_rows: Literal["nan", "zero"] | None = None
+    empty_rows: Literal["zero"] | None = None
 
     def infer(self, q: TensorType, k: TensorType, v: TensorType, *_: TensorType) -> TensorType:
         return TensorType(common_dtype(q, k, v), (*q.shape[:3], v.shape[3]))
@@ -68,9 +69,7 @@ class Attention(Op):
         weights = softmax(scores, (3,))
         if self.empty_rows and mask is not None:
             empty = (mask == self.HIDDEN).all(3, keepdims=True)
-            weights = np.where(
-                empty, np.float32(0 if self.empty_rows == "zero" else "nan"), weights
-            )
+            weights = np.where(empty, np.float32(0), weights)
         return weights @ v
 
 

@@ -74,6 +74,20 @@ class Reduce(RowOp):
 
 
 @dataclass(frozen=True)
+class RowMax(RowOp):
+    """Replaces each element with its row's maximum, so that an epilogue can compare the two."""
+
+    kind = "reduce"
+
+    @property
+    def name(self) -> str:
+        return "row_max"
+
+    def evaluate(self, x: Array) -> Any:
+        return np.broadcast_to(Reduce(self.axes, "max").evaluate(x), x.shape)
+
+
+@dataclass(frozen=True)
 class Softmax(RowOp):
     kind = "softmax"
 

@@ -321,3 +321,58 @@ def test_float32_scores_are_not_narrowed_to_suit_float16_values(device):
     model = parse("float[1,2,8,8] q, float[1,2,8,8] k, float16[1,2,8,8] v", body)
     inputs = random_inputs(model)
     check(model, device, tolerance=4e-3, q=inputs["q"] * 1e6, k=inputs["k"] / 1e6)
+
+
+def left_padded(length, fill, padded):
+    """A causal mask and one for padding. The first rows have only masked keys, some masked twice."""
+    later = np.triu(np.full((length, length), fill, np.float32), 1)
+    return later, np.float32(padding(length, range(padded), []) * fill)
+
+
+@pytest.mark.parametrize("precision", ["tf32", "fp16"])
+@pytest.mark.parametrize("fill", [-1e9, -1e30, -1.1e38, LOWEST])
+@pytest.mark.parametrize(("queries", "keys"), [(20, 20), (1, 20), (300, 300)])
+def test_a_key_that_is_masked_twice_has_no_weight(device, queries, keys, fill, precision):
+    later, pad = left_padded(keys, fill, keys // 2)
+    model = attention(
+        f"{SCALED} u = Add(t, later) s = Add(u, pad)",
+        queries=queries,
+        keys=keys,
+        inputs=f", float[2,1,1,{keys}] pad",
+        later=later[:queries],
+    )
+    assert "attention" in check(model, device, precision, pad=pad)
+
+
+@pytest.mark.parametrize("peak", [-1e12, LOWEST / 2, 1e30])
+@pytest.mark.parametrize("is_constant", [False, True])
+def test_huge_entries_that_are_one_step_apart_stay_apart(device, peak, is_constant):
+    bias = np.full((2, 1, 1, 90), np.nextafter(np.float32(peak), np.float32(-np.inf)))
+    bias[0, ..., 70:80] = bias[1, ..., 3] = peak
+    given = {"bias": bias}
+    declared = given if is_constant else {"inputs": ", float[2,1,1,90] bias"}
+    model = attention(f"{SCALED} s = Add(t, bias)", keys=90, **declared)
+    check_fused(model, device, **({} if is_constant else given))
+
+
+@pytest.mark.parametrize("queries", [1, 20])
+@pytest.mark.parametrize("weights", ["p", "safe"], ids=["unguarded", "guarded"])
+@pytest.mark.filterwarnings("ignore:output 'y' holds NaN")
+def test_a_mask_that_overflows_hides_its_whole_row(device, queries, weights):
+    model = attention(
+        "r = MatMul(q, kt) h = Where(keep, zero, fill) t = Add(r, h) s = Mul(t, two)",
+        queries=queries,
+        width=8,
+        inputs=", bool[2,1,1,20] keep",
+        after="bad = IsNaN(p) safe = Where(bad, zero, p)",
+        weights_from=weights,
+        fill=LOWEST,
+        two=2.0,
+    )
+    check_fused(model, device, keep=padding(20, range(9), []))
+
+
+def test_one_kernel_makes_and_prepares_a_mask(device):
+    model = attention(f"{SCALED} {MASKS['additive']}", inputs=", bool[2,1,1,20] keep", fill=LOWEST)
+    (step,) = (step for step in check(model, device, "fp16") if "row_max" in step)
+    assert step.startswith("cast") and step.endswith("where")

@@ -1,5 +1,6 @@
 """Heads whose width is not a multiple of 8 are padded in the weights around attention."""
 
+import numpy as np
 import pytest
 
 from tests.support import check, parse
@@ -56,3 +57,14 @@ def test_no_step_pads_or_cuts_them(device, projections, width, precision):
 def test_a_step_pads_them_where_the_weights_cannot(device, model, pads):
     steps = check(model, device, "fp16")
     assert steps[: steps.index("attention")].count("pad") == pads
+
+
+def test_an_infinite_value_passes_through_padded_heads(device):
+    body = """v = MatMul(x, w) r = Reshape(v, heads) vt = Transpose<perm=[0,2,1,3]>(r)
+        s = MatMul(q, kt) p = Softmax(s) o = MatMul(p, vt) back = Transpose<perm=[0,2,1,3]>(o)
+        c = Reshape(back, tokens) y = MatMul(c, w)"""
+    w, x = np.full((12, 12), 0.1, np.float32), np.ones((2, 5, 12), np.float32)
+    inputs = "float[2,2,5,6] q, float[2,2,6,5] kt, float[2,5,12] x"
+    model = parse(inputs, body, w=w, heads=[0, 0, 2, 6], tokens=[0, 0, 12])
+    x[0, 3, 1] = np.inf
+    assert "attention" in check(model, device, "tf32", x=x)

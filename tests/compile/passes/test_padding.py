@@ -73,3 +73,31 @@ def test_unfolding_serves_every_length(placement):
         for batch, length in ((1, 50), (2, 61), (2, 62), (3, 63), (1, 200), (2, 57)):
             inputs = {"x": random.standard_normal((batch, 1, length), np.float32)}
             assert_close(session.run(inputs)["y"], peer.run(None, inputs)[0], TOLERANCES["fp16"])
+
+
+def positive(*shape):
+    return np.random.default_rng(0).uniform(0.1, 0.3, shape).astype(np.float32)
+
+
+@pytest.mark.parametrize("precision", ["tf32", "fp16"])
+@pytest.mark.parametrize("channels", [1, 3, 5, 13])
+@pytest.mark.parametrize("second", ["Conv", "ConvTranspose"])
+def test_an_infinity_in_a_padded_channel_stays_one(device, second, channels, precision):
+    """Each pixel has the logarithm of zero in another channel, and the last pixel in none."""
+    model = parse(
+        f"float[1,{channels},1,{channels + 1}] x",
+        f"c = Conv(x, w) l = Log(c) s = {second}(l, v) y = Exp(s)",
+        w=np.eye(channels, dtype=np.float32)[..., None, None],
+        v=positive(channels, channels, 1, 1),
+    )
+    x = 2 - 2 * np.eye(channels, channels + 1, dtype=np.float32)
+    check(model, device, precision, x=x[None, :, None])
+
+
+@pytest.mark.parametrize("precision", ["tf32", "fp16"])
+def test_an_infinity_in_a_padded_column_stays_one(device, precision):
+    body = "a = MatMul(x, up) r = Relu(a) y = MatMul(r, down)"
+    model = parse("float[2,32] x", body, up=positive(32, 70), down=positive(70, 8))
+    x = positive(2, 32)
+    x[0, 7] = np.inf
+    check(model, device, precision, x=x)

@@ -1,5 +1,5 @@
-// Writes what the graph gives for queries that see no key. One warp checks one row of the mask.
-template <EmptyRows EMPTY, class T>
+// Writes zeros for queries that see no key. One warp checks one row of the mask.
+template <class T>
 void fill_empty_rows(Heads<const float> mask, Heads<T> out, int mask_batches, int mask_heads,
                      int mask_rows, int batches, int heads, int queries, int keys, int width) {
   int lane = threadIdx.x % 32, warp = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
@@ -18,5 +18,5 @@ void fill_empty_rows(Heads<const float> mask, Heads<T> out, int mask_batches, in
     for (int head = mask_head; head < heads; head += mask_heads)
       for (int row = mask_row; row < queries; row += mask_rows)
         for (int column = lane; column < width; column += 32)
-          out.at(batch, head, row)[column] = T(EMPTY == EmptyRows::zero ? 0.f : INF - INF);
+          out.at(batch, head, row)[column] = T(0.f);
 }

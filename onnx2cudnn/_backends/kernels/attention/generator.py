@@ -57,9 +57,8 @@ def empty_row_filler(partition: Partition, specialised: bool) -> Kernel:
         partition.nodes[0],
         Source(partition, specialised, "codegen/heads", "attention/empty_rows"),
     )
-    assert isinstance(node.op, ops.Attention)
     mask, y = node.inputs[3], node.output
     sizes = map(source.size, (*mask.shape[:3], *y.shape[:3], mask.shape[3], y.shape[3]))
     arguments = ", ".join((heads_of(source, mask), heads_of(source, y), *sizes))
-    source.line(f"fill_empty_rows<EmptyRows::{node.op.empty_rows}>({arguments});")
+    source.line(f"fill_empty_rows({arguments});")
     return source.finish("empty rows", "empty_rows", -(-math.prod(mask.shape[:3]) // 4), 128)

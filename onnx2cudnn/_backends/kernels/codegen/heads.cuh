@@ -14,14 +14,13 @@ struct Heads {
 template <class T>
 u32 word_at(const T* first) { return *reinterpret_cast<const u32*>(first); }
 
-enum class EmptyRows { impossible, nan, zero };
-constexpr float HIDDEN = -0x1p120f;  // stands for -inf in a mask
+enum class EmptyRows { impossible, zero };
+constexpr float HIDDEN = -0x1p120f;  // in a mask, a key with no weight
 
 // What a row's weighted sum is multiplied by, given its total weight and its highest score.
 template <EmptyRows EMPTY>
 float row_factor(float total, float peak) {
-  if (EMPTY != EmptyRows::impossible && peak == HIDDEN)
-    return EMPTY == EmptyRows::zero ? 0.f : INF - INF;
+  if (EMPTY == EmptyRows::zero && peak == HIDDEN) return 0.f;
   return reciprocal(total);
 }
 

@@ -30,7 +30,7 @@ def heads_map(source: Source, x: Value, columns: int, rows: int) -> str:
 
 def empty_rows_code(op: ops.Attention) -> int:
     """As `EmptyRows` in heads.cuh numbers it."""
-    return (None, "nan", "zero").index(op.empty_rows)
+    return (None, "zero").index(op.empty_rows)
 
 
 def why_not_on_wgmma(request: Request) -> Declined | None:

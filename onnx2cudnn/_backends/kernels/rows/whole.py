@@ -57,6 +57,8 @@ class WholeRows:
         team.enter()
         if isinstance(op, ops.Reduce):
             self._reduce(op)
+        elif isinstance(op, ops.RowMax):
+            self._row_max()
         else:
             team.hold()
             centre, factor = self._softmax() if isinstance(op, ops.Softmax) else self._norm()
@@ -77,6 +79,15 @@ class WholeRows:
         with self._source.block(f"if ({team.member} == 0)"):
             team.row.known[self._node.output] = team.row.declare(team.kind, total)
             team.row.store(self._source.partition.outputs[0])
+
+    def _row_max(self) -> None:
+        team = self.team
+        team.hold()
+        peak = team.combine("max")
+        with team.elements() as lanes:
+            lanes.known[self._node.output] = lanes.declare(team.kind, peak)
+            for y in self._source.partition.outputs:
+                lanes.store(y)
 
     def _softmax(self) -> tuple[str, str]:
         peak = self.team.combine("max")

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from onnx2cudnn._compile.passes.attention import hidden_keys
-from onnx2cudnn._compile.passes.attention.scores import (
-    Scores,
+from onnx2cudnn._compile.passes.attention.masks import (
+    Guard,
     is_causal_mask,
     is_finite_mask,
-    keeps_rows,
     prepared_mask,
+)
+from onnx2cudnn._compile.passes.attention.scores import (
+    Scores,
+    keeps_rows,
     scale_and_mask,
     trace_scores,
     why_no_scores,
@@ -45,16 +48,13 @@ _LARGEST_BFLOAT16 = 255 * 2.0**120
 # Factors this near 1, like one over the root of a head's width, say nothing of an operand's range.
 _MODERATE = 32
 
-# How a graph finds the rows that see no key, in order to zero them.
-_Guard: TypeAlias = Literal["isnan", "mask"] | None
-
 
 class _Match(NamedTuple):
     """`node` multiplies `weights`, which a softmax gives, with `v`. `keys` are transposed."""
 
     node: Node
     weights: Value
-    guard: _Guard
+    guard: Guard
     scores: Scores
     q: Value
     keys: Value
@@ -105,7 +105,7 @@ def _nearest_softmax(value: Value, depth: int = 2) -> Node | None:
 
 
 def _match(
-    b: Rewriter, node: Node, softmax: Node, guard: _Guard, target: Target
+    b: Rewriter, node: Node, softmax: Node, guard: Guard, target: Target
 ) -> _Match | Declined:
     weights, v = softmax.output, node.inputs[1]
     if not target.has_async_mma:
@@ -185,13 +185,11 @@ def _fuse(b: Rewriter, found: _Match, options: Options) -> Value | Declined:
 
     op, masks = ops.Attention(scale, causal), []
     if mask and not causal and not is_filled_with(mask, 0):
-        if not is_finite_mask(mask):
-            op = ops.Attention(scale, empty_rows="zero" if guard else "nan")
+        guard = guard if guard and not is_finite_mask(mask) else None
+        op = ops.Attention(scale, empty_rows="zero" if guard else None)
         lineage, b.lineage = b.lineage, ()
-        masks, b.lineage = (
-            [prepared_mask(b, b.expand(mask, with_axis(mask.shape, 3, shape[3])))],
-            lineage,
-        )
+        masks = [prepared_mask(b, b.expand(mask, with_axis(mask.shape, 3, shape[3])), guard)]
+        b.lineage = lineage
     b.absorb(*found.parts)
     y = b.emit(op, *(_widened(b, x) for x in (q, k, v)), *masks)
     y = b.slice(y, 3, range(v.shape[3]))
@@ -239,7 +237,7 @@ def _unwrapped(value: Value) -> Value:
     return value
 
 
-def _unguarded(value: Value) -> tuple[Value, _Guard]:
+def _unguarded(value: Value) -> tuple[Value, Guard]:
     """Matches the two ways to zero the rows that see no key: by their NaNs, or by their mask."""
     match operands(value, "where"):
         case (test, zero, x) if is_filled_with(zero, 0):

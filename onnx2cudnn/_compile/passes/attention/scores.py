@@ -6,8 +6,6 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from onnx2cudnn._compile.passes.magnitudes import LARGEST_PEAK, SMALLEST_PEAK
 from onnx2cudnn._compile.passes.matching import scaled, uncast, with_scalar
 from onnx2cudnn._compile.passes.rewriter import Rewriter
@@ -18,14 +16,13 @@ from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.types import (
     BOOL,
     FLOAT32,
-    FLOATS,
     Array,
     Shape,
     with_rank,
 )
 
 # A score this far below the others has no weight, and one this low swallows what is added to it.
-_NEGLIGIBLE, _SWALLOWING = -1e4, -1e30
+_NEGLIGIBLE, SWALLOWING = -1e4, -1e30
 _LEAST_GAIN = 2.0**-10  # with less, ordinary queries would underflow float16
 _MOST_STEPS = 8  # between the product and the softmax
 
@@ -118,15 +115,15 @@ def scale_and_mask(b: Rewriter, scores: Scores, scale: float, shape: Shape) -> T
             added = term(result.node.operand_beside(x), result.shape)
             added = b.apply("neg", added) if name == "sub" else added
             mask = b.add(mask, added) if mask else added
-        elif (floor := with_scalar(result, "max")) and floor[1] <= _SWALLOWING:
+        elif (floor := with_scalar(result, "max")) and floor[1] <= SWALLOWING:
             mask = mask and b.apply("max", mask, floor[1])
         elif name == "where" and isinstance(other := inputs[2 if inputs[1] is x else 1], Constant):
             fill = other.fact(uniform_value)
-            inexact_fill = fill is not None and fill > _SWALLOWING
+            inexact_fill = fill is not None and fill > SWALLOWING
             if fill is None or not fill <= _NEGLIGIBLE or (inexact_fill and mask):
                 return Declined("a where replaces scores with values that would still carry weight")
             # The graph replaces masked scores. Adding does the same only if the sum swallows them.
-            choices = [mask or b.constant(0, FLOAT32), b.constant(min(fill, _SWALLOWING), FLOAT32)]
+            choices = [mask or b.constant(0, FLOAT32), b.constant(min(fill, SWALLOWING), FLOAT32)]
             condition = term(inputs[0], result.shape)
             mask = b.where(condition, *(choices if inputs[1] is x else reversed(choices)))
             seen = condition if inputs[1] is x else b.apply("not", condition)
@@ -152,50 +149,3 @@ def _row_factors(b: Rewriter, node: Node, scores: Value) -> Constant | None:
 
 def _is_moderate(factors: Array) -> bool:
     return bool(((factors >= SMALLEST_PEAK) & (factors <= LARGEST_PEAK)).all())
-
-
-def is_finite_mask(mask: Value) -> bool:
-    """Whether `mask` is sure to hold no -inf."""
-    pending, seen = [mask], set()
-    while pending:
-        if (value := pending.pop()) in seen or value.dtype not in FLOATS:
-            continue
-        seen.add(value)
-        if isinstance(value, Constant):
-            if not value.fact(magnitude) < math.inf:
-                return False
-            continue
-        node = value.node
-        if node is None or (
-            node.op.name == "cast" and uncast(value).dtype.itemsize > value.dtype.itemsize
-        ):
-            return False
-        # Two masks at the lowest float overflow where they are added.
-        with_constant = node.op.name in ("add", "sub", "mul") and any(
-            isinstance(x, Constant) for x in node.inputs
-        )
-        if not (
-            with_constant or isinstance(node.op, ops.View) or node.op.name in ("where", "cast")
-        ):
-            return False
-        pending += node.inputs
-    return True
-
-
-def prepared_mask(b: Rewriter, mask: Value) -> Value:
-    """Moves huge negative entries to powers of two, well short of overflow.
-
-    Fused kernels compute exp2(score * log2(e) - max * log2(e)) with one rounding, and at such sizes
-    only a power of two makes that cancel. The entries still swallow the scores, as in the graph.
-    """
-    if isinstance(mask.op, ops.Reshape) and isinstance(mask.source.op, ops.Elementwise):
-        return b.reshape(prepared_mask(b, mask.source), mask.shape)  # in the kernel that makes it
-    exponent = b.apply("round", b.mul(b.apply("log", b.apply("neg", mask)), 1 / math.log(2)))
-    power = b.apply("neg", b.apply("pow", 2, b.apply("min", exponent, 100)))
-    huge = b.where(b.apply("equal", mask, -math.inf), ops.Attention.HIDDEN, power)
-    return b.where(b.apply("less", mask, -(2.0**27)), huge, mask)
-
-
-def is_causal_mask(mask: Array) -> bool:
-    seen = np.tri(*mask.shape[2:], dtype=np.bool_)
-    return bool(np.where(seen, mask == 0, mask <= _SWALLOWING).all())
