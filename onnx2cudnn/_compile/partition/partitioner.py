@@ -15,9 +15,9 @@ from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._compile.passes.caches import grows_in_place
 from onnx2cudnn._compile.passes.magnitudes import is_8_bit
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.dims import guess
+from onnx2cudnn._ir.dims import guess, is_symbolic
 from onnx2cudnn._ir.graph import Graph, Node, Value
-from onnx2cudnn._ir.types import Shape
+from onnx2cudnn._ir.types import FLOAT32, NARROW_FLOATS, Shape
 
 _MOST_NODES = 48
 # A smaller operand is recomputed for every element that it meets, which pays only in small tensors.
@@ -126,11 +126,28 @@ class _Partitioner:
             readers = self._readers(taken[-1].output)
             if len(readers) == 1 and isinstance(readers[0].op, ops.Elementwise | ops.Reduce):
                 taken.pop()
+        if taken and self._suits_the_next_norm(anchor, *taken):
+            taken.pop()
         # Attention scores pass through memory either way, and a softmax compiles far quicker.
         if taken and isinstance(anchor.op, ops.MatMul) and anchor.inputs[1].rank > 2:
             if any(isinstance(r.op, ops.Softmax) for r in self._readers(taken[-1].output)):
                 return
         self._claim(taken, anchor)
+
+    def _suits_the_next_norm(self, *nodes: Node) -> bool:
+        """Whether the last of `nodes` adds a 16-bit GEMM's result to a float32 residual stream.
+
+        The quickest GEMMs store only their own type. The kernel for one token stores any.
+        """
+        x, y = nodes[-2].output, nodes[-1].output
+        if not isinstance(nodes[0].op, ops.MatMul) or nodes[-1].op.name != "add" or y.rank < 2:
+            return False
+        if any(node.output in nodes[-1].inputs for node in nodes[:-2]):
+            return False  # the GEMM would have two results
+        is_one_token = not is_symbolic(y.shape[-2:-1]) and y.shape[-2] == 1
+        widens = x.layout.dtype in NARROW_FLOATS and y.layout.dtype == FLOAT32
+        is_normalised = any(isinstance(reader.op, ops.Norm) for reader in self._readers(y))
+        return widens and is_normalised and not is_one_token
 
     def _take_coded_operands(self, anchor: Node) -> None:
         """An epilogue dequantises its own residual, and that of 8 bits works out its scales."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 
-from onnx2cudnn._compile.passes.matching import needs_copy
+from onnx2cudnn._compile.passes.matching import keeps_last_axis, needs_copy
 from onnx2cudnn._compile.passes.rewriter import Rewriter, rule
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant
@@ -77,7 +77,7 @@ def hoist_row_op(b: Rewriter, node: Node) -> Value | None:
     """norm(reshape(x))  ->  reshape(norm(x)), where the reshape leaves the last axis alone."""
     op, x = node.op, node.inputs[0]
     assert isinstance(op, ops.RowOp)
-    if op.axes != (x.rank - 1,) or not _keeps_last_axis(x):
+    if op.axes != (x.rank - 1,) or not keeps_last_axis(x):
         return None
     if isinstance(x.source.op, ops.Elementwise) or (b.is_exclusive(x) and _copies_rows(x)):
         moved = dataclasses.replace(op, axes=(x.source.rank - 1,))
@@ -92,7 +92,7 @@ def sink_norm(b: Rewriter, node: Node) -> Value | None:
         return None
     moved = node.inputs[0]
     split = moved.source
-    y = split.source if _keeps_last_axis(split) else split
+    y = split.source if keeps_last_axis(split) else split
     affine: list[tuple[Node, Value]] = []
     while len(affine) < _MOST_VIEWS and (x := _under_affine(y)) and y.node:
         affine.append((y.node, x))
@@ -120,10 +120,6 @@ def _reorders_rows(x: Value) -> bool:
 
 def _copies_rows(reshaped: Value) -> bool:
     return _reorders_rows(reshaped.source) and needs_copy(reshaped)
-
-
-def _keeps_last_axis(x: Value) -> bool:
-    return isinstance(x.op, ops.Reshape) and x.source.shape[-1:] == x.shape[-1:]
 
 
 def _under_affine(y: Value) -> Value | None:

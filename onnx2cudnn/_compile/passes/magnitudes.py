@@ -1,7 +1,7 @@
 """The forward half of the precision analysis: what the ops that give a value say about it.
 
 One thing is presumed, since whoever asks for 16 bits asserts it: that inputs, and what a layer of
-ordinary weights makes of them, fit.
+ordinary weights makes of them, fit. After a norm nothing needs presuming: see `estimates.py`.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from onnx2cudnn._compile.passes.bounds import UNBOUNDED, Bounds, constant_bounds, result_bounds
+from onnx2cudnn._compile.passes.estimates import Estimate, estimate
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, magnitude
 from onnx2cudnn._ir.dims import guess
@@ -102,8 +103,14 @@ class Magnitudes:
         # bfloat16 has float32's range.
         self._grown = Range.EXCEEDS if narrow == FLOAT16 else Range.DOUBTFUL
         self._facts = {x: Facts() for x in graph.inputs}
+        self._estimates: dict[Value, Estimate | None] = {}
         for node in graph.nodes:
+            if narrow == FLOAT16:
+                operands = [*map(self._estimates.get, node.inputs)]
+                self._estimates[node.output] = estimate(node, operands)
             facts = self._infer(node)
+            if self._outgrows(node.output) and facts.bounds.peak > LARGEST_PEAK:
+                facts = facts._replace(range=Range.EXCEEDS, rounded=False)
             if self.is_named(node):
                 facts = facts._replace(range=max(facts.range, Range.DOUBTFUL))
             self._facts[node.output] = facts
@@ -140,7 +147,14 @@ class Magnitudes:
         if self._narrow != FLOAT16 or not isinstance(product.op, PRODUCTS):
             return False
         peaks = [x.fact(magnitude) for x in product.inputs if isinstance(x, Constant)]
-        return any(peak * math.sqrt(_terms(product)) > LARGEST_PEAK for peak in peaks)
+        is_large = any(peak * math.sqrt(_terms(product)) > LARGEST_PEAK for peak in peaks)
+        return is_large or self._outgrows(product.output)
+
+    def multiplies_doubtful(self, product: Node) -> bool:
+        """Whether it multiplies two values of doubtful size, as a Gram matrix of sums does."""
+        if self._narrow != FLOAT16 or not isinstance(product.op, PRODUCTS):
+            return False
+        return all(self[x].range >= Range.DOUBTFUL for x in product.inputs)
 
     def adds_offset(self, node: Node) -> bool:
         """Whether it adds a constant of another order than an activation: a grid or an epsilon."""
@@ -156,6 +170,10 @@ class Magnitudes:
         scales = node.inputs[1:] if node.op.name == "div" else node.inputs
         peaks = [self[x].bounds.peak for x in scales if isinstance(x, Constant)]
         return any(peak and not fits(1 / peak if node.op.name == "div" else peak) for peak in peaks)
+
+    def _outgrows(self, x: Value) -> bool:
+        found = self._estimates.get(x)
+        return found is not None and found.peak > LARGEST_PEAK
 
     def _constant_range(self, x: Constant) -> Range:
         if self._narrow and x.dtype in FLOATS and not x.fact(magnitude) <= LARGEST_PEAK:
@@ -209,7 +227,7 @@ class Magnitudes:
     def _product(self, node: Node, stage: Stage) -> Facts:
         layer = self.is_hidden_layer(node)
         found = Range.FITS
-        if self.amplifies(node):
+        if self.amplifies(node) or self.multiplies_doubtful(node):
             found = Range.EXCEEDS
         elif any(map(self.exceeds, node.inputs)):
             found = Range.DOUBTFUL if layer else Range.EXCEEDS

@@ -21,6 +21,10 @@ def operands(value: Value, name: str) -> tuple[Value, ...]:
     return value.node.inputs if value.node and value.node.op.name == name else ()
 
 
+def keeps_last_axis(x: Value) -> bool:
+    return isinstance(x.op, ops.Reshape) and x.source.shape[-1:] == x.shape[-1:]
+
+
 def either_order(value: Value, name: str) -> list[tuple[Value, ...]]:
     found = operands(value, name)
     return [found, found[::-1]] if found else []

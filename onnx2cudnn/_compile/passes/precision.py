@@ -115,6 +115,8 @@ def _kept(node: Node, facts: Magnitudes, need: Need | None, narrow: DType | None
         return Kept(f"{what} outside the range of 16 bits")
     if facts.amplifies(node):
         return Kept("its weights are large enough for its result to overflow float16")
+    if facts.multiplies_doubtful(node):
+        return Kept("both its operands may be large, and its result overflow float16")
     return None
 
 

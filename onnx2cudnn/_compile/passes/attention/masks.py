@@ -10,6 +10,7 @@ import numpy as np
 
 from onnx2cudnn._compile.passes.attention.scores import SWALLOWING
 from onnx2cudnn._compile.passes.bounds import UNBOUNDED, Bounds, result_bounds
+from onnx2cudnn._compile.passes.matching import keeps_last_axis
 from onnx2cudnn._compile.passes.rewriter import Rewriter
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, magnitude
@@ -33,9 +34,9 @@ def prepared_mask(b: Rewriter, mask: Value, guard: Guard) -> Value:
 
     A row with no finite maximum becomes NaN, or is wholly hidden where the graph zeroes it.
     """
-    if isinstance(mask.op, ops.Reshape) and isinstance(mask.source.op, ops.Elementwise):
-        if mask.source.shape[-1:] == mask.shape[-1:]:  # in the kernel that makes it
-            return b.reshape(prepared_mask(b, mask.source, guard), mask.shape)
+    if keeps_last_axis(mask) and isinstance(mask.source.op, ops.Elementwise):
+        # This goes into the kernel that makes the mask.
+        return b.reshape(prepared_mask(b, mask.source, guard), mask.shape)
     hidden = ops.Attention.HIDDEN
     # Every op below follows from this one, so that all are its epilogue.
     peak = b.emit(ops.RowMax((mask.rank - 1,)), mask)
