@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from onnx2cudnn._device import strided
 from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._device.borrowing import Borrower, is_on_device, stream_handle
 from onnx2cudnn._device.gpu import Event
+from onnx2cudnn._device.nan_screen import EVERY_FAULT, Fault
 from onnx2cudnn._errors import InputError
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.types import Array, TensorType
@@ -71,9 +72,9 @@ class Exchange:
     def _allocate(self, type: TensorType, on_device: bool) -> Tensor:
         return np.empty(type.shape, type.dtype)
 
-    def passed_nan_screen(self) -> bool:
-        """Whether the device has looked at what it downloaded since the last call, and met none."""
-        return False
+    def suspected_faults(self) -> Collection[Fault]:
+        """Those that the device has not ruled out in what it downloaded since the last call."""
+        return EVERY_FAULT
 
     def finish(self) -> None:
         """Waits for all work, and raises any fault that it met."""
@@ -124,9 +125,9 @@ class CudaExchange(Exchange):
     def _allocate(self, type: TensorType, on_device: bool) -> Tensor:
         return self._device.allocate(type) if on_device else np.empty(type.shape, type.dtype)
 
-    def passed_nan_screen(self) -> bool:
+    def suspected_faults(self) -> Collection[Fault]:
         screen = self._device.nan_screen
-        return screen is not None and not screen.take_finding()
+        return screen.take_findings() if screen else EVERY_FAULT
 
     def finish(self) -> None:
         self._device.pool.fence()
