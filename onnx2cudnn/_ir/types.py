@@ -84,6 +84,11 @@ def extremes(dtype: DType) -> tuple[Any, Any]:
     return number(info(dtype).min), number(info(dtype).max)
 
 
+def largest_finite(dtype: DType) -> float:
+    info: Any = ml_dtypes.finfo
+    return float(info(dtype).max)
+
+
 def packed_bits(dtype: DType) -> int:
     """What an element takes in an ONNX file."""
     info: Any = ml_dtypes.finfo if dtype in SMALL_FLOATS else ml_dtypes.iinfo

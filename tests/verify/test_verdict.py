@@ -68,15 +68,19 @@ def in_a_convolution():
 
 
 def in_a_residual_stream():
-    """Each layer adds 25,000 to one channel, so no product overflows, and the third sum does."""
+    """Each layer adds 25,000 to one channel, so no product overflows, and the third sum does.
+
+    The amount passes through the data, so that the weights do not tell it.
+    """
     layers = (
         f"""n{i} = LayerNormalization(s{i}, one) m{i} = MatMul(n{i}, w) b{i} = Add(m{i}, spike)
         s{i + 1} = Add(b{i}, s{i})"""
         for i in range(6)
     )
-    body = f"s0 = MatMul(x, w) {' '.join(layers)} n = LayerNormalization(s6, one) y = MatMul(n, w)"
-    spike = np.eye(32, dtype=np.float32)[3] * 25_000
-    return parse("float[8,32] x", body, w=matrix(100), one=np.ones(32, np.float32), spike=spike)
+    body = f"""z = Sub(x, x) spike = Add(z, amount) s0 = MatMul(x, w) {" ".join(layers)}
+        n = LayerNormalization(s6, one) y = MatMul(n, w)"""
+    amount = np.eye(32, dtype=np.float32)[3] * 25_000
+    return parse("float[8,32] x", body, w=matrix(100), one=np.ones(32, np.float32), amount=amount)
 
 
 def in_attention():

@@ -17,7 +17,7 @@ import numpy as np
 
 from onnx2cudnn._compile.passes.matching import keeps_last_axis
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.constants import Constant
+from onnx2cudnn._ir.constants import Constant, magnitude
 from onnx2cudnn._ir.dims import guess
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.types import FLOAT32, Array
@@ -52,6 +52,8 @@ def _estimate(node: Node, operands: Sequence[Estimate | None]) -> Estimate | Non
         return None
     if isinstance(op, ops.Norm | ops.NormWithStatistics):
         return _normalised(node, min(guess(op.length(x.shape)), _LONGEST_ROW))
+    if isinstance(op, ops.Gather) and isinstance(x, Constant):  # an embedding starts a stream
+        return Estimate(x.fact(magnitude), np.asarray(x.fact(magnitude)), _MOST_PRODUCTS)
     if not any(operands):
         return None
     if isinstance(op, ops.MatMul | ops.Conv):

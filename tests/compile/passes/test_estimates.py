@@ -110,3 +110,14 @@ def test_a_product_of_two_sums_stays_wide(device):
     body = "r = ReduceL2(x, axes) t = Transpose(r) p = MatMul(r, t) y = Div(p, count)"
     model = parse("float[600,11] x", body, axes=[0], count=11.0)
     check(model, device, "fp16", x=random_inputs(model)["x"] * 20)
+
+
+def test_a_stream_that_starts_with_a_large_embedding(device):
+    body = """e = Gather(table, ids) x = Mul(e, scale) n = RMSNormalization(x, ones) p = MatMul(n, w)
+        s = Add(x, p) y = RMSNormalization(s, ones)"""
+    table = np.float32(np.random.default_rng(0).normal(0, 2000, (10, WIDTH)))
+    constants = {"table": table, "scale": 50.0, "ones": np.ones(WIDTH, np.float32)}
+    model = parse(
+        "int64[2,9] ids", body, weights=f"float[{WIDTH},{WIDTH}] w", opset=23, **constants
+    )
+    check(model, device, "fp16")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import Literal, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from onnx2cudnn._compile.passes.attention.scores import SWALLOWING
@@ -15,7 +14,7 @@ from onnx2cudnn._compile.passes.rewriter import Rewriter
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, magnitude
 from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._ir.types import FLOATS, Array
+from onnx2cudnn._ir.types import FLOATS, Array, largest_finite
 
 # How a graph finds the rows that see no key, in order to zero them.
 Guard: TypeAlias = Literal["isnan", "mask"] | None
@@ -66,7 +65,7 @@ def is_finite_mask(mask: Value) -> bool:
         else:
             operands = [known.get(y, UNBOUNDED) for y in x.node.inputs]
             bounds = operands[0] if isinstance(x.op, ops.View) else result_bounds(x.node, operands)
-        if bounds.peak <= float(ml_dtypes.finfo(x.dtype).max):
+        if bounds.peak <= largest_finite(x.dtype):
             known[x] = bounds
         return x in known
 
