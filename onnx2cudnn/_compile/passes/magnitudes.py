@@ -154,7 +154,8 @@ class Magnitudes:
         """Whether it multiplies two values of doubtful size, as a Gram matrix of sums does."""
         if self._narrow != FLOAT16 or not isinstance(product.op, PRODUCTS):
             return False
-        return all(self[x].range >= Range.DOUBTFUL for x in product.inputs)
+        operands = (self[x] for x in product.inputs)
+        return all(x.range >= Range.DOUBTFUL and x.bounds.peak > LARGEST_PEAK for x in operands)
 
     def adds_offset(self, node: Node) -> bool:
         """Whether it adds a constant of another order than an activation: a grid or an epsilon."""
