@@ -207,3 +207,13 @@ def test_a_cache_that_a_later_segment_reads_is_not_written_over(device):
         state.run(first | past)
         got = state.run({"x": -x, "last": np.int32([1])})["y"]
         assert_close(got, session.run(first | past)["present_k"], 1e-6)
+
+
+def test_a_part_of_a_stacked_cache_can_be_read(placement):
+    body = """u = Unsqueeze(x, zero) n = Neg(u) both = Concat<axis=0>(u, n) next = Concat<axis=1>(h, both)
+        values = Gather(next, second) y = ReduceSum<keepdims=0>(values, zero)"""
+    model = parse("float[?,8] x, float[2,?,8] h", body, "y next", zero=[0], second=1)
+    x = np.arange(40, dtype=np.float32).reshape(5, 8)
+    with Session(model, **placement) as session, session.state(carry={"next": "h"}) as state:
+        for start, end in (0, 3), (3, 4), (4, 5):
+            assert_close(state.run({"x": x[start:end]})["y"], -x[:end].sum(0), 0)

@@ -21,7 +21,7 @@ from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import INT64, Array, TensorType, compute_dtype
 from onnx2cudnn._runtime.devices.addresses import AddressSpace
 from onnx2cudnn._runtime.devices.base import Memory, Tensor
-from onnx2cudnn._specialise.launch import Launch, Span
+from onnx2cudnn._specialise.launch import WHOLE, Launch, Span
 from onnx2cudnn._target import H100
 
 
@@ -64,7 +64,8 @@ class NumpyDevice:
         for x, span, address in zip(partition.operands, spans, addresses, strict=True):
             dtype, (content, start) = x.layout.dtype, self._memory.find(span.start)
             strides = [stride * dtype.itemsize for stride in x.layout.strides]
-            buffer = content[start : start + span.nbytes]
+            # A KV cache has a block to itself, and its span has no length.
+            buffer = content[start : None if span.tensor == WHOLE else start + span.nbytes]
             views[x] = np.ndarray(x.shape, dtype, buffer, address - span.start, strides)
         return views
 
