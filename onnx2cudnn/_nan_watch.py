@@ -39,7 +39,7 @@ def finite_outputs(model: Model, precision: Precision) -> frozenset[str]:
 
 
 def spoilt_output(
-    exchange: Exchange, outputs: Mapping[str, Any], finite: Container[str] = ()
+    exchange: Exchange, outputs: Mapping[str, Any], finite: Container[str]
 ) -> Spoilt | None:
     """The first output on the host that holds NaN, or an infinity though it should be `finite`."""
     suspected = exchange.suspected_faults()

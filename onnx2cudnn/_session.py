@@ -122,6 +122,7 @@ class Session:
         self._turns = Turns()
         self._state: Literal["open", "closed", "forked"] = "open"
         self._watches_for_nan = narrow_dtype(options) is not None
+        self._finite_outputs = _nan_watch.finite_outputs(self._model, options.precision)
         _sessions.add(self)
 
         stored_shapes: list[GivenShapes] = [*stored.shapes, *stored.ranges]
@@ -374,7 +375,8 @@ class Session:
         return workbench.identity if workbench else "the CPU"
 
     def _warn_of_nan(self, inputs: Mapping[str, Any], results: Mapping[str, Any]) -> None:
-        if (output := _nan_watch.spoilt_output(self._exchange, results)) is None:
+        output = _nan_watch.spoilt_output(self._exchange, results, self._finite_outputs)
+        if output is None:
             return
         feeds = self._dispatcher.accept(inputs, complete=False)
         finite = _nan_watch.are_finite(self._device, feeds.values())
