@@ -154,6 +154,15 @@ def test_a_wrong_option_is_refused_before_a_replica_starts(serve, options, messa
         deployment(DIGITS, **options)
 
 
+@pytest.mark.filterwarnings("error:requests run one at a time")
+def test_a_replica_takes_the_callers_word_for_independence():
+    replica = pytest.importorskip("onnx2cudnn.ray._replica").Replica
+    arguments = parse("float[n,2] x", "y = RandomUniformLike(x)"), {"device": "cpu"}
+    replica(*arguments, {"assume_independent": True}, 1 << 16)
+    with pytest.raises(RuntimeWarning, match="draws random numbers"):
+        replica(*arguments, {"assume_independent": False}, 1 << 16)
+
+
 @pytest.fixture
 def port():
     with socket.create_server(("127.0.0.1", 0)) as listener:

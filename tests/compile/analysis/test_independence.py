@@ -63,6 +63,8 @@ INDEPENDENT = {
     "spectra": 'y = STFT(keys, one, "", four)',
     "warped": """image = Unsqueeze(x, second) corner = Slice(x, first, third, third)
         grid = Unsqueeze(corner, second) y = GridSample<mode="nearest">(image, grid)""",
+    "empty cache": """none = Slice(x, first, first, second) past = Concat<axis=1>(none, none)
+        y = Concat<axis=1>(past, x)""",
     "loop": LOOP.format("z = Softmax(s)", "t"),
     "scan": SCAN.format("second", 1),
     "branch on a length": "c = Greater(t, four) " + BRANCH,

@@ -45,6 +45,10 @@ class ModelTracer(FactTracer):
             return _LOOPS[node.op_type](self, node, items)
         if node.op_type in _BATCHED and self._has_rows(items):
             return _BATCHED[node.op_type](self, node, items)
+        if node.op_type == "Concat" and self._has_rows(items):
+            pieces = cast(list[Value], items)
+            if not any(x.size for x in pieces):  # caches before the first token
+                return [_empty_concatenation(self, pieces, node.attributes["axis"])]
         results = super()._results(node, items)
         if node.op_type in ("ArgMin", "ArgMax"):
             x, y = cast(Value, items[0]), cast(Value, results[0])
@@ -53,6 +57,12 @@ class ModelTracer(FactTracer):
 
     def _has_rows(self, items: Sequence[Item]) -> bool:
         return any(isinstance(x, Value) and self.count.affects(*x.shape) for x in items)
+
+
+def _empty_concatenation(b: FactTracer, pieces: Sequence[Value], axis: int) -> Value:
+    fullest = max(pieces, key=lambda x: x.rank)
+    alike = (x.type for x in pieces if x.rank == fullest.rank)
+    return b.empty(ops.Concat(fullest.axis(axis)).infer(*alike))
 
 
 def _recurrent(b: FactTracer, node: OnnxNode, items: list[Item]) -> list[Item]:

@@ -114,6 +114,9 @@ class FactTracer(Tracer):
         self._facts[x] = Separable(self.count.broadcast_rows(type.shape))
         return x
 
+    def _pinned_if_empty(self, x: Value) -> Value:
+        return x  # nothing is compiled, so it need not become a constant
+
     def pin_sizes(self, items: Sequence[Item]) -> None:
         if self.count.symbol in self._symbols_of(items):
             self.stop("needs the count of rows as an integer, and has no rule of its own")
