@@ -2,16 +2,16 @@
 
 from typing import TYPE_CHECKING, Any
 
-from onnx2cudnn._errors import DeviceError, Error, InputError, ModelError, UnsupportedError
-from onnx2cudnn._late_import import late_import
+from onnx2cudnn._util.errors import DeviceError, Error, InputError, ModelError, UnsupportedError
+from onnx2cudnn._util.late_import import late_import
 
 if TYPE_CHECKING:
-    from onnx2cudnn._compile.importer.model import TensorInfo
+    from onnx2cudnn._api.session import Session
+    from onnx2cudnn._api.state import State
     from onnx2cudnn._device.array import DeviceArray
+    from onnx2cudnn._importer.model import TensorInfo
     from onnx2cudnn._report.report import Report
     from onnx2cudnn._serving.batcher import Batcher
-    from onnx2cudnn._session import Session
-    from onnx2cudnn._state import State
 
 __version__ = "0.1.0"
 __all__ = [
@@ -33,9 +33,9 @@ _MODULES = {
     "Batcher": "_serving.batcher",
     "DeviceArray": "_device.array",
     "Report": "_report.report",
-    "Session": "_session",
-    "State": "_state",
-    "TensorInfo": "_compile.importer.model",
+    "Session": "_api.session",
+    "State": "_api.state",
+    "TensorInfo": "_importer.model",
 }
 
 if not TYPE_CHECKING:

@@ -11,10 +11,10 @@ from typing import Any
 import onnx
 from onnx.backend import base
 
-from onnx2cudnn._compile.importer.loader import NEWEST_OPSET, load_model
+from onnx2cudnn._api.session import Session
 from onnx2cudnn._device.driver import device_count
-from onnx2cudnn._errors import DeviceError, InputError, UnsupportedError
-from onnx2cudnn._session import Session
+from onnx2cudnn._importer.loader import NEWEST_OPSET, load_model
+from onnx2cudnn._util.errors import DeviceError, InputError, UnsupportedError
 
 __all__ = [
     "Backend",

@@ -1,10 +1,10 @@
 """What a session has built. Tests look inside one only through here."""
 
 from onnx2cudnn import Session
+from onnx2cudnn._api.session import context_of, ir_after
+from onnx2cudnn._plan.linking import link
+from onnx2cudnn._plan.program import Program
 from onnx2cudnn._runtime.binding import Binding
-from onnx2cudnn._session import context_of, ir_after
-from onnx2cudnn._specialise.linking import link
-from onnx2cudnn._specialise.program import Program
 
 
 def engine_of(session):

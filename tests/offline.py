@@ -5,14 +5,14 @@ import dataclasses
 import functools
 from pathlib import Path
 
-from onnx2cudnn._backends.candidate import Request, Standing
 from onnx2cudnn._backends.cudnn.translation import Translation
 from onnx2cudnn._backends.effort import EFFORTS, GENERIC
-from onnx2cudnn._backends.table import rank
+from onnx2cudnn._backends.family import Request, Standing
+from onnx2cudnn._backends.ranking import rank
+from onnx2cudnn._compile.options import Options
 from onnx2cudnn._device.nvrtc import compile_cubin
-from onnx2cudnn._options import Options
-from onnx2cudnn._specialise.prefix import at_capacity
-from onnx2cudnn._target import H100
+from onnx2cudnn._device.target import H100
+from onnx2cudnn._plan.prefix import at_capacity
 from onnx2cudnn.cudnn import _engines, _library
 from tests.inspection import engine_of, programs
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
-from onnx2cudnn._backends.candidate import Request
+from onnx2cudnn._backends.family import Request
 from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device.cuda_graph import GpuCommand

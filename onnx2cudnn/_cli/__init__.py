@@ -13,7 +13,7 @@ from onnx2cudnn._cli.doctor import doctor
 from onnx2cudnn._cli.report import report
 from onnx2cudnn._cli.run import run
 from onnx2cudnn._cli.verify import verify
-from onnx2cudnn._errors import Error
+from onnx2cudnn._util.errors import Error
 
 
 class _Commands(click.Group):

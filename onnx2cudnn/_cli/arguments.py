@@ -12,15 +12,15 @@ from typing import Any
 
 import click
 
-from onnx2cudnn import _inputs
+from onnx2cudnn._api.inputs import resolve_ranges, sample_inputs
+from onnx2cudnn._api.session import Session
 from onnx2cudnn._cli.console import notice
 from onnx2cudnn._cli.flags import GivenShape, Shapes
 from onnx2cudnn._cli.tensors import read_file
-from onnx2cudnn._compile.importer.model import Model
-from onnx2cudnn._errors import InputError
+from onnx2cudnn._importer.model import Model
 from onnx2cudnn._ir.types import DTYPES, Array
 from onnx2cudnn._runtime.ranges import Ranges, greatest
-from onnx2cudnn._session import Session
+from onnx2cudnn._util.errors import InputError
 
 
 def shape_sets(model: Model, shapes: Shapes) -> list[Ranges]:
@@ -36,13 +36,13 @@ def shape_sets(model: Model, shapes: Shapes) -> list[Ranges]:
         {name: each[position] if len(each) > 1 else each[0] for name, each in given.items()}
         for position in range(count)
     )
-    return [_inputs.resolve_ranges(model, each, notice) for each in sets]
+    return [resolve_ranges(model, each, notice) for each in sets]
 
 
 def one_shape_set(session: Session, shapes: Shapes) -> Ranges:
     """With no shape given, a compiled model's first shapes apply."""
     given = _one_shape_each(session._model, shapes) or session._default_shapes
-    return _inputs.resolve_ranges(session._model, given, notice)
+    return resolve_ranges(session._model, given, notice)
 
 
 def _shapes_by_input(model: Model, shapes: Shapes) -> dict[str, list[GivenShape]]:
@@ -73,7 +73,7 @@ def gather_inputs(
             "--shape takes a range only in `compile` and `report`; give one size"
         )
     if not files:
-        samples = _inputs.sample_inputs(model, greatest(one_shape_set(session, shapes)))
+        samples = sample_inputs(model, greatest(one_shape_set(session, shapes)))
         if samples:
             notice("no input was given with -i, so seeded random ones are used")
         return samples

@@ -33,8 +33,8 @@ def bench(
     **options: Any,
 ) -> None:
     """Measure MODEL's latency, throughput, build time and memory."""
+    from onnx2cudnn._api.session import to_device
     from onnx2cudnn._cli import arguments
-    from onnx2cudnn._session import to_device
 
     start = time.perf_counter()
     with common.open_session(model, **options) as session:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from onnx2cudnn._session import Session
+    from onnx2cudnn._api.session import Session
 
 
 @contextmanager
@@ -23,8 +23,8 @@ def open_session(
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    from onnx2cudnn._compiled import Origin
-    from onnx2cudnn._session import Session
+    from onnx2cudnn._api.compiled_model import Origin
+    from onnx2cudnn._api.session import Session
 
     if output:
         Origin(model).check_output(output, recompiles)

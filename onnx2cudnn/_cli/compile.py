@@ -8,8 +8,8 @@ import click
 
 from onnx2cudnn._cli import common, flags
 from onnx2cudnn._cli.console import notice, print_json
-from onnx2cudnn._printable import printable
 from onnx2cudnn._report.phrases import format_bytes
+from onnx2cudnn._util.printable import printable
 
 
 @click.command("compile")

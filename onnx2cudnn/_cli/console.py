@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from onnx2cudnn._printable import printable
+from onnx2cudnn._util.printable import printable
 
 
 def notice(text: str) -> None:

@@ -9,7 +9,7 @@ import click
 
 from onnx2cudnn._cli import flags
 from onnx2cudnn._cli.console import print_json
-from onnx2cudnn._errors import DeviceError
+from onnx2cudnn._util.errors import DeviceError
 
 
 @click.command()
@@ -38,10 +38,10 @@ def doctor(as_json: bool) -> None:
 
 
 def _checks() -> dict[str, Callable[[], str]]:
-    from onnx2cudnn import _cache
     from onnx2cudnn._backends.cublas import library as cublas
     from onnx2cudnn._device import driver, libraries, nvrtc
     from onnx2cudnn._device.gpu import open_gpu
+    from onnx2cudnn._util import disk_cache
     from onnx2cudnn.cudnn import _library
 
     def python() -> str:
@@ -75,5 +75,5 @@ def _checks() -> dict[str, Callable[[], str]]:
             libraries.TITLES[name]: functools.partial(library, name, version)
             for name, version in versions.items()
         },
-        "cache": lambda: str(_cache.directory()),
+        "cache": lambda: str(disk_cache.directory()),
     }

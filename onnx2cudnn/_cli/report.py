@@ -6,10 +6,10 @@ from typing import Any, get_args
 
 import click
 
-from onnx2cudnn._atomic import output_file
 from onnx2cudnn._cli import common, flags
 from onnx2cudnn._cli.console import notice, print_json
-from onnx2cudnn._options import Stage
+from onnx2cudnn._compile.options import Stage
+from onnx2cudnn._util.atomic import output_file
 
 
 @click.command()
@@ -36,8 +36,8 @@ def report(
     **options: Any,
 ) -> None:
     """Show where MODEL's time goes, what runs, and why."""
+    from onnx2cudnn._api.session import ir_after
     from onnx2cudnn._cli import arguments
-    from onnx2cudnn._session import ir_after
 
     warnings.filterwarnings("ignore", "running on the CPU")  # the report says that it predicts
     with common.open_session(model, page, **options) as session:

@@ -10,7 +10,7 @@ import click
 
 from onnx2cudnn._cli import common, flags
 from onnx2cudnn._cli.console import print_json
-from onnx2cudnn._printable import printable
+from onnx2cudnn._util.printable import printable
 
 if TYPE_CHECKING:
     from onnx2cudnn._ir.types import Array
@@ -34,8 +34,8 @@ def run(
     **options: Any,
 ) -> None:
     """Run MODEL once, and summarise its outputs."""
+    from onnx2cudnn._api.inputs import flattened
     from onnx2cudnn._cli import arguments, tensors
-    from onnx2cudnn._inputs import flattened
 
     with common.open_session(model, output, **options) as session:
         inputs = arguments.gather_inputs(session, files, shapes, output)

@@ -12,10 +12,10 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from onnx2cudnn._atomic import check_spares, output_file
-from onnx2cudnn._compile.importer import files
-from onnx2cudnn._errors import InputError, ModelError, UnsupportedError
+from onnx2cudnn._importer import files
 from onnx2cudnn._ir.types import BFLOAT16, Array
+from onnx2cudnn._util.atomic import check_spares, output_file
+from onnx2cudnn._util.errors import InputError, ModelError, UnsupportedError
 
 _SAVE_IT = "and write it with np.save"
 # By a pattern for the first bytes of a file that could not be read.

@@ -13,7 +13,7 @@ import click
 
 from onnx2cudnn._cli import common, flags
 from onnx2cudnn._cli.console import notice, print_json
-from onnx2cudnn._printable import printable
+from onnx2cudnn._util.printable import printable
 
 if TYPE_CHECKING:
     from onnx2cudnn._ir.types import Array
@@ -132,7 +132,7 @@ def verify(
 
 
 def _reference(model: str, inputs: Mapping[str, Any]) -> tuple[str, dict[str, Array]]:
-    from onnx2cudnn._inputs import flattened
+    from onnx2cudnn._api.inputs import flattened
     from onnx2cudnn._verify import reference
 
     try:

@@ -9,11 +9,12 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from onnx2cudnn._compile.importer.carrying import Lengths
-from onnx2cudnn._compile.importer.tables import Table
-from onnx2cudnn._compile.importer.tracer import Restart, Signature
+from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.pipeline import Entry, Template, compile_segment
-from onnx2cudnn._errors import Error
+from onnx2cudnn._device.target import Target
+from onnx2cudnn._importer.carrying import Lengths
+from onnx2cudnn._importer.tables import Table
+from onnx2cudnn._importer.tracer import Restart, Signature
 from onnx2cudnn._ir.caches import CacheType
 from onnx2cudnn._ir.constants import Constant, ConstantPool
 from onnx2cudnn._ir.dims import (
@@ -27,8 +28,7 @@ from onnx2cudnn._ir.dims import (
     symbols_in,
 )
 from onnx2cudnn._ir.types import INT32, INT64, TensorType
-from onnx2cudnn._options import Options
-from onnx2cudnn._target import Target
+from onnx2cudnn._util.errors import Error
 
 _LONGEST_SHAPE = 8  # a constant of integers that is no longer may be a shape
 

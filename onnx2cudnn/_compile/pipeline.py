@@ -6,19 +6,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from onnx2cudnn._compile.importer.model import Block
-from onnx2cudnn._compile.importer.tracer import Answers, Segment, Signature, Tracer
+from onnx2cudnn._compile.options import Options, Stage
 from onnx2cudnn._compile.partition.groups import join_groups
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._compile.partition.partitioner import partition
 from onnx2cudnn._compile.partition.verifier import verify
 from onnx2cudnn._compile.passes import run_passes
 from onnx2cudnn._device import nvtx
+from onnx2cudnn._device.target import Target
+from onnx2cudnn._importer.model import Block
+from onnx2cudnn._importer.tracer import Answers, Segment, Signature, Tracer
 from onnx2cudnn._ir.constants import ConstantPool
 from onnx2cudnn._ir.dims import Scope
 from onnx2cudnn._ir.graph import Graph
-from onnx2cudnn._options import Options, Stage
-from onnx2cudnn._target import Target
 
 
 class Entry(NamedTuple):

@@ -11,9 +11,9 @@ import numpy as np
 from onnx2cudnn._device import dlpack
 from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._device.gpu import Stream
-from onnx2cudnn._errors import InputError
 from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.types import DTYPES, UINT8, Shape, TensorType
+from onnx2cudnn._util.errors import InputError
 
 _BY_NAME = {dtype.name: dtype for dtype in DTYPES}
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from onnx2cudnn._errors import DeviceError
+from onnx2cudnn._util.errors import DeviceError
 
 __all__ = ["OutOfMemory", "check", "cu", "device_count"]
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from onnx2cudnn._device.driver import check, cu, device_count
-from onnx2cudnn._errors import DeviceError
-from onnx2cudnn._target import Target
+from onnx2cudnn._device.target import Target
+from onnx2cudnn._util.errors import DeviceError
 
 _OLDEST_ARCHITECTURE = 75
 _SUCCESS, _NOT_READY = cu.CUresult.CUDA_SUCCESS, cu.CUresult.CUDA_ERROR_NOT_READY

@@ -14,7 +14,7 @@ from onnx2cudnn._device.cuda_graph import GpuCommand, GraphBuilder
 from onnx2cudnn._device.driver import check, cu
 from onnx2cudnn._device.gpu import Gpu, Resource, Stream
 from onnx2cudnn._device.nvrtc import compile_for
-from onnx2cudnn._errors import DeviceError
+from onnx2cudnn._util.errors import DeviceError
 
 
 class Function(Resource):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from cuda import pathfinder
 
-from onnx2cudnn._errors import DeviceError
+from onnx2cudnn._util.errors import DeviceError
 
 TITLES = {"cudnn": "cuDNN", "cublasLt": "cuBLASLt", "nvrtc": "NVRTC"}
 INSTALL_HINT = "install onnx2cudnn with its cu13 extra, as in: pip install '.[cu13]'"

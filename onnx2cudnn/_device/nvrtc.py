@@ -10,9 +10,9 @@ import functools
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from typing import Literal
 
-from onnx2cudnn import _cache
 from onnx2cudnn._device import libraries
-from onnx2cudnn._errors import DeviceError
+from onnx2cudnn._util import disk_cache
+from onnx2cudnn._util.errors import DeviceError
 
 # The last two save time: kernels use no texture or runtime functions, and are cached here.
 _OPTIONS = b"-std=c++17", b"-default-device", b"-w", b"-minimal", b"-no-cache"
@@ -68,7 +68,7 @@ def compile_cubin(source: str, architecture: int) -> bytes:
 
 def _compile(source: str, architecture: str, form: Literal["CUBIN", "PTX"]) -> bytes:
     key = f"{form} {architecture} nvrtc {nvrtc_version()}\n{source}"
-    if image := _cache.load(key):
+    if image := disk_cache.load(key):
         return image
     options = f"-arch={architecture}".encode(), *_OPTIONS
     program = c_void_p()
@@ -81,7 +81,7 @@ def _compile(source: str, architecture: str, form: Literal["CUBIN", "PTX"]) -> b
         raise DeviceError(f"NVRTC could not compile a kernel:\n{log or error}") from None
     finally:
         _call("nvrtcDestroyProgram", byref(program))
-    _cache.store(key, image)
+    disk_cache.store(key, image)
     return image
 
 

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from onnx2cudnn._errors import DeviceError
+from onnx2cudnn._util.errors import DeviceError
 
 F = TypeVar("F", bound=Callable[..., Any])
 

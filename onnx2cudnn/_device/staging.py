@@ -14,7 +14,7 @@ from onnx2cudnn._device.gpu import Event, Stream
 from onnx2cudnn._device.memory import PinnedMemory
 from onnx2cudnn._ir.layout import BUFFER_ALIGNMENT
 from onnx2cudnn._ir.types import UINT8, Array, TensorType, round_up
-from onnx2cudnn._threads import COPYING, thread_pool
+from onnx2cudnn._util.threads import COPYING, thread_pool
 
 # A large array goes in chunks, so that the bus carries one while the host copies another.
 _SMALLEST_CHUNK, _MOST_CHUNKS = 1 << 20, 24

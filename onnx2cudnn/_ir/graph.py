@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
-from onnx2cudnn._declined import Declined
-from onnx2cudnn._errors import ModelError
+from onnx2cudnn._ir.declined import Declined
 from onnx2cudnn._ir.dims import SizeCache, is_symbolic
 from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.need import OUTPUT
 from onnx2cudnn._ir.ops import Join, Op, View
 from onnx2cudnn._ir.types import TensorType
+from onnx2cudnn._util.errors import ModelError
 
 
 class Value:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from onnx2cudnn._errors import UnsupportedError
 from onnx2cudnn._ir.dims import Dim
+from onnx2cudnn._util.errors import UnsupportedError
 
 MOST_NODES = 200_000  # of ONNX, with every function call expanded
 DEEPEST_NESTING = 32

@@ -20,7 +20,7 @@ from onnx2cudnn._ir.constants import Constant, Weight
 from onnx2cudnn._ir.graph import Graph, Node, Value
 from onnx2cudnn._ir.layout import channels_last
 from onnx2cudnn._ir.types import BFLOAT16, BOOL, SMALL_TYPES, DType
-from onnx2cudnn._printable import printable
+from onnx2cudnn._util.printable import printable
 
 _MOST_ORIGINS = 3
 # These show already in an op's name or in its result's type.

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 import ml_dtypes
 import numpy as np
 
-from onnx2cudnn._errors import ModelError
 from onnx2cudnn._ir.dims import equal
+from onnx2cudnn._util.errors import ModelError
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 DType: TypeAlias = np.dtype[Any]

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from onnx2cudnn._compile.importer.model import OnnxNode
-from onnx2cudnn._compile.importer.tracer import Incoming
+from onnx2cudnn._importer.model import OnnxNode
+from onnx2cudnn._importer.tracer import Incoming
 from onnx2cudnn._report.nodes import ModelNodes
 from onnx2cudnn._report.phrases import some
 from onnx2cudnn._report.run import HostStep

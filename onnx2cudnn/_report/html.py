@@ -10,12 +10,12 @@ from importlib import resources
 from string import Template
 from typing import Any
 
-from onnx2cudnn._printable import printable
+from onnx2cudnn._plan.schedule import End, Vertex
 from onnx2cudnn._report import arena
 from onnx2cudnn._report.header import header
 from onnx2cudnn._report.phrases import Record
 from onnx2cudnn._report.run import HostStep, Run
-from onnx2cudnn._specialise.schedule import End, Vertex
+from onnx2cudnn._util.printable import printable
 
 _SCRIPTS = "elements report layout graph arena search list details header main".split()
 

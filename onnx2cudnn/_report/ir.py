@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+from onnx2cudnn._compile.options import Stage
 from onnx2cudnn._compile.pipeline import compile_segment, graph_after
 from onnx2cudnn._ir.graph import Graph, Value
 from onnx2cudnn._ir.text import graph_text
-from onnx2cudnn._options import Stage
-from onnx2cudnn._printable import printable
+from onnx2cudnn._plan.program import Program
 from onnx2cudnn._runtime.engine import Engine
 from onnx2cudnn._runtime.survey import Itinerary
 from onnx2cudnn._runtime.variants import Variant
-from onnx2cudnn._specialise.program import Program
+from onnx2cudnn._util.printable import printable
 
 
 def ir_text(engine: Engine, itinerary: Itinerary, stage: Stage, origins: bool = True) -> str:

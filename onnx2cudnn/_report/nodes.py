@@ -11,8 +11,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
-from onnx2cudnn._compile.importer.model import Block, Item, OnnxNode
-from onnx2cudnn._compile.importer.tracer import Tracer
+from onnx2cudnn._importer.model import Block, Item, OnnxNode
+from onnx2cudnn._importer.tracer import Tracer
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import ConstantPool
 from onnx2cudnn._ir.graph import Lineage, Value

@@ -10,13 +10,13 @@ from typing import Any, TypeAlias
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.graph import Node, Value
+from onnx2cudnn._plan.choice import Step
 from onnx2cudnn._report.copies import cause_of_copy
 from onnx2cudnn._report.host import host_entry
 from onnx2cudnn._report.run import HostStep, Run
 from onnx2cudnn._report.stretch import Stretch
 from onnx2cudnn._runtime.profile import count_bytes, count_flops
 from onnx2cudnn._runtime.survey import Itinerary
-from onnx2cudnn._specialise.choice import Step
 
 Measured: TypeAlias = Mapping[Step, Mapping[str, float]]
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from onnx2cudnn._errors import Error
+from onnx2cudnn._plan.program import Program
 from onnx2cudnn._report.nodes import ModelNodes, Question
 from onnx2cudnn._report.stretch import Stretch
 from onnx2cudnn._runtime.survey import Itinerary
 from onnx2cudnn._runtime.variants import Variant
-from onnx2cudnn._specialise.program import Program
+from onnx2cudnn._util.errors import Error
 
 
 class HostStep(NamedTuple):

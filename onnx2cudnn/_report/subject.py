@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from onnx2cudnn._compile.importer.model import Model, TensorInfo
-from onnx2cudnn._options import Options
+from onnx2cudnn._compile.options import Options
+from onnx2cudnn._importer.model import Model, TensorInfo
 from onnx2cudnn._report.run import Run
 from onnx2cudnn._runtime.engine import Engine
 from onnx2cudnn._runtime.ranges import Ranges

@@ -9,7 +9,6 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from onnx2cudnn._printable import printable
 from onnx2cudnn._report.header import header
 from onnx2cudnn._report.phrases import (
     Record,
@@ -19,6 +18,7 @@ from onnx2cudnn._report.phrases import (
     shapes_of,
     short_types,
 )
+from onnx2cudnn._util.printable import printable
 
 _TIMING = re.compile(r"timed at [\d.]+ us, against [\d.]+ us as one cuDNN plan")
 _ENDING = re.compile(r"; (?=ends here: |split before )")

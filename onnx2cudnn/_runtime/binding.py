@@ -11,10 +11,10 @@ import numpy as np
 from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._device.gpu import Command
 from onnx2cudnn._ir.layout import BUFFER_ALIGNMENT
+from onnx2cudnn._plan.launch import Launch
+from onnx2cudnn._plan.linking import Extent, LinkedProgram
 from onnx2cudnn._runtime.devices.base import Device, Replay, Tensor
 from onnx2cudnn._runtime.residents import Resident
-from onnx2cudnn._specialise.launch import Launch
-from onnx2cudnn._specialise.linking import Extent, LinkedProgram
 
 _MOST_GRAPHS_IN_PLACE = 8
 _SIGHTINGS_BEFORE_CAPTURE, _MOST_SIGHTED = 2, 64

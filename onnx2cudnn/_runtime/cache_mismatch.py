@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from onnx2cudnn._compile.importer.carrying import Carrying
-from onnx2cudnn._errors import Error, InputError
+from onnx2cudnn._importer.carrying import Carrying
+from onnx2cudnn._util.errors import Error, InputError
 
 
 def blame_inputs(error: Error, carrying: Carrying, given: Mapping[str, Any]) -> None:

@@ -11,10 +11,10 @@ import numpy as np
 
 from onnx2cudnn._ir.caches import CacheType
 from onnx2cudnn._ir.types import UINT8, Array, DType, Shape, TensorType
+from onnx2cudnn._plan.launch import WHOLE, Span
+from onnx2cudnn._plan.linking import LinkedProgram
 from onnx2cudnn._runtime.binding import Binding
 from onnx2cudnn._runtime.devices.base import Device, Memory, Tensor
-from onnx2cudnn._specialise.launch import WHOLE, Span
-from onnx2cudnn._specialise.linking import LinkedProgram
 
 
 @dataclass(eq=False)

@@ -12,8 +12,8 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from onnx2cudnn._compile.importer.tracer import Incoming, Segment
-from onnx2cudnn._compile.passes.caches import grows_in_place
+from onnx2cudnn._compile.passes.dynamic.kv_cache import grows_in_place
+from onnx2cudnn._importer.tracer import Incoming, Segment
 from onnx2cudnn._ir.caches import Cache
 from onnx2cudnn._ir.constants import Constant, Weight
 from onnx2cudnn._ir.dims import Sizes

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from onnx2cudnn._compile.importer.carrying import Carrying
-from onnx2cudnn._compile.importer.tracer import Symbolic
 from onnx2cudnn._compile.pipeline import Entry
-from onnx2cudnn._errors import InputError
+from onnx2cudnn._importer.carrying import Carrying
+from onnx2cudnn._importer.tracer import Symbolic
 from onnx2cudnn._ir.types import BOOL, Array, DType, Shape
 from onnx2cudnn._runtime.cache_store import CacheStore, Held
 from onnx2cudnn._runtime.context import Context
@@ -21,6 +20,7 @@ from onnx2cudnn._runtime.exchange import Exchange, tensors_in
 from onnx2cudnn._runtime.journal import Journal, Lengths
 from onnx2cudnn._runtime.loops import Datum
 from onnx2cudnn._runtime.variants import Variant
+from onnx2cudnn._util.errors import InputError
 
 
 class Checkpoint(NamedTuple):

@@ -6,10 +6,12 @@ from collections.abc import Callable
 from typing import TypeVar, TypeVarTuple
 from weakref import WeakKeyDictionary, WeakSet
 
-from onnx2cudnn._compile.importer.tracer import Incoming, Segment
 from onnx2cudnn._compile.pipeline import graph_after
 from onnx2cudnn._device import nvtx
 from onnx2cudnn._device.driver import OutOfMemory
+from onnx2cudnn._importer.tracer import Incoming, Segment
+from onnx2cudnn._plan.linking import LinkedProgram
+from onnx2cudnn._plan.policy import runs_before_capture
 from onnx2cudnn._runtime.binding import Binding, graph_bytes
 from onnx2cudnn._runtime.cache_store import CacheStore
 from onnx2cudnn._runtime.cache_writes import WriteFinder
@@ -17,8 +19,6 @@ from onnx2cudnn._runtime.devices.base import Memory
 from onnx2cudnn._runtime.engine import Engine
 from onnx2cudnn._runtime.residents import Resident, captured_inputs
 from onnx2cudnn._runtime.variants import Variant
-from onnx2cudnn._specialise.linking import LinkedProgram
-from onnx2cudnn._specialise.policy import runs_before_capture
 
 R = TypeVar("R")
 Arguments = TypeVarTuple("Arguments")

@@ -10,21 +10,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnx2cudnn._compile.generalise import Number
-from onnx2cudnn._compile.importer.carrying import Carrying
-from onnx2cudnn._compile.importer.tables import Table
-from onnx2cudnn._compile.importer.tracer import CachePlace, Incoming
-from onnx2cudnn._errors import InputError
+from onnx2cudnn._importer.carrying import Carrying
+from onnx2cudnn._importer.tables import Table
+from onnx2cudnn._importer.tracer import CachePlace, Incoming
 from onnx2cudnn._ir.caches import CacheType
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.dims import Sizes
 from onnx2cudnn._ir.types import Array, Shape
+from onnx2cudnn._plan.linking import Extent
 from onnx2cudnn._runtime.cache_store import CacheStore, Held
 from onnx2cudnn._runtime.cache_writes import CacheWrite
 from onnx2cudnn._runtime.context import Context
 from onnx2cudnn._runtime.devices.base import Tensor
 from onnx2cudnn._runtime.journal import Journal
 from onnx2cudnn._runtime.variants import Variant
-from onnx2cudnn._specialise.linking import Extent
+from onnx2cudnn._util.errors import InputError
 
 
 class _Alike(NamedTuple):

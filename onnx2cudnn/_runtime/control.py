@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
-from onnx2cudnn._compile.importer.model import Block
-from onnx2cudnn._compile.importer.tables import Table
-from onnx2cudnn._compile.importer.tracer import (
+from onnx2cudnn._compile.pipeline import Entry
+from onnx2cudnn._importer.model import Block
+from onnx2cudnn._importer.tables import Table
+from onnx2cudnn._importer.tracer import (
     Answers,
     CachePlace,
     Draw,
@@ -16,8 +17,6 @@ from onnx2cudnn._compile.importer.tracer import (
     Signature,
     Symbolic,
 )
-from onnx2cudnn._compile.pipeline import Entry
-from onnx2cudnn._errors import ModelError
 from onnx2cudnn._ir.caches import CacheType
 from onnx2cudnn._ir.constants import Constant, ConstantPool
 from onnx2cudnn._ir.dims import Sizes
@@ -28,6 +27,7 @@ from onnx2cudnn._runtime.context import Context
 from onnx2cudnn._runtime.devices.base import Tensor
 from onnx2cudnn._runtime.loops import Datum
 from onnx2cudnn._runtime.variants import Variant
+from onnx2cudnn._util.errors import ModelError
 
 
 def entry_of(

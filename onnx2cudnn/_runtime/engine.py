@@ -12,23 +12,23 @@ from weakref import WeakKeyDictionary
 
 from onnx2cudnn._backends.effort import Effort
 from onnx2cudnn._compile.generalise import Number
-from onnx2cudnn._compile.importer.carrying import Carryings
-from onnx2cudnn._compile.importer.model import Block, Model
-from onnx2cudnn._compile.importer.tracer import Symbolic
+from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.pipeline import Entry, Template, compile_segment
 from onnx2cudnn._device import nvtx
+from onnx2cudnn._device.target import Target
+from onnx2cudnn._importer.carrying import Carryings
+from onnx2cudnn._importer.model import Block, Model
+from onnx2cudnn._importer.tracer import Symbolic
 from onnx2cudnn._ir.constants import ConstantPool
 from onnx2cudnn._ir.dims import Pin, Undecided
-from onnx2cudnn._options import Options
+from onnx2cudnn._plan.planner import Built, Specialiser
+from onnx2cudnn._plan.policy import Demand, is_hot, policy_for
+from onnx2cudnn._plan.selection import Progress, Selector
+from onnx2cudnn._plan.work import Sliced, Work, finish
 from onnx2cudnn._runtime.devices.base import Device
 from onnx2cudnn._runtime.templates import Fit, Templates
 from onnx2cudnn._runtime.variants import Key, Tally, Variant, VariantCache
 from onnx2cudnn._runtime.weights import WeightStore
-from onnx2cudnn._specialise.policy import Demand, is_hot, policy_for
-from onnx2cudnn._specialise.selection import Progress, Selector
-from onnx2cudnn._specialise.specialiser import Built, Specialiser
-from onnx2cudnn._specialise.work import Sliced, Work, finish
-from onnx2cudnn._target import Target
 
 # What a run gives to the tuning of a hot shape. It waits for no thread that compiles.
 _TUNING_SECONDS = 0.01

@@ -13,12 +13,12 @@ from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._device.borrowing import Borrower, is_on_device, stream_handle
 from onnx2cudnn._device.gpu import Event
 from onnx2cudnn._device.nan_screen import EVERY_FAULT, Fault
-from onnx2cudnn._errors import InputError
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.types import Array, TensorType
 from onnx2cudnn._runtime.devices.base import Device, Tensor
 from onnx2cudnn._runtime.devices.cuda import CudaDevice
 from onnx2cudnn._runtime.loops import Datum
+from onnx2cudnn._util.errors import InputError
 
 _ELSEWHERE = "it is on a GPU, and the session on the CPU; move one of them"
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from onnx2cudnn._compile.importer.carrying import Carrying
-from onnx2cudnn._compile.importer.model import Block
-from onnx2cudnn._errors import InputError, ModelError
+from onnx2cudnn._importer.carrying import Carrying
+from onnx2cudnn._importer.model import Block
 from onnx2cudnn._ir.dims import Interval, coarse_rung_of
 from onnx2cudnn._ir.types import BOOL, Shape, with_axis
+from onnx2cudnn._plan.policy import RUNS_UNTIL_CAPTURED
 from onnx2cudnn._runtime.cache_store import Held
 from onnx2cudnn._runtime.carrier import Carrier, zeros
 from onnx2cudnn._runtime.context import Context
@@ -21,7 +21,7 @@ from onnx2cudnn._runtime.control import Walker, entry_of
 from onnx2cudnn._runtime.engine import Purpose
 from onnx2cudnn._runtime.ranges import Ranges, Shapes, check_bucket_count, rungs
 from onnx2cudnn._runtime.survey import MadeUp, Tracker
-from onnx2cudnn._specialise.policy import RUNS_UNTIL_CAPTURED
+from onnx2cudnn._util.errors import InputError, ModelError
 
 _TOTAL = object()
 _USUAL_LENGTH = 512  # of a cache, where no range gives it

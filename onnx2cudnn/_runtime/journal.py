@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from onnx2cudnn._errors import InputError
 from onnx2cudnn._ir.caches import CacheType
 from onnx2cudnn._runtime.cache_store import CacheStore, Held, Rows
 from onnx2cudnn._runtime.cache_writes import CacheWrite
+from onnx2cudnn._util.errors import InputError
 
 # For caches that are written together, how many rows each sample fills.
 Lengths: TypeAlias = dict[frozenset[str], list[int]]

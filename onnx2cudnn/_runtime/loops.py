@@ -9,14 +9,14 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from onnx2cudnn._compile.importer.loop_sequences import loop_body
-from onnx2cudnn._compile.importer.loops import empty_output
-from onnx2cudnn._compile.importer.model import Block, OnnxNode, type_of
 from onnx2cudnn._device.array import DeviceArray
-from onnx2cudnn._errors import InputError, ModelError
+from onnx2cudnn._importer.loop_sequences import loop_body
+from onnx2cudnn._importer.loops import empty_output
+from onnx2cudnn._importer.model import Block, OnnxNode, type_of
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.types import INT64, Array, TensorType
 from onnx2cudnn._runtime.devices.base import Tensor
+from onnx2cudnn._util.errors import InputError, ModelError
 
 # What a name stands for while a model runs.
 Datum: TypeAlias = Tensor | Constant | list[Tensor | Constant] | None

@@ -9,10 +9,10 @@ import statistics
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 
-from onnx2cudnn._backends.candidate import Request
 from onnx2cudnn._backends.effort import Effort
+from onnx2cudnn._backends.family import Request
+from onnx2cudnn._compile.analysis.magnitudes import is_8_bit
 from onnx2cudnn._compile.partition.partition import Partition
-from onnx2cudnn._compile.passes.magnitudes import is_8_bit
 from onnx2cudnn._device import memory
 from onnx2cudnn._device.cuda_graph import Copy, CudaGraph, Series
 from onnx2cudnn._device.gpu import Command
@@ -21,6 +21,7 @@ from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.types import FLOAT16, FLOAT32, FLOATS, DType, TensorType
+from onnx2cudnn._plan.choice import Step
 from onnx2cudnn._runtime.context import Context
 from onnx2cudnn._runtime.devices.base import Tensor
 from onnx2cudnn._runtime.devices.cuda import CudaDevice
@@ -28,7 +29,6 @@ from onnx2cudnn._runtime.engine import Purpose
 from onnx2cudnn._runtime.loops import Datum
 from onnx2cudnn._runtime.survey import Itinerary, Rehearsal
 from onnx2cudnn._runtime.variants import Variant
-from onnx2cudnn._specialise.choice import Step
 
 _WINDOW, _RUN_UP = 8, 2  # steps
 _BUDGET_SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 2.0, 3, 15

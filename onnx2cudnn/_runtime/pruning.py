@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from weakref import WeakValueDictionary
 
-from onnx2cudnn._compile.importer.model import Block
+from onnx2cudnn._importer.model import Block
 
 
 class PrunedBlocks:

@@ -9,14 +9,14 @@ from contextlib import suppress
 
 from onnx2cudnn._compile.generalise import General, Number
 from onnx2cudnn._compile.pipeline import Entry
-from onnx2cudnn._errors import InputError, ModelError
 from onnx2cudnn._ir.dims import Interval, Pin, Sizes, rung_of
 from onnx2cudnn._ir.types import Shape
+from onnx2cudnn._plan.planner import MOST_BUCKETS
+from onnx2cudnn._plan.policy import runs_before_capture
 from onnx2cudnn._runtime.context import Context
 from onnx2cudnn._runtime.engine import Purpose
 from onnx2cudnn._runtime.survey import MadeUp, Rehearsal, survey
-from onnx2cudnn._specialise.policy import runs_before_capture
-from onnx2cudnn._specialise.specialiser import MOST_BUCKETS
+from onnx2cudnn._util.errors import InputError, ModelError
 
 Ranges = Mapping[str, tuple[Interval, ...]]
 Shapes = Mapping[str, Shape]

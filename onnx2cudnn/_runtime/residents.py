@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from onnx2cudnn._compile.importer.tracer import Incoming, Segment
 from onnx2cudnn._compile.pipeline import Entry
+from onnx2cudnn._importer.tracer import Incoming, Segment
+from onnx2cudnn._plan.launch import WHOLE, Span
 from onnx2cudnn._runtime.devices.base import Device, Tensor
-from onnx2cudnn._specialise.launch import WHOLE, Span
 
 
 def captured_inputs(entry: Entry, segment: Segment) -> dict[int, str]:

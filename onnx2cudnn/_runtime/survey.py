@@ -6,10 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from onnx2cudnn._compile.importer.tracer import Signature, Symbolic
 from onnx2cudnn._compile.pipeline import Entry
 from onnx2cudnn._device.driver import OutOfMemory
-from onnx2cudnn._errors import Error, InputError, ModelError, UnsupportedError
+from onnx2cudnn._importer.tracer import Signature, Symbolic
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.types import Array
 from onnx2cudnn._runtime.cache_store import CacheStore
@@ -19,7 +18,8 @@ from onnx2cudnn._runtime.devices.base import Tensor
 from onnx2cudnn._runtime.engine import Purpose
 from onnx2cudnn._runtime.loops import Datum
 from onnx2cudnn._runtime.variants import Variant
-from onnx2cudnn._turns import pause
+from onnx2cudnn._util.errors import Error, InputError, ModelError, UnsupportedError
+from onnx2cudnn._util.turns import pause
 
 # Made-up data can keep a loop going for ever, so all such loops share this many repetitions.
 _MOST_REPETITIONS = 64

@@ -9,13 +9,13 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from onnx2cudnn._compile.generalise import General, Number, Numbers, dissect, generalise
-from onnx2cudnn._compile.importer.carrying import Carryings
-from onnx2cudnn._compile.importer.model import Block, Model
-from onnx2cudnn._compile.importer.tracer import Symbolic
+from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.pipeline import Entry
+from onnx2cudnn._device.target import Target
+from onnx2cudnn._importer.carrying import Carryings
+from onnx2cudnn._importer.model import Block, Model
+from onnx2cudnn._importer.tracer import Symbolic
 from onnx2cudnn._ir.dims import Pin, Sizes
-from onnx2cudnn._options import Options
-from onnx2cudnn._target import Target
 
 _MOST_FORMS, _MOST_TEMPLATES_OF_A_FORM = 512, 32
 # Once a number has been pinned at this many values, it is not tried as a symbol again.

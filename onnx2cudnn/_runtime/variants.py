@@ -10,12 +10,12 @@ from typing import TypeAlias
 
 from onnx2cudnn._backends.effort import Effort
 from onnx2cudnn._compile.generalise import General, Number
-from onnx2cudnn._compile.importer.tracer import Segment, Symbolic
 from onnx2cudnn._compile.pipeline import Entry
+from onnx2cudnn._importer.tracer import Segment, Symbolic
 from onnx2cudnn._ir.dims import Pin, Sizes
-from onnx2cudnn._specialise.linking import Extent, LinkedProgram
-from onnx2cudnn._specialise.policy import HOT_RUNS
-from onnx2cudnn._specialise.program import Program
+from onnx2cudnn._plan.linking import Extent, LinkedProgram
+from onnx2cudnn._plan.policy import HOT_RUNS
+from onnx2cudnn._plan.program import Program
 
 Key: TypeAlias = tuple[Entry, Symbolic]
 

@@ -11,7 +11,7 @@ from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.types import Array
 from onnx2cudnn._runtime.devices.base import Device, Memory
-from onnx2cudnn._threads import COPYING, thread_pool
+from onnx2cudnn._util.threads import COPYING, thread_pool
 
 _WORTH_A_THREAD = 1 << 16  # elements
 _BATCH = 2 * COPYING  # weights that are in host memory at once

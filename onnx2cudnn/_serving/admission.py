@@ -9,13 +9,13 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from onnx2cudnn._compile.analysis.independence import Finding, Verdict, analyse
-from onnx2cudnn._compile.importer.model import Model
-from onnx2cudnn._compile.importer.tracer import Tracer
-from onnx2cudnn._errors import Error
+from onnx2cudnn._importer.model import Model
+from onnx2cudnn._importer.tracer import Tracer
 from onnx2cudnn._ir.constants import ConstantPool
 from onnx2cudnn._ir.types import FLOAT32, Shape, TensorType
 from onnx2cudnn._serving.queue import rows_that_fit
 from onnx2cudnn._serving.rows import Arrays, Form, NotBatchable
+from onnx2cudnn._util.errors import Error
 
 _OPEN_SIZE = 32  # suits a sequence, and an image that is halved five times
 _MOST_FORMS, _MOST_VERDICTS = 4096, 64

@@ -12,15 +12,15 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any
 
-from onnx2cudnn._errors import Error, InputError, ModelError
-from onnx2cudnn._inputs import check_count
+from onnx2cudnn._api.inputs import check_count
+from onnx2cudnn._api.session import Session
 from onnx2cudnn._ir.types import Array
 from onnx2cudnn._runtime.ranges import greatest
 from onnx2cudnn._serving import rows
 from onnx2cudnn._serving.admission import Admission, likely_form
 from onnx2cudnn._serving.callbacks import CallerFuture
 from onnx2cudnn._serving.pool import WorkerPool
-from onnx2cudnn._session import Session
+from onnx2cudnn._util.errors import Error, InputError, ModelError
 
 _batchers: weakref.WeakSet[Batcher] = weakref.WeakSet()
 # In a forked child: the parent's pools. Freeing their memory would call into the parent's GPU.

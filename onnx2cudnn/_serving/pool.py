@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import threading
 
+from onnx2cudnn._api.session import Session, context_of
 from onnx2cudnn._runtime.devices.cuda import CudaDevice
 from onnx2cudnn._serving.buffers import HostBuffers
 from onnx2cudnn._serving.callbacks import Callbacks
 from onnx2cudnn._serving.queue import BatchQueue
 from onnx2cudnn._serving.worker import Worker
-from onnx2cudnn._session import Session, context_of
 
 _WORKERS = 2  # one uploads or answers, while the other computes
 # The collector may run on a thread that holds the session, which the workers are waiting for.

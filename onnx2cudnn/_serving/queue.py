@@ -7,10 +7,10 @@ import time
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from onnx2cudnn._errors import Error
 from onnx2cudnn._ir.types import Array, TensorType
 from onnx2cudnn._serving.buffers import MOST_BYTES, HostBuffers
 from onnx2cudnn._serving.rows import Arrays, Form, bytes_in_row, count_rows
+from onnx2cudnn._util.errors import Error
 
 _LATENESS_SECONDS = 3e-4  # of a timer, and of the thread that it wakes
 # So many keep every stage busy: one fills, one uploads and one computes.

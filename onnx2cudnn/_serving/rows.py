@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from onnx2cudnn import _inputs
-from onnx2cudnn._compile.importer.model import Model, TensorInfo
+from onnx2cudnn._api.inputs import check_names, check_shape, host_array
 from onnx2cudnn._device.borrowing import is_on_device
-from onnx2cudnn._errors import InputError
+from onnx2cudnn._importer.model import Model, TensorInfo
 from onnx2cudnn._ir.types import Array, DType, Shape
+from onnx2cudnn._util.errors import InputError
 
 Arrays: TypeAlias = Mapping[str, Array]
 # Each input's element type and the shape of one of its rows. Requests of one form can be joined.
@@ -54,7 +54,7 @@ def checked_request(model: Model, inputs: Mapping[str, Any]) -> Arrays:
     if not isinstance(inputs, Mapping):
         raise InputError("inputs must map names to arrays")
     if inputs.keys() != (names := {info.name for info in model.inputs}):
-        _inputs.check_names(model, inputs)
+        check_names(model, inputs)
         extra = min(inputs.keys() - names)
         raise InputError(f"input {extra!r} has a default, which a batch shares; use session.run")
     arrays = {}
@@ -62,8 +62,8 @@ def checked_request(model: Model, inputs: Mapping[str, Any]) -> Arrays:
         given = inputs[info.name]
         if type(given) is not np.ndarray and is_on_device(given):
             raise InputError(f"input {info.name!r} is on a GPU; give it to session.run")
-        arrays[info.name] = _inputs.host_array(info, given)
-        _inputs.check_shape(info, arrays[info.name].shape)
+        arrays[info.name] = host_array(info, given)
+        check_shape(info, arrays[info.name].shape)
     if len(counts := {x.shape[:1] for x in arrays.values()}) > 1 or counts <= {(), (0,)}:
         shapes = ", ".join(f"{name!r} is {x.shape}" for name, x in arrays.items())
         raise InputError(f"a request's inputs must have the same first size, 1 or more: {shapes}")

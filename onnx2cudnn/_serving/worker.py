@@ -8,12 +8,12 @@ from typing import TypeAlias
 
 import numpy as np
 
+from onnx2cudnn._api.session import Session, context_of, run_to_host
 from onnx2cudnn._ir.types import Array
 from onnx2cudnn._runtime.devices.cuda import CudaDevice
 from onnx2cudnn._serving.buffers import HostBuffers, Uploader
 from onnx2cudnn._serving.queue import Batch, BatchQueue, Request
 from onnx2cudnn._serving.rows import Arrays, check_rows
-from onnx2cudnn._session import Session, context_of, run_to_host
 
 Answer: TypeAlias = dict[str, Array] | Exception
 

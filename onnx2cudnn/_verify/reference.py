@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from onnx2cudnn import _compiled
-from onnx2cudnn._errors import Error
-from onnx2cudnn._session import Session
+from onnx2cudnn._api import compiled_model
+from onnx2cudnn._api.session import Session
+from onnx2cudnn._util.errors import Error
 
 
 class Unavailable(Error):
@@ -21,7 +21,7 @@ def from_onnxruntime(model: str, inputs: Mapping[str, Any]) -> tuple[str, dict[s
     except ImportError as error:
         raise Unavailable(f"ONNX Runtime does not load: {error}") from None
 
-    source: Any = _compiled.unpack(model)[0]
+    source: Any = compiled_model.unpack(model)[0]
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4

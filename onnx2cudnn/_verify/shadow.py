@@ -9,19 +9,19 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from onnx2cudnn._errors import InputError
-from onnx2cudnn._inputs import flattened
+from onnx2cudnn._api.inputs import flattened
+from onnx2cudnn._api.session import Session, context_of
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import FLOATS, Array
+from onnx2cudnn._plan.choice import Step
+from onnx2cudnn._plan.program import Program
 from onnx2cudnn._runtime.context import Context
 from onnx2cudnn._runtime.devices.base import Tensor
 from onnx2cudnn._runtime.loops import Datum
 from onnx2cudnn._runtime.survey import Itinerary, Tracker
 from onnx2cudnn._runtime.variants import Variant
-from onnx2cudnn._session import Session, context_of
-from onnx2cudnn._specialise.choice import Step
-from onnx2cudnn._specialise.program import Program
+from onnx2cudnn._util.errors import InputError
 from onnx2cudnn._verify.comparison import difference, peak
 from onnx2cudnn._verify.stepping import exact_results, look_up, stored_results
 

@@ -9,8 +9,8 @@ from decimal import ROUND_CEILING, Context
 
 import numpy as np
 
+from onnx2cudnn._compile.options import Precision
 from onnx2cudnn._ir.types import BFLOAT16, FLOAT16, FLOATS, Array
-from onnx2cudnn._options import Precision
 from onnx2cudnn._verify.comparison import Difference, difference
 
 _USUAL: dict[Precision, float] = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 5e-2}

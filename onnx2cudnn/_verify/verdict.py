@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from onnx2cudnn._compile.passes.precision import nodes_within
-from onnx2cudnn._compiled import given_options
-from onnx2cudnn._inputs import flattened
+from onnx2cudnn._api.compiled_model import given_options
+from onnx2cudnn._api.inputs import flattened
+from onnx2cudnn._api.session import Session
+from onnx2cudnn._compile.analysis.precision import nodes_within
+from onnx2cudnn._compile.options import Precision
 from onnx2cudnn._ir.types import Array
-from onnx2cudnn._options import Precision
 from onnx2cudnn._report.partitions import entry_for
-from onnx2cudnn._session import Session
 from onnx2cudnn._verify import remedy, shadow
 from onnx2cudnn._verify.comparison import difference
 from onnx2cudnn._verify.tolerance import Element, Finding, Tolerance

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnx2cudnn._errors import InputError
 from onnx2cudnn._ir.types import FLOAT32, FLOAT64, DType, Shape
+from onnx2cudnn._util.errors import InputError
 from onnx2cudnn.cudnn._enums import Attr, Kind
 from onnx2cudnn.cudnn._library import Descriptor
 from onnx2cudnn.cudnn._tensor import Role, Tensor, matrix_axes, packed_strides

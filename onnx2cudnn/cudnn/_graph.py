@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 from numpy.typing import DTypeLike
 
-from onnx2cudnn._errors import InputError, ModelError
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.types import BOOL, INT32, DType, Shape, broadcast, with_axis, with_rank
+from onnx2cudnn._util.errors import InputError, ModelError
 from onnx2cudnn.cudnn._core import GraphCore, Nested, expect
 from onnx2cudnn.cudnn._enums import Attr, Kind, Mode, NormMode, NormPhase, Type
 from onnx2cudnn.cudnn._library import data_type

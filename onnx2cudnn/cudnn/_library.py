@@ -14,7 +14,6 @@ import numpy as np
 from onnx2cudnn._device import libraries
 from onnx2cudnn._device.cuda_graph import GpuCommand, LibraryLaunch
 from onnx2cudnn._device.gpu import Command, Resource, Stream
-from onnx2cudnn._errors import DeviceError
 from onnx2cudnn._ir.types import (
     BFLOAT16,
     BOOL,
@@ -26,6 +25,7 @@ from onnx2cudnn._ir.types import (
     UINT8,
     DType,
 )
+from onnx2cudnn._util.errors import DeviceError
 from onnx2cudnn.cudnn._enums import Attr, Kind, Type
 
 OLDEST_VERSION = 91900

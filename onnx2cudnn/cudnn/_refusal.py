@@ -7,9 +7,9 @@ import math
 import re
 from collections.abc import Iterator
 
-from onnx2cudnn._errors import UnsupportedError
 from onnx2cudnn._ir.layout import channels_last
 from onnx2cudnn._ir.types import BFLOAT16, FLOAT8S, FLOAT64, INT32, NARROW_FLOATS, UINT8
+from onnx2cudnn._util.errors import UnsupportedError
 from onnx2cudnn.cudnn._core import GraphCore
 from onnx2cudnn.cudnn._enums import Kind
 from onnx2cudnn.cudnn._library import is_oldest_version

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from ctypes import byref, c_int, c_size_t, c_void_p
 
 from onnx2cudnn._device.cuda_graph import GpuCommand
-from onnx2cudnn._errors import DeviceError
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.ops.recurrent import GATES, Cell
 from onnx2cudnn._ir.types import NARROW_FLOATS, TensorType, compute_dtype
+from onnx2cudnn._util.errors import DeviceError
 from onnx2cudnn.cudnn._library import DATA_TYPES, Handle, check, library
 
 ALGORITHMS = {"standard": 0, "persistent": 1, "persistent for small states": 3}

@@ -12,7 +12,6 @@ from numpy.typing import ArrayLike
 from onnx2cudnn._device import memory
 from onnx2cudnn._device.gpu import Command, Stream, open_gpu
 from onnx2cudnn._device.memory import DeviceMemory
-from onnx2cudnn._errors import Error, InputError
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.ops.recurrent import GATE_ORDER, GATES, Cell
@@ -26,6 +25,7 @@ from onnx2cudnn._ir.types import (
     Shape,
     TensorType,
 )
+from onnx2cudnn._util.errors import Error, InputError
 from onnx2cudnn.cudnn._core import GraphCore
 from onnx2cudnn.cudnn._engines import engines
 from onnx2cudnn.cudnn._library import Handle, StatusError

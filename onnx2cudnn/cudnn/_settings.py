@@ -9,10 +9,10 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from onnx2cudnn._errors import InputError, ModelError
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.layout import channels_last
 from onnx2cudnn._ir.types import FLOAT8S, FLOAT64, FLOATS, INT8, INT32, UINT8, DType, Shape
+from onnx2cudnn._util.errors import InputError, ModelError
 from onnx2cudnn.cudnn._core import Nested, arithmetic_type, expect
 from onnx2cudnn.cudnn._enums import Attr, ConvolutionMode, Kind, Mode, Type
 from onnx2cudnn.cudnn._library import data_type

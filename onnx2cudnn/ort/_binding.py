@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
+from onnx2cudnn._api.inputs import check_names
+from onnx2cudnn._api.session import Session
 from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._device.driver import check, cu
 from onnx2cudnn._device.gpu import Gpu
-from onnx2cudnn._inputs import check_names
-from onnx2cudnn._session import Session
 from onnx2cudnn.ort._exceptions import InvalidArgument, translated
 from onnx2cudnn.ort._settings import RunOptions
 from onnx2cudnn.ort._value import (

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from onnx2cudnn._errors import DeviceError, Error, InputError, ModelError, UnsupportedError
+from onnx2cudnn._util.errors import DeviceError, Error, InputError, ModelError, UnsupportedError
 
 
 class Fail(Error, RuntimeError):

@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from onnx2cudnn._compile.importer.files import ModelSource
-from onnx2cudnn._compile.importer.model import TensorInfo
+from onnx2cudnn._api.inputs import check_output_name
+from onnx2cudnn._api.session import Session
 from onnx2cudnn._device.array import DeviceArray
-from onnx2cudnn._inputs import check_output_name
-from onnx2cudnn._session import Session
+from onnx2cudnn._importer.files import ModelSource
+from onnx2cudnn._importer.model import TensorInfo
 from onnx2cudnn.ort import _providers
 from onnx2cudnn.ort._binding import IOBinding
 from onnx2cudnn.ort._exceptions import Fail, InvalidArgument, InvalidGraph, NoSuchFile, translated

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from onnx2cudnn._device.borrowing import stream_handle
 from onnx2cudnn._device.driver import device_count
-from onnx2cudnn._errors import DeviceError
+from onnx2cudnn._util.errors import DeviceError
 from onnx2cudnn.ort._exceptions import InvalidArgument
 from onnx2cudnn.ort._settings import SessionOptions
 

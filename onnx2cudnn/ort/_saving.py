@@ -7,9 +7,9 @@ from pathlib import Path
 
 import onnx
 
-from onnx2cudnn._atomic import output_file
-from onnx2cudnn._compile.importer import files
-from onnx2cudnn._compiled import Origin
+from onnx2cudnn._api.compiled_model import Origin
+from onnx2cudnn._importer import files
+from onnx2cudnn._util.atomic import output_file
 from onnx2cudnn.ort._settings import SessionOptions
 
 _DATA_FILE = "session.optimized_model_external_initializers_file_name"

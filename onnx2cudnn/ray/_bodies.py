@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from onnx2cudnn._errors import InputError
 from onnx2cudnn._ir.types import Array
+from onnx2cudnn._util.errors import InputError
 
 
 class TooLarge(InputError):

@@ -6,10 +6,10 @@ import inspect
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from onnx2cudnn._compile.importer.files import ModelSource
-from onnx2cudnn._errors import Error, InputError
-from onnx2cudnn._inputs import check_count
-from onnx2cudnn._session import Session
+from onnx2cudnn._api.inputs import check_count
+from onnx2cudnn._api.session import Session
+from onnx2cudnn._importer.files import ModelSource
+from onnx2cudnn._util.errors import Error, InputError
 from onnx2cudnn.ray._opening import device_for
 
 if TYPE_CHECKING:

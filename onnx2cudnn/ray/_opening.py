@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from onnx2cudnn._compile.importer.files import ModelSource
-from onnx2cudnn._errors import InputError
-from onnx2cudnn._session import Session
+from onnx2cudnn._api.session import Session
+from onnx2cudnn._importer.files import ModelSource
+from onnx2cudnn._util.errors import InputError
 
 
 def device_for(model: Session | ModelSource, options: Mapping[str, Any]) -> str:

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from onnx2cudnn._compile.importer.files import ModelSource
-from onnx2cudnn._errors import InputError
-from onnx2cudnn._inputs import check_names
+from onnx2cudnn._api.inputs import check_names
+from onnx2cudnn._api.session import Session
+from onnx2cudnn._importer.files import ModelSource
 from onnx2cudnn._ir.types import Array
-from onnx2cudnn._session import Session
+from onnx2cudnn._util.errors import InputError
 from onnx2cudnn.ray._opening import open_session
 
 

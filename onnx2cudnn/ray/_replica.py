@@ -9,10 +9,10 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from onnx2cudnn._compile.importer.files import ModelSource
-from onnx2cudnn._errors import Error, InputError, ModelError, UnsupportedError
+from onnx2cudnn._api.session import Session
+from onnx2cudnn._importer.files import ModelSource
 from onnx2cudnn._serving.batcher import Batcher
-from onnx2cudnn._session import Session
+from onnx2cudnn._util.errors import Error, InputError, ModelError, UnsupportedError
 from onnx2cudnn.ray._bodies import TooLarge, check_size, format_of
 from onnx2cudnn.ray._opening import open_session
 

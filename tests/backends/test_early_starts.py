@@ -11,7 +11,7 @@ from onnx2cudnn._device import memory
 from onnx2cudnn._device.kernel import load_function
 from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.types import UINT8, TensorType
-from onnx2cudnn._specialise.barriers import read_early, steps_behind_barriers
+from onnx2cudnn._plan.barriers import read_early, steps_behind_barriers
 from tests import inspection
 from tests.quantising import quantised
 from tests.runtime.recording import Recorder

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from onnx2cudnn import _compiled
+from onnx2cudnn._api import compiled_model
 from tests.fuzzing import generated, variants
 
 _INTEGERS = [*range(-3, 9), 16, 100, -100, 2**31 - 1, -(2**31), 2**40, 2**63 - 1, -(2**63)]
@@ -174,7 +174,9 @@ def compiled_mutant(seed):
         _change_field(draw, model)
     meaning, file = model.SerializeToString(), io.BytesIO()
     shapes = {name: x.shape for name, x in inputs.items() if isinstance(x, np.ndarray)}
-    _compiled.pack(file, model, None, _compiled.Settings(shapes=[shapes], target="the CPU"))
+    compiled_model.pack(
+        file, model, None, compiled_model.Settings(shapes=[shapes], target="the CPU")
+    )
     if kind == "bytes":
         return kind, damage_bytes(draw, file.getvalue()), inputs, meaning
     with zipfile.ZipFile(file) as archive:

@@ -4,10 +4,10 @@ from collections import Counter
 
 import numpy as np
 
-from onnx2cudnn._compile.importer.loader import load_model
-from onnx2cudnn._dispatch import Dispatcher
+from onnx2cudnn._api.dispatch import Dispatcher
+from onnx2cudnn._compile.options import Options
+from onnx2cudnn._importer.loader import load_model
 from onnx2cudnn._ir.types import FLOAT32, TensorType
-from onnx2cudnn._options import Options
 from onnx2cudnn._runtime.carrier import Carrier
 from onnx2cudnn._runtime.context import Context
 from onnx2cudnn._runtime.control import Walker, entry_of

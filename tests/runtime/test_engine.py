@@ -10,11 +10,11 @@ from onnx2cudnn import DeviceError
 from onnx2cudnn._backends.effort import EFFORTS, GENERIC
 from onnx2cudnn._ir.graph import Node
 from onnx2cudnn._ir.types import FLOAT32, TensorType
+from onnx2cudnn._plan import memory
+from onnx2cudnn._plan.launch import Span
+from onnx2cudnn._plan.offsets import plan_offsets
+from onnx2cudnn._plan.policy import HOT_RUNS
 from onnx2cudnn._runtime.devices.recording import Hazard, RecordingDevice
-from onnx2cudnn._specialise import memory
-from onnx2cudnn._specialise.launch import Span
-from onnx2cudnn._specialise.offsets import plan_offsets
-from onnx2cudnn._specialise.policy import HOT_RUNS
 from tests.inspection import address_of
 from tests.runtime.recording import Recorder
 from tests.support import DIGITS, parse

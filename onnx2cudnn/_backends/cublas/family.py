@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from onnx2cudnn._backends.candidate import Family, Offer, Request, Standing
+from onnx2cudnn._backends.family import Family, Offer, Request, Standing
 from onnx2cudnn._backends.fixed_epilogue import FixedEpilogue, match_epilogue
 from onnx2cudnn._compile.partition.partition import Partition
-from onnx2cudnn._declined import Declined
 from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.declined import Declined
 from onnx2cudnn._ir.types import FLOAT64, FLOATS, NARROW_FLOATS
 
 _BUILT_IN = "cuBLASLt has this built in, and cuDNN would take about a second to compile it"

@@ -8,7 +8,7 @@ from enum import IntEnum, IntFlag
 from typing import Any, Literal
 
 from onnx2cudnn._device import libraries
-from onnx2cudnn._errors import DeviceError
+from onnx2cudnn._util.errors import DeviceError
 
 
 class DataType(IntEnum):

@@ -8,7 +8,6 @@ from ctypes import byref, c_int, c_int64, c_size_t, c_uint64, c_void_p
 from dataclasses import dataclass
 from typing import Any
 
-from onnx2cudnn._backends.candidate import Request
 from onnx2cudnn._backends.cublas.family import built_in_epilogue
 from onnx2cudnn._backends.cublas.library import (
     ComputeType,
@@ -24,9 +23,10 @@ from onnx2cudnn._backends.cublas.library import (
     check,
     library,
 )
+from onnx2cudnn._backends.family import Request
 from onnx2cudnn._backends.plan import NoPlan, Plan
 from onnx2cudnn._compile.partition.partition import Partition
-from onnx2cudnn._compile.passes.layout import matrix_strides
+from onnx2cudnn._compile.passes.layout.assignment import matrix_strides
 from onnx2cudnn._device.cuda_graph import GpuCommand, LibraryLaunch
 from onnx2cudnn._device.gpu import Command, Resource, Stream
 from onnx2cudnn._ir.graph import Value

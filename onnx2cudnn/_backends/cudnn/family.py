@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from onnx2cudnn._backends.candidate import Family, Offer, Request, Standing
 from onnx2cudnn._backends.cudnn import rules
-from onnx2cudnn._compile.passes.magnitudes import is_8_bit
-from onnx2cudnn._declined import Declined
+from onnx2cudnn._backends.family import Family, Offer, Request, Standing
+from onnx2cudnn._compile.analysis.magnitudes import is_8_bit
 from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.declined import Declined
 
 
 def _offer_fused(request: Request) -> list[Offer] | Declined:

@@ -10,17 +10,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from onnx2cudnn._backends.candidate import Request
 from onnx2cudnn._backends.cudnn import recurrent, rules
 from onnx2cudnn._backends.cudnn.translation import GATED, Translation
 from onnx2cudnn._backends.effort import Effort
-from onnx2cudnn._backends.kernels.attention import empty_row_filler
+from onnx2cudnn._backends.family import Request
+from onnx2cudnn._backends.kernels.attention.mma import empty_row_filler
 from onnx2cudnn._backends.plan import NoPlan, Plan, Routine
 from onnx2cudnn._device.budget import Budget, Charge
 from onnx2cudnn._device.cuda_graph import GpuCommand
 from onnx2cudnn._device.gpu import Stream
 from onnx2cudnn._ir import ops
-from onnx2cudnn._threads import COMPILING
+from onnx2cudnn._util.threads import COMPILING
 from onnx2cudnn.cudnn import Graph, Tensor
 from onnx2cudnn.cudnn._engines import Engine, ExecutionPlan, engines
 from onnx2cudnn.cudnn._library import Handle, StatusError, library

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from onnx2cudnn._backends.candidate import Request
+from onnx2cudnn._backends.family import Request
 from onnx2cudnn._backends.plan import NoPlan, Plan
 from onnx2cudnn._device.cuda_graph import GpuCommand
 from onnx2cudnn._ir import ops

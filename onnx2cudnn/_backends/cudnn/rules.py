@@ -14,10 +14,10 @@ from onnx2cudnn._backends.fixed_epilogue import (
     match_affine,
     match_epilogue,
 )
+from onnx2cudnn._compile.analysis.magnitudes import fits, is_8_bit, is_depthwise
+from onnx2cudnn._compile.analysis.precision import tensor_core_operands
 from onnx2cudnn._compile.partition.partition import Partition
-from onnx2cudnn._compile.passes.layout import takes_pitched
-from onnx2cudnn._compile.passes.magnitudes import fits, is_8_bit, is_depthwise
-from onnx2cudnn._compile.passes.precision import tensor_core_operands
+from onnx2cudnn._compile.passes.layout.assignment import takes_pitched
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, Weight, magnitude, scalar
 from onnx2cudnn._ir.graph import Node, Value

@@ -10,7 +10,7 @@ from onnx2cudnn import cudnn
 from onnx2cudnn._backends.cudnn import rules
 from onnx2cudnn._backends.fixed_epilogue import match_affine
 from onnx2cudnn._compile.partition.partition import Partition
-from onnx2cudnn._compile.passes.layout import matrix_strides
+from onnx2cudnn._compile.passes.layout.assignment import matrix_strides
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.graph import Node, Value

@@ -2,21 +2,21 @@
 
 from importlib import import_module
 
-from onnx2cudnn._backends.candidate import Family
+from onnx2cudnn._backends.family import Family
 
 # Folders of this package. Among candidates of equal standing, the earlier family is preferred.
 _FOLDERS = (
-    "depthwise",
-    "stem",
-    "gemm_wgmma",
-    "gemm_mma",
-    "matvec",
-    "append",
-    "decode_attention",
-    "short_attention",
-    "long_attention",
-    "attention",
-    "key_spans",
+    "conv.depthwise",
+    "conv.stem",
+    "gemm.wgmma",
+    "gemm.mma",
+    "gemm.matvec",
+    "attention.append",
+    "attention.decode",
+    "attention.wgmma_short",
+    "attention.wgmma_long",
+    "attention.mma",
+    "attention.key_spans",
     "lstm",
     "rows",
     "standalone",

@@ -1,1 +1,1 @@
-"""Analyses of the traced IR, which change nothing in it."""
+"""Facts about a graph's values, which passes and the batcher act on. Nothing here rewrites."""

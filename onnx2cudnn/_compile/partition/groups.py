@@ -11,15 +11,15 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
+from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.partition.partition import Group, Partition
-from onnx2cudnn._compile.passes.caches import grows_in_place
+from onnx2cudnn._compile.passes.dynamic.kv_cache import grows_in_place
+from onnx2cudnn._device.target import Target
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.graph import Graph, Node, Value
 from onnx2cudnn._ir.types import FLOAT32, NARROW_FLOATS
-from onnx2cudnn._options import Options
-from onnx2cudnn._target import Target
 
 MOST_ROWS = 8
 _MOST_NORMALISED_BYTES = 64 << 10  # which each block holds in shared memory

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, TypeAlias
 
-from onnx2cudnn._compile.passes.eight_bit import NotEightBit
+from onnx2cudnn._compile.passes.quantise.eight_bit import NotEightBit
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, Weight
 from onnx2cudnn._ir.dims import Box, is_symbolic

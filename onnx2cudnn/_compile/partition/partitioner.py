@@ -11,9 +11,9 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
+from onnx2cudnn._compile.analysis.magnitudes import is_8_bit
 from onnx2cudnn._compile.partition.partition import Partition
-from onnx2cudnn._compile.passes.caches import grows_in_place
-from onnx2cudnn._compile.passes.magnitudes import is_8_bit
+from onnx2cudnn._compile.passes.dynamic.kv_cache import grows_in_place
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.dims import guess, is_symbolic
 from onnx2cudnn._ir.graph import Graph, Node, Value

@@ -2,37 +2,33 @@
 
 from collections.abc import Iterator
 
-from onnx2cudnn._compile.passes import (
+from onnx2cudnn._compile.analysis.precision import choose_precisions
+from onnx2cudnn._compile.options import Options, Stage
+from onnx2cudnn._compile.passes.canonicalise import hoisting, row_order, shuffles, simplify, views
+from onnx2cudnn._compile.passes.dynamic import kv_cache
+from onnx2cudnn._compile.passes.dynamic.pad_to_bucket import add_halos
+from onnx2cudnn._compile.passes.fuse import (
     activations,
     attention,
-    caches,
-    filters,
     folding,
-    hoisting,
     norms,
-    quantisation,
     rotary,
-    row_order,
-    shuffles,
-    simplify,
     upsampling,
-    views,
 )
-from onnx2cudnn._compile.passes.eight_bit import use_8_bit_products
-from onnx2cudnn._compile.passes.gates import split_gates
-from onnx2cudnn._compile.passes.halo import add_halos
-from onnx2cudnn._compile.passes.heads import pad_heads
-from onnx2cudnn._compile.passes.joins import join_in_place
-from onnx2cudnn._compile.passes.layout import assign_layouts
-from onnx2cudnn._compile.passes.padding import pad_channels
-from onnx2cudnn._compile.passes.precision import choose_precisions
-from onnx2cudnn._compile.passes.projections import merge_projections
+from onnx2cudnn._compile.passes.fuse.gates import split_gates
+from onnx2cudnn._compile.passes.fuse.projections import merge_projections
+from onnx2cudnn._compile.passes.layout import filters
+from onnx2cudnn._compile.passes.layout.assignment import assign_layouts
+from onnx2cudnn._compile.passes.layout.heads import pad_heads
+from onnx2cudnn._compile.passes.layout.joins import join_in_place
+from onnx2cudnn._compile.passes.layout.padding import pad_channels
+from onnx2cudnn._compile.passes.quantise import qdq
+from onnx2cudnn._compile.passes.quantise.eight_bit import use_8_bit_products
 from onnx2cudnn._compile.passes.rewriter import rewrite
+from onnx2cudnn._device.target import Target
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import ConstantPool
 from onnx2cudnn._ir.graph import Graph
-from onnx2cudnn._options import Options, Stage
-from onnx2cudnn._target import Target
 
 
 def run_passes(
@@ -41,9 +37,9 @@ def run_passes(
     """Gives an equivalent graph after each stage. In the last, every value has a layout."""
     beyond = graph.output_needs
     kept = {i for i, y in enumerate(graph.outputs) if isinstance(y.op, ops.Keep)}
-    graph = caches.keep_caches(graph, pool)
+    graph = kv_cache.keep_caches(graph, pool)
     patterns = [*simplify.RULES, *views.RULES, *activations.RULES, *norms.RULES, *rotary.RULES]
-    patterns += [*caches.RULES, *quantisation.RULES, *attention.rules(options, target)]
+    patterns += [*kv_cache.RULES, *qdq.RULES, *attention.rules(options, target)]
     graph = rewrite(graph, pool, patterns)
     yield "recognise", graph
     moves = [*views.RULES, *hoisting.RULES, *row_order.rules(graph), *upsampling.RULES]

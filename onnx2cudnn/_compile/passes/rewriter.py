@@ -6,13 +6,13 @@ import functools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from onnx2cudnn._compile.passes.matching import ends_round_trip
-from onnx2cudnn._declined import Declined
+from onnx2cudnn._compile.analysis.matching import ends_round_trip
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.builder import Builder
 from onnx2cudnn._ir.constants import ConstantPool
+from onnx2cudnn._ir.declined import Declined
 from onnx2cudnn._ir.graph import Graph, Node, Value
-from onnx2cudnn._turns import pause
+from onnx2cudnn._util.turns import pause
 
 RuleFunction: TypeAlias = Callable[["Rewriter", Node], Value | None]
 

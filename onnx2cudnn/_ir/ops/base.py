@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from onnx2cudnn._errors import ModelError
 from onnx2cudnn._ir import limits
 from onnx2cudnn._ir.types import (
     FLOAT8S,
@@ -21,6 +20,7 @@ from onnx2cudnn._ir.types import (
     TensorType,
     widened,
 )
+from onnx2cudnn._util.errors import ModelError
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from onnx2cudnn._errors import ModelError
 from onnx2cudnn._ir.dims import all_equal
 from onnx2cudnn._ir.ops.base import Op, common_dtype
 from onnx2cudnn._ir.ops.pointwise import FUNCTIONS, checked_index
 from onnx2cudnn._ir.types import INTEGERS, Array, DType, Shape, TensorType, require, with_axis
+from onnx2cudnn._util.errors import ModelError
 
 Combination = Literal["none", "add", "mul", "min", "max"]
 

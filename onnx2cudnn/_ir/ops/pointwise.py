@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from onnx2cudnn._errors import InputError, ModelError
 from onnx2cudnn._ir.ops.base import Op, common_dtype
 from onnx2cudnn._ir.types import (
     BOOL,
@@ -23,6 +22,7 @@ from onnx2cudnn._ir.types import (
     compute_dtype,
     require,
 )
+from onnx2cudnn._util.errors import InputError, ModelError
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from onnx2cudnn._errors import ModelError
 from onnx2cudnn._ir.dims import all_equal, equal
 from onnx2cudnn._ir.ops.base import Op, common_dtype, sum_dtype, summable
 from onnx2cudnn._ir.ops.rows import softmax
 from onnx2cudnn._ir.types import INT32, Array, TensorType
+from onnx2cudnn._util.errors import ModelError
 
 
 @dataclass(frozen=True)

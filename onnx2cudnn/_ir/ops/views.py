@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnx2cudnn._errors import ModelError
 from onnx2cudnn._ir.dims import all_equal, equal
 from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.ops.base import Op
 from onnx2cudnn._ir.types import Array, DType, Shape, TensorType, broadcast
+from onnx2cudnn._util.errors import ModelError
 
 
 @dataclass(frozen=True)

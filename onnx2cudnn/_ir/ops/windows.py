@@ -9,10 +9,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from onnx2cudnn._errors import ModelError
 from onnx2cudnn._ir.dims import equal
 from onnx2cudnn._ir.ops.base import Op, common_dtype, sum_dtype, summable
 from onnx2cudnn._ir.types import FLOATS, Array, Shape, TensorType, extremes, require
+from onnx2cudnn._util.errors import ModelError
 
 
 @dataclass(frozen=True)

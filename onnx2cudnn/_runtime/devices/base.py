@@ -8,10 +8,10 @@ from typing import Protocol, TypeAlias
 from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._device.budget import Budget
 from onnx2cudnn._device.gpu import Command
+from onnx2cudnn._device.target import Target
 from onnx2cudnn._ir.types import Array, TensorType
-from onnx2cudnn._specialise.launch import Launch, Span
-from onnx2cudnn._specialise.workbench import Workbench
-from onnx2cudnn._target import Target
+from onnx2cudnn._plan.launch import Launch, Span
+from onnx2cudnn._plan.workbench import Workbench
 
 Tensor: TypeAlias = Array | DeviceArray
 

@@ -10,10 +10,10 @@ from typing import cast
 import numpy as np
 
 from onnx2cudnn import __version__
-from onnx2cudnn._backends.candidate import Backend
 from onnx2cudnn._backends.cublas import library as cublas_library
 from onnx2cudnn._backends.cublas.plans import Cublas
 from onnx2cudnn._backends.cudnn.plans import Cudnn
+from onnx2cudnn._backends.family import Backend
 from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.plan import Library
 from onnx2cudnn._device import memory
@@ -26,13 +26,13 @@ from onnx2cudnn._device.memory import DeviceMemory, MemoryPool
 from onnx2cudnn._device.nan_screen import NanScreen
 from onnx2cudnn._device.nvrtc import nvrtc_version
 from onnx2cudnn._device.staging import Staging
-from onnx2cudnn._errors import Error, InputError
 from onnx2cudnn._ir.types import Array, TensorType
+from onnx2cudnn._plan.launch import Launch, Span
+from onnx2cudnn._plan.workbench import Workbench
 from onnx2cudnn._runtime.devices.base import Tensor
 from onnx2cudnn._runtime.devices.encoding import Encoder
 from onnx2cudnn._runtime.devices.stopwatch import CudaStopwatch
-from onnx2cudnn._specialise.launch import Launch, Span
-from onnx2cudnn._specialise.workbench import Workbench
+from onnx2cudnn._util.errors import Error, InputError
 from onnx2cudnn.cudnn import _library as cudnn_library
 
 

@@ -11,8 +11,8 @@ from onnx2cudnn._device.cuda_graph import GpuCommand, Series
 from onnx2cudnn._device.gpu import Stream
 from onnx2cudnn._device.kernel import Function, load_function
 from onnx2cudnn._device.memory import PinnedMemory
-from onnx2cudnn._errors import InputError
 from onnx2cudnn._ir.types import INT64, TensorType
+from onnx2cudnn._util.errors import InputError
 
 # What `checked_index` writes: a flag, the index, and the size of its axis.
 _FAULT = TensorType(INT64, (3,))

@@ -15,14 +15,14 @@ from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._device.budget import Budget
 from onnx2cudnn._device.driver import OutOfMemory
 from onnx2cudnn._device.gpu import Command
+from onnx2cudnn._device.target import H100
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.dims import Dim, Sizes
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import INT64, Array, TensorType, compute_dtype
+from onnx2cudnn._plan.launch import WHOLE, Launch, Span
 from onnx2cudnn._runtime.devices.addresses import AddressSpace
 from onnx2cudnn._runtime.devices.base import Memory, Tensor
-from onnx2cudnn._specialise.launch import WHOLE, Launch, Span
-from onnx2cudnn._target import H100
 
 
 class NumpyDevice:

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from onnx2cudnn._compile.passes.precision import narrow_dtype
+from onnx2cudnn._compile.analysis.precision import narrow_dtype
+from onnx2cudnn._compile.options import Options
 from onnx2cudnn._device.budget import Budget
 from onnx2cudnn._device.gpu import Gpu, open_gpu
-from onnx2cudnn._errors import DeviceError, InputError
-from onnx2cudnn._options import Options
 from onnx2cudnn._runtime.devices.base import Device
 from onnx2cudnn._runtime.devices.cuda import CudaDevice
 from onnx2cudnn._runtime.devices.numpy import NumpyDevice
+from onnx2cudnn._util.errors import DeviceError, InputError
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple, cast
 
 import numpy as np
 
-from onnx2cudnn._backends.candidate import Backend
+from onnx2cudnn._backends.family import Backend
 from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.plan import Library, NoPlan, Plan
 from onnx2cudnn._compile.partition.partition import Partition
@@ -21,12 +21,12 @@ from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._device.budget import Budget
 from onnx2cudnn._device.driver import OutOfMemory
 from onnx2cudnn._device.gpu import Command, Gpu
+from onnx2cudnn._device.target import H100, Target
 from onnx2cudnn._ir.types import Array, TensorType
+from onnx2cudnn._plan.launch import WHOLE, Launch, Span
+from onnx2cudnn._plan.workbench import Stopwatch, Workbench
 from onnx2cudnn._runtime.devices.addresses import AddressSpace, Block
 from onnx2cudnn._runtime.devices.base import Memory, Replay, Tensor
-from onnx2cudnn._specialise.launch import WHOLE, Launch, Span
-from onnx2cudnn._specialise.workbench import Stopwatch, Workbench
-from onnx2cudnn._target import H100, Target
 
 
 class Hazard(AssertionError):

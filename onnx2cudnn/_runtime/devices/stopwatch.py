@@ -18,12 +18,12 @@ from onnx2cudnn._device.cuda_graph import CudaGraph, GpuCommand
 from onnx2cudnn._device.driver import OutOfMemory
 from onnx2cudnn._device.gpu import Command, Stream
 from onnx2cudnn._device.memory import DeviceMemory
-from onnx2cudnn._errors import DeviceError
 from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.layout import BUFFER_ALIGNMENT
 from onnx2cudnn._ir.types import Array, TensorType, round_up
 from onnx2cudnn._runtime.devices.encoding import Encoder
+from onnx2cudnn._util.errors import DeviceError
 
 _LAUNCHES = 8
 _ROUNDS = 3

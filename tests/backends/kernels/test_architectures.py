@@ -11,18 +11,18 @@ import numpy as np
 import pytest
 from elftools.elf.elffile import ELFFile
 
-from onnx2cudnn._backends.candidate import Request
 from onnx2cudnn._backends.effort import EFFORTS, GENERIC
-from onnx2cudnn._backends.kernels.attention import empty_row_filler
+from onnx2cudnn._backends.family import Request
+from onnx2cudnn._backends.kernels.attention.mma import empty_row_filler
 from onnx2cudnn._backends.kernels.table import FAMILIES
-from onnx2cudnn._backends.table import rank
-from onnx2cudnn._compile.importer.loader import load_model
+from onnx2cudnn._backends.ranking import rank
+from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.pipeline import compile_segment
 from onnx2cudnn._device.nvrtc import compile_cubin
-from onnx2cudnn._options import Options
+from onnx2cudnn._device.target import H100, Target
+from onnx2cudnn._importer.loader import load_model
 from onnx2cudnn._runtime.control import entry_of
 from onnx2cudnn._runtime.devices.recording import RecordingDevice
-from onnx2cudnn._target import H100, Target
 from tests.backends.kernels.test_decoding import step
 from tests.backends.kernels.test_quantised import E4M3, few_bits, product
 from tests.backends.kernels.test_tensor_cores import OTHERS, PIPELINED, attention, conv, matmul

@@ -2,7 +2,7 @@
 
 import pytest
 
-from onnx2cudnn._backends.kernels.depthwise import generator as depthwise
+from onnx2cudnn._backends.kernels.conv.depthwise import generator as depthwise
 from tests.backends.kernels.test_tensor_cores import check_each, conv
 from tests.support import check, parse
 

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 from onnx2cudnn import Session
-from onnx2cudnn._backends.candidate import Request
 from onnx2cudnn._backends.effort import EFFORTS, Effort
-from onnx2cudnn._backends.kernels import gemm_wgmma
+from onnx2cudnn._backends.family import Request
+from onnx2cudnn._backends.kernels.gemm import wgmma
 from onnx2cudnn._backends.plan import Plan
 from onnx2cudnn._device.nvrtc import _compile
+from onnx2cudnn._device.target import Target
+from onnx2cudnn._plan.choice import Step
 from onnx2cudnn._runtime.devices.recording import RecordingDevice
-from onnx2cudnn._specialise.choice import Step
-from onnx2cudnn._target import Target
 from tests import inspection, offline
 from tests.runtime.recording import Recorder
 from tests.support import assert_close, check, dims, onnxruntime_session, parse, partitions
@@ -146,7 +146,7 @@ def test_every_likely_tiling(case):
         steps, engine = inspection.steps(session), inspection.engine_of(session)
         (old,) = (step for step in steps if step.partition.kind in ("conv", "matmul"))
         request = Request(old.partition, engine.device.target, engine.options, Effort(15, 0))
-        for kernel in gemm_wgmma.variants(request):
+        for kernel in wgmma.variants(request):
             new = Step(old.partition, "kernel", Plan.of_kernel(kernel))
             (got,) = inspection.run_steps(session, [new if s is old else s for s in steps], inputs)
             assert_same_codes(got, expected)

@@ -7,17 +7,17 @@ import numpy as np
 import pytest
 
 from onnx2cudnn import Session
-from onnx2cudnn._backends.candidate import Request
 from onnx2cudnn._backends.effort import EFFORTS
-from onnx2cudnn._backends.kernels import gemm_wgmma
-from onnx2cudnn._backends.kernels.gemm_wgmma.tiling import band, tilings
+from onnx2cudnn._backends.family import Request
+from onnx2cudnn._backends.kernels.gemm import wgmma
+from onnx2cudnn._backends.kernels.gemm.wgmma.tiling import band, tilings
 from onnx2cudnn._backends.plan import Plan
+from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.partition.partitioner import partition
 from onnx2cudnn._device.nvrtc import compile_cubin
+from onnx2cudnn._device.target import H100
 from onnx2cudnn._ir.graph import Graph
-from onnx2cudnn._options import Options
-from onnx2cudnn._specialise.choice import Step
-from onnx2cudnn._target import H100
+from onnx2cudnn._plan.choice import Step
 from tests import inspection, offline
 from tests.support import TOLERANCES, assert_close, dims, onnxruntime_session, parse, random_inputs
 
@@ -162,7 +162,7 @@ def every_form(tuned):
     chosen, seen = [], set()
     for count in (132, 4):
         target = dataclasses.replace(H100, multiprocessors=count)
-        work = gemm_wgmma.generator.work_of(Request(tuned, target, Options(), EFFORTS["full"]))
+        work = wgmma.generator.work_of(Request(tuned, target, Options(), EFFORTS["full"]))
         for t in tilings(work):
             walks = t.tiles(work.problem) > t.clusters
             features = {
@@ -175,7 +175,7 @@ def every_form(tuned):
                 features.add(("patch", t.split > 1, t.consumers > 1))
             if features - seen:
                 seen |= features
-                chosen.append(gemm_wgmma.generator.generate(tuned, work, t))
+                chosen.append(wgmma.generator.generate(tuned, work, t))
     return chosen
 
 
@@ -260,10 +260,10 @@ def test_an_infinity_reaches_only_the_windows_that_hold_it(device, name):
 def test_tiles_are_walked_in_bands_where_weights_overflow_the_cache(device):
     def kernels_of(tuned):
         target = dataclasses.replace(H100, multiprocessors=6, l2_bytes=1 << 20)
-        work = gemm_wgmma.generator.work_of(Request(tuned, target, Options(), EFFORTS["full"]))
+        work = wgmma.generator.work_of(Request(tuned, target, Options(), EFFORTS["full"]))
         banded = {(band(work, t), t.multicast): t for t in tilings(work) if band(work, t) > 1}
         assert len(banded) > 2
-        return [gemm_wgmma.generator.generate(tuned, work, t) for t in banded.values()]
+        return [wgmma.generator.generate(tuned, work, t) for t in banded.values()]
 
     check_each(PIPELINED["gelu"], device, kernels_of)
 

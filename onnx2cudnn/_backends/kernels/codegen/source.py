@@ -13,8 +13,8 @@ import numpy as np
 
 from onnx2cudnn._backends.kernel import Argument, Kernel, Operand
 from onnx2cudnn._backends.kernels.codegen.naming import kernel_name
+from onnx2cudnn._compile.analysis.magnitudes import PRODUCTS
 from onnx2cudnn._compile.partition.partition import Partition
-from onnx2cudnn._compile.passes.magnitudes import PRODUCTS
 from onnx2cudnn._device.tensor_map import TensorMap
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Weight
@@ -73,7 +73,7 @@ class Source:
     """Unless `specialised`, sizes and scalars are arguments, so that shapes share the code.
     Symbolic sizes come from a table on the device, and the grid is for the largest of them.
 
-    `headers` are CUDA files of this package, as in "stem/stem".
+    `headers` are CUDA files of this package, as in "conv/stem/stem".
     """
 
     def __init__(self, partition: Partition, specialised: bool, *headers: str) -> None:

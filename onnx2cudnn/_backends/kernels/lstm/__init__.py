@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from onnx2cudnn._backends.candidate import Family, Offer, Request, Standing
+from onnx2cudnn._backends.family import Family, Offer, Request, Standing
 from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.lstm.generator import GATES, generate
-from onnx2cudnn._declined import Declined
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Weight
+from onnx2cudnn._ir.declined import Declined
 from onnx2cudnn._ir.types import NARROW_FLOATS
 
 

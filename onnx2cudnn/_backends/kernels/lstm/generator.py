@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 
 from onnx2cudnn._backends.kernel import Kernel
-from onnx2cudnn._backends.kernels.codegen.gemm import Problem
 from onnx2cudnn._backends.kernels.codegen.source import Source, c_type
-from onnx2cudnn._backends.kernels.gemm_mma.generator import finish
-from onnx2cudnn._backends.kernels.gemm_mma.tiling import Tiling, tilings
+from onnx2cudnn._backends.kernels.gemm.mma.generator import finish
+from onnx2cudnn._backends.kernels.gemm.mma.tiling import Tiling, tilings
+from onnx2cudnn._backends.kernels.gemm.problem import Problem
 from onnx2cudnn._compile.partition.partition import Partition
-from onnx2cudnn._target import Target
+from onnx2cudnn._device.target import Target
 
 GATES = 4
 
@@ -29,7 +29,7 @@ def generate(partition: Partition, most: int, target: Target) -> list[Kernel]:
         return tilings(p._replace(n=p.n * directions), target)
 
     def kernel(p: Problem, tiling: Tiling, stepping: bool) -> Kernel:
-        source = Source(partition, True, "codegen/mma", "gemm_mma/gemm", "lstm/lstm")
+        source = Source(partition, True, "codegen/mma", "gemm/mma/gemm", "lstm/lstm")
         for title, numbers in {
             "Layer": layer,
             "Problem": p._asdict(),

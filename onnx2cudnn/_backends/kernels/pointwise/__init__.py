@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from onnx2cudnn._backends.candidate import Family, Offer, Request, Standing
+from onnx2cudnn._backends.family import Family, Offer, Request, Standing
 from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.codegen import reasons
 from onnx2cudnn._backends.kernels.pointwise.anchors import ANCHORS
 from onnx2cudnn._backends.kernels.pointwise.generator import generate
-from onnx2cudnn._compile.passes.magnitudes import is_8_bit, is_depthwise
+from onnx2cudnn._compile.analysis.magnitudes import is_8_bit, is_depthwise
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.types import FLOATS
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnx2cudnn._backends.candidate import Family, Offer, Request, Standing
+from onnx2cudnn._backends.family import Family, Offer, Request, Standing
 from onnx2cudnn._backends.kernels.codegen import reasons
 from onnx2cudnn._backends.kernels.rows.generator import generate
 from onnx2cudnn._ir import ops

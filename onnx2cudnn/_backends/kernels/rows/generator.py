@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from onnx2cudnn._backends.candidate import Request
+from onnx2cudnn._backends.family import Request
 from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.rows.split import FEWEST_PARTS, SplitRows
 from onnx2cudnn._backends.kernels.rows.team import Team, TeamShape

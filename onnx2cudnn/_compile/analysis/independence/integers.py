@@ -11,8 +11,8 @@ from functools import reduce
 import numpy as np
 
 from onnx2cudnn._compile.analysis.independence.facts import Integers, RowCount, ratio
-from onnx2cudnn._compile.importer.lowerings.constants import _progression
-from onnx2cudnn._compile.importer.tables import Table
+from onnx2cudnn._importer.lowerings.onnx.constants import _progression
+from onnx2cudnn._importer.tables import Table
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.graph import Node

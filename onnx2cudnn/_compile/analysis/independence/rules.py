@@ -18,7 +18,7 @@ from onnx2cudnn._compile.analysis.independence.facts import (
     Separable,
     ratio,
 )
-from onnx2cudnn._compile.importer.model import OnnxNode
+from onnx2cudnn._importer.model import OnnxNode
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.types import Shape, with_axis

@@ -1,0 +1,1 @@
+"""The public objects: sessions, their states, and compiled models."""

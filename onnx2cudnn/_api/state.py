@@ -1,0 +1,124 @@
+"""Outputs that stay on the device, and are inputs of the next run."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping
+from typing import Any, NoReturn, Protocol
+
+import numpy as np
+
+from onnx2cudnn._api.inputs import check_output_name
+from onnx2cudnn._importer.carrying import Carrying, Carryings
+from onnx2cudnn._importer.model import Model
+from onnx2cudnn._runtime.carrier import Advance, Carrier
+from onnx2cudnn._util.errors import Error, InputError
+
+
+class Owner(Protocol):
+    """The session, which takes turns among its states."""
+
+    def _run_state(self, carrier: Carrier, inputs: Mapping[str, Any]) -> Advance: ...
+
+    def _copy_state(self, carrier: Carrier) -> Carrier: ...
+
+    def _close_state(self, carrier: Carrier) -> None: ...
+
+
+class State:
+    """A decoder's cache, or a recurrent network's memory. `Session.state` makes one.
+
+    `copy.copy` and `copy.deepcopy` give an independent state of the same session.
+    """
+
+    __module__ = "onnx2cudnn"
+
+    def __init__(self, session: Owner, carrier: Carrier) -> None:
+        self._session, self._lock = session, threading.Lock()
+        self._carrier: Carrier | None = carrier
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Takes the inputs that are not carried, and gives such outputs.
+
+        Feeding a carried input sets it. After an error the state is as it was.
+        """
+        advance = None
+        try:
+            with self._lock:
+                carrier = self._open()
+                before = carrier.checkpoint
+                advance = self._session._run_state(carrier, inputs)
+                carrier.checkpoint = advance.checkpoint
+            return advance.outputs
+        except BaseException:
+            # Ctrl-C can come after the commit too, as the lock is released.
+            if advance and carrier.checkpoint is advance.checkpoint:
+                carrier.checkpoint = before
+            raise
+
+    def reset(self) -> None:
+        """Starts again, with any batch size."""
+        with self._lock:
+            self._open().reset()
+
+    def close(self) -> None:
+        """Gives up what it holds. The session keeps one state's memory for the next."""
+        with self._lock:
+            carrier, self._carrier = self._carrier, None
+            if carrier:
+                self._session._close_state(carrier)
+
+    def __copy__(self) -> State:
+        with self._lock:
+            return State(self._session, self._session._copy_state(self._open()))
+
+    def __deepcopy__(self, _: object) -> State:
+        return self.__copy__()
+
+    def __reduce__(self) -> NoReturn:
+        raise Error(
+            "a state cannot be pickled, since it lies in its session's memory; "
+            "copy.copy gives another in this process"
+        )
+
+    def __enter__(self) -> State:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _open(self) -> Carrier:
+        if self._carrier is None:
+            raise Error("the state is closed; make a new one")
+        return self._carrier
+
+
+def check_capacity(capacity: int | None) -> None:
+    if capacity is not None and not (isinstance(capacity, int | np.integer) and capacity > 0):
+        raise InputError(f"capacity is {capacity!r}; give a positive integer, or None")
+
+
+def checked_carrying(
+    model: Model, carryings: Carryings, carry: Mapping[str, str] | None
+) -> Carrying:
+    inputs = {info.name: info for info in (*model.inputs, *model.defaulted)}
+    if carry is None:
+        if carryings.usual:
+            return carryings.usual
+        raise InputError(
+            "no 'present' output pairs with a 'past' input; give carry={output: input}\n"
+            f"  inputs: {', '.join(inputs)}\n"
+            f"  outputs: {', '.join(model.main.outputs)}"
+        )
+    if not (isinstance(carry, Mapping) and carry):
+        raise InputError("carry must map the names of outputs to the names of inputs")
+    outputs = {info.name: info for info in model.outputs}
+    for output, name in carry.items():
+        check_output_name(model, output)
+        if name not in inputs:
+            raise InputError(f"there is no input {name!r}; there are {', '.join(inputs)}")
+        if {outputs[output].kind, inputs[name].kind} != {"tensor"}:
+            raise InputError(f"{output!r} cannot be carried to {name!r}: only tensors can")
+    if len(set(carry.values())) < len(carry):
+        raise InputError("carry gives two outputs to one input")
+    return carryings.of(carry)

@@ -1,0 +1,31 @@
+"""Finds, once for all layers, which keys attention can skip and which need no mask."""
+
+from __future__ import annotations
+
+import math
+
+from onnx2cudnn._backends.family import Family, Offer, Request, Standing
+from onnx2cudnn._backends.kernel import Kernel
+from onnx2cudnn._backends.kernels.attention.heads import heads_of
+from onnx2cudnn._backends.kernels.codegen.source import Source
+from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.types import FLOAT32
+
+_WARPS = 4
+
+
+def offer(request: Request) -> list[Offer]:
+    return [Offer(Standing.UNRIVALLED)]
+
+
+def variants(request: Request) -> list[Kernel]:
+    partition, headers = request.partition, ("attention/heads", "attention/key_spans/key_spans")
+    source, (node,) = Source(partition, request.effort.specialise, *headers), partition.nodes
+    (mask,), hidden = node.inputs, source.number(ops.KeySpans.WEIGHTLESS, FLOAT32)
+    tensors = heads_of(source, mask), heads_of(source, node.output)
+    source.line(f"find_spans({', '.join((*tensors, *map(source.size, mask.shape), hidden))});")
+    blocks = -(-math.prod(mask.shape[:3]) // _WARPS)
+    return [source.finish("key spans", "warp", blocks, 32 * _WARPS)]
+
+
+FAMILY = Family("key_spans", "kernel", (ops.KeySpans,), offer, variants, sized=True)

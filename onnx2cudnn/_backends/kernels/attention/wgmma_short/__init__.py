@@ -1,0 +1,45 @@
+"""Attention on Hopper over so few keys that a whole row of scores fits in registers."""
+
+from __future__ import annotations
+
+import math
+
+from onnx2cudnn._backends.family import Family, Offer, Request, Standing
+from onnx2cudnn._backends.kernel import Kernel
+from onnx2cudnn._backends.kernels.attention.heads import why_not_on_wgmma
+from onnx2cudnn._backends.kernels.attention.wgmma_short.generator import generate
+from onnx2cudnn._backends.kernels.codegen import reasons
+from onnx2cudnn._device.target import H100
+from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.declined import Declined
+
+_MOST_KEYS = 256
+_WIDEST_HEAD = 64
+_BLOCKS_TO_FILL_AN_H100 = 400
+
+
+def offer(request: Request) -> list[Offer] | Declined:
+    q, k, v, *mask = request.partition.nodes[0].inputs
+    if declined := why_not_on_wgmma(request):
+        return declined
+    if k.shape[2] > _MOST_KEYS:
+        return Declined(f"a row of {k.shape[2]} scores would not fit in registers")
+    if q.shape[3] != v.shape[3]:
+        return Declined("queries and values differ in width")
+    if q.shape[3] > _WIDEST_HEAD:
+        return Declined(f"heads are wider than {_WIDEST_HEAD}")
+    if mask and mask[0].layout.strides[2]:
+        return Declined("the mask differs from query to query")
+    return [Offer(Standing.FAVOURITE, reasons.QUICKER_ON_HOPPER)]
+
+
+def variants(request: Request) -> list[Kernel]:
+    batch, heads, queries, _ = request.partition.nodes[0].output.shape
+    tiles = -(-queries // 64)
+    enough = _BLOCKS_TO_FILL_AN_H100 * request.target.multiprocessors / H100.multiprocessors
+    counts = {1, min(2, tiles), min(4, tiles)}
+    ranked = sorted(counts, key=lambda n: abs(math.log(batch * heads * tiles / n / enough)))
+    return [generate(request.partition, count) for count in ranked[: request.effort.candidates]]
+
+
+FAMILY = Family("short_attention", "kernel", (ops.Attention,), offer, variants)

@@ -1,0 +1,1 @@
+"""Convolutions that a general GEMM suits badly."""

@@ -1,0 +1,160 @@
+"""Writes the norm before the products of `matvec.cuh`, and the epilogue after them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from onnx2cudnn._backends.kernel import Kernel
+from onnx2cudnn._backends.kernels.codegen.lanes import Lanes, place, runs
+from onnx2cudnn._backends.kernels.codegen.source import Source, c_type
+from onnx2cudnn._compile.partition.groups import row_pitch
+from onnx2cudnn._compile.partition.partition import Partition
+from onnx2cudnn._device.target import Target
+from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.constants import Weight
+from onnx2cudnn._ir.graph import Node, Value
+from onnx2cudnn._ir.types import FLOAT32
+
+_COLUMNS, _STEP_BYTES = 8, 64  # of a tile, and of each of its columns in one load
+_LOADS_IN_FLIGHT = 8  # for each thread
+_WARPS_TO_FILL_A_MULTIPROCESSOR = 16
+_PADDING = 32  # elements between normalised rows, which puts neighbours in different banks
+
+
+class Tiling(NamedTuple):
+    warps: int
+    split: int  # warps that share a tile, each with a part of K
+
+
+def _products(partition: Partition) -> list[Node]:
+    return [node for node in partition.anchors if isinstance(node.op, ops.MatMul)]
+
+
+def _steps(w: Value) -> int:
+    bits = w.root.op.bits if isinstance(w.root.op, ops.Unpack) else 8 * w.layout.dtype.itemsize
+    return -(-w.shape[0] * bits // (8 * _STEP_BYTES))
+
+
+def _weights(source: Source, products: list[Node]) -> tuple[str, str]:
+    """Their type in CUDA, and one of it for each product."""
+    matrices = [product.inputs[1].root for product in products]
+    op, element = matrices[0].op, c_type(matrices[0].layout.dtype)
+    stored = [w.node.inputs if w.node else [w] for w in matrices]
+    values = ", ".join(f"{{{', '.join(map(source.pointer, each))}}}" for each in stored)
+    if not isinstance(op, ops.Unpack):
+        return f"DenseWeights<{element}>", values
+    _, scale, *zero = (c_type(x.layout.dtype) for x in stored[0])
+    form = element, op.bits, op.block, op.zero, scale, *(zero or ["u8"]), len(zero)
+    return f"PackedWeights<{', '.join(map(str, form))}>", values
+
+
+def tilings(partition: Partition, target: Target) -> list[Tiling]:
+    """Likeliest first: enough warps to keep the memory busy, and no more."""
+    w = _products(partition)[0].inputs[1]
+    wanted = target.multiprocessors * _WARPS_TO_FILL_A_MULTIPROCESSOR * _COLUMNS / w.shape[1]
+    wanted = min(wanted, max(8, _steps(w) / _LOADS_IN_FLIGHT))
+    splits = [split for split in (1, 2, 4, 8, 16) if split <= _steps(w)]
+    splits.sort(key=lambda split: abs(math.log(split / wanted)))
+    return [Tiling(max(8, split), split) for split in splits]
+
+
+def generate(partition: Partition, tiling: Tiling) -> Kernel:
+    is_packed = any(isinstance(node.op, ops.Unpack) for node in partition.nodes)
+    packed = ["gemm/matvec/packed"] if is_packed else []
+    headers = "codegen/mma", "rows/team", "gemm/matvec/weights", *packed, "gemm/matvec/matvec"
+    source, products = Source(partition, not partition.bucket, *headers), _products(partition)
+    (x, w), y = products[0].inputs, products[0].output
+    (k, n), rows, element = w.shape, math.prod(x.shape[:-1]), c_type(w.layout.dtype)
+    in_flight = _LOADS_IN_FLIGHT // (2 if is_packed else 1)
+    depth = min(-(-_steps(w) // tiling.split), in_flight // len(products))
+    source.constants("Problem", {"n": n, "k": k, "count": len(products)})
+    norm = next((node for node in partition.anchors if isinstance(node.op, ops.Norm)), None)
+    source.constants("Tiling", {**tiling._asdict(), "depth": depth, "staged": bool(norm)})
+    kind, weights = _weights(source, products)
+    source.line(f"Matvec<Problem, Tiling, {element}, {kind}> matvec({{{weights}}});")
+    for weight in (each for each in partition.inputs if isinstance(each, Weight)):
+        if weight.size in (k, n):
+            nbytes = weight.size * weight.layout.dtype.itemsize
+            source.line(f"prefetch({source.pointer(weight)}, {nbytes});")
+    source.line("await_predecessor();")
+
+    # The epilogue's operands are loaded now, so that they arrive with the weights.
+    row = source.let(f"min(Index(matvec.row()), {source.size(rows - 1)})")
+    lanes = _lanes_at(source, y, row, source.let("matvec.column()"), 2)
+    for operand in _read_after(partition, products):
+        lanes.get(operand)
+
+    shared_bytes, threads = 0, 32 * tiling.warps
+    if norm:
+        pitch: int | None = k + _PADDING
+        shared_bytes = partition.most(rows) * (k + _PADDING) * w.layout.dtype.itemsize
+        source.line(f"extern __shared__ __align__(16) {element} normalised[];")
+        _normalise(source, norm, x.root, threads)
+        first = "normalised"
+    else:
+        first, pitch = source.pointer(x), row_pitch(x)
+    source.line(f"float sums[{len(products)}][2];")
+    with source.block(f"if (matvec.multiply(sums, {first}, {pitch}, {source.size(rows)}))"):
+        lanes.known |= {product.output: f"sums[{i}]" for i, product in enumerate(products)}
+        lanes.store(partition.outputs[-1])
+    blocks = -(-n // (_COLUMNS * tiling.warps // tiling.split))
+    label, variant = f"matvec, split {tiling.split}", f"matvec_splitk{tiling.split}"
+    return source.finish(
+        label, variant, blocks, threads, shared_bytes, awaits=False, prefetches=False
+    )
+
+
+def _read_after(partition: Partition, products: list[Node]) -> Iterator[Value]:
+    computed = {product.output for product in products}
+    for node in partition.nodes:
+        if not computed.isdisjoint(node.inputs):
+            computed.add(node.output)
+            yield from (x for x in node.inputs if x in partition.inputs)
+
+
+def _lanes_at(source: Source, x: Value, row: str, column: str, width: int) -> Lanes:
+    coordinates = ["0"] * (x.rank - 1) + [column]
+    place(source, coordinates, row, runs(x.shape, range(x.rank - 1), None), 1)
+    return Lanes(source, coordinates, x.rank - 1, width)
+
+
+def _normalise(source: Source, norm: Node, result: Value, threads: int) -> None:
+    """Every block normalises all rows into shared memory, with a team of threads for each."""
+    op, (x,), partition = norm.op, norm.inputs, source.partition
+    assert isinstance(op, ops.Norm)
+    k, rows = x.shape[-1], math.prod(x.shape[:-1])
+    team = threads >> (partition.most(rows) - 1).bit_length()
+    # Teams past the last row repeat it, since every thread must reach each barrier.
+    row = source.let(f"min(Index(threadIdx.x / {team}), {source.size(rows - 1)})")
+
+    @contextmanager
+    def elements() -> Iterator[Lanes]:
+        column = f"const Index column = (item * {team} + threadIdx.x % {team}) * 8"
+        items = -(-k // (8 * team))
+        loop = f'_Pragma("unroll 4") for (int item = 0; item < {items}; ++item)'
+        with source.block(f"{loop} if ({column}; column < {k})"):
+            yield _lanes_at(source, x, row, "column", 8)
+
+    def mean(term: str) -> str:
+        source.line(f"float {(total := source.name())}[1] = {{}};")
+        with elements() as lanes:
+            source.line(f"EACH(l, 8) {total}[0] += {term.format(f'{lanes.get(x)}[l]')};")
+        source.line(f"team_combine<{team}, 1, {threads}>({total}, fn_add<float>);")
+        return source.let(f"{total}[0] / {k}", "float")
+
+    centre = mean("{0}") if op.centred else "0.f"
+    variance = mean(f"({{0}} - {centre}) * ({{0}} - {centre})")
+    factor = source.let(f"rsqrt({variance} + {source.number(op.epsilon, FLOAT32)})", "float")
+    with elements() as lanes:
+        lanes.known[norm.output] = lanes.declare(
+            "float", f"({lanes.get(x)}[l] - {centre}) * {factor}"
+        )
+        address = f"normalised + {row} * {k + _PADDING} + column"
+        source.line(f"matvec.stage({lanes.get(result)}, {address});")
+        for y in partition.outputs[:-1]:  # the residual sum
+            with source.block("if (blockIdx.x == 0)"):
+                lanes.store(y)
+    source.line("__syncthreads();")

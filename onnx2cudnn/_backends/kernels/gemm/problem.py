@@ -1,0 +1,236 @@
+"""A convolution or a matrix multiplication as a GEMM, and the epilogue of its sums."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from onnx2cudnn._backends.family import Request
+from onnx2cudnn._backends.kernels.codegen.lanes import Lanes, place, runs
+from onnx2cudnn._backends.kernels.codegen.source import Source, register_type
+from onnx2cudnn._compile.passes.layout.assignment import matrix_strides
+from onnx2cudnn._device.target import Target
+from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.constants import Weight
+from onnx2cudnn._ir.declined import Declined
+from onnx2cudnn._ir.graph import Node, Value
+from onnx2cudnn._ir.types import FLOAT32, NARROW_FLOATS, with_rank
+
+# Rough figures for one nanosecond on Hopper, which only rank the candidates.
+FLOPS_PER_MULTIPROCESSOR = 3000
+_MEMORY_BYTES = 3000
+# A block that takes no more shared memory than this leaves room for the next kernel to start.
+_MODEST_SHARED_BYTES = 99 << 10
+
+
+class Problem(NamedTuple):
+    """The constants of `Problem` in the CUDA files, where an M x K matrix meets N x K weights.
+
+    Each of a convolution's `groups` is such a product, and has the batch as a spatial axis. If it
+    `is_transposed`, they are its phases instead, which all read the same images.
+    """
+
+    m: int
+    n: int
+    k: int
+    channels: int
+    pixel_stride: int
+    width: int
+    out_width: int
+    height: int = 1
+    out_height: int = 1
+    taps_across: int = 1
+    stride_down: int = 1
+    stride_across: int = 1
+    dilation_down: int = 1
+    dilation_across: int = 1
+    pad_top: int = 0
+    pad_left: int = 0
+    padded: bool = False
+    interleaved: int = 1
+    groups: int = 1
+    is_volume: bool = False
+    depth: int = 1
+    out_depth: int = 1
+    taps_down: int = 1
+    stride_deep: int = 1
+    dilation_deep: int = 1
+    pad_front: int = 0
+    is_transposed: bool = False
+
+    @property
+    def is_matrix(self) -> bool:
+        return (
+            self.k == self.channels
+            and self.width == self.out_width == self.m
+            and self.height == self.groups == 1
+            and not self.is_volume
+            and not self.padded
+        )
+
+
+def flat_problem(problem: Problem | Declined) -> Problem | Declined:
+    """For the kernels on mma, which gather windows themselves."""
+    if isinstance(problem, Problem) and problem.groups > 1:
+        return Declined(f"the convolution has {problem.groups} groups")
+    if isinstance(problem, Problem) and problem.is_volume:
+        return Declined("the convolution has 3 spatial axes")
+    return problem
+
+
+def problem_of(request: Request, takes_tf32: bool = False) -> Problem | Declined:
+    """The GEMM that a tensor core kernel would run for the partition's anchor."""
+    node = request.partition.nodes[0]
+    w, y = node.inputs[1], node.output
+    if not request.target.has_async_mma:
+        return Declined(f"needs Ampere or newer, and this is {request.target}")
+    if not request.effort.specialise:
+        return Declined("it is compiled for exact sizes, and this shape is not being tuned")
+    if takes_tf32 and y.layout.dtype == FLOAT32:
+        if request.exact:
+            return Declined("it multiplies float32 only in TF32")
+    elif y.layout.dtype not in NARROW_FLOATS:
+        return Declined("the result is not a 16-bit float")
+    if not isinstance(w, Weight):
+        return Declined("the second operand is not a constant")
+    return problem_of_node(node)
+
+
+def problem_of_node(node: Node) -> Problem | Declined:
+    """From its shapes alone, whatever its types."""
+    op, (x, w), y = node.op, node.inputs, node.output
+    if max(x.layout.reach(x.shape)[1], y.size, w.size) >= 1 << 30:
+        return Declined("an operand is too large for 32-bit offsets")
+    if isinstance(op, ops.ConvTranspose):
+        return _transposed_convolution(node)
+    if not isinstance(op, ops.Conv):
+        return _matmul(x, w, y)
+    p = _convolution(op, x, w.shape[0])
+    if isinstance(p, Problem) and op.window.is_pointwise and op.groups == 1:
+        return Problem(p.m, p.n, p.k, p.k, p.pixel_stride, p.m, p.m)
+    return p
+
+
+def _matmul(x: Value, w: Value, y: Value) -> Problem | Declined:
+    (k, n), strides = w.shape[-2:], matrix_strides(x, True)
+    if w.rank > 2:
+        return Declined("the weights have a batch axis")
+    if k % 8 or n % 8:
+        return Declined(f"the weights are {k} x {n}, and both must be multiples of 8")
+    if not strides or strides[2] != 1 or strides[1] % 8:
+        return Declined("the input's rows are not contiguous and aligned to 16 bytes")
+    return Problem(y.size // n, n, k, k, strides[1], y.size // n, y.size // n)
+
+
+def window_of(op: ops.Conv) -> ops.Window:
+    """Over the axes of its `Problem`."""
+    return op.window.with_rank(max(op.window.rank + (op.groups > 1), 2))
+
+
+def convolution_of(node: Node) -> ops.Conv:
+    """A transposed convolution's is that of its first phase, as `gemm_wgmma/phases.cuh` says."""
+    if isinstance(node.op, ops.Conv):
+        return node.op
+    assert isinstance(node.op, ops.ConvTranspose)
+    window, taps, before, after = node.op.window, [], [], []
+    sizes = node.inputs[0].shape[2:], node.output.shape[2:]
+    for old, new, size, stride, cut in zip(
+        *sizes, window.size, window.strides, window.before, strict=True
+    ):
+        taps.append(-(-size // stride))
+        before.append(taps[-1] - 1 - cut // stride)
+        after.append(new // stride - old + cut // stride)
+    ones = (1,) * window.rank
+    return ops.Conv(ops.Window(tuple(taps), ones, ones, tuple(before), tuple(after)), 1)
+
+
+def _transposed_convolution(node: Node) -> Problem | Declined:
+    assert isinstance(node.op, ops.ConvTranspose)
+    window, y = node.op.window, node.output
+    if node.op.groups > 1 or window.extent != window.size or min(window.before) < 0:
+        return Declined("the transposed convolution has groups, dilation or negative padding")
+    if max(window.strides) == 1 or any(map(operator.mod, y.shape[2:], window.strides)):
+        return Declined("the result's sizes are not multiples of a stride above 1")
+    problem = _convolution(convolution_of(node), node.inputs[0], y.shape[1])
+    if isinstance(problem, Declined):
+        return problem
+    return problem._replace(groups=math.prod(window.strides), is_transposed=True)
+
+
+def _convolution(op: ops.Conv, x: Value, outputs: int) -> Problem | Declined:
+    n, channels, rank = outputs // op.groups, x.shape[1] // op.groups, window_of(op).rank
+    if n % 8 or channels % 4:
+        each = f", in each of {op.groups} groups," if op.groups > 1 else ""
+        return Declined(f"{channels} channels in and {n} out{each} are not multiples of 4 and 8")
+    if rank > 3:
+        groups = " and groups" if op.groups > 1 else ""
+        return Declined(f"the convolution has {op.window.rank} spatial axes{groups}")
+    batch, positions = x.shape[0], op.window.positions(x.shape[2:])
+    m, k = batch * math.prod(positions), channels * math.prod(op.window.size)
+    pitch, window = x.layout.pitch(x.shape, 1), op.window.with_rank(3)
+    assert pitch
+    (depth, height, width), (out_depth, out_height, out_width) = (
+        with_rank(sizes if op.groups == 1 else (batch, *sizes), 3)
+        for sizes in (x.shape[2:], positions)
+    )
+    return Problem(
+        *(m, n, k, channels, pitch, width, out_width, height, out_height),
+        taps_down=window.size[1],
+        taps_across=window.size[2],
+        stride_deep=window.strides[0],
+        stride_down=window.strides[1],
+        stride_across=window.strides[2],
+        dilation_deep=window.dilations[0],
+        dilation_down=window.dilations[1],
+        dilation_across=window.dilations[2],
+        pad_front=window.before[0],
+        pad_top=window.before[1],
+        pad_left=window.before[2],
+        padded=any(window.before + window.after),
+        groups=op.groups,
+        is_volume=rank == 3,
+        depth=depth,
+        out_depth=out_depth,
+    )
+
+
+def could_win(problem: Problem, request: Request) -> bool:
+    """Whether arithmetic is a small part of the work. Libraries multiply twice as fast as mma."""
+    flops = 2 * problem.m * problem.n * problem.k
+    arithmetic = flops / (request.target.multiprocessors * FLOPS_PER_MULTIPROCESSOR)
+    memory = request.partition.moved_bytes / _MEMORY_BYTES
+    return arithmetic < max(memory, 4000) or problem.channels < 32
+
+
+def shared_budget(target: Target) -> int:
+    """The shared memory that one block of a kernel on mma may take."""
+    return min(_MODEST_SHARED_BYTES, target.shared_bytes)
+
+
+def channel_axis(node: Node) -> int:
+    return node.output.rank - 1 if isinstance(node.op, ops.MatMul) else 1
+
+
+def lanes_at_result(source: Source, width: int) -> Lanes:
+    """The lanes from row `m` and column `n` of the GEMM on."""
+    partition = source.partition
+    y, axis = partition.nodes[0].output, channel_axis(partition.nodes[0])
+    coordinates = ["n" if i == axis else "0" for i in range(y.rank)]
+    rows = runs(y.shape, (i for i in range(y.rank) if i != axis), partition.epilogue_operands)
+    place(source, coordinates, "m", rows, 1)
+    return Lanes(source, coordinates, axis, width)
+
+
+def call(source: Source, function: str, problem: Problem, tiling: Mapping[str, int]) -> None:
+    """Calls a kernel that hands its sums to the epilogue eight channels at a time."""
+    node = source.partition.nodes[0]
+    source.constants("Problem", problem._asdict())
+    source.constants("Tiling", tiling, f"using Sum = {register_type(node.output)};")
+    with source.block("auto epilogue = [&](Index m, Index n, Tiling::Sum (&sums)[8])", "};"):
+        lanes = lanes_at_result(source, 8)
+        lanes.known[node.output] = "sums"
+        lanes.store(source.partition.outputs[0])
+    x, w = map(source.pointer, node.inputs)
+    source.line(f"{function}<Problem, Tiling>({x}, {w}, {source.block_index}, epilogue);")

@@ -1,0 +1,256 @@
+"""Writes the call into the GEMM on wgmma: its tensor maps, its bias and its epilogue."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+
+from onnx2cudnn._backends.family import Request
+from onnx2cudnn._backends.fixed_epilogue import is_vector_along
+from onnx2cudnn._backends.kernel import Kernel
+from onnx2cudnn._backends.kernels.codegen import wgmma
+from onnx2cudnn._backends.kernels.codegen.source import Source, c_type, register_type
+from onnx2cudnn._backends.kernels.gemm.problem import (
+    Problem,
+    channel_axis,
+    convolution_of,
+    lanes_at_result,
+    problem_of,
+    problem_of_node,
+    window_of,
+)
+from onnx2cudnn._backends.kernels.gemm.wgmma import phases
+from onnx2cudnn._backends.kernels.gemm.wgmma.tiling import Tiling, Work, band
+from onnx2cudnn._compile.analysis.magnitudes import is_8_bit
+from onnx2cudnn._compile.partition.partition import Partition
+from onnx2cudnn._device.tensor_map import TensorMap, Windows
+from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.constants import Weight
+from onnx2cudnn._ir.declined import Declined
+from onnx2cudnn._ir.graph import Node, Value
+from onnx2cudnn._ir.layout import Layout
+from onnx2cudnn._ir.types import FLOAT32, NARROW_FLOATS
+
+_INSTRUCTIONS = {"gelu": 14, "gelu_tanh": 14, "silu": 14, "sigmoid": 14, "tanh": 20, "erf": 25}
+_INSTRUCTIONS |= {"quantize": 3, "dequantize": 2}
+
+
+def is_tf32(node: Node) -> bool:
+    return node.inputs[0].layout.dtype == FLOAT32
+
+
+def work_of(request: Request) -> Work | Declined:
+    partition, node = request.partition, request.partition.nodes[0]
+    if not request.target.has_wgmma:
+        return Declined(f"needs Hopper, and this is {request.target}")
+    problem = problem_of_node(node) if is_8_bit(node) else problem_of(request, True)
+    if isinstance(problem, Declined):
+        return problem
+    size = node.inputs[0].layout.dtype.itemsize
+    if problem.channels * size % 16:
+        return Declined(
+            f"{problem.channels} channels are not a multiple of the {16 // size} that TMA needs"
+        )
+    terms = problem.k, problem.channels, problem.pixel_stride
+    k, channels, stride = (count * size // 2 for count in terms)  # as 16-bit words
+    problem = problem._replace(k=k, channels=channels, pixel_stride=stride)
+    result_bytes = _result_bytes(partition, problem)
+    if not (result_bytes or is_8_bit(node)):
+        return Declined("the epilogue stores another type or layout than the GEMM gives")
+    if not (problem.is_matrix or window_of(convolution_of(node)).suits_tma):
+        return Declined("the window's extent, padding or stride is beyond TMA")
+    cost = 2 + sum(_INSTRUCTIONS.get(later.op.name, 1) for later in partition.epilogue)
+    has_residual = _residual(partition, result_bytes) is not None
+    needs_patches = problem.is_transposed and math.prod(node.output.shape[2:-1]) > 1
+    products = len(partition.anchors)
+    problem = problem._replace(n=products * problem.n)
+    return Work(problem, has_residual, cost, request.target, result_bytes, needs_patches, products)
+
+
+def _result_bytes(partition: Partition, problem: Problem) -> int:
+    """The size of a result's element, or 0 where TMA cannot store the results."""
+    result = partition.outputs[0]
+    dtype = result.layout.dtype
+    by_tma = dtype in NARROW_FLOATS or (dtype.itemsize == 1 and problem.n % 16 == 0)
+    by_tma |= dtype == FLOAT32 and partition.nodes[0].inputs[0].layout.dtype not in NARROW_FLOATS
+    return dtype.itemsize if by_tma and _pitch(result, partition.nodes[0]) else 0
+
+
+def _pitch(x: Value, node: Node) -> int | None:
+    """In 16-bit words from row to row, where `x` has an element for each sum and suits TMA."""
+    if x.shape != node.output.shape or x.layout.alignment < 16:
+        return None
+    nbytes = (x.layout.pitch(x.shape, channel_axis(node)) or 0) * x.layout.dtype.itemsize
+    return nbytes // 2 if nbytes and nbytes % 16 == 0 else None
+
+
+def _input_map(node: Node, p: Problem, tiling: Tiling) -> TensorMap:
+    if p.is_matrix:
+        return TensorMap((p.k, p.m), (p.pixel_stride,), (tiling.depth, tiling.rows))
+    conv = convolution_of(node)
+    window, images = window_of(conv), node.output.shape[0]
+    spatial = (p.width, p.height, p.depth)[: 3 if tiling.patch else window.rank]
+    strides = tuple(itertools.accumulate(spatial, operator.mul, initial=p.pixel_stride))
+    if tiling.patch:
+        box = tiling.depth, *tiling.patch_size(p), 1, 1
+        return TensorMap((p.channels, *spatial, images), strides, box)
+    if conv.groups > 1:
+        images, strides = p.groups, (*strides[:-1], p.channels)
+    lower = tuple(-n for n in window.before)
+    upper = tuple(n - k + 1 for n, k in zip(window.after, window.extent, strict=True))
+    windows = Windows(lower[::-1], upper[::-1], window.strides[::-1])
+    return TensorMap((p.channels, *spatial, images), strides, (tiling.depth, tiling.rows), windows)
+
+
+def _weight_map(node: Node, work: Work, tiling: Tiling) -> TensorMap:
+    p = work.problem
+    taps = 1 if isinstance(node.op, ops.MatMul) else math.prod(node.inputs[1].shape[2:])
+    sizes = p.channels, taps, node.output.shape[channel_axis(node)]
+    box = tiling.depth, 1, tiling.columns // (work.products * tiling.multicast)
+    return TensorMap(sizes, (p.channels, taps * p.channels), box)
+
+
+def _result_map(x: Value, node: Node, work: Work, tiling: Tiling) -> TensorMap:
+    p, pitch = work.problem, _pitch(x, node)
+    assert pitch
+    words, box = (n * x.layout.dtype.itemsize // 2 for n in (p.n // work.products, tiling.box))
+    if p.is_transposed:
+        return phases.result_map(node, p, pitch, words, box, tiling.patch)
+    if tiling.patch:
+        plane = p.out_width * p.out_height
+        sizes = words, p.out_width, p.out_height, p.m // plane
+        return TensorMap(sizes, (pitch, p.out_width * pitch, plane * pitch), (box, 8, 2, 1))
+    if p.groups > 1:
+        return TensorMap((words, p.m, p.groups, 1), (pitch, words, pitch), (box, 16, 1, 1))
+    return TensorMap((words, p.m), (pitch,), (box, 16))
+
+
+def _residual(partition: Partition, result_bytes: int) -> Value | None:
+    """An operand of the epilogue that TMA can fetch into the buffers of the results."""
+    dtype = partition.outputs[0].layout.dtype
+    for x in (x for node in partition.epilogue for x in node.inputs if x in partition.inputs):
+        fits = x.layout.dtype.itemsize == 1 if result_bytes == 1 else x.layout.dtype == dtype
+        if result_bytes and fits and _pitch(x, partition.nodes[0]):
+            return x
+    return None
+
+
+def _sums_and_bias(partition: Partition, product: Node) -> tuple[Value, Value | None]:
+    """What its sums come to. They start from a vector, if the epilogue only adds that to them."""
+    y = product.output
+    match [later for later in partition.epilogue for x in later.inputs if x is y]:
+        case [add] if add.op.name == "add" and not is_8_bit(product):
+            bias = add.operand_beside(y)
+            if isinstance(bias, Weight) and is_vector_along(bias, y, channel_axis(product)):
+                return add.output, bias
+    return y, None
+
+
+def _write_bias(source: Source, biases: Sequence[Value | None]) -> None:
+    with source.block("auto bias = [&](int product, Index n)", "};"):
+        source.line("float first[2] = {};")
+        for number, bias in enumerate(biases):
+            if bias:
+                source.line(f"if (product == {number}) load(first, {source.pointer(bias)} + n);")
+        source.line("return float2{first[0], first[1]};")
+
+
+def _write_epilogue(
+    source: Source, work: Work, sums: Sequence[Value], residual: Value | None
+) -> None:
+    """Takes pairs of sums. It gives floats or codes for TMA to store, or else stores them."""
+    result = source.partition.outputs[0]
+    parameters = "Index m, Index n, const auto& sums, const auto& residual"
+    with source.block(f"auto epilogue = [&]({parameters})", "};"):
+        lanes = lanes_at_result(source, 2)
+        lanes.known |= {y: f"sums[{number}]" for number, y in enumerate(sums)}
+        if residual and work.result_bytes == 2:
+            lanes.known[residual] = "residual"
+        elif residual:
+            lanes.known[residual] = lanes.declare(register_type(residual))
+            stored = f"reinterpret_cast<const {c_type(residual.layout.dtype)}*>(&residual)"
+            source.line(f"load({lanes.known[residual]}, {stored});")
+        if work.result_bytes == 2:
+            source.line("return float2{{{0}[0], {0}[1]}};".format(lanes.get(result)))
+        elif work.result_bytes:
+            codes = lanes.storable(result)
+            source.line(f"Vector<{c_type(result.layout.dtype)}, 2> pair;")
+            source.line(f"store({codes}, pair.lane);")
+            source.line("return pair;")
+        else:
+            lanes.store(result)
+
+
+def _tensor_maps(source: Source, work: Work, tiling: Tiling, residual: Value | None) -> str:
+    """As `Gemm::run` takes them."""
+    products, result = source.partition.anchors, source.partition.outputs[0]
+    node = products[0]
+
+    def factor(x: Value, map: TensorMap) -> str:
+        return source.tensor_map(x, map._replace(rounds_to_tf32=is_tf32(node)))
+
+    inputs = factor(node.inputs[0], _input_map(node, work.problem, tiling))
+    weights = (f"&{factor(each.inputs[1], _weight_map(each, work, tiling))}" for each in products)
+    maps = [inputs, f"{{{', '.join(weights)}}}"]
+    if work.result_bytes:
+        for x in (result, residual or result):
+            maps.append(source.tensor_map(x, _result_map(x, node, work, tiling)))
+    else:
+        maps += inputs, inputs  # unused, since threads store the results
+    return ", ".join(maps)
+
+
+def generate(partition: Partition, work: Work, tiling: Tiling) -> Kernel:
+    node, p = partition.nodes[0], work.problem
+    own_headers = (f"gemm/wgmma/{name}" for name in ("phases", "rows", "gemm"))
+    source = Source(partition, True, "codegen/mma", "codegen/hopper", *own_headers)
+    (x, w), y, result = node.inputs, node.output, partition.outputs[0]
+    residual = _residual(partition, work.result_bytes)
+    source.constants("Problem", p._asdict() | phases.constants(node))
+    more = {
+        "registers": tiling.registers,
+        "im2col": not p.is_matrix,
+        "residual": work.residual,
+        "result_bytes": work.result_bytes,
+        "products": work.products,
+        "band": band(work, tiling),
+        "is_tf32": is_tf32(node),
+    }
+    if x.layout.dtype.itemsize != 2:
+        multiply = wgmma.other_width_instruction("multiply_add", tiling.columns, x.dtype, w.dtype)
+    else:
+        multiply = wgmma.instruction("multiply_add", tiling.columns, c_type(y.layout.dtype))
+    source.constants(
+        "Tiling", tiling._asdict() | more, f"using Sum = {register_type(y)}; {multiply}"
+    )
+    started = [_sums_and_bias(partition, product) for product in partition.anchors]
+    _write_bias(source, [bias for _, bias in started])
+    _write_epilogue(source, work, [sums for sums, _ in started], residual)
+
+    if p.is_transposed:
+        inputs_adjacent = Layout.dense(w.layout.dtype, w.shape, (*range(1, w.rank), 0))
+        source.restaged[partition.operands.index(w)] = inputs_adjacent
+    arguments = _tensor_maps(source, work, tiling, residual)
+    kind = c_type(result.layout.dtype)
+    source.line("extern __shared__ __align__(1024) char shared[];")
+    members = f"{{}}, shared, {source.setting('backwards')}"
+    source.line(f"Gemm<Problem, Tiling, {kind}>{{{members}}}.run({arguments}, bias, epilogue);")
+    cluster = tiling.multicast * tiling.split
+    kernel = source.finish(
+        f"wgmma, {tiling}",
+        f"{'patch_' if tiling.patch else ''}{tiling.rows}x{tiling.columns}"
+        + (f"_splitk{tiling.split}" if tiling.split > 1 else ""),
+        tiling.clusters * cluster,
+        tiling.threads,
+        tiling.shared_bytes,
+        cluster=cluster,
+        awaits=False,
+        blocks_at_once=1 if tiling.registers else None,
+    )
+    # A warp fetches the residual's boxes before it stores the same boxes of the result.
+    is_alike = residual and residual is not x and residual.layout.strides == result.layout.strides
+    spent = partition.operands.index(residual) if residual and is_alike else None
+    return dataclasses.replace(kernel, overwritable=spent)

@@ -1,6 +1,0 @@
-"""Fuses attention, however a model spells it."""
-
-from onnx2cudnn._compile.passes.attention.recognition import rules
-from onnx2cudnn._compile.passes.attention.spans import add_key_spans
-
-__all__ = ["add_key_spans", "rules"]

@@ -1,0 +1,1 @@
+"""Gives equivalent spellings one form, and removes the copies between layers."""

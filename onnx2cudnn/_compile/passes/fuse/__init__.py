@@ -1,0 +1,1 @@
+"""Recognises larger ops, and folds their neighbours into weights."""

@@ -1,0 +1,320 @@
+"""Recognises softmax(scale * q @ k.T + mask) @ v."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import NamedTuple
+
+from onnx2cudnn._compile.analysis.magnitudes import fits
+from onnx2cudnn._compile.analysis.matching import (
+    either_order,
+    operands,
+    scaled,
+    uncast,
+    with_scalar,
+)
+from onnx2cudnn._compile.analysis.precision import may_be_float16, narrow_dtype
+from onnx2cudnn._compile.options import Options
+from onnx2cudnn._compile.passes.canonicalise.views import factors_of
+from onnx2cudnn._compile.passes.dynamic.kv_cache import is_cache
+from onnx2cudnn._compile.passes.fuse.attention import hidden_keys
+from onnx2cudnn._compile.passes.fuse.attention.masks import (
+    Guard,
+    is_causal_mask,
+    is_finite_mask,
+    prepared_mask,
+)
+from onnx2cudnn._compile.passes.fuse.attention.scores import (
+    Scores,
+    keeps_rows,
+    scale_and_mask,
+    trace_scores,
+    why_no_scores,
+)
+from onnx2cudnn._compile.passes.rewriter import Rewriter, Rule
+from onnx2cudnn._device.target import Target
+from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.constants import Constant, is_filled_with
+from onnx2cudnn._ir.declined import Declined
+from onnx2cudnn._ir.dims import is_symbolic
+from onnx2cudnn._ir.graph import Node, Value, names_in
+from onnx2cudnn._ir.types import (
+    FLOAT16,
+    FLOAT32,
+    LARGEST_FLOAT16,
+    NARROW_FLOATS,
+    Shape,
+    with_axis,
+)
+
+# Wider heads would not fit in registers. Their two products are near their floors unfused.
+_WIDEST_HEAD, _WIDEST_IN_TF32 = 256, 128
+_LARGEST_BFLOAT16 = 255 * 2.0**120
+# Factors this near 1, like one over the root of a head's width, say nothing of an operand's range.
+_MODERATE = 32
+
+
+class _Match(NamedTuple):
+    """`node` multiplies `weights`, which a softmax gives, with `v`. `keys` are transposed."""
+
+    node: Node
+    weights: Value
+    guard: Guard
+    scores: Scores
+    q: Value
+    keys: Value
+    v: Value
+    q_scale: float
+    k_scale: float
+
+    @property
+    def parts(self) -> tuple[Value, ...]:
+        steps = (result for result, _ in self.scores.steps)
+        return self.scores.product, *steps, self.weights, self.node.inputs[0]
+
+
+def rules(options: Options, target: Target) -> list[Rule]:
+    return [Rule(["matmul"], functools.partial(fuse_attention, options=options, target=target))]
+
+
+def fuse_attention(b: Rewriter, node: Node, options: Options, target: Target) -> Value | None:
+    """Where a softmax leads to `node` and stays unfused, its lineage says why."""
+    weights, guard = _unguarded(_unwrapped(node.inputs[0]))
+    if not (softmax := _nearest_softmax(weights)):
+        return None
+    if softmax.output is not weights:
+        assert weights.op
+        b.decline(softmax, Declined(f"a {weights.op.name} comes between it and the values"))
+        return None
+    found = _match(b, node, softmax, guard, target)
+    if isinstance(found, Declined):
+        b.decline(softmax, found)
+        return None
+    if declined := _why_not_fused(b, found, options):
+        b.decline(softmax, declined)
+        return None if _is_16_bit(found.v, options) else _with_scale_on_scores(b, found)
+    if isinstance(fused := _fuse(b, found, options), Declined):
+        b.decline(softmax, fused)
+        return None
+    return fused
+
+
+def _nearest_softmax(value: Value, depth: int = 2) -> Node | None:
+    """The softmax that gives `value`, or that is a few pointwise ops before it."""
+    if isinstance(value.op, ops.Softmax):
+        return value.node
+    if not (depth and value.node and isinstance(value.op, ops.Elementwise)):
+        return None
+    alike = (x for x in value.node.inputs if x.shape == value.shape)
+    return next(filter(None, (_nearest_softmax(x, depth - 1) for x in alike)), None)
+
+
+def _match(
+    b: Rewriter, node: Node, softmax: Node, guard: Guard, target: Target
+) -> _Match | Declined:
+    weights, v = softmax.output, node.inputs[1]
+    if not target.has_async_mma:
+        return Declined(f"that needs Ampere or newer, and this is {target}")
+    if softmax.op != ops.Softmax((weights.rank - 1,)):
+        return Declined("it does not normalise over the keys alone")
+    if not (scores := trace_scores(weights.source)) or not scores.product.node:
+        return Declined(why_no_scores(weights.source))
+    queries, keys = scores.product.node.inputs
+    if min(keys.rank, v.rank) < 3:
+        return Declined("its keys or its values have no batch axis")
+    (q, q_scale), (keys, k_scale) = _unscaled(b, queries), _unscaled(b, keys)
+    return _Match(node, weights, guard, scores, q, keys, v, q_scale, k_scale)
+
+
+def _is_16_bit(v: Value, options: Options) -> bool:
+    return v.dtype in NARROW_FLOATS or (v.dtype == FLOAT32 and narrow_dtype(options) is not None)
+
+
+def _why_not_fused(b: Rewriter, found: _Match, options: Options) -> Declined | None:
+    q, v = found.q, found.v
+    # The kernel for one query uses no tensor cores, and is exact in float32.
+    is_exact = q.shape[-2] == 1 and v.dtype == FLOAT32 and options.prefer != "cudnn"
+    in_tf32 = not (_is_16_bit(v, options) or is_exact)
+    if in_tf32 and (v.dtype != FLOAT32 or options.precision == "fp32"):
+        return Declined("that exists only in TF32 and 16 bits; use precision 'tf32' or 'fp16'")
+    if in_tf32 and options.prefer == "cudnn":
+        return Declined("that exists on cuDNN only in 16 bits; use precision 'fp16' or 'bf16'")
+    if options.keep_fp32 and v.dtype == FLOAT32 and narrow_dtype(options):
+        names = names_in((b.lineage, *(x.node.lineage for x in found.parts if x.node)))
+        if not set(options.keep_fp32).isdisjoint(names):
+            return Declined("that would be in 16 bits, and keep_fp32 names a part of it")
+    widest = _WIDEST_IN_TF32 if in_tf32 else _WIDEST_HEAD
+    for width in (q.shape[-1], v.shape[-1]):
+        if is_symbolic([width]) or not 0 < width <= widest:
+            return Declined(f"heads are {width} wide, and a kernel takes a fixed 1 to {widest}")
+    if not b.is_exclusive(found.node.inputs[0]):
+        return Declined("something else reads the attention weights")
+    if q.dtype.itemsize > v.dtype.itemsize and any(
+        uncast(x.root).dtype != v.dtype for x in (q, found.keys)
+    ):
+        return Declined(f"the scores are computed in {q.dtype}, and the values are {v.dtype}")
+    return None
+
+
+def _fuse(b: Rewriter, found: _Match, options: Options) -> Value | Declined:
+    node, _, guard, scores, q, keys, v, q_scale, k_scale = found
+    # A factor stays with an operand that may need it to fit float16.
+    q_factor, k_factor = (
+        factor if may_be_float16(v, options) and _may_need(x, factor) else 1.0
+        for x, factor in ((q, q_scale), (keys, k_scale))
+    )
+    scale = q_scale * k_scale / (q_factor * k_factor)
+
+    shape = _batch_and_heads(b, found) + scores.product.shape[-2:]
+    if isinstance(terms := scale_and_mask(b, scores, scale, shape), Declined):
+        return terms
+    scale, gains, mask, visible = terms
+    if v.dtype == FLOAT32 and not fits(scale):
+        return Declined(f"a scale of {scale:.3g} suggests operands of an extreme size")
+    k = b.move_axis(keys, -1, -2)
+    causal = (
+        isinstance(mask, Constant) and mask.shape[2:] == shape[2:] and mask.fact(is_causal_mask)
+    )
+    # The causal form selects, as the graph does. A mask is only added.
+    hides = visible is not None and not causal and not hidden_keys.values_share_faults(q, k, v)
+    guards_fed_scores = guard == "isnan" and any(map(_is_fed, (q, k)))
+
+    q, k, v = (b.reshape(b.cast(x, v.dtype), shape[:2] + x.shape[-2:]) for x in (q, k, v))
+    if (shared := (_shared_heads(b, k), _shared_heads(b, v)))[0].shape[1] == shared[1].shape[1]:
+        k, v = shared
+    q, k = b.mul(q, q_factor), b.mul(k, k_factor)
+    q = b.mul(q, b.cast(gains, q.dtype)) if gains else q
+    if hides and visible:
+        largest = LARGEST_FLOAT16 if may_be_float16(v, options) else _LARGEST_BFLOAT16
+        q, k = hidden_keys.shielded(b, q, k, visible, largest)
+
+    op, masks = ops.Attention(scale, causal), []
+    if mask and not causal and not is_filled_with(mask, 0):
+        guard = guard if guard and not is_finite_mask(mask) else None
+        op = ops.Attention(scale, empty_rows="zero" if guard else None)
+        lineage, b.lineage = b.lineage, ()
+        masks = [prepared_mask(b, b.expand(mask, with_axis(mask.shape, 3, shape[3])), guard)]
+        b.lineage = lineage
+    b.absorb(*found.parts)
+    y = b.emit(op, *(_widened(b, x) for x in (q, k, v)), *masks)
+    y = b.slice(y, 3, range(v.shape[3]))
+    if guards_fed_scores:
+        y = hidden_keys.with_spoilt_rows_zeroed(b, y, v)
+    return b.reshape(y, node.output.shape)
+
+
+def _widened(b: Rewriter, x: Value) -> Value:
+    """With zeros, up to the multiple of 8 that tensor cores need."""
+    return b.pad(x, (0,) * 4, (0, 0, 0, -x.shape[3] % 8))
+
+
+def _is_fed(x: Value) -> bool:
+    return x.root.node is None and not is_cache(x.root)
+
+
+def _may_need(x: Value, factor: float) -> bool:
+    """Whether `x` may fit float16 only once it is multiplied by `factor`."""
+    already_narrow = uncast(x.root).dtype == FLOAT16
+    moderate = 1 / _MODERATE <= factor <= _MODERATE
+    return not already_narrow and not (moderate and hidden_keys.is_ordinary(x))
+
+
+def _batch_and_heads(b: Rewriter, found: _Match) -> Shape:
+    """As the graph has them. Where it merges them, as they were, so that nothing is copied."""
+    q, scores = found.q, found.scores
+    results = [*(result for result, _ in scores.steps), scores.product, found.node.output]
+    for x in (*results, q.source) if keeps_rows(q) else results:
+        if x.rank == 4:
+            return x.shape[:2]
+    *batch, heads = q.shape[:-2]
+    if batch:
+        return math.prod(batch), heads
+    match factors_of(b, q):
+        case [[*outer, inner], _, [width]] if inner.stride == width.extent:
+            if not is_symbolic([inner.size]):
+                return math.prod(factor.size for factor in outer), inner.size
+    return heads, 1
+
+
+def _unwrapped(value: Value) -> Value:
+    while keeps_rows(value := uncast(value)):
+        value = value.source
+    return value
+
+
+def _unguarded(value: Value) -> tuple[Value, Guard]:
+    """Matches the two ways to zero the rows that see no key: by their NaNs, or by their mask."""
+    match operands(value, "where"):
+        case (test, zero, x) if is_filled_with(zero, 0):
+            if operands(test, "isnan") == (x,):
+                return _unwrapped(x), "isnan"
+            if _finds_empty_rows(test, x):
+                return _unwrapped(x), "mask"
+    return value, None
+
+
+def _finds_empty_rows(test: Value, weights: Value) -> bool:
+    """Whether `test` is max(mask) == -inf, for the mask that is added just before the softmax."""
+    peak, number = with_scalar(test, "equal") or (test, 0)
+    if number != -math.inf or not operands(weights, "softmax"):
+        return False
+    mask = peak.source if peak.op == ops.Reduce((peak.rank - 1,), "max") else peak
+    if mask is peak and weights.shape[-1] != 1:  # the maximum of one key is that key
+        return False
+    mask = mask.source if isinstance(mask.op, ops.Expand) else mask
+    return any(
+        term is mask and not operands(scores, "add")
+        for term, scores in either_order(weights.source, "add")
+    )
+
+
+def _unscaled(b: Rewriter, value: Value, depth: int = 12) -> tuple[Value, float]:
+    """Takes the numbers that multiply `value` out from under any views of it."""
+    if not depth:
+        return value, 1.0
+    if (found := scaled(value)) and found[1] > 0 and b.is_exclusive(value):
+        b.absorb(value)
+        x, scale = _unscaled(b, found[0], depth - 1)
+        return x, scale * found[1]
+    if isinstance(value.op, ops.Reshape | ops.Transpose | ops.Expand):
+        x, scale = _unscaled(b, value.source, depth - 1)
+        if x is not value.source:
+            return b.view(value.op, x), scale
+    return value, 1.0
+
+
+def _with_scale_on_scores(b: Rewriter, found: _Match) -> Value | None:
+    """Moves the operands' factors to the scores, where they join the softmax kernel."""
+    node, old, scale = found.node, found.scores.product, found.q_scale * found.k_scale
+    if scale == 1 or not fits(scale):  # unscaled scores could overflow
+        return None
+    new = b.mul(b.matmul(found.q, found.keys), scale)
+
+    @functools.cache
+    def rebuilt(value: Value, depth: int) -> Value:
+        if value is old or not depth or not value.node or value.size != old.size:
+            return new if value is old else value
+        inputs = tuple(rebuilt(x, depth - 1) for x in value.node.inputs)
+        if inputs == value.node.inputs:
+            return value
+        b.lineage = value.node.lineage
+        return b.emit(value.node.op, *inputs)
+
+    weights = rebuilt(node.inputs[0], 14)
+    b.lineage = node.lineage
+    return b.matmul(weights, node.inputs[1])
+
+
+def _shared_heads(b: Rewriter, x: Value) -> Value:
+    """Undoes the repetition of key or value heads for grouped queries."""
+    if isinstance(x.op, ops.Reshape) and isinstance(x.source.op, ops.Expand) and x.source.rank == 5:
+        batch, heads, _, *rest = x.source.shape
+        if (
+            x.source.source.shape == (batch, heads, 1, *rest)
+            and (batch, *rest) == x.shape[:1] + x.shape[2:]
+        ):
+            return b.squeeze(x.source.source, 2)
+    if isinstance(x.op, ops.Expand) and x.source.shape == with_axis(x.shape, 1, 1):
+        return x.source
+    return x

@@ -1,0 +1,151 @@
+"""Reads the way from q @ k.T to the softmax as one scale and one mask."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from onnx2cudnn._compile.analysis.magnitudes import LARGEST_PEAK, SMALLEST_PEAK
+from onnx2cudnn._compile.analysis.matching import scaled, uncast, with_scalar
+from onnx2cudnn._compile.passes.rewriter import Rewriter
+from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.constants import Constant, magnitude, uniform_value
+from onnx2cudnn._ir.declined import Declined
+from onnx2cudnn._ir.graph import Node, Value
+from onnx2cudnn._ir.types import (
+    BOOL,
+    FLOAT32,
+    Array,
+    Shape,
+    with_rank,
+)
+
+# A score this far below the others has no weight, and one this low swallows what is added to it.
+_NEGLIGIBLE, SWALLOWING = -1e4, -1e30
+_LEAST_GAIN = 2.0**-10  # with less, ordinary queries would underflow float16
+_MOST_STEPS = 8  # between the product and the softmax
+
+
+@dataclass
+class Scores:
+    """`product`, and the steps from it to the softmax, in order."""
+
+    product: Value
+    steps: list[tuple[Value, Value]]  # each step's result, and its operand that holds the scores
+
+
+class Terms(NamedTuple):
+    """`scale * gains * product + mask`. Where `visible` is false, the graph replaces the score."""
+
+    scale: float
+    gains: Value | None  # at most 1, and the same for all of a query's keys
+    mask: Value | None
+    visible: Value | None
+
+
+def keeps_rows(value: Value) -> bool:
+    return isinstance(value.op, ops.Reshape) and value.source.shape[-2:] == value.shape[-2:]
+
+
+def _scores_before(value: Value) -> list[Value]:
+    """The operands that may hold the scores, where `value` scales, masks or reshapes them."""
+    if keeps_rows(value) or uncast(value) is not value:
+        return [value.source]
+    if value.node and value.node.op.name in ("add", "sub", "mul", "div", "max", "where"):
+        return [x for x in value.node.inputs if x.type == value.type]
+    return []
+
+
+def trace_scores(value: Value, depth: int = _MOST_STEPS) -> Scores | None:
+    """Finds the matrix product behind a softmax's input."""
+    if isinstance(value.op, ops.MatMul):
+        return Scores(value, [])
+    for candidate in _scores_before(value) if depth else ():
+        if scores := trace_scores(candidate, depth - 1):
+            scores.steps.append((value, candidate))
+            return scores
+    return None
+
+
+def why_no_scores(value: Value) -> str:
+    """Names the op that ends the search for a product, along the likeliest way back."""
+    for _ in range(_MOST_STEPS):
+        if not (candidates := _scores_before(value)):
+            break
+        value = next((x for x in candidates if x.node), candidates[0])
+    source = f"a {value.op.name}" if value.op else "an input"
+    return f"its scores come from {source}, and not from a scaled and masked matrix product"
+
+
+def scale_and_mask(b: Rewriter, scores: Scores, scale: float, shape: Shape) -> Terms | Declined:
+    """Restates the steps as `scale * product + mask`, where they can be."""
+    lineage, b.lineage = b.lineage, ()
+    gains: Value | None = None
+    mask: Value | None = None
+    visible: Value | None = None
+    least_gain, inexact_fill = 1.0, False
+
+    def term(value: Value, beside: Shape) -> Value:
+        value = b.cast(value, FLOAT32) if value.dtype != BOOL else value
+        value = value.source if isinstance(value.op, ops.Expand) else value
+        if beside == shape or math.prod(value.shape[:-2]) == 1:
+            return b.reshape(value, with_rank(value.shape[-4:], 4))
+        rows = with_rank(value.shape, 2)[-2:]
+        return b.reshape(b.expand(value, beside[:-2] + rows), shape[:2] + rows)
+
+    for result, x in scores.steps:
+        assert result.node
+        name, inputs = result.node.op.name, result.node.inputs
+        if name in ("reshape", "cast"):
+            continue
+        if inexact_fill:
+            return Declined(f"a {name} follows a mask whose fill would not swallow it")
+        if (factor := scaled(result)) and factor[1] > 0:
+            scale, mask = scale * factor[1], mask and b.mul(mask, factor[1])
+        elif temperatures := _row_factors(b, result.node, x):
+            peak = temperatures.fact(magnitude)
+            least_gain *= float(temperatures.array.min()) / peak
+            if least_gain < _LEAST_GAIN:
+                return Declined("its temperatures lie too far apart to move onto 16-bit queries")
+            shares = term(b.div(temperatures, peak), result.shape)
+            scale, gains = scale * peak, b.mul(gains, shares) if gains else shares
+            mask = mask and b.mul(mask, term(temperatures, result.shape))
+        elif name == "add" or (name == "sub" and inputs[0] is x):
+            added = term(result.node.operand_beside(x), result.shape)
+            added = b.apply("neg", added) if name == "sub" else added
+            mask = b.add(mask, added) if mask else added
+        elif (floor := with_scalar(result, "max")) and floor[1] <= SWALLOWING:
+            mask = mask and b.apply("max", mask, floor[1])
+        elif name == "where" and isinstance(other := inputs[2 if inputs[1] is x else 1], Constant):
+            fill = other.fact(uniform_value)
+            inexact_fill = fill is not None and fill > SWALLOWING
+            if fill is None or not fill <= _NEGLIGIBLE or (inexact_fill and mask):
+                return Declined("a where replaces scores with values that would still carry weight")
+            # The graph replaces masked scores. Adding does the same only if the sum swallows them.
+            choices = [mask or b.constant(0, FLOAT32), b.constant(min(fill, SWALLOWING), FLOAT32)]
+            condition = term(inputs[0], result.shape)
+            mask = b.where(condition, *(choices if inputs[1] is x else reversed(choices)))
+            seen = condition if inputs[1] is x else b.apply("not", condition)
+            visible = b.apply("and", visible, seen) if visible else seen
+        else:
+            return Declined(f"a {name} of the scores is neither a positive scale nor a mask")
+    b.lineage = lineage
+    return Terms(scale, gains, mask and term(mask, shape), visible)
+
+
+def _row_factors(b: Rewriter, node: Node, scores: Value) -> Constant | None:
+    """Matches positive constants that scale whole rows, such as a temperature for each head."""
+    if node.op.name != "mul" and not (node.op.name == "div" and node.inputs[0] is scores):
+        return None
+    other = node.operand_beside(scores)
+    if not isinstance(other, Constant) or other.shape[-1:] != (1,) or not other.fact(_is_moderate):
+        return None
+    factors = b.cast(other, FLOAT32)
+    factors = b.div(1, factors) if node.op.name == "div" else factors
+    assert isinstance(factors, Constant)
+    return factors
+
+
+def _is_moderate(factors: Array) -> bool:
+    return bool(((factors >= SMALLEST_PEAK) & (factors <= LARGEST_PEAK)).all())

@@ -1,0 +1,78 @@
+"""Merges matrix products of one input, such as attention's Q, K and V, into one."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+from onnx2cudnn._compile.analysis.magnitudes import fits
+from onnx2cudnn._compile.analysis.precision import may_be_float16
+from onnx2cudnn._compile.options import Options
+from onnx2cudnn._compile.passes.rewriter import Rewriter
+from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.constants import Constant, ConstantPool, magnitude
+from onnx2cudnn._ir.graph import Graph, Node, Value
+
+
+class Projection(NamedTuple):
+    result: Value
+    weights: Constant
+    bias: Value | None
+
+
+def projection_of(graph: Graph, node: Node) -> Projection | None:
+    """Matches a product with a constant matrix, and any bias that alone reads it."""
+    if not isinstance(node.op, ops.MatMul):
+        return None
+    weights, result, bias = node.inputs[1], node.output, None
+    if not isinstance(weights, Constant) or weights.rank != 2 or weights.shape[1] % 8:
+        return None
+    match graph.readers.get(result):
+        case [add] if add.op.name == "add" and result not in graph.outputs:
+            bias = add.operand_beside(result)
+            per_column = bias.shape[-1:] == (bias.size,) == weights.shape[1:]
+            if not isinstance(bias, Constant) or not per_column:
+                return None
+            result = add.output
+    return Projection(result, weights, bias)
+
+
+def _can_merge(graph: Graph, x: Value, projection: Projection, options: Options) -> bool:
+    """Only views may read it, so that no fusion is given up."""
+    result, weights, _ = projection
+    readers = graph.readers.get(result, ())
+    if not readers or not all(isinstance(r.op, ops.View | ops.Attention) for r in readers):
+        return False
+    # Among ordinary weights, tiny ones would go unnoticed, and be stored in 16 bits.
+    if may_be_float16(weights, options) and not fits(weights.fact(magnitude)):
+        return False
+    return result.rank == x.rank
+
+
+def merge_projections(graph: Graph, pool: ConstantPool, options: Options) -> Graph:
+    groups: dict[Value, list[Projection]] = {}
+    for node in graph.nodes:
+        projection = projection_of(graph, node)
+        if projection and _can_merge(graph, node.inputs[0], projection, options):
+            groups.setdefault(node.inputs[0], []).append(projection)
+    merging = {p.result: x for x, group in groups.items() if len(group) > 1 for p in group}
+    if not merging:
+        return graph
+
+    @functools.cache
+    def merged(x: Value) -> dict[Value, Value]:
+        group = groups[x]
+        widths = [p.weights.shape[1] for p in group]
+        for p in group:
+            b.absorb_between(p.result, x)
+        y = b.matmul(b.new.get(x, x), b.concat([p.weights for p in group], 1))
+        if any(p.bias for p in group):
+            biases = [
+                b.reshape(p.bias, (width,)) if p.bias else b.full((width,), 0, x.dtype)
+                for p, width in zip(group, widths, strict=True)
+            ]
+            y = b.add(y, b.concat(biases, 0))
+        return dict(zip((p.result for p in group), b.split(y, y.rank - 1, widths), strict=True))
+
+    b = Rewriter(graph, pool, ())
+    return b.sweep(lambda node: merged(x)[node.output] if (x := merging.get(node.output)) else None)

@@ -1,0 +1,1 @@
+"""Pads tensors for tensor cores, and decides how each value is stored."""

@@ -1,0 +1,278 @@
+"""Gives every value a storage type and strides, and copies only where a reader cannot cope.
+
+Readers' wishes flow backwards, so that a producer can write the order that is wanted. Layouts
+then flow forwards: views take no time, and pointwise ops keep their operand's order.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+
+from onnx2cudnn._compile.analysis.magnitudes import is_8_bit
+from onnx2cudnn._compile.analysis.precision import Precisions, narrow_dtype, tensor_core_operands
+from onnx2cudnn._compile.options import Options
+from onnx2cudnn._compile.passes.dynamic.kv_cache import grows_in_place, is_cache
+from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.caches import Cache, outermost
+from onnx2cudnn._ir.constants import Constant, Weight
+from onnx2cudnn._ir.dims import is_symbolic
+from onnx2cudnn._ir.graph import Graph, Node, Value
+from onnx2cudnn._ir.layout import Layout, channels_last
+from onnx2cudnn._ir.types import DType, Shape, with_rank
+
+_HEADS_INSIDE_TOKENS = (0, 2, 1, 3)
+
+
+def assign_layouts(
+    graph: Graph, options: Options, precisions: Precisions, kept: Collection[int]
+) -> Graph:
+    """Outputs are row-major, but for those at the positions that a state has `kept`."""
+    return _Assigner(graph, options, precisions).run(kept)
+
+
+def _row_major(value: Value) -> Shape:
+    return tuple(range(value.rank))
+
+
+def _wanted_order(node: Node, operand: Value) -> Shape:
+    """The order that a tensor core op reads best."""
+    if isinstance(node.op, ops.Conv | ops.ConvTranspose):
+        return channels_last(operand.rank)
+    if (
+        isinstance(operand, Constant)
+        and isinstance(node.op, ops.MatMul)
+        and operand is node.inputs[1]
+    ):
+        return (*range(operand.rank - 2), operand.rank - 1, operand.rank - 2)
+    return _row_major(operand)
+
+
+def fixed_order(node: Node) -> Shape | None:
+    """The order of its result, for an op that writes only one."""
+    op, y = node.op, node.output
+    if isinstance(op, ops.Conv | ops.ConvTranspose):
+        return channels_last(y.rank)
+    if isinstance(op, ops.Attention):
+        return _HEADS_INSIDE_TOKENS
+    if isinstance(op, ops.Append) and op.in_place:
+        return outermost(op.axis, y.rank)
+    if tensor_core_operands(node) or isinstance(op, ops.KeySpans | ops.Unpack):
+        return _row_major(y)
+    return None
+
+
+def matrix_strides(value: Value, rows_include_batch: bool) -> Shape | None:
+    """The batch, row and column strides of `value` as a stack of matrices that BLAS can read."""
+    *batch, rows, columns = with_rank(value.shape, 2)
+    count = math.prod(batch)
+    shape = (1, count * rows, columns) if rows_include_batch else (count, rows, columns)
+    layout = value.layout.reshaped(value.shape, shape)
+    if layout is None or min(layout.strides) < 0:
+        return None
+    stack, down, across = layout.strides
+    if (across == 1 or columns == 1) and (down >= columns or shape[1] == 1):
+        return stack, down or columns, 1
+    if (down == 1 or shape[1] == 1) and across >= shape[1]:
+        return stack, 1, across
+    return None
+
+
+def takes_pitched(node: Node, layout: Layout, shape: Shape) -> bool:
+    """Whether it is a convolution that can read or write some of a wider tensor's channels."""
+    op, size = node.op, layout.dtype.itemsize
+    if not isinstance(op, ops.Conv) or op.groups > 1 or op.window.rank > 3 or is_8_bit(node):
+        return False
+    if size > 4 or is_symbolic((*shape, *layout.strides, layout.offset)) or len(shape) < 3:
+        return False
+    pitch = layout.pitch(shape, 1) or 1
+    return layout.alignment >= 16 and pitch * size % 16 == shape[1] * size % 16 == 0
+
+
+def _is_readable(node: Node, position: int, x: Value) -> bool:
+    """Whether a tensor core op can read `x` where it lies."""
+    layout = x.layout
+    if layout.alignment < 16 or is_symbolic([layout.offset]):
+        return False
+    if isinstance(node.op, ops.MatMul) and not x.is_symbolic and not is_8_bit(node):
+        return matrix_strides(x, position == 0 and node.inputs[1].rank == 2) is not None
+    if isinstance(node.op, ops.Attention):
+        outer = zip(layout.strides[:-1], x.shape, strict=False)
+        return layout.strides[-1] == 1 and all(s > 0 and s % 8 == 0 for s, n in outer if n != 1)
+    is_pitched = position == 0 and takes_pitched(node, layout, x.shape)
+    return is_pitched or layout.is_dense(x.shape, _wanted_order(node, x))
+
+
+def _wishes(graph: Graph) -> dict[Value, Shape]:
+    wishes: dict[Value, Shape] = {}
+    outputs = set(graph.outputs)
+    for node in reversed(graph.nodes):
+        y, op = node.output, node.op
+        if y in outputs:
+            wishes.setdefault(y, _row_major(y))
+        if isinstance(op, ops.Keep):
+            wishes[y.source] = outermost(op.axis, y.rank)
+        elif operands := tensor_core_operands(node):
+            wishes.update((x, _wanted_order(node, x)) for x in operands)
+        elif (order := wishes.get(y)) is None:
+            continue
+        elif isinstance(op, ops.Transpose):
+            wishes.setdefault(y.source, tuple(op.permutation[axis] for axis in order))
+        elif isinstance(op, ops.Reshape):
+            layout = Layout.dense(y.dtype, y.shape, order).reshaped(y.shape, y.source.shape)
+            wishes.setdefault(y.source, layout.order if layout else _row_major(y.source))
+        elif isinstance(op, ops.Gather) and (extra := node.inputs[1].rank - 1) > 0:
+            merged = (axis if axis < op.axis else max(axis - extra, op.axis) for axis in order)
+            wishes.setdefault(node.inputs[0], tuple(dict.fromkeys(merged)))
+        else:
+            for x in node.inputs:
+                if x.rank == y.rank:
+                    wishes.setdefault(x, order)
+    return wishes
+
+
+class _Assigner:
+    def __init__(self, graph: Graph, options: Options, precisions: Precisions) -> None:
+        self._graph = graph
+        self._narrow_dtype = narrow_dtype(options)
+        self._narrow, self._kept = precisions.narrow, precisions.kept
+        self._wishes = _wishes(graph)
+        self._new: dict[Value, Value] = {}
+        self._copies: dict[tuple[Value, Layout], Value] = {}
+        self._epilogues: set[Value] = set()  # new values that a tensor core op could write itself
+
+    def run(self, kept: Collection[int]) -> Graph:
+        graph = self._graph
+        for x in graph.inputs:
+            self._new[x] = x
+            if not isinstance(x, Cache):
+                self._new[x] = Value(x.type)
+                self._new[x].layout = Layout.dense(x.dtype, x.shape)
+        for node in graph.nodes:
+            if isinstance(node.op, ops.Keep):
+                self._new[node.output] = self._kept_form(node.output, node.op.axis)
+            else:
+                self._new.update(zip(node.outputs, self._place(node).outputs, strict=True))
+        outputs = [
+            self._new[y] if position in kept else self._returned(y)
+            for position, y in enumerate(graph.outputs)
+        ]
+        return Graph([self._new[x] for x in graph.inputs], outputs)
+
+    def _kept_form(self, y: Value, axis: int) -> Value:
+        """What has been rounded already gains nothing from a wider cache."""
+        x = y.source
+        storage = min(self._storage(y), self._new[x].layout.dtype, key=lambda dtype: dtype.itemsize)
+        return self._dense(x, storage, outermost(axis, y.rank), fresh=is_cache(x.root))
+
+    def _returned(self, y: Value) -> Value:
+        return self._dense(y, y.dtype, _row_major(y), fresh=is_cache(y.root))
+
+    def _storage(self, value: Value) -> DType:
+        if grows_in_place(value):
+            return value.source.layout.dtype
+        if isinstance(value.op, ops.DynamicQuantize):
+            return value.dtype
+        return self._narrow_dtype if self._narrow_dtype and value in self._narrow else value.dtype
+
+    def _dense(self, old: Value, dtype: DType, order: Shape, fresh: bool = False) -> Value:
+        """`old` in just this layout: as it is, as a weight, or as a copy."""
+        layout = Layout.dense(dtype, old.shape, order)
+        if isinstance(old, Constant):
+            return Weight(old, layout)
+        x = self._new[old]
+        if x.layout[:2] == layout[:2] and not fresh and not is_symbolic([x.layout.offset]):
+            return x
+        if (x, layout) not in self._copies:
+            lineage = x.node.lineage if x.node and isinstance(x.op, ops.View) else ()
+            copy = self._copies[x, layout] = Node(ops.Copy(), [x], lineage).output
+            copy.layout = layout
+        return self._copies[x, layout]
+
+    def _place(self, old: Node) -> Node:
+        op, y = old.op, old.output
+        if isinstance(op, ops.View):
+            return self._place_view(old, op)
+        operands = tensor_core_operands(old)
+        inputs = [self._tensor_core_operand(old, i) for i in range(len(operands))]
+        inputs += [self._operand(old, x) for x in old.inputs[len(operands) :]]
+        node = Node(op, inputs, old.lineage)
+        node.kept = self._kept.get(old)
+        order = self._result_order(old, inputs)
+        for before, result in zip(old.outputs, node.outputs, strict=True):
+            fits = result.rank == y.rank
+            result.layout = Layout.dense(
+                self._storage(before), result.shape, order if fits else None
+            )
+        if operands or (isinstance(op, ops.Elementwise) and self._epilogues.intersection(inputs)):
+            self._epilogues.add(node.output)
+        return node
+
+    def _place_view(self, old: Node, op: ops.View) -> Node:
+        (source,) = old.inputs
+        if isinstance(source, Constant):  # the view is symbolic, or it would have been folded
+            x = self._dense(source, source.dtype, _row_major(source))
+        else:
+            x = self._new[source]
+        if (layout := op.relayout(x.layout, x.shape)) is None:
+            x = self._dense(source, x.layout.dtype, self._wishes.get(source, _row_major(x)))
+            if op.relayout(x.layout, x.shape) is None:
+                x = self._dense(source, x.layout.dtype, _row_major(x))
+            layout = op.relayout(x.layout, x.shape)
+        # Dense elements take any shape, even if only a guard says that their numbers are equal.
+        layout = layout or Layout.dense(x.layout.dtype, old.output.shape)._replace(
+            offset=x.layout.offset
+        )
+        node = Node(op, [x], old.lineage)
+        node.output.layout = layout
+        return node
+
+    def _tensor_core_operand(self, node: Node, position: int) -> Value:
+        old = node.inputs[position]
+        dtype = old.dtype if is_8_bit(node) else self._storage(node.output)
+        x = self._new.get(old)
+        if x and x.layout.dtype == dtype and _is_readable(node, position, x):
+            return x
+        return self._dense(old, dtype, _wanted_order(node, old), fresh=True)
+
+    def _operand(self, node: Node, x: Value) -> Value:
+        if isinstance(node.op, ops.Attention | ops.KeySpans):  # a mask is read with keys adjacent
+            mask = self._new.get(x)
+            if mask and (mask.layout.strides[-1] == 1 or mask.shape[-1] == 1):
+                return mask
+            return self._dense(x, x.dtype, _row_major(x))
+        if isinstance(node.op, ops.DynamicQuantize):  # it walks memory, in any order of axes
+            stored = self._new[x].layout
+            return self._dense(x, stored.dtype, stored.order, fresh=stored.alignment < 16)
+        if not isinstance(x, Constant):
+            return self._new[x]
+        if x.size == 1:
+            return x
+        # cuDNN and cuBLAS want a bias or a residual stored as the result is.
+        beside = [self._new[other] for other in node.inputs if not isinstance(other, Constant)]
+        for other in beside if node.op.name == "add" else ():
+            if other in self._epilogues and other.layout.dtype == self._storage(node.output):
+                order = other.layout.order if x.rank == other.rank else _row_major(x)
+                return self._dense(x, other.layout.dtype, order)
+        return self._dense(x, x.dtype, _row_major(x))
+
+    def _result_order(self, node: Node, inputs: list[Value]) -> Shape:
+        op, y = node.op, node.output
+        if (order := fixed_order(node)) is not None:
+            return order
+        variables = [x for x in inputs if not isinstance(x, Constant | Weight)]
+        if isinstance(op, ops.Elementwise):
+            variables = [x for x in variables if x.shape == y.shape]
+            computed = [x for x in variables if x.op and not isinstance(x.op, ops.View)]
+            if computed:
+                return max(computed, key=self._epilogues.__contains__).layout.order
+        elif isinstance(op, ops.RowOp | ops.Pool | ops.DynamicQuantize) and inputs[0] in variables:
+            return inputs[0].layout.order
+        if y in self._wishes:
+            return self._wishes[y]
+        if isinstance(op, ops.Gather) and inputs[0] in variables:
+            order, extra = inputs[0].layout.order, inputs[1].rank - 1
+            spans = {axis: [axis + extra if axis > op.axis else axis] for axis in order}
+            spans[op.axis] = list(range(op.axis, op.axis + extra + 1))
+            return tuple(new for axis in order for new in spans[axis])
+        return next((x.layout.order for x in variables if x.rank == y.rank), _row_major(y))

@@ -1,0 +1,167 @@
+"""Brings each quantised form to one: float ops between a quantize and a dequantize."""
+
+from __future__ import annotations
+
+import functools
+
+from onnx2cudnn._compile.analysis.matching import either_order, factors, operands
+from onnx2cudnn._compile.passes.quantise.codes import coded_activation
+from onnx2cudnn._compile.passes.rewriter import Rewriter, rule
+from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.constants import Constant, scalar
+from onnx2cudnn._ir.dims import is_symbolic
+from onnx2cudnn._ir.graph import Node, Value
+from onnx2cudnn._ir.types import FLOAT32, INT8, INT32, INTEGERS, UINT8, with_rank
+
+_MOST_UNPACKED = 1 << 25  # weights, at one time
+_FEW_ROWS = 8
+
+
+@rule("quantize")
+def requantised_alike(b: Rewriter, node: Node) -> Value | None:
+    """quantize(dequantize(codes, s, z), s, z)  ->  codes"""
+    x, scale, *zero = node.inputs
+    if node.op != ops.Quantize(node.output.dtype) or x.dtype != FLOAT32:
+        return None
+    found = coded_activation(b, x)
+    if not found or found.codes.type != node.output.type or found.codes.dtype not in INTEGERS:
+        return None
+    alike = [scale, *zero] == [*filter(None, found[1:])]
+    return found.codes if alike and 1e-30 < (scalar(scale) or 0) < 1e30 else None
+
+
+@rule("quantize")
+def rounded_once(b: Rewriter, node: Node) -> Value | None:
+    """quantize(relu(dequantize(quantize(x))))  ->  quantize(relu(x)), all with one scale"""
+    rectified, *parameters = node.inputs
+    (rounded,) = operands(rectified, "relu") or (None,)
+    if not rounded or rounded.op != ops.Dequantize(FLOAT32) or not rounded.node:
+        return None
+    codes, *theirs = rounded.node.inputs
+    if codes.op != node.op or theirs != parameters or [*operands(codes, "quantize")[1:]] != theirs:
+        return None
+    if codes.dtype not in INTEGERS or not (scalar(parameters[0]) or 0) > 0:
+        return None
+    b.absorb(rectified, rounded, codes)
+    return b.emit(node.op, b.apply("relu", codes.source), *parameters)
+
+
+@rule("max_pool")
+def pool_codes(b: Rewriter, node: Node) -> Value | None:
+    """max_pool(dequantize(codes))  ->  dequantize(max_pool(codes))"""
+    (x,) = node.inputs
+    if not isinstance(x.op, ops.Dequantize) or not (found := coded_activation(b, x)):
+        return None
+    if found.codes.dtype not in (INT8, UINT8) or not (scalar(found.scale) or 0) > 0:
+        return None
+    return b.emit(x.op, b.emit(node.op, found.codes), *filter(None, found[1:]))
+
+
+@rule("dequantize")
+def unsigned_codes(b: Rewriter, node: Node) -> Value | None:
+    """Signed codes from a zero point of -128 become unsigned ones from 0, which TMA can pad."""
+    codes, scale, *zero = node.inputs
+    if codes.dtype == INT8 and zero and scalar(zero[0]) == -128 and (twin := _unsigned(b, codes)):
+        return b.emit(node.op, twin, scale)
+    return None
+
+
+def _unsigned(b: Rewriter, codes: Value, depth: int = 4) -> Value | None:
+    if not (depth and codes.node):
+        return None
+    op, (x, *others) = codes.node.op, codes.node.inputs
+    b.absorb(codes)
+    if op == ops.Quantize(INT8) and [*map(scalar, others[1:])] == [-128]:
+        return b.emit(ops.Quantize(UINT8), x, others[0])
+    if isinstance(op, ops.View) or op.name == "max_pool":
+        return (twin := _unsigned(b, x, depth - 1)) and b.emit(op, twin)
+    return None
+
+
+@rule("mul")
+def scaled_integer_product(b: Rewriter, node: Node) -> Value | None:
+    """float(product(x - z, w)) * s * t  ->  product(dequantize(x, s, z), w * t), with any bias"""
+    y = node.output
+    for total, factor in either_order(y, "mul"):
+        if total.op != ops.Cast(FLOAT32) or total.source.dtype != INT32 or total.shape != y.shape:
+            continue
+        sums, bias = total.source, None
+        if (terms := operands(sums, "add")) and isinstance(terms[1], Constant):
+            sums, bias = terms
+        if not (sums.node and isinstance(sums.op, ops.Conv | ops.MatMul) and sums.shape == y.shape):
+            continue
+        (x, w), axis = sums.node.inputs, 1 if isinstance(sums.op, ops.Conv) else y.rank - 1
+        centred, scales = _centred_codes(x), _scales(b, factor, y, axis)
+        if not (centred and scales and isinstance(w, Constant)):
+            continue
+        (codes, *zero), (x_scale, w_scale) = centred, scales
+        b.absorb_between(y, codes, x_scale, *zero)
+        x = b.emit(ops.Dequantize(FLOAT32), codes, x_scale, *(b.cast(z, FLOAT32) for z in zero))
+        along = b.along(w_scale, 0 if isinstance(sums.op, ops.Conv) else w.rank - 1, w.rank)
+        result = b.emit(sums.op, x, b.emit(ops.Dequantize(FLOAT32), w, along))
+        return b.add(result, b.mul(b.cast(bias, FLOAT32), factor)) if bias else result
+    return None
+
+
+def _centred_codes(x: Value) -> tuple[Value, ...] | None:
+    """The codes behind an integer product's operand, and their zero point if they have one."""
+    wide, *zero = operands(x, "sub") or (x,)
+    if wide.op != ops.Cast(INT32) or wide.source.dtype not in (INT8, UINT8):
+        return None
+    if wide.shape != x.shape or any(z.rank for z in zero):
+        return None
+    return wide.source, *(z.source if isinstance(z.op, ops.Cast) else z for z in zero)
+
+
+def _scales(b: Rewriter, factor: Value, y: Value, axis: int) -> tuple[Value, Value] | None:
+    """`factor` as one number that is known only in a run, times a constant for each channel."""
+    found = factors(factor, depth=1)
+    constants = [b.cast(x, FLOAT32) for x, _ in found if isinstance(x, Constant)]
+    variables = [x for x, _ in found if not isinstance(x, Constant)]
+    if any(power < 0 for _, power in found) or variables[1:] or any(x.size != 1 for x in variables):
+        return None
+    one: Value = b.constant(1, FLOAT32)
+    fixed = functools.reduce(b.mul, constants, one)
+    if fixed.size != with_rank(fixed.shape, y.rank)[axis]:
+        return None
+    return b.reshape(b.cast(variables[0], FLOAT32), ()) if variables else one, fixed
+
+
+@rule("gather")
+def gather_packed_rows(b: Rewriter, node: Node) -> Value | None:
+    """gather(unpack(table))  ->  unpack(gather(table))"""
+    table, indices = node.inputs
+    if not (isinstance(node.op, ops.Gather) and isinstance(table.op, ops.Unpack) and table.node):
+        return None
+    if node.op.axis == table.rank - 1:
+        return None
+    return b.emit(table.op, *(b.emit(node.op, x, indices) for x in table.node.inputs))
+
+
+@rule("matmul")
+def unpack_in_parts(b: Rewriter, node: Node) -> Value | None:
+    """For many rows, weights are unpacked into the arena: a large matrix a part at a time."""
+    x, w = node.inputs
+    table = w.source if isinstance(w.op, ops.Transpose) else w
+    if table is w or w.rank != 2 or not (isinstance(table.op, ops.Unpack) and table.node):
+        return None
+    is_a_step = not is_symbolic(x.shape[1:-1]) and x.size // x.shape[0] <= _FEW_ROWS * x.shape[-1]
+    if table.op.rows or table.size <= _MOST_UNPACKED or is_a_step:
+        return None
+    (columns, terms), results = table.shape, []
+    most = max(_MOST_UNPACKED // terms // 8 * 8, 8)
+    for start in range(0, columns, most):
+        part = b.emit(table.op.part(start, min(most, columns - start)), *table.node.inputs)
+        results.append(b.matmul(x, b.move_axis(part, 0, 1)))
+    return b.concat(results, x.rank - 1)
+
+
+RULES = [
+    requantised_alike,
+    rounded_once,
+    pool_codes,
+    unsigned_codes,
+    scaled_integer_product,
+    gather_packed_rows,
+    unpack_in_parts,
+]

@@ -1,0 +1,132 @@
+"""Which outputs are fed to which inputs of the next run, and the graph that keeps them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from onnx2cudnn._importer.axis_flow import AxisFlow, Place
+from onnx2cudnn._importer.carried_axes import Axes
+from onnx2cudnn._importer.model import Block, Item, Model, OnnxNode, TensorInfo
+from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.builder import Builder
+from onnx2cudnn._ir.caches import Cache
+from onnx2cudnn._ir.graph import Value
+
+
+def _usual_pairs(model: Model) -> dict[str, str]:
+    """Inputs by outputs: `present.*` goes to `past_key_values.*`, and `present_*` to `past_*`."""
+    tensors = {x.name for x in (*model.inputs, *model.defaulted) if x.kind == "tensor"}
+    return {
+        y.name: name
+        for y in model.outputs
+        for past in ("past", "past_key_values")
+        if y.name.startswith("present")
+        and y.kind == "tensor"
+        and (name := past + y.name.removeprefix("present")) in tensors
+    }
+
+
+class Lengths(NamedTuple):
+    """Where a decoder's inputs count tokens. Names suggest it, so only speed may rest on it."""
+
+    past: Sequence[Place] = ()
+    new: Place | None = None
+    total: Sequence[Place] = ()
+
+
+def _lengths(fed: Sequence[TensorInfo], axes: Mapping[str, Axes]) -> Lengths:
+    shared = {place for each in axes.values() for place in each.shared.values()}
+    own = [(x.name, len(x.shape) - 1) for x in fed if x.shape and "encoder" not in x.name]
+    return Lengths(
+        [(name, each.growing[0]) for name, each in axes.items() if each.growing],
+        next(((name, 1) for name, last in own if last and "mask" not in name), None),
+        [place for place in own if place[1] and "mask" in place[0] and place not in shared],
+    )
+
+
+class Carrying:
+    """`pairs` gives inputs by outputs. The `constant` inputs have none, and stay as they are fed.
+
+    Where something grows, all that is carried is a cache: `block` is the model with a `Keep` after
+    each carried output. `results` names what it gives for each carried input.
+    """
+
+    def __init__(self, model: Model, pairs: Mapping[str, str], constant: Sequence[str]) -> None:
+        inputs = {x.name: x for x in (*model.inputs, *model.defaulted)}
+        outputs = {y.name: y for y in model.outputs}
+        self.constant = constant
+        self.fed = [x for x in model.inputs if x.name not in {*pairs.values(), *constant}]
+        flow = AxisFlow(model)
+        self.axes = {
+            x: Axes(inputs[x], outputs[y], self.fed, flow, model.main) for y, x in pairs.items()
+        }
+        self.lengths = _lengths(self.fed, self.axes)
+        self.growing = dict(self.lengths.past)
+        self.given = [name for name in model.main.outputs if name not in pairs]
+        self.results = {x: y for y, x in pairs.items()}
+        self.block = main = model.main
+        # A loop's driver and the caller take tensors in row-major order.
+        is_read_whole = any(x in main.outputs for x in self.results)
+        if self.growing and not is_read_whole and not any(node.stepwise for node in main.nodes):
+            sources = self.results | {x: x for x in constant}
+            self.results = {x: f"\0{x}" for x in sources}
+            self.block = self._with_keeps(main, sources)
+
+    def _with_keeps(self, main: Block, sources: Mapping[str, str]) -> Block:
+        """Each follows its producer at once, so that both are in one segment."""
+        producers = {name: node for node in main.nodes for name in node.outputs}
+        following: dict[OnnxNode | None, list[OnnxNode]] = defaultdict(list)
+        readers = {x: node for node in main.nodes if node.op_type != "Shape" for x in node.reads}
+        for x, y in sources.items():
+            attributes = {
+                "axis": self.growing.get(x, 0),
+                "axes": self.axes.get(x),
+                "is_last_reader": readers.get(x) is producers.get(y),
+            }
+            keep = OnnxNode(y, "Keep", (y, x), (self.results[x],), attributes, _keep)
+            following[producers.get(y)].append(keep)
+        nodes = [each for node in main.nodes for each in (node, *following[node])]
+        return dataclasses.replace(
+            main,
+            nodes=(*nodes, *following[None]),
+            outputs=(*self.given, *self.results.values()),
+            caches={name: x for x, result in self.results.items() for name in (x, result)},
+        )
+
+
+class Carryings:
+    """Those of one model. Equal pairs share a block, and so its templates and programs."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._known: dict[frozenset[tuple[str, str]], Carrying] = {}
+        pairs = _usual_pairs(model)
+        self.usual = self.of(pairs) if pairs else None
+
+    def of(self, pairs: Mapping[str, str]) -> Carrying:
+        if (key := frozenset(pairs.items())) not in self._known:
+            # An unmerged decoder takes its cross-attention cache, and does not give it back.
+            needed = (x.name for x in self._model.inputs if x.kind == "tensor" and not x.optional)
+            pasts = (x for x in needed if x.startswith("past_key_values"))
+            constant = [x for x in pasts if x not in pairs.values()]
+            self._known[key] = Carrying(self._model, dict(pairs), constant)
+        return self._known[key]
+
+    def lengths(self, block: Block) -> Lengths:
+        if block.whole is self._model.main:
+            return self.usual.lengths if self.usual else Lengths()
+        return next((x.lengths for x in self._known.values() if x.block is block), Lengths())
+
+
+def _keep(b: Builder, node: OnnxNode, items: list[Any]) -> Sequence[Item]:
+    (present, past), axes = items, node.attributes["axes"]
+    x: Value = past if past and axes and axes.is_placeholder(present.shape) else present
+    if not x.size or not x.rank or (x is past and isinstance(x, Cache)):
+        return [x]
+    # An append may write over rows of the past, which a later segment must still find.
+    may_replace = node.attributes["is_last_reader"] or not isinstance(x.op, ops.Append)
+    replaced = [past] if isinstance(past, Cache) and may_replace else []
+    return [b.emit(ops.Keep(min(node.attributes["axis"], x.rank - 1)), x, *replaced)]

@@ -1,0 +1,457 @@
+"""Turns a `ModelProto` into a `Model`, and lists everything in it that cannot be run."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import networkx as nx
+import onnx
+from onnx import AttributeProto
+
+from onnx2cudnn._importer import files, liberties, lowerings  # noqa: F401 (importing registers them)
+from onnx2cudnn._importer.lookahead import mark_needs
+from onnx2cudnn._importer.loops import with_inferred_rows
+from onnx2cudnn._importer.model import (
+    Block,
+    Definition,
+    Item,
+    ItemType,
+    Metadata,
+    Model,
+    OnnxNode,
+    TensorInfo,
+    type_of,
+)
+from onnx2cudnn._importer.registry import find_lowering
+from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._ir import limits
+from onnx2cudnn._ir.constants import Constant, ConstantPool
+from onnx2cudnn._ir.dims import Dim
+from onnx2cudnn._ir.types import Array, TensorType, require
+from onnx2cudnn._util.errors import ModelError, UnsupportedError
+
+OLDEST_OPSET = 7
+NEWEST_OPSET = 29
+# ONNX Runtime runs these in the default domain, which lacks each up to the opset given.
+_UNOFFICIAL = {
+    "LayerNormalization": 16,
+    "MeanVarianceNormalization": 8,
+    "ThresholdedRelu": 9,
+} | dict.fromkeys(
+    "Affine Crop DynamicSlice ImageScaler MemcpyFromHost MemcpyToHost ParametricSoftplus Scale "
+    "ScaledTanh SimplifiedLayerNormalization".split(),
+    NEWEST_OPSET,
+)
+
+
+def load_model(source: files.ModelSource) -> Model:
+    proto, file = files.read_model(source)
+    loader = _Loader(proto.functions, file)
+    opsets = _opsets(proto.opset_import)
+    require(opsets, "the model names no opset; it may be cut off")
+    loader.check_size(proto.graph)
+    main = loader.graph(with_inferred_rows(proto).graph, _Context(opsets))
+    inputs = main.declared_inputs
+    loader.raise_problems()
+    if main.captures:
+        raise ModelError(f"nothing in the model defines the value '{main.captures[0]}'")
+    mark_needs(main)
+    return Model(
+        inputs=tuple(x for x in inputs if x.name not in main.constants),
+        defaulted=tuple(x for x in inputs if x.name in main.constants),
+        outputs=main.declared_outputs,
+        main=main,
+        metadata=_metadata(proto),
+        pool=loader.pool,
+    )
+
+
+def _metadata(model: onnx.ModelProto) -> Metadata:
+    return Metadata(
+        producer_name=_text(model.producer_name),
+        producer_version=_text(model.producer_version),
+        graph_name=_text(model.graph.name),
+        domain=_text(model.domain),
+        description=_text(model.doc_string),
+        graph_description=_text(model.graph.doc_string),
+        version=model.model_version,
+        properties={_text(entry.key): _text(entry.value) for entry in model.metadata_props},
+    )
+
+
+def _text(field: str | bytes) -> str:
+    """Protobuf gives a string field as bytes where it is not UTF-8."""
+    return field if isinstance(field, str) else field.decode(errors="replace")
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {_domain(entry.domain): entry.version for entry in imports}
+
+
+@dataclass(frozen=True)
+class _Context:
+    opsets: Mapping[str, int]
+    arguments: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # of a function call
+    prefix: str = ""
+
+    def inside(self, node_name: str, **changes: Any) -> _Context:
+        return dataclasses.replace(self, prefix=f"{node_name}/", **changes)
+
+
+@dataclass(frozen=True)
+class _Expansion:
+    """Lowers an op through ONNX's own definition of it, which may depend on input types."""
+
+    definition: Definition
+
+    def __call__(self, b: Tracer, node: OnnxNode, items: list[Item]) -> Sequence[Item]:
+        return b.inline(self.definition(tuple(map(type_of, items))), items)
+
+
+class _Loader:
+    def __init__(
+        self, functions: Iterable[onnx.FunctionProto], file: files.OnnxFile | None
+    ) -> None:
+        self.pool = ConstantPool()
+        self._functions = {(_domain(f.domain), f.name, f.overload): f for f in functions}
+        self._file = file
+        self._problems: dict[str, list[str]] = {}
+
+    def check_size(self, graph: onnx.GraphProto) -> None:
+        """Counts before it expands, as a few functions can stand for billions of nodes."""
+
+        @functools.cache
+        def called(key: tuple[str, str, str], depth: int) -> int:
+            function = self._functions[key]
+            return count(function.node, depth) + inside(function.attribute_proto, depth + 1)
+
+        def inside(attributes: Iterable[AttributeProto], depth: int) -> int:
+            return sum(count(a.g.node, depth) for a in attributes if a.type == a.GRAPH)
+
+        def count(nodes: Sequence[onnx.NodeProto], depth: int) -> int:
+            if depth > limits.DEEPEST_NESTING:
+                raise UnsupportedError(
+                    f"functions and subgraphs nest more than {limits.DEEPEST_NESTING} deep, "
+                    "or a function calls itself"
+                )
+            total = len(nodes)
+            for node in nodes if total <= limits.MOST_NODES else ():
+                total += inside(node.attribute, depth + 1)
+                if (key := (_domain(node.domain), node.op_type, node.overload)) in self._functions:
+                    total += called(key, depth + 1)
+            return total
+
+        if (total := count(graph.node, 0)) > limits.MOST_NODES:
+            raise UnsupportedError(
+                f"the model has {total:,} nodes, counting each function call in full, "
+                f"and the limit is {limits.MOST_NODES:,}"
+            )
+
+    def raise_problems(self) -> None:
+        problems, self._problems = self._problems, {}
+        if problems:
+            lines = (f"  {problem}: {_some(places)}" for problem, places in problems.items())
+            raise UnsupportedError("\n".join(["the model uses what cannot be run:", *lines]))
+
+    @contextmanager
+    def _noting_problems(self, place: str, topic: str = "") -> Iterator[None]:
+        try:
+            yield
+        except UnsupportedError as error:
+            self._problems.setdefault(f"{topic}{error}", []).append(place)
+        except ModelError as error:
+            raise ModelError(f"{place}: {topic}{error}") from None
+
+    def describe(self, info: onnx.ValueInfoProto, role: str) -> TensorInfo:
+        declared, optional = info.type, info.type.HasField("optional_type")
+        if optional:
+            declared = declared.optional_type.elem_type
+        if sequence := declared.HasField("sequence_type"):
+            declared = declared.sequence_type.elem_type
+        tensor, dtype, shape = declared.tensor_type, None, None
+        require(isinstance(info.name, str), f"the name of {role} {info.name!r} is not UTF-8")
+        with self._noting_problems(f"{role} '{info.name}'"):
+            if (kind := declared.WhichOneof("value")) not in ("tensor_type", None):
+                raise UnsupportedError(f"a value of {kind} is not supported")
+            dtype = files.element_type(tensor.elem_type) if tensor.elem_type else None
+        if tensor.HasField("shape"):
+            shape = tuple(
+                d.dim_value
+                if d.HasField("dim_value") and d.dim_value >= 0
+                else _text(d.dim_param) or None
+                for d in tensor.shape.dim
+            )
+        return TensorInfo(info.name, dtype, shape, "sequence" if sequence else "tensor", optional)
+
+    def graph(self, graph: onnx.GraphProto, context: _Context) -> Block:
+        constants, notes = {}, liberties.unread_strings(graph)
+        for tensor in (tensor for tensor in graph.initializer if tensor.name not in notes):
+            with self._noting_problems(f"initializer '{tensor.name}'"):
+                array = files.read_tensor(tensor, self._file)
+                constants[tensor.name] = self._constant(array)
+        for sparse in graph.sparse_initializer:
+            with self._noting_problems(f"initializer '{sparse.values.name}'"):
+                array = files.read_sparse_tensor(sparse, self._file)
+                constants[sparse.values.name] = self._constant(array)
+        outputs = tuple(self.describe(x, "output") for x in graph.output)
+        inputs, names = tuple(x.name for x in graph.input), tuple(x.name for x in outputs)
+        kept = ((i, node) for i, node in enumerate(graph.node) if notes.isdisjoint(node.output))
+        nodes, named = self._nodes(kept, context, inputs, constants)
+        declared = tuple(self.describe(x, "input") for x in graph.input)
+        return Block(inputs, names, nodes, constants, outputs, declared, constant_nodes=named)
+
+    def _subgraph(self, graph: onnx.GraphProto, context: _Context) -> Block:
+        """IR version 3 lists initializers as inputs, here too, where nothing can feed them."""
+        block = self.graph(graph, context)
+        fed = tuple(x for x in block.declared_inputs if x.name not in block.constants)
+        return dataclasses.replace(block, inputs=tuple(x.name for x in fed), declared_inputs=fed)
+
+    def _constant(self, array: Array) -> Constant:
+        return self.pool.intern(array) if array.nbytes <= 512 else Constant.of(array)
+
+    def _nodes(
+        self,
+        protos: Iterable[tuple[int, onnx.NodeProto]],
+        context: _Context,
+        inputs: Collection[str],
+        constants: dict[str, Constant],
+    ) -> tuple[tuple[OnnxNode, ...], dict[str, str]]:
+        """The nodes that compute, in order, and the names of the others, which join `constants`."""
+        nodes = []
+        for index, proto in protos:
+            name = f"{context.prefix}{proto.name or f'{proto.op_type}_{index}'}"
+            qualified = ".".join(filter(None, (_domain(str(proto.domain)), str(proto.op_type))))
+            topic = "" if liberties.is_for_one_machine(proto) else f"{qualified}: "
+            with self._noting_problems(f"node '{name}'", topic):
+                nodes.append(self._node(proto, name, context))
+        # Constant nodes join the initializers, so that tracing another shape skips them.
+        tracer = Tracer(self.pool)
+        for node in (node for node in nodes if node.op_type == "Constant" and not self._problems):
+            (constant,), name = node.lower(tracer, node, []), node.outputs[0]
+            assert isinstance(constant, Constant)
+            if name in constants:
+                same = liberties.are_identical(constants[name].array, constant.array)
+                require(same, f"the constant '{name}' is defined twice, with different values")
+            else:
+                require(name not in inputs, f"'{name}' is defined twice")
+                constants[name] = constant
+        computed = [node for node in nodes if node.op_type != "Constant"]
+        named = {y: node.name for node in nodes if node.op_type == "Constant" for y in node.outputs}
+        return tuple(_in_dependency_order(computed, {*inputs, *constants})), named
+
+    def _node(self, proto: onnx.NodeProto, name: str, context: _Context) -> OnnxNode:
+        domain, inputs = _domain(proto.domain), list(proto.input)
+        while inputs and not inputs[-1]:
+            inputs.pop()
+        attributes = {
+            a.name: context.arguments[a.ref_attr_name]
+            if a.ref_attr_name
+            else self._attribute(a, context.inside(name) if a.type == a.GRAPH else context)
+            for a in liberties.attributes_of(proto)
+            if not a.ref_attr_name or a.ref_attr_name in context.arguments
+        }
+        lower = self._lowering(proto, name, inputs, attributes, context)
+        op_type = f"{domain}.{proto.op_type}" if domain else proto.op_type
+        definition = lower.definition if isinstance(lower, _Expansion) else None
+        outputs = tuple(proto.output)
+        return OnnxNode(name, op_type, tuple(inputs), outputs, attributes, lower, definition)
+
+    def _lowering(
+        self,
+        proto: onnx.NodeProto,
+        name: str,
+        inputs: list[str],
+        attributes: dict[str, Any],
+        context: _Context,
+    ) -> Any:
+        domain = _domain(proto.domain)
+        if function := self._functions.get((domain, proto.op_type, proto.overload)):
+            require(len(inputs) <= len(function.input), "wrong number of inputs")
+            body = attributes["body"] = self._function(function, name, attributes, context)
+            return lambda b, _, items: b.inline(body, items)
+        if liberties.is_for_one_machine(proto):
+            raise UnsupportedError(liberties.SAVE_A_PORTABLE_MODEL)
+        # Tools add nodes without importing their domain. Only ONNX's own has versions to mix up.
+        opset = context.opsets.get(domain, 1 if domain else None)
+        if opset is None:
+            raise ModelError("the model imports no opset for its domain; add one to opset_import")
+        standard = not domain and not 0 < opset <= _UNOFFICIAL.get(proto.op_type, 0)
+        schema = _schema(proto.op_type, opset) if standard else None
+        lowering = find_lowering(domain, proto.op_type, opset)
+        if schema:
+            _check_against(schema, proto, attributes)
+        if lowering:
+            if objections := "; ".join(lowering.objections(inputs, attributes)):
+                raise UnsupportedError(objections)
+            return lowering
+        if schema and (schema.has_function or schema.has_context_dependent_function):
+            # The definitions of the windows do arithmetic with this flag.
+            require(attributes.get("periodic", 1) in (0, 1), "periodic must be 0 or 1")
+            return _Expansion(self._definer(schema, proto, name, attributes, context))
+        raise UnsupportedError("the operator is not supported")
+
+    def _function(
+        self,
+        function: onnx.FunctionProto,
+        caller: str,
+        attributes: Mapping[str, Any],
+        context: _Context,
+    ) -> Block:
+        arguments = {a.name: self._attribute(a, context) for a in function.attribute_proto}
+        opsets = {**context.opsets, **_opsets(function.opset_import)}
+        inner = context.inside(caller, opsets=opsets, arguments={**arguments, **attributes})
+        constants: dict[str, Constant] = {}
+        inputs, outputs = tuple(function.input), tuple(function.output)
+        nodes, named = self._nodes(enumerate(function.node), inner, inputs, constants)
+        return Block(inputs, outputs, nodes, constants, constant_nodes=named)
+
+    def _definer(
+        self,
+        schema: Any,
+        proto: onnx.NodeProto,
+        caller: str,
+        attributes: Mapping[str, Any],
+        context: _Context,
+    ) -> Definition:
+        defaults = {
+            name: self._attribute(attribute.default_value, context)
+            for name, attribute in schema.attributes.items()
+            if attribute.default_value.type
+        }
+        template = onnx.NodeProto()  # a copy, which does not keep the whole model alive
+        template.CopyFrom(proto)
+        for attribute in [a for a in template.attribute if a.ref_attr_name]:
+            template.attribute.remove(attribute)
+            if attribute.name in attributes:
+                passed = onnx.helper.make_attribute(attribute.name, attributes[attribute.name])
+                template.attribute.append(passed)
+
+        @functools.lru_cache(64)
+        def definition(types: tuple[ItemType, ...]) -> Block:
+            function = _definition(schema, context.opsets[""], template, types)
+            body = self._function(function, caller, {**defaults, **attributes}, context)
+            self.raise_problems()
+            return body
+
+        return definition
+
+    def _attribute(self, attribute: AttributeProto, context: _Context) -> Any:
+        match attribute.type:
+            case AttributeProto.GRAPH:
+                return self._subgraph(attribute.g, context)
+            case AttributeProto.TENSOR:
+                return self._constant(files.read_tensor(attribute.t, self._file))
+            case AttributeProto.SPARSE_TENSOR:
+                array = files.read_sparse_tensor(attribute.sparse_tensor, self._file)
+                return self._constant(array)
+            case AttributeProto.STRING:
+                return attribute.s.decode(errors="replace")
+            case AttributeProto.STRINGS:
+                return tuple(text.decode(errors="replace") for text in attribute.strings)
+            case AttributeProto.INTS | AttributeProto.FLOATS:
+                return tuple(attribute.ints or attribute.floats)
+            case AttributeProto.INT:
+                return attribute.i
+            case AttributeProto.FLOAT:
+                return attribute.f
+            case AttributeProto.TYPE_PROTO:
+                return self.describe(onnx.ValueInfoProto(type=attribute.tp), "type")
+        raise UnsupportedError(f"attribute '{attribute.name}' has a type that is not supported")
+
+
+def _schema(op_type: str, opset: int) -> Any:
+    """None where the installed `onnx` is too old to know the op at this opset."""
+    if not OLDEST_OPSET <= opset <= NEWEST_OPSET:
+        # Opsets before 7 differ only in the ops that have changed since.
+        known = isinstance(op_type, str) and onnx.defs.has(op_type, OLDEST_OPSET)
+        if opset > NEWEST_OPSET or not known or _schema(op_type, 7).since_version > opset:
+            supported = f"{OLDEST_OPSET} to {NEWEST_OPSET}"
+            raise UnsupportedError(f"opset {opset} is not supported; export with opset {supported}")
+    if opset > onnx.defs.onnx_opset_version() or not isinstance(op_type, str):
+        return None
+    if not onnx.defs.has(op_type, opset):
+        raise UnsupportedError(f"opset {opset} has no such operator")
+    return onnx.defs.get_schema(op_type, opset)
+
+
+def _check_against(schema: Any, proto: onnx.NodeProto, attributes: Mapping[str, Any]) -> None:
+    require(schema.min_input <= len(proto.input) <= schema.max_input, "wrong number of inputs")
+    require(schema.min_output <= len(proto.output) <= schema.max_output, "wrong number of outputs")
+    declared = schema.attributes
+    for attribute in liberties.attributes_of(proto):
+        if attribute.name not in declared:
+            raise UnsupportedError(f"attribute '{attribute.name}' is not supported")
+        right_type = attribute.type == int(declared[attribute.name].type)
+        require(right_type, f"attribute '{attribute.name}' has the wrong type")
+    for name, attribute in declared.items():
+        require(name in attributes or not attribute.required, f"attribute '{name}' is missing")
+
+
+def _definition(
+    schema: Any, opset: int, node: onnx.NodeProto, inputs: Sequence[ItemType]
+) -> onnx.FunctionProto:
+    def nearest(versions: list[int]) -> int:
+        return max((v for v in versions if v <= opset), default=min(versions))
+
+    if schema.has_function:
+        version = nearest(schema.function_opset_versions)
+        return onnx.FunctionProto.FromString(schema.get_function_with_opset_version(version))
+    try:
+        body = schema.get_context_dependent_function_with_opset_version(
+            nearest(schema.context_dependent_function_opset_versions),
+            node.SerializeToString(),
+            [_type_proto(x).SerializeToString() for x in inputs],
+        )
+    except Exception as error:  # whatever its C++ throws
+        raise ModelError(
+            f"ONNX does not define it for these inputs and attributes: {error}"
+        ) from None
+    require(body, "ONNX does not define it for these inputs and attributes")
+    return onnx.FunctionProto.FromString(body)
+
+
+def _type_proto(x: ItemType) -> onnx.TypeProto:
+    helper = onnx.helper
+    if isinstance(x, TensorType):
+        shape = [None if isinstance(size, Dim) else size for size in x.shape]
+        return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), shape)
+    if x is None:
+        return onnx.TypeProto()
+    return helper.make_sequence_type_proto(_type_proto(x[0] if x else None))
+
+
+def _in_dependency_order(nodes: list[OnnxNode], defined: Collection[str]) -> list[OnnxNode]:
+    """Keeps the file's order where it is valid, as some tools write nodes out of order."""
+    producers: dict[str, int] = {}
+    for position, node in enumerate(nodes):
+        for name in filter(None, node.outputs):
+            require(name not in producers and name not in defined, f"'{name}' is defined twice")
+            producers[name] = position
+    edges = [
+        (producers[name], position)
+        for position, node in enumerate(nodes)
+        for name in node.reads
+        if name in producers
+    ]
+    if all(source < target for source, target in edges):
+        return nodes
+    dag = nx.DiGraph(edges)
+    dag.add_nodes_from(range(len(nodes)))
+    if not nx.is_directed_acyclic_graph(dag):
+        cycle = _some([str(nodes[source]) for source, *_ in nx.find_cycle(dag)])
+        raise ModelError(f"the graph has a cycle through {cycle}")
+    return [nodes[position] for position in nx.lexicographical_topological_sort(dag)]
+
+
+def _some(places: list[str], most: int = 4) -> str:
+    rest = f" and {len(places) - most} more" if len(places) > most else ""
+    return ", ".join(places[:most]) + rest

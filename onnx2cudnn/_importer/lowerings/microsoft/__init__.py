@@ -1,0 +1,12 @@
+"""ONNX Runtime's contributed ops, of the domain com.microsoft."""
+
+from onnx2cudnn._importer.lowerings.microsoft import (  # noqa: F401
+    attention,
+    decoder,
+    diffusion,
+    gemm,
+    general,
+    nbits,
+    packing,
+    qoperators,
+)

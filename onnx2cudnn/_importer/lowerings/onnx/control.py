@@ -1,0 +1,36 @@
+"""Branches, which are traced in place, and the declarations of loops, which the host drives."""
+
+from __future__ import annotations
+
+from onnx2cudnn._importer.model import Block, Item
+from onnx2cudnn._importer.registry import Ints, lowers
+from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._ir.graph import Value
+from onnx2cudnn._util.errors import UnsupportedError
+
+
+@lowers("If")
+def branch(
+    b: Tracer, condition: int, *, then_branch: Block, else_branch: Block
+) -> tuple[Item, ...]:
+    return b.inline(then_branch if condition else else_branch, ())
+
+
+@lowers("Loop")
+def loop(b: Tracer, *inputs: Item, body: Block) -> Value:
+    raise UnsupportedError("a loop cannot be part of the expansion of another op")
+
+
+@lowers("Scan")
+def scan(
+    b: Tracer,
+    *inputs: Item,
+    body: Block,
+    num_scan_inputs: int,
+    directions: Ints = (),
+    scan_input_axes: Ints = (),
+    scan_input_directions: Ints = (),
+    scan_output_axes: Ints = (),
+    scan_output_directions: Ints = (),
+) -> Value:
+    return loop(b, *inputs, body=body)

@@ -1,0 +1,409 @@
+"""Lowers a block's nodes to primitives for given input types.
+
+Tracing goes as far as it can without knowing any data. Where a lowering needs a tensor's numbers,
+the segment ends and asks for them, and the next segment starts at the same node with the answers.
+What the node had computed is computed again, unless it was `retained`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias, cast
+
+import numpy as np
+
+from onnx2cudnn._importer import tables
+from onnx2cudnn._importer.model import Block, Item, OnnxNode
+from onnx2cudnn._importer.tables import Table
+from onnx2cudnn._ir import limits, ops
+from onnx2cudnn._ir.builder import Builder
+from onnx2cudnn._ir.caches import Cache, CacheType
+from onnx2cudnn._ir.constants import Constant, ConstantPool
+from onnx2cudnn._ir.dims import Dim, Scope, all_equal, is_symbolic, symbols_in
+from onnx2cudnn._ir.graph import Graph, Lineage, Value
+from onnx2cudnn._ir.need import INDEX, OUTPUT, Need
+from onnx2cudnn._ir.types import INT64, Array, DType, Shape, TensorType, require
+from onnx2cudnn._util.errors import Error, ModelError, UnsupportedError
+from onnx2cudnn._util.turns import pause
+
+# All that tracing may know of an item. A list of them, frozen, is a sequence.
+Signature: TypeAlias = (
+    TensorType | CacheType | Constant | Table | tuple[TensorType | Constant, ...] | None
+)
+# The numbers that a node asked for, by the ordinals of its questions.
+Answers: TypeAlias = tuple[tuple[int, Constant | Table], ...]
+
+# It starts the live name of a tensor that one node keeps across its own question.
+_RETAINED = "(retained) "
+
+
+class Incoming(NamedTuple):
+    """A tensor from before the segment: a named one, or an element of a named sequence."""
+
+    name: str
+    element: int | None
+
+
+@dataclass(frozen=True, eq=False)
+class Draw:
+    """A key that the host draws for each run. As an input, it is never folded or captured."""
+
+    TYPE = TensorType(np.dtype(np.uint64), ())
+
+    generator: np.random.Generator
+
+    def key(self) -> Array:
+        return np.asarray(self.generator.integers(1 << 64, dtype=np.uint64))
+
+
+class CachePlace(NamedTuple):
+    """An output of the graph that a state keeps, with `axis` outermost."""
+
+    position: int
+    dtype: DType
+    axis: int
+
+
+# Where a tensor is once the segment has run. An int is a position in the graph's outputs.
+Place: TypeAlias = Constant | Table | Incoming | CachePlace | int
+# The symbolic sizes of live names: each name, an axis of it or an element, and what to call that.
+Symbolic: TypeAlias = tuple[tuple[str, int, str], ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """How a traced graph joins what comes before and after it."""
+
+    computes: bool  # whether the graph has any output
+    sources: tuple[Incoming | Draw | Table, ...]  # one for each input of the graph
+    live: Mapping[str, Place | list[Place] | None]  # the names that later nodes read
+    end: int  # the position of the first node that is not in the segment
+    answers: Answers  # what that node has been told so far
+    questions: Mapping[int, Place]  # and what it needs next
+    symbolic: Symbolic
+
+
+class Restart(Exception):
+    """A symbol has been solved, and the segment must be traced again without it."""
+
+
+class _NeedsData(Exception):
+    def __init__(self, questions: dict[int, Value]) -> None:
+        self.questions = questions
+
+
+def _output_needs(
+    block: Block,
+    places: Mapping[str, Place | list[Place] | None],
+    asked: Mapping[int, Place],
+    count: int,
+) -> tuple[Need, ...]:
+    needs = [INDEX if position in asked.values() else OUTPUT for position in range(count)]
+    for name, place in places.items():
+        if isinstance(place, int) and name in block.needs:
+            needs[place] = max(needs[place], block.needs[name])
+    return tuple(needs)
+
+
+class Tracer(Builder):
+    """The builder that lowerings get. `symbols` are those of its inputs' sizes, if any."""
+
+    def __init__(self, pool: ConstantPool, symbols: Scope | None = None) -> None:
+        super().__init__(pool)
+        self._symbols, self._solved = symbols, len(symbols.solved) if symbols else 0
+        self._tables: dict[Value, Table] = {}
+        self._table_values: dict[Table, Value] = {}
+        self.scope: dict[str, Item] = {}
+        self._block: Block | None = None
+        self._answers: dict[int, Constant | Table] = {}
+        # Where a question arises: the way to its node, and what that node has asked or inlined.
+        # A plain count would depend on what folds, which differs between symbols and integers.
+        self._route: tuple[int, ...] = ()
+        self._asked = 0
+        self._ordinals: dict[tuple[int, ...], int] = {}
+        self._revealed: dict[Value, Value] = {}
+        self._retained: dict[str, Value] = {}
+        self._node: OnnxNode | None = None
+        self._draws: dict[Value, Draw] = {}
+        self._empties: set[Value] = set()
+
+    def random_key(self) -> Value:
+        """A uint64 scalar that differs from run to run."""
+        assert self._node
+        key = Value(Draw.TYPE)
+        self._draws[key] = Draw(self._node.generator)
+        return key
+
+    def table(self, type: TensorType, function: Callable[..., Any], *arguments: Hashable) -> Value:
+        """`function(*arguments)`. Where those are symbolic, the host computes it for each run."""
+        if not is_symbolic(arguments):
+            return self.constant(np.asarray(function(*arguments)).astype(type.dtype, copy=False))
+        return self._input(Table(type, function, arguments))
+
+    def literal(self, data: Any, dtype: DType) -> Value:
+        if self._symbols and is_symbolic((elements := np.asarray(data, object)).flat):
+            return self._input(Table.listing(elements, dtype))
+        return self.constant(data, dtype)
+
+    def positions(self, shape: Shape, axis: int, dtype: DType = INT64) -> Value:
+        limits.check_table(size := shape[axis])
+        return self.along(self.table(TensorType(dtype, (size,)), np.arange, size), axis, len(shape))
+
+    def emit_all(self, op: ops.Op, *inputs: Value) -> Sequence[Value]:
+        if self._tables and (folded := self._folded(op, inputs)):
+            return (folded,)
+        if self._empties and not self._empties.isdisjoint(inputs):
+            types = op.results(*(x.type for x in inputs))
+            if not any(type.size for type in types):
+                return [*map(self.empty, types)]
+            inputs = tuple(map(self._pinned_if_empty, inputs))
+        return super().emit_all(op, *inputs)
+
+    def empty(self, type: TensorType) -> Value:
+        """As a constant it would pin its other sizes. So it is none until something needs it."""
+        if not is_symbolic(type.shape):
+            return super().empty(type)
+        self._empties.add(x := Value(type))
+        return x
+
+    def _pinned_if_empty(self, x: Value) -> Value:
+        return super().empty(x.type) if x in self._empties else x
+
+    def _folded(self, op: ops.Op, inputs: Sequence[Value]) -> Value | None:
+        """The result of shape arithmetic on symbolic sizes."""
+        if not any(x in self._tables for x in inputs) or is_symbolic(op.sizes):
+            return None
+        operands = [elements for x in inputs if (elements := self._elements(x)) is not None]
+        if len(operands) < len(inputs):
+            return None
+        result, *others = op.results(*(x.type for x in inputs))
+        if others or not 0 < result.size <= tables.MOST_FOLDED:
+            return None
+        elements = tables.fold(op, operands, result)
+        return None if elements is None else self.literal(elements, result.dtype)
+
+    def _elements(self, x: Value) -> Array | None:
+        if isinstance(x, Constant):
+            return tables.as_elements(x.array) if x.size <= tables.MOST_FOLDED else None
+        return self._tables[x].elements if x in self._tables else None
+
+    def known(self, *values: Value) -> list[Array]:
+        """The numbers in `values`. Asking for several at once saves trips to the host."""
+        arrays = zip(self.known_symbolically(*values), values, strict=True)
+        return [array.astype(value.dtype, copy=False) for array, value in arrays]
+
+    def known_symbolically(self, *values: Value) -> list[Array]:
+        """As `known`, except that an array may be of objects, with `Dim`s among them."""
+        arrays, questions = [], {}
+        for turn, value in enumerate(values, self._asked):
+            if isinstance(value, Constant):
+                arrays.append(value.array)
+                continue
+            known = value
+            ordinal = self._ordinals.setdefault((*self._route, turn), len(self._ordinals))
+            if answer := self._answers.get(ordinal):
+                known = self._revealed[value] = self._input(answer)
+            array = known.array if isinstance(known, Constant) else self._elements(known)
+            if array is None:
+                questions[ordinal] = value
+            else:
+                arrays.append(array)
+        self._asked += len(values)
+        if questions:
+            raise _NeedsData(questions)
+        return arrays
+
+    def retained(self, label: str, value: Value) -> Value:
+        """`value`, which the segment gives to the next if this node goes on to ask a question."""
+        if isinstance(value, Constant):
+            return value
+        name = ".".join(map(str, (_RETAINED + label, *self._route)))
+        stored = self._retained.setdefault(name, value)
+        require(all_equal(stored.shape, value.shape), f"{stored.type} is not {value.type}")
+        return self.reshape(stored, value.shape)
+
+    def inline(self, block: Block, arguments: Sequence[Item]) -> tuple[Item, ...]:
+        """Lowers a branch or a function's body in place."""
+        inner = {name: self._lookup(name) for name in block.captures}
+        inner |= zip(block.inputs, arguments, strict=False)
+        outer = self.scope, self._block, self.lineage
+        self.scope, self._block = inner, block
+        route, turn = self._route, self._asked
+        try:
+            for position, node in enumerate(block.nodes):
+                self._route, self._asked = (*route, turn, position), 0
+                self.lower_node(node, outer[2])
+            return tuple(map(self._lookup, block.outputs))
+        finally:
+            self.scope, self._block, self.lineage = outer
+            self._route, self._asked = route, turn + 1
+
+    def trace(
+        self, block: Block, positions: range, live: Mapping[str, Signature], answers: Answers
+    ) -> tuple[Graph, Segment]:
+        self._block, self._answers, self._ordinals = block, dict(answers), block.ordinals
+        incoming = {x: at for x, at in self._declare(live) if self._is_fed(x)}
+        self._retained = {
+            name: cast(Value, x) for name, x in self.scope.items() if name.startswith(_RETAINED)
+        }
+        end, questions = positions.start, {}
+        while end in positions and not block.nodes[end].stepwise:
+            self._asked = 0
+            if self._symbols:
+                self._symbols.position = end
+            try:
+                self.lower_node(block.nodes[end], ())
+            except _NeedsData as needed:
+                questions = needed.questions
+                break
+            self._forget_answers()
+            end += 1
+
+        outputs: dict[Value, int] = {}
+        if self._symbols:
+            self._symbols.cause, self._symbols.position = "an empty result", None
+
+        def place(value: Value, name: str = "") -> Place:
+            if isinstance(value.op, ops.Keep):
+                position = outputs.setdefault(value, len(outputs))
+                return CachePlace(position, value.dtype, value.op.axis)
+            if isinstance(value, Cache):
+                if block.caches.get(name) != block.caches[incoming[value].name]:
+                    value = self.emit(ops.Copy(), value)
+            value = value if value in incoming else self._pinned_if_empty(value)
+            if isinstance(value, Constant):
+                return value
+            found = incoming.get(value) or self._tables.get(value)
+            return found or outputs.setdefault(value, len(outputs))
+
+        def locate(name: str, item: Item) -> Place | list[Place] | None:
+            if isinstance(item, list):
+                return [*map(place, item)]
+            return None if item is None else place(item, name)
+
+        later = {name: x for name, x in self.scope.items() if block.last_read.get(name, -1) >= end}
+        later |= self._retained
+        places = {name: locate(name, item) for name, item in later.items()}
+        asked = {ordinal: place(value) for ordinal, value in questions.items()}
+        graph = Graph((), outputs=list(outputs))
+        graph.output_needs = _output_needs(block, places, asked, len(outputs))
+        fed: dict[Value, Incoming | Draw | Table] = {**incoming, **self._draws, **self._tables}
+        graph.inputs = tuple(value for value in fed if value in graph.readers)
+        sources = tuple(fed[value] for value in graph.inputs)
+        answered = tuple(self._answers.items())
+        symbolic = tuple(self._symbolic_sizes(later))
+        return graph, Segment(bool(outputs), sources, places, end, answered, asked, symbolic)
+
+    def _is_fed(self, x: Value) -> bool:
+        return not isinstance(x, Constant) and x not in self._tables
+
+    def _symbolic_sizes(self, live: Mapping[str, Item]) -> Iterator[tuple[str, int, str]]:
+        for name, x in live.items() if self._symbols else ():
+            if isinstance(x, Value):
+                sizes = enumerate(self._sizes_in(x))
+                yield from ((name, index, str(n)) for index, n in sizes if isinstance(n, Dim))
+
+    def _sizes_in(self, x: Value) -> Sequence[Any]:
+        """The elements of a shape, or else the shape of a tensor."""
+        elements = self._tables[x].elements if x in self._tables else None
+        return x.shape if elements is None else list(elements.flat)
+
+    def _declare(self, live: Mapping[str, Signature]) -> Iterator[tuple[Value, Incoming]]:
+        for name, signature in live.items():
+            if isinstance(signature, TensorType | CacheType | Constant | Table):
+                self.scope[name] = value = self._input(signature)
+                yield value, Incoming(name, None)
+            elif signature is None:
+                self.scope[name] = None
+            else:
+                self.scope[name] = values = [self._input(element) for element in signature]
+                yield from ((value, Incoming(name, i)) for i, value in enumerate(values))
+
+    def _input(self, signature: TensorType | CacheType | Constant | Table) -> Value:
+        if isinstance(signature, Constant):
+            return signature
+        if isinstance(signature, CacheType):
+            return Cache(signature)
+        if isinstance(signature, Table):
+            if signature not in self._table_values:
+                value = self._table_values[signature] = self._input(signature.type)
+                self._tables[value] = signature
+            return self._table_values[signature]
+        limits.check_tensor(signature.shape)
+        return Value(signature) if signature.size else self.empty(signature)
+
+    def _forget_answers(self) -> None:
+        """Answers belong to one node, but a named value that it learned stays known."""
+        if self._revealed:
+            for name, item in self.scope.items():
+                if isinstance(item, Value) and item in self._revealed:
+                    self.scope[name] = self._revealed[item]
+        self._answers, self._revealed, self._retained = {}, {}, {}
+
+    def _lookup(self, name: str) -> Item:
+        if name in self.scope or not name:
+            return self.scope.get(name)
+        assert self._block
+        return self._block.constants.get(name)
+
+    def lower_node(self, node: OnnxNode, callers: Lineage) -> None:
+        pause()
+        self.lineage, self._node = (*callers, node.name), node
+        items = [*map(self._lookup, node.inputs)]
+        if self._symbols:
+            results = self._symbolic_results(node, items, self._symbols)
+        else:
+            results = self._checked_results(node, items)
+        self.scope |= zip(node.outputs, results, strict=False)
+        self.scope.pop("", None)
+
+    def _symbolic_results(
+        self, node: OnnxNode, items: list[Item], symbols: Scope
+    ) -> Sequence[Item]:
+        """A node that fails on symbols may yet suit the integers at hand."""
+        symbols.cause = node.name
+        try:
+            results = self._checked_results(node, items)
+        except Error as error:
+            if len(symbols.solved) == self._solved:
+                symbols.pin(self._symbols_of(items), str(error).removeprefix(f"{node}: "))
+            if len(symbols.solved) == self._solved:
+                raise
+        if len(symbols.solved) != self._solved:
+            raise Restart
+        return results
+
+    def _symbols_of(self, items: Sequence[Item]) -> set[int]:
+        values = (x for item in items for x in (item if isinstance(item, list) else [item]) if x)
+        return symbols_in(n for x in values for n in (*x.shape, *self._sizes_in(x)))
+
+    def pin_sizes(self, items: Sequence[Item]) -> None:
+        """For a lowering that cannot take symbolic sizes."""
+        if self._symbols and (numbers := self._symbols_of(items)):
+            self._symbols.pin(numbers, "it takes no symbolic sizes")
+            raise Restart
+
+    def _checked_results(self, node: OnnxNode, items: list[Item]) -> Sequence[Item]:
+        try:
+            results = self._results(node, items)
+            require(not any(node.outputs[len(results) :]), "it names too many outputs")
+        except Error as error:
+            raise type(error)(f"{node}: {error}") from None
+        except (ValueError, IndexError, TypeError, ArithmeticError) as error:
+            raise ModelError(f"{node}: its inputs and attributes do not fit ({error})") from error
+        except MemoryError:
+            raise UnsupportedError(f"{node}: it needs a constant too large for memory") from None
+        return results
+
+    def _results(self, node: OnnxNode, items: list[Item]) -> Sequence[Item]:
+        """Most of a transformer's nodes are shape arithmetic, the same in every layer."""
+        if node.blocks or not all(type(item) is Constant for item in items):
+            return node.lower(self, node, items)
+        key = node.meaning, *cast(list[Constant], items)
+        if known := self.pool.small_results.get(key):
+            return known
+        results = node.lower(self, node, items)
+        if all(type(result) is Constant for result in results):
+            self.pool.remember(key, cast(tuple[Constant, ...], tuple(results)))
+        return results

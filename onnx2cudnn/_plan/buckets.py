@@ -1,0 +1,76 @@
+"""Decides how each partition of a symbolic template serves a bucket of sizes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from onnx2cudnn._backends.effort import GENERIC
+from onnx2cudnn._backends.family import Request
+from onnx2cudnn._backends.ranking import rank
+from onnx2cudnn._compile.options import Options
+from onnx2cudnn._compile.partition.partition import Partition
+from onnx2cudnn._device.target import Target
+from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.dims import Box
+from onnx2cudnn._plan.choice import Choice, Step
+from onnx2cudnn._plan.prefix import at_capacity
+
+_CUT = "split where its operands stop being whole rows"
+
+
+class Service(NamedTuple):
+    """`partition` runs on the plans of `stand_in`, which is static or else sized."""
+
+    partition: Partition
+    stand_in: Partition
+
+    @property
+    def is_sized(self) -> bool:
+        return self.stand_in.bucket is not None
+
+    def steps(self, choice: Choice) -> list[Step]:
+        if self.stand_in is self.partition:
+            return choice.steps(self.partition)
+        return choice.steps(self.partition, "sized" if self.is_sized else "prefix")
+
+
+def services(
+    partitions: Sequence[Partition], bucket: Box, target: Target, options: Options
+) -> list[Service]:
+    return [each for p in partitions for each in _services(p, bucket, target, options)]
+
+
+def _services(
+    partition: Partition, bucket: Box, target: Target, options: Options
+) -> Iterator[Service]:
+    anchor = partition.anchor
+    if not partition.is_symbolic:
+        yield Service(partition, partition)
+    elif partition.group:
+        yield _sized(partition, bucket)
+    elif anchor and isinstance(anchor.op, ops.Conv | ops.ConvTranspose | ops.MatMul):
+        yield from _on_static_plans(partition, bucket)
+    elif options.prefer == "cudnn" and (static := at_capacity(partition, bucket)):
+        takes_it = rank(Request(static, target, options, GENERIC)).candidates[0].is_whole_cudnn
+        yield Service(partition, static) if takes_it else _sized(partition, bucket)
+    else:
+        yield _sized(partition, bucket)
+
+
+def _on_static_plans(partition: Partition, bucket: Box) -> Iterator[Service]:
+    """The anchor with as much of its epilogue as can run at capacity, and then the rest."""
+    if static := at_capacity(partition, bucket):
+        yield Service(partition, static)
+        return
+    for length in reversed(range(1, len(partition.nodes))):
+        head, rest = partition.split(length, _CUT)
+        if len(head.outputs) == 1 and (static := at_capacity(head, bucket)):
+            yield from (Service(head, static), _sized(rest, bucket))
+            return
+    yield _sized(partition, bucket)
+
+
+def _sized(partition: Partition, bucket: Box) -> Service:
+    return Service(partition, dataclasses.replace(partition, bucket=bucket))

@@ -1,0 +1,192 @@
+"""A program reduced to what launching it needs: plans, and where their operands are."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from onnx2cudnn._backends.plan import Plan
+from onnx2cudnn._compile.passes.dynamic.kv_cache import grows_in_place
+from onnx2cudnn._device.target import Target
+from onnx2cudnn._ir.caches import Cache
+from onnx2cudnn._ir.constants import Constant, Weight
+from onnx2cudnn._ir.dims import Dim, Sizes
+from onnx2cudnn._ir.graph import Value
+from onnx2cudnn._ir.layout import Layout
+from onnx2cudnn._ir.types import INT64, Array, TensorType
+from onnx2cudnn._plan.barriers import steps_behind_barriers
+from onnx2cudnn._plan.choice import Step
+from onnx2cudnn._plan.direction import reversed_steps
+from onnx2cudnn._plan.launch import WHOLE, Launch, Span
+from onnx2cudnn._plan.memory import Buffer, stored_bytes
+from onnx2cudnn._plan.program import Program
+
+# No two buffers have the same number, even in programs that take turns in one arena.
+_tensor_numbers = itertools.count()
+
+
+class Location(NamedTuple):
+    """A span, from one of a list of base addresses. Its first element is `lead` bytes in."""
+
+    base: int
+    lead: int
+    nbytes: int
+    tensor: int
+
+    def at(self, bases: Sequence[int]) -> Span:
+        start = bases[self.base]
+        return Span(start + self.lead, start, self.nbytes, self.tensor)
+
+
+class Call(NamedTuple):
+    """A launch with no addresses yet."""
+
+    title: str
+    plan: Plan
+    reads: tuple[Location, ...]
+    writes: tuple[Location, ...]
+    workspace: Location
+    backwards: bool
+    sizes: Location | None
+    barrier: bool
+
+    def at(self, bases: Sequence[int]) -> Launch:
+        reads = tuple([location.at(bases) for location in self.reads])
+        writes = tuple([location.at(bases) for location in self.writes])
+        workspace, sizes = self.workspace.at(bases), self.sizes and self.sizes.at(bases)
+        return Launch(
+            self.title, self.plan, reads, writes, workspace, self.backwards, sizes, self.barrier
+        )
+
+
+class CacheUse(NamedTuple):
+    """An input of the graph, by its position, that lies in a state's memory."""
+
+    position: int
+    base: int
+    nbytes: int  # with all that is appended to it
+
+
+@dataclass(frozen=True, eq=False)
+class LinkedProgram:
+    """It refers to no graph, whose thousands of objects would slow Python's collector.
+
+    Every buffer has a base of its own, so that a caller's tensor can stand in for it. The bases are
+    the arena's `offsets`, and then the `weights`. `inputs` leave out the `caches`, and `outputs`
+    leave out what is `appended` to those.
+    """
+
+    calls: list[Call]
+    inputs: Sequence[Location]
+    outputs: Sequence[Location]
+    output_types: Sequence[TensorType]
+    offsets: Sequence[int]
+    weights: Sequence[tuple[Constant, Layout]]
+    arena_bytes: int
+    size_table: Location | None
+    table_sizes: Sequence[int]
+    adjacent_bytes: int
+    caches: Sequence[CacheUse]
+    appended: Mapping[int, TensorType]  # by position among the graph's outputs
+
+    def stand_ins(self, addresses: Sequence[int]) -> dict[int, int]:
+        """The bases that tensors replace, given an address for each input and then each output."""
+        whole = [True] * len(self.inputs) + [
+            location.base < len(self.offsets) and location.nbytes == type.nbytes
+            for location, type in zip(self.outputs, self.output_types, strict=True)
+        ]
+        moved: dict[int, int] = {}
+        ends = zip((*self.inputs, *self.outputs), whole, addresses, strict=True)
+        for location, is_whole, address in ends:
+            if is_whole:
+                moved.setdefault(location.base, address)
+        return moved
+
+
+class Extent(NamedTuple):
+    """What a bucket's program must know of one run's true sizes."""
+
+    size_table: Array
+    output_types: Sequence[TensorType]
+
+    @staticmethod
+    def of(program: LinkedProgram, sizes: Sizes) -> Extent:
+        types = [TensorType(dtype, sizes.shape(shape)) for dtype, shape in program.output_types]
+        return Extent(np.array(sizes.shape(program.table_sizes), INT64), types)
+
+
+def link(program: Program, target: Target) -> LinkedProgram:
+    memory, turned = program.memory, reversed_steps(program, target)
+    behind_barriers = steps_behind_barriers(program.steps)
+    buffers: dict[Buffer, Location] = {
+        buffer: Location(base, 0, lifetime.nbytes, next(_tensor_numbers))
+        for base, (buffer, lifetime) in enumerate(memory.lifetimes.items())
+    }
+    offsets = [memory.offsets[buffer] for buffer in buffers]
+    no_workspace = Location(len(offsets), 0, 0, next(_tensor_numbers))
+    offsets.append(0)
+    grown = {y.source: y for y in program.outputs if grows_in_place(y)}
+    caches = []
+    for position, x in enumerate(program.inputs):
+        if isinstance(x, Cache):
+            y = grown.get(x, x)
+            buffers[x] = buffers[y] = Location(len(offsets), 0, 0, WHOLE)
+            caches.append(CacheUse(position, len(offsets), stored_bytes(y, program.bucket)))
+            offsets.append(0)
+    returned = [y for y in program.outputs if not grows_in_place(y)]
+    weights: dict[tuple[Constant, Layout], Location] = {}
+    size_table = buffers[program.size_table] if program.size_table else None
+
+    def locate(x: Value, restaged: Layout | None = None, is_sized: bool = False) -> Location:
+        if not isinstance(x, Weight):
+            root = locate(x.root) if isinstance(x.root, Weight) else buffers[x.buffer]
+            if isinstance(offset := x.layout.offset, Dim):
+                # A sized kernel adds it itself. A static plan serves only where it is settled.
+                assert program.bucket
+                offset = 0 if is_sized else int(program.bucket.settled(offset))
+            return root._replace(lead=offset * x.layout.dtype.itemsize) if offset else root
+        weight = x.constant, restaged or x.layout
+        if weight not in weights:
+            nbytes = x.size * weight[1].dtype.itemsize
+            base = len(offsets) + len(weights)
+            weights[weight] = Location(base, 0, nbytes, next(_tensor_numbers))
+        return weights[weight]
+
+    def call(step: Step) -> Call:
+        partition, plan = step.partition, step.plan
+        node = partition.anchor or partition.nodes[0]
+        is_sized = step.serves == "sized"
+        reads = [locate(x, plan.restaged.get(i), is_sized) for i, x in enumerate(partition.inputs)]
+        return Call(
+            title=" ".join((node.op.name, *node.origins[:1])),
+            plan=plan,
+            reads=tuple(reads),
+            writes=tuple(map(locate, partition.outputs)),
+            workspace=buffers.get(step, no_workspace),
+            backwards=step in turned,
+            sizes=size_table if is_sized else None,
+            barrier=step in behind_barriers,
+        )
+
+    return LinkedProgram(
+        calls=[*map(call, program.steps)],
+        inputs=[locate(x) for x in program.inputs if not isinstance(x, Cache)],
+        outputs=[*map(locate, returned)],
+        output_types=[*map(_stored_type, returned)],
+        offsets=offsets,
+        weights=list(weights),
+        arena_bytes=memory.arena_bytes,
+        size_table=size_table,
+        table_sizes=program.table_sizes,
+        adjacent_bytes=memory.adjacent_bytes,
+        caches=caches,
+        appended={i: _stored_type(y) for i, y in enumerate(program.outputs) if grows_in_place(y)},
+    )
+
+
+def _stored_type(y: Value) -> TensorType:
+    return TensorType(y.layout.dtype, y.shape)

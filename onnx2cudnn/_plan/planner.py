@@ -1,0 +1,99 @@
+"""Makes programs of templates: one for exact sizes, or one for each bucket of symbolic ones."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from onnx2cudnn._backends.effort import GENERIC, Effort
+from onnx2cudnn._backends.family import Request
+from onnx2cudnn._compile.generalise import General
+from onnx2cudnn._compile.options import Options
+from onnx2cudnn._compile.partition.partition import Partition
+from onnx2cudnn._compile.pipeline import Template
+from onnx2cudnn._device.target import Target
+from onnx2cudnn._ir.dims import Box
+from onnx2cudnn._plan.buckets import Service, services
+from onnx2cudnn._plan.choice import Choice
+from onnx2cudnn._plan.gates import join_gates
+from onnx2cudnn._plan.linking import LinkedProgram, link
+from onnx2cudnn._plan.program import Program
+from onnx2cudnn._plan.selection import Selector, predict
+from onnx2cudnn._plan.work import Work, finish
+
+MOST_BUCKETS = 1024  # of one template
+
+
+class Built(NamedTuple):
+    effort: Effort
+    program: Program
+    linked: LinkedProgram
+
+
+class Specialiser:
+    """With no `selector`, candidates are chosen by rule."""
+
+    def __init__(self, selector: Selector | None, target: Target, options: Options) -> None:
+        self._selector, self._target, self._options = selector, target, options
+        self._buckets: WeakKeyDictionary[General, OrderedDict[Hashable, Built]] = (
+            WeakKeyDictionary()
+        )
+
+    def exact(self, template: Template, effort: Effort) -> Work[Built]:
+        return self._built(template, self._services(template, None, effort), effort, None)
+
+    def bucket(self, general: General, bucket: Box, effort: Effort) -> Built:
+        """One that is at hand will do, unless it is generic and `effort` is more."""
+        cached, key = self._buckets.setdefault(general, OrderedDict()), general.key_of(bucket)
+        if key not in cached or (effort.specialise and not cached[key].effort.specialise):
+            served = self._services(general.template, bucket, effort)
+            cached[key] = finish(self._built(general.template, served, effort, bucket))
+            if len(cached) > MOST_BUCKETS:
+                cached.popitem(last=False)
+        cached.move_to_end(key)
+        return cached[key]
+
+    def choose_ahead(self, buckets: Iterable[tuple[General, Box]], effort: Effort) -> None:
+        """Builds the plans of many buckets side by side, for `bucket` to find later."""
+        if self._selector:
+            served = (self._services(general.template, box, effort) for general, box in buckets)
+            every = [service for each in served for service in each]
+            finish(self._choices(every, effort.among_buckets()))
+
+    def _services(self, template: Template, bucket: Box | None, effort: Effort) -> list[Service]:
+        target, options = self._target, self._options
+        if bucket:
+            served = services(template.partitions, bucket, target, options)
+        else:
+            served = [Service(partition, partition) for partition in template.partitions]
+        if not effort.specialise or options.prefer == "cudnn":
+            return served
+        return join_gates(
+            served, template.graph.outputs, bucket, lambda p: Request(p, target, options, effort)
+        )
+
+    def _built(
+        self, template: Template, served: Sequence[Service], effort: Effort, bucket: Box | None
+    ) -> Work[Built]:
+        choices = yield from self._choices(served, effort)
+        steps = [step for service in served for step in service.steps(choices[service.stand_in])]
+        program = Program.of(template.graph.inputs, steps, template.graph.outputs, bucket)
+        return Built(effort, program, link(program, self._target))
+
+    def _choices(self, served: Sequence[Service], effort: Effort) -> Work[dict[Partition, Choice]]:
+        choices: dict[Partition, Choice] = {}
+        for is_sized, own_effort in ((False, effort), (True, GENERIC)):
+            partitions = [each.stand_in for each in served if each.is_sized == is_sized]
+            if self._selector and partitions:
+                chosen = yield from self._selector.select(partitions, own_effort)
+            else:
+                chosen = predict(partitions, self._target, self._options, own_effort)
+            choices.update(zip(partitions, chosen, strict=True))
+        return choices
+
+    def clear(self) -> None:
+        self._buckets.clear()
+        if self._selector:
+            self._selector.clear()

@@ -1,0 +1,52 @@
+"""Ordered steps, and where their operands lie."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from onnx2cudnn._ir.constants import Constant, Weight
+from onnx2cudnn._ir.dims import Box
+from onnx2cudnn._ir.graph import Value
+from onnx2cudnn._ir.layout import Layout
+from onnx2cudnn._ir.types import INT64, TensorType
+from onnx2cudnn._plan.choice import Step
+from onnx2cudnn._plan.memory import MemoryPlan, plan_memory
+from onnx2cudnn._plan.schedule import Schedule, schedule
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+    schedule: Schedule
+    memory: MemoryPlan
+    bucket: Box | None  # the sizes that it serves, if they are symbolic
+    size_table: Value | None  # which has an element for each of `table_sizes`
+    table_sizes: Sequence[int]
+
+    @staticmethod
+    def of(
+        inputs: Sequence[Value],
+        steps: Sequence[Step],
+        outputs: Sequence[Value],
+        bucket: Box | None = None,
+    ) -> Program:
+        ordered = schedule(inputs, steps, outputs)
+        sized = bucket and any(step.serves == "sized" for step in steps)
+        sizes = tuple(bucket.scope.slots) if bucket and sized else ()
+        table = Value(TensorType(INT64, (len(sizes),))) if sizes else None
+        memory = plan_memory(inputs, ordered, bucket, table)
+        return Program(inputs, outputs, ordered, memory, bucket, table, sizes)
+
+    @property
+    def steps(self) -> Sequence[Step]:
+        return self.schedule.steps
+
+    def weights(self) -> set[tuple[Constant, Layout]]:
+        return {
+            (root.constant, step.plan.restaged.get(position, root.layout))
+            for step in self.steps
+            for position, x in enumerate(step.partition.inputs)
+            if isinstance(root := x.root, Weight)
+        }

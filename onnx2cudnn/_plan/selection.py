@@ -1,0 +1,175 @@
+"""Chooses how each partition runs: by rule with no GPU, and by building and timing with one."""
+
+from __future__ import annotations
+
+import functools
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any, TypeAlias, TypeVar
+
+from onnx2cudnn._backends.effort import Effort
+from onnx2cudnn._backends.family import Family, Request, Standing
+from onnx2cudnn._backends.plan import NoPlan, Plan
+from onnx2cudnn._backends.ranking import rank
+from onnx2cudnn._compile.options import Options
+from onnx2cudnn._compile.partition.partition import Partition
+from onnx2cudnn._device.target import Target
+from onnx2cudnn._plan.autotuning import Contest
+from onnx2cudnn._plan.choice import Choice
+from onnx2cudnn._plan.tuning_cache import SavedChoices
+from onnx2cudnn._plan.work import Work
+from onnx2cudnn._plan.workbench import Workbench, build_tasks
+from onnx2cudnn._util.threads import COMPILING, thread_pool
+
+# Called with the number of builds finished, and the number known to be needed.
+Progress: TypeAlias = Callable[[int, int], None]
+
+T = TypeVar("T")
+
+_REMEMBERED_CHOICES = 4096
+_FEW_KERNELS = 20
+
+
+def predict(
+    partitions: Sequence[Partition], target: Target, options: Options, effort: Effort
+) -> list[Choice]:
+    """The likeliest candidate for each, with plans for NumPy."""
+    choices: dict[Hashable, Choice] = {}
+    for partition in partitions:
+        if partition.signature not in choices:
+            ranking = rank(Request(partition, target, options, effort))
+            best = ranking.candidates[0]
+            plans = [Plan("NumPy", (piece,)) for piece, _ in best.pieces(partition)]
+            choice = Choice(best, plans, ranking.why_not_cudnn, ranking.declined)
+            choices[partition.signature] = choice
+    return [choices[partition.signature] for partition in partitions]
+
+
+class Selector:
+    """Equal partitions are built once, within a program and from one input shape to the next."""
+
+    def __init__(
+        self,
+        workbench: Workbench,
+        target: Target,
+        options: Options,
+        bundled: Mapping[str, Any],
+        progress: Progress | None,
+    ) -> None:
+        self._workbench, self._target, self._options = workbench, target, options
+        self._progress = progress
+        self.saved = SavedChoices(workbench, bundled)
+        # By signature, and by whether they are specialised to their sizes.
+        self._remembered: OrderedDict[tuple[Hashable, bool], Choice] = OrderedDict()
+
+    def select(self, partitions: Sequence[Partition], effort: Effort) -> Work[list[Choice]]:
+        # Hashing a signature is slow, so the first partition of each stands for it.
+        firsts: dict[Hashable, Partition] = {}
+        examples = [firsts.setdefault(partition.signature, partition) for partition in partitions]
+        choices = {p: found for p in firsts.values() if (found := self._recall(p, effort))}
+        requests = [
+            Request(partition, self._target, self._options, effort)
+            for partition in firsts.values()
+            if partition not in choices
+        ]
+        for partition, choice in (yield from self._choose(requests, effort)).items():
+            choices[partition] = self._remembered[partition.signature, effort.specialise] = choice
+        while len(self._remembered) > _REMEMBERED_CHOICES:
+            self._remembered.popitem(last=False)
+        return [choices[example] for example in examples]
+
+    def clear(self) -> None:
+        self._remembered.clear()
+
+    def _recall(self, partition: Partition, effort: Effort) -> Choice | None:
+        for key in ((partition.signature, True), (partition.signature, effort.specialise)):
+            if choice := self._remembered.get(key):
+                self._remembered.move_to_end(key)
+                return choice
+        return None
+
+    def _choose(self, requests: Sequence[Request], effort: Effort) -> Work[dict[Partition, Choice]]:
+        chosen = {}
+        if effort.specialise:
+            loads = (functools.partial(self.saved.load, request) for request in requests)
+            saved = zip(requests, (yield from self._on_threads(loads)), strict=True)
+            chosen = {request.partition: choice for request, choice in saved if choice}
+        contests = [Contest(request) for request in requests if request.partition not in chosen]
+
+        with closing(self._workbench.stopwatch()) as stopwatch:
+            while contests:
+                built = yield from self._build_round(contests, effort)
+                for contest in contests:
+                    if choice := contest.judge(built.of, stopwatch):
+                        chosen[contest.request.partition] = choice
+                        if effort.specialise:
+                            self.saved.store(contest.request, choice)
+                    yield None
+                contests = [each for each in contests if each.request.partition not in chosen]
+        return chosen
+
+    def _build_round(self, contests: Sequence[Contest], effort: Effort) -> Work[_Round]:
+        jobs = {
+            (piece.signature, family.name): (family, replace(contest.request, partition=piece))
+            for contest in contests
+            for candidate in contest.entrants
+            for piece, family in candidate.pieces(contest.request.partition)
+        }
+        generated = {signature for (signature, _), (family, _) in jobs.items() if family.variants}
+        owners: list[tuple[Hashable, str]] = []
+
+        def tasks() -> Iterator[Callable[[], Sequence[Plan | NoPlan]]]:
+            for job, (family, request) in jobs.items():
+                if family.variants and len(generated) > _FEW_KERNELS:
+                    request = replace(request, effort=effort.among_many())
+                for task in build_tasks(self._workbench, family, request):
+                    owners.append(job)
+                    yield functools.partial(_attempt, task)
+
+        # Generic kernels and precompiled engines are too quick to be worth a progress bar.
+        compiles = any(each.standing is Standing.COMPILED for c in contests for each in c.entrants)
+        progress = self._progress if effort.specialise or compiles else None
+        results = yield from self._on_threads(tasks(), progress)
+        built = _Round({job: [] for job in jobs})
+        for job, result in zip(owners, results, strict=True):
+            built[job] += result
+        return built
+
+    def _on_threads(
+        self, tasks: Iterable[Callable[[], T]], progress: Progress | None = None
+    ) -> Work[list[T]]:
+        def on_workbench(task: Callable[[], T]) -> T:
+            with self._workbench:
+                return task()
+
+        results: list[T] = []
+        threads = thread_pool(COMPILING)
+        try:
+            futures = []
+            for task in tasks:
+                futures.append(threads.submit(on_workbench, task))
+                yield None
+            for future in futures:
+                yield future
+                results.append(future.result())
+                if progress:
+                    progress(len(results), len(futures))
+        finally:
+            threads.shutdown(cancel_futures=True)
+        return results
+
+
+class _Round(dict[tuple[Hashable, str], list[Plan | NoPlan]]):
+    """What was built, by a piece's signature and a family's name."""
+
+    def of(self, piece: Partition, family: Family) -> list[Plan | NoPlan]:
+        return self[piece.signature, family.name]
+
+
+def _attempt(task: Callable[[], list[Plan]]) -> Sequence[Plan | NoPlan]:
+    try:
+        return task()
+    except NoPlan as failure:
+        return [failure.with_traceback(None)]

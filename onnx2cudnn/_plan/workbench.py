@@ -1,0 +1,65 @@
+"""What selection needs of a device that builds and times plans."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
+
+from onnx2cudnn._backends.family import Backend, Family, Request
+from onnx2cudnn._backends.kernel import Kernel
+from onnx2cudnn._backends.plan import Library, NoPlan, Plan
+from onnx2cudnn._compile.partition.partition import Partition
+from onnx2cudnn._device.driver import OutOfMemory
+from onnx2cudnn._util.errors import DeviceError
+
+
+class Stopwatch(Protocol):
+    def time(self, partition: Partition, plans: Sequence[Plan]) -> list[float | NoPlan]:
+        """The seconds that each plan takes, or how it failed."""
+
+    def close(self) -> None: ...
+
+
+class Workbench(Protocol):
+    """Each thread that uses it does so inside `with workbench:`."""
+
+    identity: str  # the GPU and the libraries, on which a stored choice depends
+    libraries: Mapping[Backend, Library]
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, *_: object) -> None: ...
+
+    def load(self, kernel: Kernel) -> None:
+        """Compiles a kernel. Raises `DeviceError` if it cannot run here."""
+
+    def stopwatch(self) -> Stopwatch: ...
+
+
+def build_tasks(
+    workbench: Workbench, family: Family, request: Request
+) -> list[Callable[[], list[Plan]]]:
+    """The work of building a family's plans, in parts that may run side by side."""
+    if family.variants:
+        plans = [[Plan.of_kernel(kernel)] for kernel in family.variants(request)]
+        return [functools.partial(loaded, workbench, each) for each in plans]
+    return [lambda: loaded(workbench, library_of(workbench, family).build(request))]
+
+
+def library_of(workbench: Workbench, family: Family) -> Library:
+    if family.backend not in workbench.libraries:
+        raise NoPlan(f"this device has no {family.backend}")
+    return workbench.libraries[family.backend]
+
+
+def loaded(workbench: Workbench, plans: list[Plan]) -> list[Plan]:
+    """`plans`, once their kernels are known to compile and to fit."""
+    for kernel in (kernel for plan in plans for kernel in plan.kernels):
+        try:
+            workbench.load(kernel)
+        except OutOfMemory:
+            raise
+        except DeviceError as error:
+            raise NoPlan(f"'{kernel.label}' was dropped: {' '.join(str(error).split())}") from None
+    return plans
