@@ -5,10 +5,11 @@ import dataclasses
 import functools
 from pathlib import Path
 
+from onnx2cudnn._backends.candidates import rank
 from onnx2cudnn._backends.cudnn.translation import Translation
 from onnx2cudnn._backends.effort import EFFORTS, GENERIC
-from onnx2cudnn._backends.family import Request, Standing
-from onnx2cudnn._backends.ranking import rank
+from onnx2cudnn._backends.family import Request
+from onnx2cudnn._backends.ranking import Priority
 from onnx2cudnn._compile.options import Options
 from onnx2cudnn._device.nvrtc import compile_cubin
 from onnx2cudnn._device.target import H100
@@ -40,8 +41,8 @@ def variants(partition, effort, target=H100):
     """The generated kernels that would be timed, or else the first that is in reserve."""
     request = Request(partition, target, Options(), effort)
     offered = [each for each in rank(request).candidates if each.family.variants]
-    timed = [each for each in offered if each.standing is not Standing.RESERVE] or offered[:1]
-    return [kernel for each in timed for kernel in each.family.variants(request)]
+    timed = [each for each in offered if each.priority is not Priority.FALLBACK] or offered[:1]
+    return [kernel for each in timed for kernel in each.row.variants(request)]
 
 
 def _partitions_on(backend, session):
@@ -87,5 +88,5 @@ def ask_cudnn(session):
         request = Request(partition, H100, engine_of(session).options, EFFORTS["off"])
         (fused,) = (each for each in rank(request).candidates if each.is_whole_cudnn)
         offered = _engines.engines(Translation(partition).graph, h100(), exact=request.exact)
-        assert any(fused.standing is Standing.COMPILED or not each.compiles for each in offered)
+        assert any(fused.priority is Priority.COMPILED or not each.compiles for each in offered)
     return len(partitions)

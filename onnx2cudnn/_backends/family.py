@@ -1,26 +1,28 @@
-"""One way to run a partition, and the family that offers it."""
+"""A family is a library, or a kind of generated kernel: what it fuses, takes and builds."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from enum import IntEnum, auto
 from typing import Literal, TypeAlias
 
 from onnx2cudnn._backends.effort import Effort
 from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._compile.options import Options
-from onnx2cudnn._compile.partition.partition import Group, Partition
+from onnx2cudnn._compile.partition.partition import Partition
+from onnx2cudnn._compile.partition.quotient import Match, PartitionGraph
 from onnx2cudnn._device.target import Target
 from onnx2cudnn._ir.declined import Declined
 from onnx2cudnn._ir.ops import Op
 
 Backend: TypeAlias = Literal["cudnn", "cublas", "kernel"]
 
+NEEDS_EXACT_SIZES = Declined("it is compiled for exact sizes, and this shape is not being tuned")
+
 
 @dataclass(frozen=True)
 class Request:
-    """All that a family's answer may depend on."""
+    """A partition to run, with all else that a family's answer may depend on."""
 
     partition: Partition
     target: Target
@@ -33,44 +35,29 @@ class Request:
         return self.options.precision == "fp32" or self.partition.exact
 
 
-class Standing(IntEnum):
-    """How likely a candidate is to be the quickest, best first."""
-
-    UNRIVALLED = auto()  # a generated kernel that no library comes near, so none is timed
-    FAVOURITE = auto()  # a generated kernel that nearly always wins
-    BUILT_IN = auto()  # a library call that takes the whole epilogue, and compiles nothing
-    COMPILED = auto()  # a plan that cuDNN takes about a second to compile
-    SPLIT = auto()  # a library call, and a generated kernel for the rest of the epilogue
-    RIVAL = auto()  # a generated kernel that wins often enough to be timed
-    RESERVE = auto()  # tried only when no other can be built
-
-
-@dataclass(frozen=True)
-class Offer:
-    """It runs the first `length` nodes, or all of them, and a pointwise kernel runs the rest.
-
-    `reason` says why it goes ahead of cuDNN, where it does.
-    """
-
-    standing: Standing
-    reason: str = ""
-    length: int | None = None
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Family:
-    """A row of the table of candidates.
+    """It knows its own kernels and nothing of its rivals: `ranking.py` sets them in order.
 
-    It is asked only about partitions whose anchor, or else first op, is one of `anchors`. A family
-    of generated kernels has `variants`: those worth timing, likeliest first, with distinct labels.
-    Only one that is `sized` is asked about a partition with symbolic sizes. `groups` are those that
-    it runs, where None is a partition that is no group.
+    Attributes:
+        anchors: It is asked about a partition whose anchor, or else first op, is one of these.
+        group: It is also asked about the groups of this kind, which its `match` finds.
+        supports: Why it cannot run a partition, or None if it can.
+        variants: For generated kernels, the tilings worth timing: likeliest first, with distinct
+            labels, and about as many as the request's effort has `candidates`.
+        lengths: For a library, how many of the partition's nodes it could run, best first. A
+            pointwise kernel runs the rest.
+        sized: Whether its kernels read their sizes at run time, and so can take symbolic ones.
+            Such a family must run every group that it matches. Another's are only proposed, and
+            stay apart in a program where it does not support them, or is not likely to win.
     """
 
     name: str
-    backend: Backend
-    anchors: tuple[type[Op], ...]
-    offer: Callable[[Request], Sequence[Offer] | Declined]
+    backend: Backend = "kernel"
+    anchors: tuple[type[Op], ...] = ()
+    group: str | None = None
+    match: Callable[[PartitionGraph, Options], Iterable[Match]] | None = None
+    supports: Callable[[Request], Declined | None] = lambda request: None
     variants: Callable[[Request], Sequence[Kernel]] | None = None
+    lengths: Callable[[Request], Sequence[int]] = lambda request: [len(request.partition.nodes)]
     sized: bool = False
-    groups: tuple[Group | None, ...] = (None,)

@@ -1,121 +1,198 @@
-"""Every family that can run a partition, and the order in which their candidates are tried."""
+"""One table for each architecture, of the families that run on it and how likely each is to win."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import IntEnum, auto
+from importlib import import_module
+from typing import Any
 
 from onnx2cudnn._backends import cublas, cudnn
-from onnx2cudnn._backends.family import Family, Request, Standing
-from onnx2cudnn._backends.kernels import pointwise
-from onnx2cudnn._backends.kernels.table import FAMILIES as KERNEL_FAMILIES
-from onnx2cudnn._compile.partition.partition import Partition
-from onnx2cudnn._ir.declined import Declined
+from onnx2cudnn._backends.family import Family, Request
+from onnx2cudnn._backends.kernel import Kernel
+from onnx2cudnn._backends.kernels.gemm import problem as gemm
+from onnx2cudnn._compile.analysis.magnitudes import PRODUCTS, is_8_bit, is_depthwise
+from onnx2cudnn._ir.types import FLOAT32, FLOATS
 
-# Among candidates of equal standing, an earlier family goes first.
-FAMILIES = (cudnn.FUSED, cudnn.SPLIT, cublas.FAMILY, *KERNEL_FAMILIES)
 
-_STATIC = Declined("a library's plan cannot read true sizes from the table")
-_GROUPED = "one launch does the work of several, which counts for most in a step of one token"
-_GATED = "one kernel runs both products, so that neither is stored"
-_COMPILING = "cuDNN would take about a second to compile it, and this shape is not being tuned"
+class Priority(IntEnum):
+    """How likely a candidate is to be the quickest, best first."""
+
+    ALWAYS = auto()  # a generated kernel that no library comes near, so none is timed
+    LIKELY = auto()  # a generated kernel that nearly always wins
+    BUILT_IN = auto()  # a library call that takes the whole epilogue, and compiles nothing
+    COMPILED = auto()  # a plan that cuDNN takes about a second to compile
+    SPLIT = auto()  # a library call, and a generated kernel for the rest of the epilogue
+    RIVAL = auto()  # a generated kernel that wins often enough to be timed
+    FALLBACK = auto()  # tried only when no other can be built
+    NEVER = auto()
+
+
+ALWAYS, LIKELY, BUILT_IN, COMPILED, SPLIT, RIVAL, FALLBACK, NEVER = Priority
 
 
 @dataclass(frozen=True)
-class Candidate:
-    """`family` runs the first `length` nodes, and a pointwise kernel any that are left."""
+class Row:
+    """A family has the priority of the first of its rows that applies.
+
+    Attributes:
+        reason: For the report: why it goes ahead of cuDNN or, with `NEVER`, why it is left out.
+        when: It applies only to such requests.
+        beside: It applies only where the family of this name, from an earlier row, is a candidate.
+        share: How many of the effort's candidates it may time, if not all.
+    """
 
     family: Family
-    length: int
-    standing: Standing
-    reason: str
+    priority: Priority
+    reason: str = ""
+    when: Callable[[Request], object] | None = None
+    beside: str | None = None
+    share: Callable[[Request], int] | None = None
 
-    @property
-    def is_whole_cudnn(self) -> bool:
-        return self.family is cudnn.FUSED
-
-    def pieces(self, partition: Partition) -> list[tuple[Partition, Family]]:
-        if self.length == len(partition.nodes):
-            return [(partition, self.family)]
-        first_left = partition.nodes[self.length].op.name
-        head, rest = partition.split(self.length, f"split before {first_left}")
-        return [(head, self.family), (rest, pointwise.FAMILY)]
+    def variants(self, request: Request) -> Sequence[Kernel]:
+        assert self.family.variants
+        if self.share:
+            effort = dataclasses.replace(request.effort, candidates=self.share(request))
+            request = dataclasses.replace(request, effort=effort)
+        return self.family.variants(request)
 
 
-@dataclass(frozen=True)
-class Ranking:
-    """`rounds` are tried in order, until one gives a plan. Those of a round are timed together."""
-
-    rounds: Sequence[Sequence[Candidate]]
-    declined: Mapping[str, str]  # each family's reason, by its name
-    why_not_cudnn: str  # why one cuDNN plan is not the first candidate
-
-    @property
-    def candidates(self) -> list[Candidate]:
-        return [candidate for entrants in self.rounds for candidate in entrants]
+def _kernel(package: str, priority: Priority, reason: str = "", **conditions: Any) -> Row:
+    """A row for the `FAMILY` of a package in `kernels`."""
+    family = import_module(f"{__package__}.kernels.{package}").FAMILY
+    return Row(family, priority, reason, **conditions)
 
 
-def rank(request: Request) -> Ranking:
-    """From rules alone: it needs no GPU."""
-    offered, declined = _ask_families(request)
-    offered.sort(key=lambda candidate: _precedence(candidate, request))
-    fused = next((candidate for candidate in offered if candidate.is_whole_cudnn), None)
-    if fused and request.options.prefer == "cudnn":
-        first_round = [fused]
-        is_transposed = request.partition.kind == "conv_transpose"
-        if request.effort.tunes and (fused.standing is Standing.BUILT_IN or is_transposed):
-            # Depthwise and transposed convolutions have quicker engines bare than with a bias.
-            splits = (each for each in offered if each.family is cudnn.SPLIT)
-            first_round += [each for each in splits if each.standing is Standing.SPLIT]
-    elif request.effort.tunes:
-        first_round = [each for each in offered if _is_worth_timing(each, offered[0], request)]
-    else:
-        first_round = offered[:1]
-    later_rounds = [[candidate] for candidate in offered if candidate not in first_round]
-
-    if not fused:
-        why_not_cudnn = declined[cudnn.FUSED.name]
-    elif first_round[0] is fused:
-        why_not_cudnn = ""
-    else:
-        why_not_cudnn = first_round[0].reason if first_round[0].standing < fused.standing else ""
-        why_not_cudnn = why_not_cudnn or _COMPILING
-    return Ranking([first_round, *later_rounds], declined, why_not_cudnn)
+def _prefers_cudnn(request: Request) -> bool:
+    return request.options.prefer == "cudnn"
 
 
-def _ask_families(request: Request) -> tuple[list[Candidate], dict[str, str]]:
-    partition = request.partition
-    leading_op = (partition.anchor or partition.nodes[0]).op
-    offered, declined = [], {}
-    for family in FAMILIES:
-        if not isinstance(leading_op, family.anchors):
-            continue
-        if partition.group not in family.groups:
-            if family is cudnn.FUSED:
-                declined[family.name] = _GATED if partition.group == "gated_matmul" else _GROUPED
-            continue
-        answer = _STATIC if partition.bucket and not family.sized else family.offer(request)
-        if isinstance(answer, Declined):
-            declined[family.name] = answer.reason
-            continue
-        for offer in answer:
-            length = offer.length or len(partition.nodes)
-            offered.append(Candidate(family, length, offer.standing, offer.reason))
-    return offered, declined
+def _is_8_bit(request: Request) -> bool:
+    return is_8_bit(request.partition.nodes[0])
 
 
-def _precedence(candidate: Candidate, request: Request) -> tuple[Standing, bool]:
-    """A generic program is wanted at once, so what cuDNN must compile goes behind all rivals."""
-    if candidate.standing is Standing.COMPILED and not request.effort.specialise:
-        return Standing.RIVAL, True
-    return candidate.standing, False
-
-
-def _is_worth_timing(candidate: Candidate, best: Candidate, request: Request) -> bool:
-    if candidate is best:
-        return True
-    if best.standing is Standing.UNRIVALLED or candidate.standing is Standing.RESERVE:
+def _is_product_for_a_library(request: Request) -> bool:
+    node = request.partition.anchor
+    if not (node and isinstance(node.op, PRODUCTS)):
         return False
-    if candidate.standing in (Standing.COMPILED, Standing.SPLIT):
-        return best.standing >= Standing.COMPILED or request.effort.is_exhaustive
-    return True
+    return node.output.dtype in FLOATS or is_8_bit(node)
+
+
+def _is_depthwise_volume(request: Request) -> bool:
+    node = request.partition.anchor
+    return node is not None and is_depthwise(node) and node.output.rank == 5
+
+
+def _underuses_wgmma(request: Request) -> bool:
+    """TF32 is no quicker there than in a library, and a narrow group fills little of a K tile."""
+    problem, stored = gemm.in_16_bit_words(request.partition), request.partition.nodes[0].inputs[0]
+    return stored.layout.dtype == FLOAT32 or (problem.groups > 1 and problem.channels < 32)
+
+
+def _half(request: Request) -> int:
+    return -(-request.effort.candidates // 2)
+
+
+def _third_if_tiny(request: Request) -> int:
+    """Below this many multiply-adds, wgmma's pipeline may not repay the time to set it up."""
+    problem = gemm.in_16_bit_words(request.partition)
+    return request.effort.candidates // 3 if problem.m * problem.n * problem.k <= 1 << 25 else 0
+
+
+def _most_of_the_rest(request: Request) -> int:
+    return -(-(request.effort.candidates - _third_if_tiny(request)) * 2 // 3)
+
+
+_AT_MEMORY_SPEED = (
+    "a generated kernel also runs at memory speed, "
+    "and cuDNN would take about a second to compile it"
+)
+_QUICKER = "on Hopper a generated kernel is nearly always quicker"
+_EIGHT_BITS = "8-bit products run on generated kernels unless cuDNN is preferred"
+_DEPTHWISE = "cuDNN's depthwise engines take about three times as long as memory needs"
+_DEPTHWISE_VOLUME = "cuDNN has no quick depthwise engine over three axes"
+_ONE_QUERY = (
+    "one query leaves tensor cores idle, and a generated kernel spreads its keys over the GPU"
+)
+_FOR_STEM = "the stem kernel suits an image of four channels better"
+_FOR_WGMMA = "the wgmma kernel is likelier to be the quickest"
+_FOR_SHORT = "the keys are few enough for a row of scores to fit in registers"
+
+POINTWISE = _kernel("pointwise", ALWAYS, _AT_MEMORY_SPEED)
+
+# Among candidates of equal priority, the earlier family goes first.
+_LIBRARIES = (
+    Row(cudnn.FUSED, BUILT_IN, when=cudnn.is_precompiled),
+    Row(cudnn.FUSED, COMPILED),
+    Row(cudnn.SPLIT, SPLIT, when=cudnn.may_gain_by_splitting),
+    Row(cudnn.SPLIT, FALLBACK),
+    Row(cublas.FAMILY, BUILT_IN, cublas.REASON, when=cublas.takes_whole_epilogue),
+    Row(cublas.FAMILY, SPLIT),
+)
+_ANY_GPU = (
+    _kernel("conv.depthwise", FALLBACK, when=_prefers_cudnn),
+    _kernel("conv.depthwise", ALWAYS, _DEPTHWISE),
+    _kernel("attention.append", ALWAYS),
+    _kernel("rows", ALWAYS, _AT_MEMORY_SPEED),
+    _kernel("standalone", ALWAYS, _AT_MEMORY_SPEED),
+)
+# Plain loops are the last resort of a product that no library takes.
+_LAST = (
+    _kernel("pointwise", LIKELY, _DEPTHWISE_VOLUME, when=_is_depthwise_volume),
+    _kernel("pointwise", FALLBACK, when=_is_product_for_a_library),
+    POINTWISE,
+)
+_ON_MMA = (
+    _kernel("gemm.mma", NEVER, _FOR_STEM, beside="stem"),
+    _kernel("gemm.mma", RIVAL, when=gemm.is_memory_bound, share=_half),
+    _kernel("gemm.mma", FALLBACK, share=_half),
+    _kernel("gemm.matvec", ALWAYS, share=_half),
+    _kernel("attention.mma", RIVAL),
+    _kernel("attention.key_spans", ALWAYS),
+    _kernel("lstm", RIVAL, share=_half),
+)
+
+TURING = (*_LIBRARIES, *_ANY_GPU, *_LAST)
+
+# Also Ada and Blackwell, which have the same `mma.sync` and no wgmma.
+AMPERE = (
+    *_LIBRARIES,
+    *_ANY_GPU,
+    _kernel("conv.stem", RIVAL, when=gemm.is_memory_bound, share=_half),
+    _kernel("conv.stem", FALLBACK, share=_half),
+    _kernel("attention.decode", LIKELY, _ONE_QUERY),
+    *_ON_MMA,
+    *_LAST,
+)
+
+HOPPER = (
+    *_LIBRARIES,
+    *_ANY_GPU,
+    _kernel("conv.stem", ALWAYS, _EIGHT_BITS, when=_is_8_bit, share=_half),
+    _kernel("conv.stem", LIKELY, _QUICKER, share=_half),
+    _kernel("gemm.wgmma", ALWAYS, _EIGHT_BITS, when=_is_8_bit),
+    _kernel("gemm.wgmma", RIVAL, when=_underuses_wgmma, share=_most_of_the_rest),
+    _kernel("gemm.wgmma", LIKELY, _QUICKER, share=_most_of_the_rest),
+    _kernel("gemm.mma", RIVAL, beside="gemm_wgmma", when=_third_if_tiny, share=_third_if_tiny),
+    _kernel("gemm.mma", NEVER, _FOR_WGMMA, beside="gemm_wgmma"),
+    _kernel("attention.decode", LIKELY, _ONE_QUERY),
+    _kernel("attention.wgmma_short", LIKELY, _QUICKER),
+    _kernel("attention.wgmma_long", NEVER, _FOR_SHORT, beside="short_attention"),
+    _kernel("attention.wgmma_long", LIKELY, _QUICKER),
+    _kernel("attention.mma", FALLBACK, beside="short_attention"),
+    *_ON_MMA,
+    *_LAST,
+)
+
+
+@functools.cache
+def table_for(architecture: int) -> dict[Family, list[Row]]:
+    """Each family's rows, with the families in their order."""
+    rows = HOPPER if architecture == 90 else AMPERE if architecture >= 80 else TURING
+    table: dict[Family, list[Row]] = {}
+    for row in rows:
+        table.setdefault(row.family, []).append(row)
+    return table

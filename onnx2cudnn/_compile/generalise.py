@@ -10,8 +10,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from onnx2cudnn._compile.options import Options
-from onnx2cudnn._compile.pipeline import Entry, Template, compile_segment
-from onnx2cudnn._device.target import Target
+from onnx2cudnn._compile.pipeline import Backends, Entry, Template, compile_segment
 from onnx2cudnn._importer.carrying import Lengths
 from onnx2cudnn._importer.tables import Table
 from onnx2cudnn._importer.tracer import Restart, Signature
@@ -122,7 +121,7 @@ def generalise(
     lengths: Lengths,
     pool: ConstantPool,
     options: Options,
-    target: Target,
+    backends: Backends,
 ) -> Outcome:
     """Makes symbols of the numbers in `names`. Those of one name and one value share a symbol.
 
@@ -158,7 +157,7 @@ def generalise(
     template = None
     while not template and len(scope.solved) < len(scope.symbols):
         symbolic = _with_sizes(entry, size_of)
-        template = _attempt(symbolic, scope, pool, options, target)
+        template = _attempt(symbolic, scope, pool, options, backends)
     pins = {number: scope.pins[n] for number, n in symbols.items() if n in scope.pins}
     if not template:
         return Outcome(None, pins)
@@ -168,12 +167,12 @@ def generalise(
 
 
 def _attempt(
-    entry: Entry, scope: Scope, pool: ConstantPool, options: Options, target: Target
+    entry: Entry, scope: Scope, pool: ConstantPool, options: Options, backends: Backends
 ) -> Template | None:
     """Either compiles, or solves at least one more symbol."""
     known = len(scope.solved)
     try:
-        template = compile_segment(entry, pool, options, target, scope)
+        template = compile_segment(entry, pool, options, backends, scope)
     except Restart:
         return None
     except (Error, TypeError, ValueError) as error:

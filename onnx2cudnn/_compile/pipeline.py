@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
+from onnx2cudnn._compile.capabilities import Capabilities
 from onnx2cudnn._compile.options import Options, Stage
-from onnx2cudnn._compile.partition.groups import join_groups
+from onnx2cudnn._compile.partition import partition_graph
 from onnx2cudnn._compile.partition.partition import Partition
-from onnx2cudnn._compile.partition.partitioner import partition
-from onnx2cudnn._compile.partition.verifier import verify
+from onnx2cudnn._compile.partition.quotient import Fusion
 from onnx2cudnn._compile.passes import run_passes
 from onnx2cudnn._device import nvtx
-from onnx2cudnn._device.target import Target
 from onnx2cudnn._importer.model import Block
 from onnx2cudnn._importer.tracer import Answers, Segment, Signature, Tracer
 from onnx2cudnn._ir.constants import ConstantPool
 from onnx2cudnn._ir.dims import Scope
 from onnx2cudnn._ir.graph import Graph
+
+
+class Backends(Capabilities, Protocol):
+    """All that compiling knows of the GPU and its kernels."""
+
+    @property
+    def fusions(self) -> Sequence[Fusion]: ...
 
 
 class Entry(NamedTuple):
@@ -33,9 +39,12 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Template:
+    """A compiled segment. `proposals` are groups that a program may run in place of partitions."""
+
     segment: Segment
     graph: Graph
     partitions: Sequence[Partition]
+    proposals: Mapping[Partition, Sequence[Partition]]
 
 
 @nvtx.ranged("trace")
@@ -47,16 +56,18 @@ def trace(entry: Entry, pool: ConstantPool, scope: Scope | None = None) -> tuple
 
 @nvtx.ranged("compile")
 def compile_segment(
-    entry: Entry, pool: ConstantPool, options: Options, target: Target, scope: Scope | None = None
+    entry: Entry,
+    pool: ConstantPool,
+    options: Options,
+    backends: Backends,
+    scope: Scope | None = None,
 ) -> Template:
     """`scope` holds the symbols of the entry's sizes, if they have any."""
     traced, segment = trace(entry, pool, scope)
     if scope:
         scope.cause, scope.position = "the passes", None
-    *_, (_, graph) = run_passes(traced, pool, options, target)
-    partitions = join_groups(graph, partition(graph), options, target)
-    verify(graph, partitions)
-    return Template(segment, graph, partitions)
+    *_, (_, graph) = run_passes(traced, pool, options, backends)
+    return Template(segment, graph, *partition_graph(graph, backends.fusions, options))
 
 
 def graph_after(
@@ -64,11 +75,13 @@ def graph_after(
     entry: Entry,
     pool: ConstantPool,
     options: Options,
-    target: Target,
+    backends: Backends,
     scope: Scope | None = None,
 ) -> Graph:
     """Stops there, since the layout pass marks values that earlier graphs share."""
     graph, _ = trace(entry, pool, scope)
     if stage == "trace":
         return graph
-    return next(found for name, found in run_passes(graph, pool, options, target) if name == stage)
+    return next(
+        found for name, found in run_passes(graph, pool, options, backends) if name == stage
+    )

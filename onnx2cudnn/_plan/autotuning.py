@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
+from onnx2cudnn._backends.candidates import Candidate, rank
 from onnx2cudnn._backends.family import Family, Request
 from onnx2cudnn._backends.plan import NoPlan, Plan
-from onnx2cudnn._backends.ranking import Candidate, rank
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._plan.choice import Choice
 from onnx2cudnn._plan.workbench import Stopwatch
@@ -70,9 +70,9 @@ class Contest:
     ) -> list[tuple[Partition, list[Plan]]] | None:
         """The plans for each piece, if every piece has some."""
         pieces = []
-        for piece, family in candidate.pieces(self.request.partition):
+        for piece, row in candidate.pieces(self.request.partition):
             plans = []
-            for result in built(piece, family):
+            for result in built(piece, row.family):
                 if isinstance(result, NoPlan):
                     self._drop(candidate, result)
                 else:

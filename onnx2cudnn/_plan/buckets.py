@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from onnx2cudnn._backends.candidates import rank
 from onnx2cudnn._backends.effort import GENERIC
 from onnx2cudnn._backends.family import Request
-from onnx2cudnn._backends.ranking import rank
 from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device.target import Target
@@ -37,12 +37,6 @@ class Service(NamedTuple):
 
 
 def services(
-    partitions: Sequence[Partition], bucket: Box, target: Target, options: Options
-) -> list[Service]:
-    return [each for p in partitions for each in _services(p, bucket, target, options)]
-
-
-def _services(
     partition: Partition, bucket: Box, target: Target, options: Options
 ) -> Iterator[Service]:
     anchor = partition.anchor

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
+from onnx2cudnn._backends.candidates import Candidate
 from onnx2cudnn._backends.family import Backend
 from onnx2cudnn._backends.plan import Plan
-from onnx2cudnn._backends.ranking import Candidate
 from onnx2cudnn._compile.partition.partition import Partition
 
 # A step with symbolic sizes either runs at its bucket's capacity, or reads its true sizes.
@@ -39,7 +39,7 @@ class Choice:
     def steps(self, partition: Partition, serves: Serving | None = None) -> list[Step]:
         why = "" if self.candidate.is_whole_cudnn else self.why_not_cudnn
         steps = []
-        for (piece, family), plan in zip(self.candidate.pieces(partition), self.plans, strict=True):
+        for (piece, row), plan in zip(self.candidate.pieces(partition), self.plans, strict=True):
             reason = f"{why}; {piece.reason}" if why else piece.reason
-            steps.append(Step(piece, family.backend, plan, reason, self.declined, serves))
+            steps.append(Step(piece, row.family.backend, plan, reason, self.declined, serves))
         return steps

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from onnx2cudnn._backends.candidates import is_worth_fusing
 from onnx2cudnn._backends.effort import GENERIC, Effort
 from onnx2cudnn._backends.family import Request
 from onnx2cudnn._compile.generalise import General
@@ -17,8 +18,8 @@ from onnx2cudnn._device.target import Target
 from onnx2cudnn._ir.dims import Box
 from onnx2cudnn._plan.buckets import Service, services
 from onnx2cudnn._plan.choice import Choice
-from onnx2cudnn._plan.gates import join_gates
 from onnx2cudnn._plan.linking import LinkedProgram, link
+from onnx2cudnn._plan.prefix import at_capacity
 from onnx2cudnn._plan.program import Program
 from onnx2cudnn._plan.selection import Selector, predict
 from onnx2cudnn._plan.work import Work, finish
@@ -63,16 +64,23 @@ class Specialiser:
             finish(self._choices(every, effort.among_buckets()))
 
     def _services(self, template: Template, bucket: Box | None, effort: Effort) -> list[Service]:
+        """How each partition runs, or the proposed group that replaces it."""
         target, options = self._target, self._options
-        if bucket:
-            served = services(template.partitions, bucket, target, options)
-        else:
-            served = [Service(partition, partition) for partition in template.partitions]
-        if not effort.specialise or options.prefer == "cudnn":
-            return served
-        return join_gates(
-            served, template.graph.outputs, bucket, lambda p: Request(p, target, options, effort)
-        )
+        replaced: dict[Partition, list[Service]] = {}
+        for group, members in template.proposals.items():
+            static = at_capacity(group, bucket) if bucket else group
+            if static and is_worth_fusing(Request(static, target, options, effort)):
+                replaced |= {member: [] for member in members}
+                replaced[members[-1]] = [Service(group, static)]
+        served = []
+        for partition in template.partitions:
+            if partition in replaced:
+                served += replaced[partition]
+            elif bucket:
+                served += services(partition, bucket, target, options)
+            else:
+                served.append(Service(partition, partition))
+        return served
 
     def _built(
         self, template: Template, served: Sequence[Service], effort: Effort, bucket: Box | None

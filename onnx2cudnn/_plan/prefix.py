@@ -31,15 +31,18 @@ def at_capacity(partition: Partition, bucket: Box) -> Partition | None:
     if any(is_symbolic(n.op.sizes) or n.op.name == "checked_index" for n in partition.nodes):
         return None  # an index in the slack would be out of range
     full = (partition.anchor.inputs[0] if partition.anchor else partition.outputs[0]).shape
+    if len({(node.op, node.inputs[0]) for node in partition.anchors}) > 1:
+        return None  # one anchor's rows say nothing of another's
     axes = _row_axes(partition, full)
     if not axes:
         return None
+    anchor = partition.anchor
     rows = {axis: full[axis] for axis in axes}
     most = {axis: bucket.most(size) for axis, size in rows.items()}
-    if partition.kind.endswith("matmul"):  # so that buckets with as many rows share their plans
+    if anchor and isinstance(anchor.op, ops.MatMul):
+        # Buckets with as many rows then share their plans.
         most = dict.fromkeys(axes, 1) | {axes[-1]: math.prod(most.values())}
 
-    anchor = partition.anchor
     is_shared = anchor and (partition.kind.startswith("conv") or anchor.inputs[-1].rank == 2)
     weights = [w for each in partition.anchors if is_shared for w in each.inputs[1:]]
     stored: dict[Value, tuple[Shape, Layout]] = {}

@@ -9,10 +9,11 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any, TypeAlias, TypeVar
 
+from onnx2cudnn._backends.candidates import rank
 from onnx2cudnn._backends.effort import Effort
-from onnx2cudnn._backends.family import Family, Request, Standing
+from onnx2cudnn._backends.family import Family, Request
 from onnx2cudnn._backends.plan import NoPlan, Plan
-from onnx2cudnn._backends.ranking import rank
+from onnx2cudnn._backends.ranking import Priority
 from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device.target import Target
@@ -112,24 +113,24 @@ class Selector:
 
     def _build_round(self, contests: Sequence[Contest], effort: Effort) -> Work[_Round]:
         jobs = {
-            (piece.signature, family.name): (family, replace(contest.request, partition=piece))
+            (piece.signature, row.family.name): (row, replace(contest.request, partition=piece))
             for contest in contests
             for candidate in contest.entrants
-            for piece, family in candidate.pieces(contest.request.partition)
+            for piece, row in candidate.pieces(contest.request.partition)
         }
-        generated = {signature for (signature, _), (family, _) in jobs.items() if family.variants}
+        generated = {signature for (signature, _), (row, _) in jobs.items() if row.family.variants}
         owners: list[tuple[Hashable, str]] = []
 
         def tasks() -> Iterator[Callable[[], Sequence[Plan | NoPlan]]]:
-            for job, (family, request) in jobs.items():
-                if family.variants and len(generated) > _FEW_KERNELS:
+            for job, (row, request) in jobs.items():
+                if row.family.variants and len(generated) > _FEW_KERNELS:
                     request = replace(request, effort=effort.among_many())
-                for task in build_tasks(self._workbench, family, request):
+                for task in build_tasks(self._workbench, row, request):
                     owners.append(job)
                     yield functools.partial(_attempt, task)
 
         # Generic kernels and precompiled engines are too quick to be worth a progress bar.
-        compiles = any(each.standing is Standing.COMPILED for c in contests for each in c.entrants)
+        compiles = any(each.priority is Priority.COMPILED for c in contests for each in c.entrants)
         progress = self._progress if effort.specialise or compiles else None
         results = yield from self._on_threads(tasks(), progress)
         built = _Round({job: [] for job in jobs})

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import json
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 from weakref import WeakValueDictionary
 
-from onnx2cudnn._backends.family import Family, Request
+from onnx2cudnn._backends.candidates import rank
+from onnx2cudnn._backends.family import Request
 from onnx2cudnn._backends.plan import NoPlan, Plan
-from onnx2cudnn._backends.ranking import rank
+from onnx2cudnn._backends.ranking import Row
 from onnx2cudnn._plan.choice import Choice
 from onnx2cudnn._plan.workbench import Workbench, library_of, loaded
 from onnx2cudnn._util import disk_cache
@@ -49,13 +49,9 @@ class SavedChoices:
         return {key: _written(choice) for key, choice in sorted(self._in_use.items())}
 
     def _key(self, request: Request) -> str:
-        """Compiled models hold these keys, so the text must stay as it is."""
         options = request.options
-        text = (
-            f"choice {self._workbench.identity} Options(precision={options.precision!r}, "
-            f"tune={options.tune!r}, prefer={options.prefer!r}, "
-            f"architecture={request.target.architecture}) {request.partition.signature!r}"
-        )
+        settings = options.precision, options.tune, options.prefer, request.target.architecture
+        text = f"choice {self._workbench.identity} {settings} {request.partition.signature!r}"
         return hashlib.sha256(text.encode()).hexdigest()
 
     def _restored(self, entry: Any, request: Request) -> Choice | None:
@@ -63,24 +59,24 @@ class SavedChoices:
         ranking = rank(request)
         for candidate in ranking.candidates:
             try:
-                if _backend_and_length(entry) != (candidate.family.backend, candidate.length):
+                if (entry["family"], entry["length"]) != (candidate.family.name, candidate.length):
                     continue
                 pieces = zip(candidate.pieces(request.partition), entry["plans"], strict=True)
                 plans = [
-                    self._plan(family, replace(request, partition=piece), stored)
-                    for (piece, family), stored in pieces
+                    self._plan(row, replace(request, partition=piece), stored)
+                    for (piece, row), stored in pieces
                 ]
                 return Choice(candidate, plans, str(entry["reason"]), ranking.declined)
             except _MISFITS:
                 continue
         return None
 
-    def _plan(self, family: Family, request: Request, stored: Mapping[str, Any]) -> Plan:
-        if family.variants:
-            by_label = {kernel.label: kernel for kernel in family.variants(request)}
+    def _plan(self, row: Row, request: Request, stored: Mapping[str, Any]) -> Plan:
+        if row.family.variants:
+            by_label = {kernel.label: kernel for kernel in row.variants(request)}
             plan = Plan.of_kernel(by_label[stored["recipe"]])
         else:
-            plan = library_of(self._workbench, family).restore(request, stored["recipe"])
+            plan = library_of(self._workbench, row.family).restore(request, stored["recipe"])
         if plan.engine != stored["engine"]:
             raise NoPlan("the recipe now gives another engine")
         return loaded(self._workbench, [plan])[0]
@@ -88,15 +84,8 @@ class SavedChoices:
 
 def _written(choice: Choice) -> dict[str, Any]:
     return {
-        "backend": choice.candidate.family.backend,
+        "family": choice.candidate.family.name,
         "length": choice.candidate.length,
         "reason": choice.why_not_cudnn,
         "plans": [{"engine": plan.engine, "recipe": plan.recipe()} for plan in choice.plans],
     }
-
-
-def _backend_and_length(entry: Mapping[str, Any]) -> tuple[str, int]:
-    if "way" in entry:  # as the first release wrote them
-        ((backend, length),) = re.findall(r"backend='(\w+)', length=(\d+)", entry["way"])
-        return backend, int(length)
-    return entry["backend"], entry["length"]

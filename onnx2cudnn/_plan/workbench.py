@@ -9,6 +9,7 @@ from typing import Protocol
 from onnx2cudnn._backends.family import Backend, Family, Request
 from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.plan import Library, NoPlan, Plan
+from onnx2cudnn._backends.ranking import Row
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device.driver import OutOfMemory
 from onnx2cudnn._util.errors import DeviceError
@@ -37,12 +38,10 @@ class Workbench(Protocol):
     def stopwatch(self) -> Stopwatch: ...
 
 
-def build_tasks(
-    workbench: Workbench, family: Family, request: Request
-) -> list[Callable[[], list[Plan]]]:
+def build_tasks(workbench: Workbench, row: Row, request: Request) -> list[Callable[[], list[Plan]]]:
     """The work of building a family's plans, in parts that may run side by side."""
-    if family.variants:
-        plans = [[Plan.of_kernel(kernel)] for kernel in family.variants(request)]
+    if (family := row.family).variants:
+        plans = [[Plan.of_kernel(kernel)] for kernel in row.variants(request)]
         return [functools.partial(loaded, workbench, each) for each in plans]
     return [lambda: loaded(workbench, library_of(workbench, family).build(request))]
 

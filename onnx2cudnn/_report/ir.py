@@ -33,7 +33,7 @@ def ir_text(engine: Engine, itinerary: Itinerary, stage: Stage, origins: bool = 
 def _segment_text(engine: Engine, variant: Variant, stage: Stage, origins: bool) -> str:
     general = variant.general
     entry, scope = (general.entry, general.scope) if general else (variant.entry, None)
-    setting = engine.model.pool, engine.options, engine.device.target, scope
+    setting = engine.model.pool, engine.options, engine.backends, scope
     if stage != "partition":
         return graph_text(graph_after(stage, entry, *setting), origins=origins)
     template = compile_segment(entry, *setting)

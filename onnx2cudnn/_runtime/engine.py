@@ -10,12 +10,12 @@ from types import MappingProxyType
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from onnx2cudnn._backends.capabilities import RankedBackends
 from onnx2cudnn._backends.effort import Effort
 from onnx2cudnn._compile.generalise import Number
 from onnx2cudnn._compile.options import Options
-from onnx2cudnn._compile.pipeline import Entry, Template, compile_segment
+from onnx2cudnn._compile.pipeline import Backends, Entry, Template, compile_segment
 from onnx2cudnn._device import nvtx
-from onnx2cudnn._device.target import Target
 from onnx2cudnn._importer.carrying import Carryings
 from onnx2cudnn._importer.model import Block, Model
 from onnx2cudnn._importer.tracer import Symbolic
@@ -62,7 +62,8 @@ class Engine:
             x.shape is not None and all(isinstance(n, int) for n in x.shape) for x in model.inputs
         )
         self.carryings = Carryings(model)
-        self.templates = Templates(model, self.carryings, options, device.target)
+        self.backends = RankedBackends(device.target, options)
+        self.templates = Templates(model, self.carryings, options, self.backends)
         self._specialiser = Specialiser(self.selector, device.target, options)
         self._policy = policy_for(options.tune, fixed_shapes)
         self.variants = VariantCache()
@@ -107,7 +108,7 @@ class Engine:
         # A cache passes through each length, in one generation after another.
         if not variant.was_hot and not (variant.general and variant.general.scope.coarse):
             variant.was_hot = True
-            setting = self.model.pool, self.options, self.device.target
+            setting = self.model.pool, self.options, self.backends
             work = _tuned(key[0], *setting, self._specialiser, self._policy.best)
             self._promotion = key, Sliced(work)
 
@@ -187,7 +188,7 @@ class Engine:
     def _exact(
         self, entry: Entry, effort: Effort, needs_program: bool, pins: Mapping[Number, Pin]
     ) -> Variant:
-        template = compile_segment(entry, self.model.pool, self.options, self.device.target)
+        template = compile_segment(entry, self.model.pool, self.options, self.backends)
         _, program, linked = finish(self._specialiser.exact(template, effort))
         kept = program if needs_program or effort.specialise or not self.selector else None
         return Variant(entry, template.segment, effort, linked, kept, self._tally(entry), pins)
@@ -213,11 +214,11 @@ def _tuned(
     entry: Entry,
     pool: ConstantPool,
     options: Options,
-    target: Target,
+    backends: Backends,
     specialiser: Specialiser,
     effort: Effort,
 ) -> Work[tuple[Template, Built]]:
-    template = compile_segment(entry, pool, options, target)
+    template = compile_segment(entry, pool, options, backends)
     yield None
     return template, (yield from specialiser.exact(template, effort))
 

@@ -10,8 +10,7 @@ from weakref import WeakKeyDictionary
 
 from onnx2cudnn._compile.generalise import General, Number, Numbers, dissect, generalise
 from onnx2cudnn._compile.options import Options
-from onnx2cudnn._compile.pipeline import Entry
-from onnx2cudnn._device.target import Target
+from onnx2cudnn._compile.pipeline import Backends, Entry
 from onnx2cudnn._importer.carrying import Carryings
 from onnx2cudnn._importer.model import Block, Model
 from onnx2cudnn._importer.tracer import Symbolic
@@ -48,10 +47,10 @@ class Templates:
     """With tuning off it learns nothing from history, so that neither do results."""
 
     def __init__(
-        self, model: Model, carryings: Carryings, options: Options, target: Target
+        self, model: Model, carryings: Carryings, options: Options, backends: Backends
     ) -> None:
         self._carryings = carryings
-        self._model, self._options, self._target = model, options, target
+        self._model, self._options, self._backends = model, options, backends
         self._learns = options.tune != "off"
         self._histories: OrderedDict[Hashable, _History] = OrderedDict()
         # By block and position, the nodes that are compiled for each size, and why.
@@ -78,7 +77,7 @@ class Templates:
         names |= self._open_dimensions(entry, numbers)
         names |= {Number(name, index): label for name, index, label in symbolic}
         tried = {n: names[n] for n in numbers if n in names and n not in history.given_up}
-        setting = self._model.pool, self._options, self._target
+        setting = self._model.pool, self._options, self._backends
         general, pins = generalise(entry, tried, self._carryings.lengths(entry.block), *setting)
         pins = {**history.given_up, **pins}
         if not general:

@@ -3,10 +3,10 @@
 import pytest
 
 from onnx2cudnn import Session
+from onnx2cudnn._backends.candidates import rank
 from onnx2cudnn._backends.cudnn.translation import Translation
 from onnx2cudnn._backends.effort import EFFORTS
 from onnx2cudnn._backends.family import Request
-from onnx2cudnn._backends.ranking import rank
 from onnx2cudnn._plan.choice import Step
 from onnx2cudnn.cudnn import _engines
 from tests import inspection, offline

@@ -1,15 +1,15 @@
-"""What cuBLASLt offers for a partition."""
+"""How much of a matrix product's partition cuBLASLt can run."""
 
 from __future__ import annotations
 
-from onnx2cudnn._backends.family import Family, Offer, Request, Standing
+from onnx2cudnn._backends.family import Family, Request
 from onnx2cudnn._backends.fixed_epilogue import FixedEpilogue, match_epilogue
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.declined import Declined
 from onnx2cudnn._ir.types import FLOAT64, FLOATS, NARROW_FLOATS
 
-_BUILT_IN = "cuBLASLt has this built in, and cuDNN would take about a second to compile it"
+REASON = "cuBLASLt has this built in, and cuDNN would take about a second to compile it"
 
 
 def built_in_epilogue(partition: Partition) -> FixedEpilogue:
@@ -22,16 +22,20 @@ def built_in_epilogue(partition: Partition) -> FixedEpilogue:
     return match_epilogue(partition, y.rank - 1, activations, scales=True)
 
 
-def _offer(request: Request) -> list[Offer] | Declined:
-    partition = request.partition
-    if (dtype := partition.nodes[0].inputs[0].dtype) not in FLOATS:
-        return Declined(f"cuBLASLt is not used for {dtype}")
-    length = built_in_epilogue(partition).length
-    if all(isinstance(node.op, ops.Copy) for node in partition.nodes[length:]):
-        fused = Offer(Standing.BUILT_IN, _BUILT_IN, length)
-    else:
-        fused = Offer(Standing.SPLIT, length=length)
-    return [fused, Offer(Standing.RESERVE, length=1)] if length > 1 else [fused]
+def takes_whole_epilogue(request: Request) -> bool:
+    left = request.partition.nodes[built_in_epilogue(request.partition).length :]
+    return all(isinstance(node.op, ops.Copy) for node in left)
 
 
-FAMILY = Family("cublas", "cublas", (ops.MatMul,), _offer)
+def _supports(request: Request) -> Declined | None:
+    dtype = request.partition.nodes[0].inputs[0].dtype
+    return None if dtype in FLOATS else Declined(f"cuBLASLt is not used for {dtype}")
+
+
+def _lengths(request: Request) -> list[int]:
+    return [*dict.fromkeys((built_in_epilogue(request.partition).length, 1))]
+
+
+FAMILY = Family(
+    name="cublas", backend="cublas", anchors=(ops.MatMul,), supports=_supports, lengths=_lengths
+)

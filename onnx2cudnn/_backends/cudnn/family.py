@@ -1,21 +1,20 @@
-"""What cuDNN offers for a partition: one plan for all of it, or one for a convolution's start."""
+"""cuDNN's two families: one plan for a whole partition, or one for a convolution's start."""
 
 from __future__ import annotations
 
 from onnx2cudnn._backends.cudnn import rules
-from onnx2cudnn._backends.family import Family, Offer, Request, Standing
+from onnx2cudnn._backends.family import Family, Request
 from onnx2cudnn._compile.analysis.magnitudes import is_8_bit
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.declined import Declined
 
 
-def _offer_fused(request: Request) -> list[Offer] | Declined:
-    if objection := rules.objection(request.partition, request.exact):
-        return Declined(objection)
-    return [Offer(Standing.BUILT_IN if _is_precompiled(request) else Standing.COMPILED)]
+def _supports_whole(request: Request) -> Declined | None:
+    objection = rules.objection(request.partition, request.exact)
+    return Declined(objection) if objection else None
 
 
-def _is_precompiled(request: Request) -> bool:
+def is_precompiled(request: Request) -> bool:
     partition = request.partition
     op = partition.nodes[0].op
     if isinstance(op, ops.Conv | ops.ConvTranspose) and not is_8_bit(partition.nodes[0]):
@@ -23,25 +22,40 @@ def _is_precompiled(request: Request) -> bool:
     return isinstance(op, ops.Recurrent)
 
 
-def _offer_split(request: Request) -> list[Offer] | Declined:
-    """The convolution with as much as precompiled engines take, and in reserve with nothing."""
+def may_gain_by_splitting(request: Request) -> bool:
+    """Not where a precompiled engine takes the whole epilogue, unless it does so slowly."""
+    return not is_precompiled(request) or rules.has_compiled_rival(request.partition, request.exact)
+
+
+def _heads(request: Request) -> dict[int, str | None]:
+    """The convolution with as much as precompiled engines take, and with nothing.
+
+    Each is given by its count of nodes, with any objection to it.
+    """
     partition = request.partition
-    if len(partition.nodes) == 1 or is_8_bit(partition.nodes[0]):
-        return []
-    candidates: list[Offer] = []
-    objection = None
-    for length in dict.fromkeys((rules.precompiled_epilogue(partition).length, 1)):
-        if length == len(partition.nodes):
-            continue
-        head, _ = partition.split(length, "")
-        if objection := rules.objection(head, request.exact):
-            continue
-        has_rival = rules.has_compiled_rival(partition, request.exact)
-        in_reserve = candidates or (_is_precompiled(request) and not has_rival)
-        standing = Standing.RESERVE if in_reserve else Standing.SPLIT
-        candidates.append(Offer(standing, length=length))
-    return Declined(objection) if objection and not candidates else candidates
+    if is_8_bit(partition.nodes[0]):
+        return {}
+    return {
+        length: rules.objection(partition.split(length, "")[0], request.exact)
+        for length in (rules.precompiled_epilogue(partition).length, 1)
+        if length < len(partition.nodes)
+    }
 
 
-FUSED = Family("cudnn", "cudnn", (ops.Op,), _offer_fused)
-SPLIT = Family("cudnn_split", "cudnn", (ops.Conv, ops.ConvTranspose), _offer_split)
+def _supports_start(request: Request) -> Declined | None:
+    objections = [*_heads(request).values()]
+    return Declined(last) if objections and all(objections) and (last := objections[-1]) else None
+
+
+def _lengths(request: Request) -> list[int]:
+    return [length for length, objection in _heads(request).items() if not objection]
+
+
+FUSED = Family(name="cudnn", backend="cudnn", anchors=(ops.Op,), supports=_supports_whole)
+SPLIT = Family(
+    name="cudnn_split",
+    backend="cudnn",
+    anchors=(ops.Conv, ops.ConvTranspose),
+    supports=_supports_start,
+    lengths=_lengths,
+)

@@ -24,7 +24,7 @@ from onnx2cudnn._util.threads import COMPILING
 from onnx2cudnn.cudnn import Graph, Tensor
 from onnx2cudnn.cudnn._engines import Engine, ExecutionPlan, engines
 from onnx2cudnn.cudnn._library import Handle, StatusError, library
-from onnx2cudnn.cudnn._refusal import Refusal, survives_serialising, wrong_engines
+from onnx2cudnn.cudnn._refusal import Refusal, survives_serialising
 
 _HANDLE_BYTES, _SHARE_FOR_HANDLES = 9 << 20, 1 / 16
 
@@ -56,7 +56,7 @@ class _Execution:
         built = self.built
         return {
             "graph": str(self.graph),
-            **self.spelling,
+            "spelling": self.spelling,
             "engine": built.engine,
             "rank": built.rank,
             "plan": built.plan.serialised() if built.portable else None,
@@ -127,15 +127,9 @@ class Cudnn:
     def restore(self, request: Request, recipe: Any) -> Plan:
         if isinstance(request.partition.nodes[0].op, ops.Recurrent):
             return self.build(request)[int(recipe)]
-        translation = Translation(
-            request.partition, recipe["quick_gelu"], recipe.get("ask_for_compiled", False)
-        )
+        translation = Translation(request.partition, **recipe["spelling"])
         if recipe["graph"] != str(translation.graph):
             raise NoPlan("the plan is for another graph")
-        if any(
-            recipe["engine"].startswith(f"engine {n},") for n in wrong_engines(translation.graph)
-        ):
-            raise NoPlan("an earlier release chose an engine that gives wrong numbers")
         with self._borrowed_handle() as handle:
             try:
                 if recipe["plan"]:
@@ -150,8 +144,8 @@ class Cudnn:
         return self._plan(request, translation, built)
 
     def _plan(self, request: Request, translation: Translation, built: _Built) -> Plan:
-        quick = translation.quick_gate  # whose key is as compiled models have it
-        spelling = {"quick_gelu": quick, "ask_for_compiled": translation.ask_for_compiled}
+        quick = translation.quick_gate
+        spelling = {"quick_gate": quick, "ask_for_compiled": translation.ask_for_compiled}
         routines: list[Routine] = [
             _Execution(
                 self._running_handle, built, translation.graph, translation.positions, spelling

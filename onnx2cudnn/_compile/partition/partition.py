@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, TypeAlias
 
 from onnx2cudnn._compile.passes.quantise.eight_bit import NotEightBit
 from onnx2cudnn._ir import ops
@@ -14,8 +13,6 @@ from onnx2cudnn._ir.dims import Box, is_symbolic
 from onnx2cudnn._ir.graph import Kept, Node, Value
 from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.types import NARROW_FLOATS, Shape, TensorType
-
-Group: TypeAlias = Literal["append", "matvec", "gated_matmul"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +27,7 @@ class Partition:
     outputs: tuple[Value, ...]
     reason: str
     bucket: Box | None = None
-    group: Group | None = None
+    group: str | None = None  # the kind that its family gives it
 
     @cached_property
     def anchors(self) -> list[Node]:
@@ -138,17 +135,10 @@ class Partition:
             )
             for x in values
         )
-        signature: tuple[Hashable, ...] = code, memory, tuple(number[y] for y in self.outputs)
-        if self.group:
-            signature = *signature, self.group
-        if self.bucket:
-            return (
-                *signature,
-                self.exact,
-                tuple(self.bucket.ranges),
-                *(x.layout.offset for x in values),
-            )
-        return (*signature, "exact") if self.exact else signature
+        signature = code, memory, tuple(number[y] for y in self.outputs), self.group, self.exact
+        if not self.bucket:
+            return signature
+        return *signature, tuple(self.bucket.ranges), *(x.layout.offset for x in values)
 
     def with_sizes(self, change: Callable[[int], int]) -> Partition:
         stored = {}

@@ -9,14 +9,15 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from onnx2cudnn._compile.analysis.magnitudes import is_8_bit
+from onnx2cudnn._compile.partition.dataflow import Dataflow
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._compile.passes.dynamic.kv_cache import grows_in_place
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.dims import guess, is_symbolic
-from onnx2cudnn._ir.graph import Graph, Node, Value
+from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.types import FLOAT32, NARROW_FLOATS, Shape
 
 _MOST_NODES = 48
@@ -40,20 +41,19 @@ _TAKES_EPILOGUE = (
 )
 
 
-def partition(graph: Graph) -> list[Partition]:
-    return _Partitioner(graph).run()
+def grow_partitions(dataflow: Dataflow) -> list[Partition]:
+    return _Partitioner(dataflow).run()
 
 
 class _Partitioner:
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
-        self._position = {node: i for i, node in enumerate(graph.nodes)}
+    def __init__(self, dataflow: Dataflow) -> None:
+        self._dataflow, self._readers = dataflow, dataflow.readers
+        self._position, self._outputs = dataflow.position, dataflow.outputs
         self._place_in_group: dict[Node, float] = dict(self._position)
-        self._outputs = set(graph.outputs)
         self._group: dict[Node, list[Node]] = {}
 
     def run(self) -> list[Partition]:
-        nodes = self._graph.nodes
+        nodes = self._dataflow.nodes
         anchors = [n for n in nodes if not isinstance(n.op, ops.View | ops.Join | ops.Elementwise)]
         for anchor in anchors:
             self._claim([anchor], anchor)
@@ -88,30 +88,21 @@ class _Partitioner:
             group.append(node)
             self._group[node] = group
 
-    def _readers(self, value: Value) -> Sequence[Node]:
-        return self._graph.readers.get(value, ())
-
-    def _past_views(self, readers: Iterable[Node]) -> Iterator[Node]:
-        """A view runs nothing, so its readers count in its place."""
-        pending = list(readers)
-        while pending:
-            if isinstance((node := pending.pop()).op, ops.View):
-                pending += self._readers(node.output)
-            else:
-                yield node
-
     def _grow_epilogue(self, anchor: Node) -> None:
-        """Takes pointwise readers up to the last point where all paths from the anchor meet."""
+        """Takes pointwise readers up to the anchor's farthest post-dominator among them.
+
+        Readers are visited in topological order. Where none is left waiting, all paths have met.
+        """
         taken: list[Node] = []
         waiting: list[int] = []
         last, closed = anchor, 0
         while last.output not in self._outputs and len(taken) < _MOST_NODES:
-            for reader in self._readers(last.output):
+            for reader in self._dataflow.dag.successors(last):
                 if self._position[reader] not in waiting:
                     heapq.heappush(waiting, self._position[reader])
             if not waiting:
                 break
-            last = self._graph.nodes[heapq.heappop(waiting)]
+            last = self._dataflow.nodes[heapq.heappop(waiting)]
             if not self._is_free(last) or last.output.shape != anchor.output.shape:
                 break
             taken.append(last)
@@ -181,7 +172,7 @@ class _Partitioner:
         waiting = [-self._position[x.node] for x in operands if x.node]
         heapq.heapify(waiting)
         while waiting and len(group) < _MOST_NODES:
-            node = self._graph.nodes[-heapq.heappop(waiting)]
+            node = self._dataflow.nodes[-heapq.heappop(waiting)]
             y = node.output
             if not self._is_free(node) or (
                 y.shape != shape and guess(math.prod(shape)) > _RECOMPUTED_UP_TO
@@ -191,7 +182,7 @@ class _Partitioner:
             if outside or y in self._outputs:
                 # A norm also stores the residual sum that it normalises.
                 stores_it = isinstance(owner.op, ops.Norm) and y is owner.inputs[0]
-                readers = self._past_views(outside)  # which may be in the group itself
+                readers = self._dataflow.past_views(outside)  # which may be in the group itself
                 if not stores_it or any(self._position[r] <= end for r in readers):
                     continue
             self._claim([node], owner)
@@ -201,12 +192,9 @@ class _Partitioner:
 
     def _finish(self, nodes: list[Node]) -> Partition:
         group = self._group[nodes[0]]
-        needed = tuple(
-            y
-            for node in nodes
-            for y in node.outputs
-            if y in self._outputs or any(self._group.get(r) is not group for r in self._readers(y))
-        )
+        edges = (item for node in nodes for item in self._dataflow.dag.succ[node].items())
+        read = {y for to, edge in edges if self._group.get(to) is not group for y in edge["values"]}
+        needed = tuple(y for node in nodes for y in node.outputs if y in read or y in self._outputs)
         # cuDNN writes all the results of an op that has several, needed or not.
         stored = nodes[-1].outputs if len(nodes[-1].outputs) > 1 else needed
         return Partition(tuple(nodes), stored, f"ends here: {self._why_it_ends(nodes, needed[-1])}")

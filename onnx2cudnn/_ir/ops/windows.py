@@ -64,14 +64,6 @@ class Window:
             axes = zip(tap, self.dilations, self.strides, positions, strict=True)
             yield tap, (slice(None), *(slice(k * d, k * d + n * s, s) for k, d, s, n in axes))
 
-    @property
-    def suits_tma(self) -> bool:
-        """Whether Hopper's TMA can gather its taps. Padding that is symbolic never reaches it."""
-        overhangs = (n - k + 1 for n, k in zip(self.after, self.extent, strict=True))
-        corner = max(map(abs, (*self.before, *overhangs)))
-        offsets = 1 << 16 // max(self.rank, 2)  # the axes share 16 bits
-        return corner < offsets // 2 and max(self.extent) < offsets and max(self.strides) <= 8
-
     def with_rank(self, rank: int) -> Window:
         """With leading axes along which it takes one element at a time."""
         ones, zeros = (1,) * (rank - self.rank), (0,) * (rank - self.rank)

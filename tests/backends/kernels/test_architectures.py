@@ -11,11 +11,12 @@ import numpy as np
 import pytest
 from elftools.elf.elffile import ELFFile
 
+from onnx2cudnn._backends.candidates import rank
+from onnx2cudnn._backends.capabilities import RankedBackends
 from onnx2cudnn._backends.effort import EFFORTS, GENERIC
 from onnx2cudnn._backends.family import Request
 from onnx2cudnn._backends.kernels.attention.mma import empty_row_filler
-from onnx2cudnn._backends.kernels.table import FAMILIES
-from onnx2cudnn._backends.ranking import rank
+from onnx2cudnn._backends.ranking import table_for
 from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.pipeline import compile_segment
 from onnx2cudnn._device.nvrtc import compile_cubin
@@ -42,6 +43,7 @@ TARGETS = [
 ]
 MOST_STATIC_BYTES, REGISTERS_IN_A_BLOCK = 48 << 10, 65536
 DECODING = "matvec", "decode_attention", "key_spans"
+FAMILIES = [family for family in table_for(H100.architecture) if family.variants]
 OPTIONS = Options(precision="fp16")
 
 
@@ -105,7 +107,7 @@ def partitions_for(model, target):
         return partitions_of_a_generation(model, target)
     loaded = load_model(model)
     entry = entry_of(loaded.main, random_inputs(model))
-    return compile_segment(entry, loaded.pool, OPTIONS, target).partitions
+    return compile_segment(entry, loaded.pool, OPTIONS, RankedBackends(target, OPTIONS)).partitions
 
 
 def partitions_of_a_generation(model, target):
@@ -123,8 +125,8 @@ def kernels_of(family, target):
     for model, effort in itertools.product(MODELS[family.name], (EFFORTS["full"], GENERIC)):
         for partition in partitions_for(model, target):
             request = Request(partition, target, OPTIONS, GENERIC if partition.bucket else effort)
-            if any(candidate.family is family for candidate in rank(request).candidates):
-                found += family.variants(request)
+            for candidate in (x for x in rank(request).candidates if x.family is family):
+                found += candidate.row.variants(request)
                 if partition.kind == "attention" and len(partition.inputs) == 4:
                     found.append(empty_row_filler(partition, effort.specialise))
     return list({each.code: each for last in found for each in (*last.earlier, last)}.values())

@@ -1,7 +1,8 @@
 import pytest
 
+from onnx2cudnn._compile.partition.dataflow import Dataflow
 from onnx2cudnn._compile.partition.partition import Partition
-from onnx2cudnn._compile.partition.partitioner import partition
+from onnx2cudnn._compile.partition.partitioner import grow_partitions
 from onnx2cudnn._compile.partition.verifier import verify
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.builder import Builder
@@ -88,9 +89,9 @@ def graph():
     ],
 )
 def test_the_verifier_catches_damage(graph, damage, problem):
-    verify(graph, partition(graph))
+    verify(graph, grow_partitions(Dataflow(graph)))
     with pytest.raises(AssertionError, match=problem):
-        verify(graph, damage(*partition(graph)))
+        verify(graph, damage(*grow_partitions(Dataflow(graph))))
 
 
 def normalised_sum(after):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnx2cudnn._backends.family import Request
+from onnx2cudnn._backends.family import NEEDS_EXACT_SIZES, Request
 from onnx2cudnn._backends.kernels.codegen.source import Source, c_type
 from onnx2cudnn._device.tensor_map import TensorMap
 from onnx2cudnn._ir import ops
@@ -36,10 +36,8 @@ def empty_rows_code(op: ops.Attention) -> int:
 def why_not_on_wgmma(request: Request) -> Declined | None:
     node = request.partition.nodes[0]
     assert isinstance(node.op, ops.Attention)
-    if not request.target.has_wgmma:
-        return Declined(f"needs Hopper, and this is {request.target}")
     if not request.effort.specialise:
-        return Declined("it is compiled for exact sizes, and this shape is not being tuned")
+        return NEEDS_EXACT_SIZES
     if node.output.layout.dtype not in NARROW_FLOATS:
         return Declined("it multiplies only 16-bit floats")
     if not node.op.scale > 0:

@@ -206,7 +206,7 @@ class Source:
         blocks_at_once: int | None = None,
         prefetches: bool = True,
     ) -> Kernel:
-        """Compiled models name a kernel by its `label`, which must therefore never change.
+        """The tuning cache and the report name a kernel by its `label`.
 
         `variant` ends the function's name. Unless the kernel `awaits` its predecessor at the start,
         its own code must. A multiprocessor's registers are shared out among `blocks_at_once`.

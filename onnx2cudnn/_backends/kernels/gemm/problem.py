@@ -7,9 +7,10 @@ import operator
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from onnx2cudnn._backends.family import Request
+from onnx2cudnn._backends.family import NEEDS_EXACT_SIZES, Request
 from onnx2cudnn._backends.kernels.codegen.lanes import Lanes, place, runs
 from onnx2cudnn._backends.kernels.codegen.source import Source, register_type
+from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._compile.passes.layout.assignment import matrix_strides
 from onnx2cudnn._device.target import Target
 from onnx2cudnn._ir import ops
@@ -84,10 +85,8 @@ def problem_of(request: Request, takes_tf32: bool = False) -> Problem | Declined
     """The GEMM that a tensor core kernel would run for the partition's anchor."""
     node = request.partition.nodes[0]
     w, y = node.inputs[1], node.output
-    if not request.target.has_async_mma:
-        return Declined(f"needs Ampere or newer, and this is {request.target}")
     if not request.effort.specialise:
-        return Declined("it is compiled for exact sizes, and this shape is not being tuned")
+        return NEEDS_EXACT_SIZES
     if takes_tf32 and y.layout.dtype == FLOAT32:
         if request.exact:
             return Declined("it multiplies float32 only in TF32")
@@ -196,8 +195,19 @@ def _convolution(op: ops.Conv, x: Value, outputs: int) -> Problem | Declined:
     )
 
 
-def could_win(problem: Problem, request: Request) -> bool:
+def in_16_bit_words(partition: Partition) -> Problem:
+    """The GEMM of a partition that has one, with all its products side by side, and its terms
+    counted as tensor cores and TMA take them."""
+    node = partition.nodes[0]
+    p, size = problem_of_node(node), node.inputs[0].layout.dtype.itemsize
+    assert isinstance(p, Problem)
+    k, channels, stride = (count * size // 2 for count in (p.k, p.channels, p.pixel_stride))
+    return p._replace(n=len(partition.anchors) * p.n, k=k, channels=channels, pixel_stride=stride)
+
+
+def is_memory_bound(request: Request) -> bool:
     """Whether arithmetic is a small part of the work. Libraries multiply twice as fast as mma."""
+    problem = in_16_bit_words(request.partition)
     flops = 2 * problem.m * problem.n * problem.k
     arithmetic = flops / (request.target.multiprocessors * FLOPS_PER_MULTIPROCESSOR)
     memory = request.partition.moved_bytes / _MEMORY_BYTES

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnx2cudnn._backends.family import Family, Offer, Request, Standing
+from onnx2cudnn._backends.family import NEEDS_EXACT_SIZES, Family, Request
 from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.lstm.generator import GATES, generate
 from onnx2cudnn._ir import ops
@@ -11,16 +11,14 @@ from onnx2cudnn._ir.declined import Declined
 from onnx2cudnn._ir.types import NARROW_FLOATS
 
 
-def offer(request: Request) -> list[Offer] | Declined:
+def supports(request: Request) -> Declined | None:
     node = request.partition.nodes[0]
     assert isinstance(node.op, ops.Recurrent)
     if node.op.cell != "lstm":
         return Declined("the cell is not an LSTM")
     x, weights, h, _ = node.inputs
-    if not request.target.has_async_mma:
-        return Declined(f"needs Ampere or newer, and this is {request.target}")
     if not request.effort.specialise:
-        return Declined("it is compiled for exact sizes, and this shape is not being tuned")
+        return NEEDS_EXACT_SIZES
     if x.layout.dtype not in NARROW_FLOATS:
         return Declined("the input is not a 16-bit float")
     if not isinstance(weights, Weight):
@@ -31,11 +29,11 @@ def offer(request: Request) -> list[Offer] | Declined:
         return Declined(f"{x.shape[2]} inputs and {h.shape[2]} units are not multiples of 8")
     if max(x.size, weights.size, GATES * node.output.size) >= 1 << 30:
         return Declined("an operand is too large for 32-bit offsets")
-    return [Offer(Standing.RIVAL)]
+    return None
 
 
 def variants(request: Request) -> list[Kernel]:
-    return generate(request.partition, -(-request.effort.candidates // 2), request.target)
+    return generate(request.partition, request.effort.candidates, request.target)
 
 
-FAMILY = Family("lstm", "kernel", (ops.Recurrent,), offer, variants)
+FAMILY = Family(name="lstm", anchors=(ops.Recurrent,), supports=supports, variants=variants)

@@ -2,14 +2,9 @@
 
 from __future__ import annotations
 
-from onnx2cudnn._backends.family import Family, Offer, Request, Standing
+from onnx2cudnn._backends.family import Family, Request
 from onnx2cudnn._backends.kernel import Kernel
-from onnx2cudnn._backends.kernels.codegen import reasons
 from onnx2cudnn._backends.kernels.standalone.generator import GENERATORS
-
-
-def offer(request: Request) -> list[Offer]:
-    return [Offer(Standing.UNRIVALLED, reasons.MEMORY_SPEED)]
 
 
 def variants(request: Request) -> list[Kernel]:
@@ -17,4 +12,4 @@ def variants(request: Request) -> list[Kernel]:
     return [generate(request.partition, request.effort.specialise)]
 
 
-FAMILY = Family("standalone", "kernel", tuple(GENERATORS), offer, variants, sized=True)
+FAMILY = Family(name="standalone", anchors=tuple(GENERATORS), variants=variants, sized=True)

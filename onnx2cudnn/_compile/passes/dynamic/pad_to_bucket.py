@@ -3,7 +3,7 @@
     conv(x)  ->  slice(conv(pad(x, up to its bucket's capacity)))
 
 The border is zero, so it adds nothing to a sum. The slice is a view, and pointwise ops move above
-it to stay in the epilogue. Independent rows need no border: see `_specialise/prefix.py`.
+it to stay in the epilogue. Independent rows need no border: see `_plan/prefix.py`.
 """
 
 from __future__ import annotations
@@ -11,8 +11,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable
 
-from onnx2cudnn._compile.analysis.magnitudes import is_depthwise
-from onnx2cudnn._compile.options import Options
+from onnx2cudnn._compile.capabilities import Capabilities
 from onnx2cudnn._compile.passes.rewriter import Rewriter
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import ConstantPool
@@ -21,16 +20,16 @@ from onnx2cudnn._ir.graph import Graph, Node, Value
 from onnx2cudnn._ir.types import FLOAT32, FLOATS, with_axis, with_rank
 
 
-def add_halos(graph: Graph, pool: ConstantPool, options: Options) -> Graph:
+def add_halos(graph: Graph, pool: ConstantPool, backends: Capabilities) -> Graph:
     if not any(is_symbolic(node.output.shape + node.inputs[0].shape) for node in graph.nodes):
         return graph
-    haloes = _Haloes(Rewriter(graph, pool, ()), on_cudnn=options.prefer == "cudnn")
+    haloes = _Haloes(Rewriter(graph, pool, ()), backends)
     return haloes.b.sweep(haloes.replace)
 
 
 class _Haloes:
-    def __init__(self, b: Rewriter, on_cudnn: bool) -> None:
-        self.b, self._on_cudnn = b, on_cudnn
+    def __init__(self, b: Rewriter, backends: Capabilities) -> None:
+        self.b, self._backends = b, backends
         self._at_capacity: dict[Value, Value] = {}  # by old value
 
     def replace(self, node: Node) -> Value | None:
@@ -45,7 +44,7 @@ class _Haloes:
             large = self._convolution(node, *inputs)
         elif isinstance(op, ops.MatMul):
             large = self._matmul(*inputs)
-        elif isinstance(op, ops.Attention) and self._on_cudnn:
+        elif isinstance(op, ops.Attention) and not self._backends.reads_true_sizes(node):
             large = self._attention(op, *inputs)
         if not large or large.shape == y.shape:
             return large
@@ -64,11 +63,10 @@ class _Haloes:
         window = op.window
         if not is_symbolic(x.shape[2:]):
             return None
-        if isinstance(op, ops.Conv):
-            # The depthwise kernel reads its sizes from the table.
-            is_sized = is_depthwise(node) and window.rank <= 2 and not self._on_cudnn
-            if window.is_pointwise or is_sized:
-                return None
+        if isinstance(op, ops.Conv) and (
+            window.is_pointwise or self._backends.reads_true_sizes(node)
+        ):
+            return None
         if not is_symbolic(window.before + window.after):
             return self.b.emit(op, self._padded(x, range(2, x.rank)), w)
         # Padding that depends on the size, as SAME does with a stride, joins the border.

@@ -7,48 +7,49 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 
-from onnx2cudnn._compile.options import Options
+from onnx2cudnn._compile.capabilities import Capabilities
 from onnx2cudnn._compile.passes.quantise.codes import (
-    Coded,
     coded_activation,
     coded_weights,
     zero_code,
 )
 from onnx2cudnn._compile.passes.rewriter import Rewriter, Rule, rewrite, rule
-from onnx2cudnn._device.target import Target
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, ConstantPool, scalar
 from onnx2cudnn._ir.declined import Declined
 from onnx2cudnn._ir.graph import Graph, Node, Value
-from onnx2cudnn._ir.types import FLOAT8S, FLOAT32, INT8, INT32, UINT8
+from onnx2cudnn._ir.types import FLOAT32, INT8, INT32, UINT8
 
 
 class NotEightBit(Declined):
     """Why a product of quantised operands stays in floats."""
 
 
-def use_8_bit_products(graph: Graph, pool: ConstantPool, options: Options, target: Target) -> Graph:
+def use_8_bit_products(graph: Graph, pool: ConstantPool, backends: Capabilities) -> Graph:
     if not any(isinstance(node.op, ops.Dequantize) for node in graph.nodes):
         return graph
-    products = Rule(["conv", "matmul"], functools.partial(_product, options=options, target=target))
+    products = Rule(["conv", "matmul"], functools.partial(_product, backends=backends))
     return rewrite(
         graph, pool, [products, pad_codes, pad_before_quantising, requantise_by_multiplying]
     )
 
 
-def _product(b: Rewriter, node: Node, options: Options, target: Target) -> Value | None:
+def _product(b: Rewriter, node: Node, backends: Capabilities) -> Value | None:
     x, w = coded_activation(b, node.inputs[0]), coded_weights(b, node.inputs[1])
     if not (x and w):
         return None
     op, y = node.op, node.output
     w_axis, y_axis = (0, 1) if isinstance(op, ops.Conv) else (w.codes.rank - 1, y.rank - 1)
-    if why := _why_not(x, w, options, target) or _why_not_these_shapes(node, w, w_axis):
-        b.decline(node, NotEightBit(why))
+    why = backends.why_not_8_bit(op, x.codes.dtype, w.codes.dtype, w.codes.shape, bool(x.zero))
+    if not why and w.scale.size != w.scale.shape[w_axis]:
+        why = Declined("its weights' scale varies along what is summed")
+    if why:
+        b.decline(node, NotEightBit(why.reason))
         return None
     codes = x.codes
-    if x.zero and isinstance(op, ops.Conv):  # TMA pads with zeros, and the border is the zero point
+    if x.zero and isinstance(op, ops.Conv):
+        # A kernel pads with zeros, and this border must be the zero point.
         window, none = op.window, (0,) * op.window.rank
         codes = b.pad(codes, (0, 0, *window.before), (0, 0, *window.after), zero_code(b, x))
         op = ops.Conv(dataclasses.replace(window, before=none, after=none), op.groups)
@@ -59,41 +60,6 @@ def _product(b: Rewriter, node: Node, options: Options, target: Target) -> Value
         zero = x.zero.source if isinstance(x.zero.op, ops.Cast) else x.zero
         sums = b.sub(sums, b.mul(b.cast(zero, INT32), totals))
     return b.emit(ops.Dequantize(y.dtype), sums, b.mul(x.scale, b.along(w.scale, y_axis, y.rank)))
-
-
-def _why_not(x: Coded, w: Coded, options: Options, target: Target) -> str | None:
-    types = x.codes.dtype, w.codes.dtype
-    if not target.has_wgmma:
-        return f"that needs Hopper, and this is {target}"
-    if FLOAT8S.issuperset(types) and not x.zero:
-        exact = options.precision == "fp32"
-        return "FP8 tensor cores keep fewer digits than 'fp32' asks for" if exact else None
-    if types[0] in (INT8, UINT8) and types[1] in (INT32, UINT8):
-        return "its weights, less their zero point, do not fit int8"
-    if types[0] not in (INT8, UINT8) or types[1] != INT8:
-        return f"tensor cores do not multiply {types[0]} by {types[1]}"
-    return None
-
-
-def _why_not_these_shapes(node: Node, w: Coded, w_axis: int) -> str | None:
-    op, shape = node.op, w.codes.shape
-    terms, channels = shape[1] if isinstance(op, ops.Conv) else shape[-2], shape[w_axis]
-    if w.scale.size != w.scale.shape[w_axis]:
-        return "its weights' scale varies along what is summed"
-    if isinstance(op, ops.Conv):
-        window = op.window
-        if op.groups > 1 or window.rank > 2:
-            return "the convolution has groups, or three spatial axes"
-        if not window.suits_tma:
-            return "the window's extent, padding or stride is beyond TMA"
-        is_stem = terms == 4 and w.codes.dtype == INT8 and math.prod(window.extent) <= 128
-        if is_stem and channels % 8 == 0:
-            return None
-    elif len(shape) > 2:
-        return "its weights have a batch axis"
-    if terms % 16 or channels % 8:
-        return f"{terms} channels in and {channels} out are not multiples of 16 and 8"
-    return None
 
 
 @rule("pad")

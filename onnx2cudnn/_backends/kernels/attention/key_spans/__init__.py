@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import math
 
-from onnx2cudnn._backends.family import Family, Offer, Request, Standing
+from onnx2cudnn._backends.family import Family, Request
 from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.attention.heads import heads_of
 from onnx2cudnn._backends.kernels.codegen.source import Source
 from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.types import FLOAT32
 
 _WARPS = 4
+_FEW_KEYS = 256  # among which too little is skipped to pay for the search
 
 
-def offer(request: Request) -> list[Offer]:
-    return [Offer(Standing.UNRIVALLED)]
+def repays_the_search(keys: int) -> bool:
+    return is_symbolic([keys]) or keys > _FEW_KEYS
 
 
 def variants(request: Request) -> list[Kernel]:
@@ -28,4 +30,4 @@ def variants(request: Request) -> list[Kernel]:
     return [source.finish("key spans", "warp", blocks, 32 * _WARPS)]
 
 
-FAMILY = Family("key_spans", "kernel", (ops.KeySpans,), offer, variants, sized=True)
+FAMILY = Family(name="key_spans", anchors=(ops.KeySpans,), variants=variants, sized=True)

@@ -1,10 +1,11 @@
-"""Attention of any length on mma, which can take its sizes as arguments."""
+"""FlashAttention on `mma.sync`, for any length, which can take its sizes as arguments."""
 
 from __future__ import annotations
 
-from onnx2cudnn._backends.family import Family, Offer, Request, Standing
+from collections.abc import Sequence
+
+from onnx2cudnn._backends.family import Family, Request
 from onnx2cudnn._backends.kernel import Kernel
-from onnx2cudnn._backends.kernels.attention import wgmma_short
 from onnx2cudnn._backends.kernels.attention.mma.generator import (
     empty_row_filler,
     generate,
@@ -12,20 +13,28 @@ from onnx2cudnn._backends.kernels.attention.mma.generator import (
 )
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.declined import Declined
+from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.types import FLOAT32
 
-__all__ = ["FAMILY", "empty_row_filler"]
+__all__ = ["FAMILY", "empty_row_filler", "why_not_these_heads"]
+
+# Wider heads would not fit in registers. Their two products are near their floors unfused.
+_WIDEST_HEAD, _WIDEST_IN_TF32 = 256, 128
 
 
-def offer(request: Request) -> list[Offer] | Declined:
-    if not request.target.has_async_mma:
-        return Declined(f"needs Ampere or newer, and this is {request.target}")
+def why_not_these_heads(widths: Sequence[int], in_tf32: bool) -> Declined | None:
+    widest = _WIDEST_IN_TF32 if in_tf32 else _WIDEST_HEAD
+    for width in widths:
+        if is_symbolic([width]) or not 0 < width <= widest:
+            return Declined(f"heads are {width} wide, and a kernel takes a fixed 1 to {widest}")
+    return None
+
+
+def supports(request: Request) -> Declined | None:
     (node,) = request.partition.nodes
     if node.output.layout.dtype == FLOAT32 and request.partition.most(node.output.shape[2]) == 1:
         return Declined("the kernel for one query is exact in float32")
-    if isinstance(wgmma_short.offer(request), Declined):
-        return [Offer(Standing.RIVAL)]
-    return [Offer(Standing.RESERVE)]
+    return None
 
 
 def variants(request: Request) -> list[Kernel]:
@@ -34,4 +43,6 @@ def variants(request: Request) -> list[Kernel]:
     return [generate(partition, effort.specialise, warps) for warps in counts]
 
 
-FAMILY = Family("attention", "kernel", (ops.Attention,), offer, variants, sized=True)
+FAMILY = Family(
+    name="attention", anchors=(ops.Attention,), supports=supports, variants=variants, sized=True
+)

@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-from onnx2cudnn._backends.family import Family, Offer, Request, Standing
+from onnx2cudnn._backends.family import Family, Request
 from onnx2cudnn._backends.kernel import Kernel
-from onnx2cudnn._backends.kernels.attention import wgmma_short
 from onnx2cudnn._backends.kernels.attention.heads import why_not_on_wgmma
 from onnx2cudnn._backends.kernels.attention.wgmma_long.generator import generate, tilings
-from onnx2cudnn._backends.kernels.codegen import reasons
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.declined import Declined
 
 
-def offer(request: Request) -> list[Offer] | Declined:
+def supports(request: Request) -> Declined | None:
     if declined := why_not_on_wgmma(request):
         return declined
     if request.partition.nodes[0].output.shape[2] == 1:
         return Declined("there is only one query")
-    if not isinstance(wgmma_short.offer(request), Declined):
-        return Declined("the keys are few enough for a row of scores to fit in registers")
-    return [Offer(Standing.FAVOURITE, reasons.QUICKER_ON_HOPPER)]
+    return None
 
 
 def variants(request: Request) -> list[Kernel]:
@@ -28,4 +24,6 @@ def variants(request: Request) -> list[Kernel]:
     return [generate(partition, tiling, target) for tiling in ranked]
 
 
-FAMILY = Family("long_attention", "kernel", (ops.Attention,), offer, variants)
+FAMILY = Family(
+    name="long_attention", anchors=(ops.Attention,), supports=supports, variants=variants
+)

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 
-from onnx2cudnn._backends.family import Family, Offer, Request, Standing
+from onnx2cudnn._backends.family import Family, Request
 from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.attention.heads import why_not_on_wgmma
 from onnx2cudnn._backends.kernels.attention.wgmma_short.generator import generate
-from onnx2cudnn._backends.kernels.codegen import reasons
 from onnx2cudnn._device.target import H100
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.declined import Declined
@@ -18,7 +17,7 @@ _WIDEST_HEAD = 64
 _BLOCKS_TO_FILL_AN_H100 = 400
 
 
-def offer(request: Request) -> list[Offer] | Declined:
+def supports(request: Request) -> Declined | None:
     q, k, v, *mask = request.partition.nodes[0].inputs
     if declined := why_not_on_wgmma(request):
         return declined
@@ -30,7 +29,7 @@ def offer(request: Request) -> list[Offer] | Declined:
         return Declined(f"heads are wider than {_WIDEST_HEAD}")
     if mask and mask[0].layout.strides[2]:
         return Declined("the mask differs from query to query")
-    return [Offer(Standing.FAVOURITE, reasons.QUICKER_ON_HOPPER)]
+    return None
 
 
 def variants(request: Request) -> list[Kernel]:
@@ -42,4 +41,6 @@ def variants(request: Request) -> list[Kernel]:
     return [generate(request.partition, count) for count in ranked[: request.effort.candidates]]
 
 
-FAMILY = Family("short_attention", "kernel", (ops.Attention,), offer, variants)
+FAMILY = Family(
+    name="short_attention", anchors=(ops.Attention,), supports=supports, variants=variants
+)

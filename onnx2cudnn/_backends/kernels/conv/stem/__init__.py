@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from onnx2cudnn._backends.family import Family, Offer, Request, Standing
+import math
+
+from onnx2cudnn._backends.family import Family, Request
 from onnx2cudnn._backends.kernel import Kernel
-from onnx2cudnn._backends.kernels.codegen import reasons
 from onnx2cudnn._backends.kernels.conv.stem.generator import generate, tilings
 from onnx2cudnn._backends.kernels.gemm.problem import (
     Problem,
-    could_win,
     flat_problem,
     problem_of,
     problem_of_node,
@@ -16,8 +16,17 @@ from onnx2cudnn._backends.kernels.gemm.problem import (
 from onnx2cudnn._compile.analysis.magnitudes import is_8_bit
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.declined import Declined
+from onnx2cudnn._ir.types import INT8, DType, Shape
 
-_MOST_TAPS = 128
+_CHANNELS, _MOST_TAPS = 4, 128
+
+
+def takes_codes(op: ops.Op, dtype: DType, weights: Shape) -> bool:
+    """Whether it can run a product in 8 bits, given the type and the shape of its weights."""
+    if not isinstance(op, ops.Conv) or op.groups > 1 or op.window.rank > 2 or dtype != INT8:
+        return False
+    outputs, channels = weights[:2]
+    return channels == _CHANNELS and outputs % 8 == 0 and math.prod(op.window.extent) <= _MOST_TAPS
 
 
 def _problem_of(request: Request) -> Problem | Declined:
@@ -26,29 +35,23 @@ def _problem_of(request: Request) -> Problem | Declined:
     return flat_problem(problem)
 
 
-def offer(request: Request) -> list[Offer] | Declined:
-    if not isinstance(request.partition.nodes[0].op, ops.Conv):
-        return Declined("it is not a convolution")
+def supports(request: Request) -> Declined | None:
     if isinstance(problem := _problem_of(request), Declined):
         return problem
-    if problem.channels != 4:
-        return Declined(f"the input has {problem.channels} channels, not 4")
-    if problem.k > 4 * _MOST_TAPS:
+    if problem.channels != _CHANNELS:
+        return Declined(f"the input has {problem.channels} channels, not {_CHANNELS}")
+    if problem.k > _CHANNELS * _MOST_TAPS:
         return Declined(f"the window has more than {_MOST_TAPS} taps")
     if not tilings(problem, request.target):
         return Declined("no patch of the image fits in shared memory")
-    if is_8_bit(request.partition.nodes[0]):
-        return [Offer(Standing.UNRIVALLED, reasons.EIGHT_BITS)]
-    if request.target.has_wgmma:
-        return [Offer(Standing.FAVOURITE, reasons.QUICKER_ON_HOPPER)]
-    return [Offer(Standing.RIVAL if could_win(problem, request) else Standing.RESERVE)]
+    return None
 
 
 def variants(request: Request) -> list[Kernel]:
     problem = _problem_of(request)
     assert not isinstance(problem, Declined)
-    ranked = tilings(problem, request.target)[: -(-request.effort.candidates // 2)]
+    ranked = tilings(problem, request.target)[: request.effort.candidates]
     return [generate(request.partition, problem, tiling) for tiling in ranked]
 
 
-FAMILY = Family("stem", "kernel", (ops.Conv,), offer, variants)
+FAMILY = Family(name="stem", anchors=(ops.Conv,), supports=supports, variants=variants)

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from onnx2cudnn._backends.family import Family, Offer, Request, Standing
+from onnx2cudnn._backends.family import Family, Request
 from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.gemm.matvec.generator import generate, tilings
-from onnx2cudnn._ir import ops
-
-
-def offer(request: Request) -> list[Offer]:
-    return [Offer(Standing.UNRIVALLED)]
+from onnx2cudnn._backends.kernels.gemm.matvec.matching import match
 
 
 def variants(request: Request) -> list[Kernel]:
-    ranked = tilings(request.partition, request.target)[: -(-request.effort.candidates // 2)]
+    ranked = tilings(request.partition, request.target)[: request.effort.candidates]
     return [generate(request.partition, tiling) for tiling in ranked]
 
 
-FAMILY = Family("matvec", "kernel", (ops.MatMul,), offer, variants, sized=True, groups=("matvec",))
+FAMILY = Family(name="matvec", group="matvec", match=match, variants=variants, sized=True)

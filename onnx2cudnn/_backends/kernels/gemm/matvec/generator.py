@@ -10,11 +10,11 @@ from typing import NamedTuple
 from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.codegen.lanes import Lanes, place, runs
 from onnx2cudnn._backends.kernels.codegen.source import Source, c_type
-from onnx2cudnn._compile.partition.groups import row_pitch
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device.target import Target
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Weight
+from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.types import FLOAT32
 
@@ -27,6 +27,14 @@ _PADDING = 32  # elements between normalised rows, which puts neighbours in diff
 class Tiling(NamedTuple):
     warps: int
     split: int  # warps that share a tile, each with a part of K
+
+
+def row_pitch(x: Value) -> int | None:
+    """The elements from one row to the next, if each is contiguous and starts on 16 bytes."""
+    matrix = x.layout.reshaped(x.shape, (math.prod(x.shape[:-1]), x.shape[-1]))
+    if not matrix or is_symbolic(matrix.strides) or matrix.strides[1] != 1:
+        return None
+    return None if matrix.strides[0] % 8 else matrix.strides[0]
 
 
 def _products(partition: Partition) -> list[Node]:

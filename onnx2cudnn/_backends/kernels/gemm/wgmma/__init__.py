@@ -2,46 +2,76 @@
 
 from __future__ import annotations
 
-from onnx2cudnn._backends.family import Family, Offer, Request, Standing
+from collections.abc import Iterator
+
+from onnx2cudnn._backends.family import Family, Request
 from onnx2cudnn._backends.kernel import Kernel
-from onnx2cudnn._backends.kernels.codegen import reasons
-from onnx2cudnn._backends.kernels.gemm.problem import Problem
-from onnx2cudnn._backends.kernels.gemm.wgmma.generator import generate, is_tf32, work_of
+from onnx2cudnn._backends.kernels.gemm.gating import gate_of
+from onnx2cudnn._backends.kernels.gemm.wgmma.generator import generate, suits_tma, work_of
 from onnx2cudnn._backends.kernels.gemm.wgmma.tiling import Tiling, Work, estimate, tilings
 from onnx2cudnn._compile.analysis.magnitudes import PRODUCTS, is_8_bit
+from onnx2cudnn._compile.options import Options
+from onnx2cudnn._compile.partition.quotient import Match, PartitionGraph
+from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.declined import Declined
+from onnx2cudnn._ir.types import FLOAT8S, INT8, INT32, UINT8, DType, Shape
 
-_TOO_SMALL = 1 << 25  # multiply-adds, below which setting up the pipeline may not pay
 _DOUBT = 1.25  # how far the estimate may be off between the two ways to load inputs
 
 
-def offer(request: Request) -> list[Offer] | Declined:
+def match(graph: PartitionGraph, options: Options) -> Iterator[Match]:
+    """A gated pair of products with weights, which one main loop can accumulate side by side."""
+    for partition in graph.partitions:
+        product = partition.nodes[0]
+        if not partition.group and (gate := gate_of(graph, partition)):
+            products = gate.nodes[0], product
+            if all(isinstance(x.inputs[1], Weight) and not is_8_bit(x) for x in products):
+                order = *products, *gate.epilogue, *partition.epilogue
+                yield Match([gate, partition], order=order)
+
+
+def why_not_these_codes(x: DType, w: DType, has_zero_point: bool, exact: bool) -> Declined | None:
+    """Why it cannot multiply 8-bit activations and weights of these types."""
+    if {x, w} <= FLOAT8S and not has_zero_point:
+        return (
+            Declined("FP8 tensor cores keep fewer digits than 'fp32' asks for") if exact else None
+        )
+    if x in (INT8, UINT8) and w in (INT32, UINT8):
+        return Declined("its weights, less their zero point, do not fit int8")
+    if x not in (INT8, UINT8) or w != INT8:
+        return Declined(f"tensor cores do not multiply {x} by {w}")
+    return None
+
+
+def why_not_this_shape(op: ops.Op, weights: Shape) -> Declined | None:
+    """Why it cannot run a product in 8 bits, given the shape of its weights."""
+    if isinstance(op, ops.Conv):
+        if op.groups > 1 or op.window.rank > 2:
+            return Declined("the convolution has groups, or three spatial axes")
+        if not suits_tma(op.window):
+            return Declined("the window's extent, padding or stride is beyond TMA")
+    elif len(weights) > 2:
+        return Declined("its weights have a batch axis")
+    k, n = weights[1::-1] if isinstance(op, ops.Conv) else weights
+    if k % 16 or n % 8:
+        return Declined(f"{k} channels in and {n} out are not multiples of 16 and 8")
+    return None
+
+
+def supports(request: Request) -> Declined | None:
     if isinstance(work := work_of(request), Declined):
         return work
-    node, problem = request.partition.nodes[0], work.problem
     if not tilings(work):
         return Declined("no tile both suits its sizes and fits in shared memory")
-    if is_8_bit(node):
-        return [Offer(Standing.UNRIVALLED, reasons.EIGHT_BITS)]
-    # A narrow group fills little of each step.
-    if is_tf32(node) or (problem.groups > 1 and problem.channels < 32):
-        return [Offer(Standing.RIVAL)]
-    return [Offer(Standing.FAVOURITE, reasons.QUICKER_ON_HOPPER)]
-
-
-def spare_variants(problem: Problem, request: Request) -> int:
-    """How many of the effort's candidates are better spent on a kernel that starts sooner."""
-    small = problem.m * problem.n * problem.k <= _TOO_SMALL
-    return request.effort.candidates // 3 if small else 0
+    return None
 
 
 def variants(request: Request) -> list[Kernel]:
     work = work_of(request)
     assert not isinstance(work, Declined)
-    own = request.effort.candidates
-    if not is_8_bit(request.partition.nodes[0]):  # the kernel on mma, or a library, takes its share
-        own = -(-(own - spare_variants(work.problem, request)) * 2 // 3)
-    return [generate(request.partition, work, tiling) for tiling in _worth_timing(work, own)]
+    chosen = _worth_timing(work, request.effort.candidates)
+    return [generate(request.partition, work, tiling) for tiling in chosen]
 
 
 def _worth_timing(work: Work, count: int) -> list[Tiling]:
@@ -55,4 +85,11 @@ def _worth_timing(work: Work, count: int) -> list[Tiling]:
     return [tiling for tiling in ranked if tiling in chosen]
 
 
-FAMILY = Family("gemm_wgmma", "kernel", PRODUCTS, offer, variants, groups=(None, "gated_matmul"))
+FAMILY = Family(
+    name="gemm_wgmma",
+    anchors=PRODUCTS,
+    group="gated_matmul",
+    match=match,
+    supports=supports,
+    variants=variants,
+)

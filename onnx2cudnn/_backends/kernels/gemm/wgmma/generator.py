@@ -17,6 +17,7 @@ from onnx2cudnn._backends.kernels.gemm.problem import (
     Problem,
     channel_axis,
     convolution_of,
+    in_16_bit_words,
     lanes_at_result,
     problem_of,
     problem_of_node,
@@ -42,10 +43,16 @@ def is_tf32(node: Node) -> bool:
     return node.inputs[0].layout.dtype == FLOAT32
 
 
+def suits_tma(window: ops.Window) -> bool:
+    """Whether TMA's im2col mode can gather its taps. Padding that is symbolic never reaches it."""
+    overhangs = (n - k + 1 for n, k in zip(window.after, window.extent, strict=True))
+    corner = max(map(abs, (*window.before, *overhangs)))
+    offsets = 1 << 16 // max(window.rank, 2)  # the axes share 16 bits
+    return corner < offsets // 2 and max(window.extent) < offsets and max(window.strides) <= 8
+
+
 def work_of(request: Request) -> Work | Declined:
     partition, node = request.partition, request.partition.nodes[0]
-    if not request.target.has_wgmma:
-        return Declined(f"needs Hopper, and this is {request.target}")
     problem = problem_of_node(node) if is_8_bit(node) else problem_of(request, True)
     if isinstance(problem, Declined):
         return problem
@@ -54,19 +61,16 @@ def work_of(request: Request) -> Work | Declined:
         return Declined(
             f"{problem.channels} channels are not a multiple of the {16 // size} that TMA needs"
         )
-    terms = problem.k, problem.channels, problem.pixel_stride
-    k, channels, stride = (count * size // 2 for count in terms)  # as 16-bit words
-    problem = problem._replace(k=k, channels=channels, pixel_stride=stride)
+    problem = in_16_bit_words(partition)
     result_bytes = _result_bytes(partition, problem)
     if not (result_bytes or is_8_bit(node)):
         return Declined("the epilogue stores another type or layout than the GEMM gives")
-    if not (problem.is_matrix or window_of(convolution_of(node)).suits_tma):
+    if not (problem.is_matrix or suits_tma(window_of(convolution_of(node)))):
         return Declined("the window's extent, padding or stride is beyond TMA")
     cost = 2 + sum(_INSTRUCTIONS.get(later.op.name, 1) for later in partition.epilogue)
     has_residual = _residual(partition, result_bytes) is not None
     needs_patches = problem.is_transposed and math.prod(node.output.shape[2:-1]) > 1
     products = len(partition.anchors)
-    problem = problem._replace(n=products * problem.n)
     return Work(problem, has_residual, cost, request.target, result_bytes, needs_patches, products)
 
 

@@ -15,6 +15,7 @@ from onnx2cudnn._compile.analysis.matching import (
     with_scalar,
 )
 from onnx2cudnn._compile.analysis.precision import may_be_float16, narrow_dtype
+from onnx2cudnn._compile.capabilities import Capabilities
 from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.passes.canonicalise.views import factors_of
 from onnx2cudnn._compile.passes.dynamic.kv_cache import is_cache
@@ -33,7 +34,6 @@ from onnx2cudnn._compile.passes.fuse.attention.scores import (
     why_no_scores,
 )
 from onnx2cudnn._compile.passes.rewriter import Rewriter, Rule
-from onnx2cudnn._device.target import Target
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, is_filled_with
 from onnx2cudnn._ir.declined import Declined
@@ -48,8 +48,6 @@ from onnx2cudnn._ir.types import (
     with_axis,
 )
 
-# Wider heads would not fit in registers. Their two products are near their floors unfused.
-_WIDEST_HEAD, _WIDEST_IN_TF32 = 256, 128
 _LARGEST_BFLOAT16 = 255 * 2.0**120
 # Factors this near 1, like one over the root of a head's width, say nothing of an operand's range.
 _MODERATE = 32
@@ -74,11 +72,13 @@ class _Match(NamedTuple):
         return self.scores.product, *steps, self.weights, self.node.inputs[0]
 
 
-def rules(options: Options, target: Target) -> list[Rule]:
-    return [Rule(["matmul"], functools.partial(fuse_attention, options=options, target=target))]
+def rules(options: Options, backends: Capabilities) -> list[Rule]:
+    return [Rule(["matmul"], functools.partial(fuse_attention, options=options, backends=backends))]
 
 
-def fuse_attention(b: Rewriter, node: Node, options: Options, target: Target) -> Value | None:
+def fuse_attention(
+    b: Rewriter, node: Node, options: Options, backends: Capabilities
+) -> Value | None:
     """Where a softmax leads to `node` and stays unfused, its lineage says why."""
     weights, guard = _unguarded(_unwrapped(node.inputs[0]))
     if not (softmax := _nearest_softmax(weights)):
@@ -87,11 +87,11 @@ def fuse_attention(b: Rewriter, node: Node, options: Options, target: Target) ->
         assert weights.op
         b.decline(softmax, Declined(f"a {weights.op.name} comes between it and the values"))
         return None
-    found = _match(b, node, softmax, guard, target)
+    found = _match(b, node, softmax, guard)
     if isinstance(found, Declined):
         b.decline(softmax, found)
         return None
-    if declined := _why_not_fused(b, found, options):
+    if declined := _why_not_fused(b, found, options, backends):
         b.decline(softmax, declined)
         return None if _is_16_bit(found.v, options) else _with_scale_on_scores(b, found)
     if isinstance(fused := _fuse(b, found, options), Declined):
@@ -110,12 +110,8 @@ def _nearest_softmax(value: Value, depth: int = 2) -> Node | None:
     return next(filter(None, (_nearest_softmax(x, depth - 1) for x in alike)), None)
 
 
-def _match(
-    b: Rewriter, node: Node, softmax: Node, guard: Guard, target: Target
-) -> _Match | Declined:
+def _match(b: Rewriter, node: Node, softmax: Node, guard: Guard) -> _Match | Declined:
     weights, v = softmax.output, node.inputs[1]
-    if not target.has_async_mma:
-        return Declined(f"that needs Ampere or newer, and this is {target}")
     if softmax.op != ops.Softmax((weights.rank - 1,)):
         return Declined("it does not normalise over the keys alone")
     if not (scores := trace_scores(weights.source)) or not scores.product.node:
@@ -131,23 +127,17 @@ def _is_16_bit(v: Value, options: Options) -> bool:
     return v.dtype in NARROW_FLOATS or (v.dtype == FLOAT32 and narrow_dtype(options) is not None)
 
 
-def _why_not_fused(b: Rewriter, found: _Match, options: Options) -> Declined | None:
+def _why_not_fused(
+    b: Rewriter, found: _Match, options: Options, backends: Capabilities
+) -> Declined | None:
     q, v = found.q, found.v
-    # The kernel for one query uses no tensor cores, and is exact in float32.
-    is_exact = q.shape[-2] == 1 and v.dtype == FLOAT32 and options.prefer != "cudnn"
-    in_tf32 = not (_is_16_bit(v, options) or is_exact)
-    if in_tf32 and (v.dtype != FLOAT32 or options.precision == "fp32"):
-        return Declined("that exists only in TF32 and 16 bits; use precision 'tf32' or 'fp16'")
-    if in_tf32 and options.prefer == "cudnn":
-        return Declined("that exists on cuDNN only in 16 bits; use precision 'fp16' or 'bf16'")
+    stored = FLOAT16 if _is_16_bit(v, options) else v.dtype
+    if declined := backends.why_no_attention(stored, q.shape[-2], (q.shape[-1], v.shape[-1])):
+        return declined
     if options.keep_fp32 and v.dtype == FLOAT32 and narrow_dtype(options):
         names = names_in((b.lineage, *(x.node.lineage for x in found.parts if x.node)))
         if not set(options.keep_fp32).isdisjoint(names):
             return Declined("that would be in 16 bits, and keep_fp32 names a part of it")
-    widest = _WIDEST_IN_TF32 if in_tf32 else _WIDEST_HEAD
-    for width in (q.shape[-1], v.shape[-1]):
-        if is_symbolic([width]) or not 0 < width <= widest:
-            return Declined(f"heads are {width} wide, and a kernel takes a fixed 1 to {widest}")
     if not b.is_exclusive(found.node.inputs[0]):
         return Declined("something else reads the attention weights")
     if q.dtype.itemsize > v.dtype.itemsize and any(

@@ -1,0 +1,127 @@
+"""Asks an architecture's families about one partition, and orders their answers for tuning."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from onnx2cudnn._backends import cudnn
+from onnx2cudnn._backends.family import Family, Request
+from onnx2cudnn._backends.ranking import POINTWISE, Priority, Row, table_for
+from onnx2cudnn._compile.partition.partition import Partition
+from onnx2cudnn._ir.declined import Declined
+
+_STATIC = Declined("a library's plan cannot read true sizes from the table")
+_GROUPED = "one launch does the work of several, and stores less between them"
+_COMPILING = "cuDNN would take about a second to compile it, and this shape is not being tuned"
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """The family of `row` runs the first `length` nodes, and a pointwise kernel any others."""
+
+    row: Row
+    length: int
+    priority: Priority
+
+    @property
+    def family(self) -> Family:
+        return self.row.family
+
+    @property
+    def is_whole_cudnn(self) -> bool:
+        return self.family is cudnn.FUSED
+
+    def pieces(self, partition: Partition) -> list[tuple[Partition, Row]]:
+        if self.length == len(partition.nodes):
+            return [(partition, self.row)]
+        first_left = partition.nodes[self.length].op.name
+        head, rest = partition.split(self.length, f"split before {first_left}")
+        return [(head, self.row), (rest, POINTWISE)]
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """`rounds` are tried in order, until one gives a plan. Those of a round are timed together."""
+
+    rounds: Sequence[Sequence[Candidate]]
+    declined: Mapping[str, str]  # each family's reason, by its name
+    why_not_cudnn: str  # why one cuDNN plan is not the first candidate
+
+    @property
+    def candidates(self) -> list[Candidate]:
+        return [candidate for entrants in self.rounds for candidate in entrants]
+
+
+def rank(request: Request) -> Ranking:
+    """From rules alone: it needs no GPU."""
+    offered, declined = _ask_families(request)
+    offered.sort(key=lambda candidate: _precedence(candidate, request))
+    fused = next((candidate for candidate in offered if candidate.is_whole_cudnn), None)
+    if fused and request.options.prefer == "cudnn":
+        first_round = [fused]
+        is_transposed = request.partition.kind == "conv_transpose"
+        if request.effort.tunes and (fused.priority is Priority.BUILT_IN or is_transposed):
+            # Depthwise and transposed convolutions have quicker engines bare than with a bias.
+            splits = (each for each in offered if each.family is cudnn.SPLIT)
+            first_round += [each for each in splits if each.priority is Priority.SPLIT]
+    elif request.effort.tunes:
+        first_round = [each for each in offered if _is_worth_timing(each, offered[0], request)]
+    else:
+        first_round = offered[:1]
+    later_rounds = [[candidate] for candidate in offered if candidate not in first_round]
+
+    if not fused:
+        why_not_cudnn = declined[cudnn.FUSED.name]
+    elif (best := first_round[0]) is fused:
+        why_not_cudnn = ""
+    else:
+        why_not_cudnn = (best.priority < fused.priority and best.row.reason) or _COMPILING
+    return Ranking([first_round, *later_rounds], declined, why_not_cudnn)
+
+
+def is_worth_fusing(request: Request) -> bool:
+    """Whether a group's kernel nearly always wins. Its members cannot be timed against it."""
+    return any(each.priority <= Priority.LIKELY for each in _ask_families(request)[0])
+
+
+def _ask_families(request: Request) -> tuple[list[Candidate], dict[str, str]]:
+    partition = request.partition
+    leading_op = (partition.anchor or partition.nodes[0]).op
+    offered: list[Candidate] = []
+    declined = {cudnn.FUSED.name: _GROUPED} if partition.group else {}
+    for family, rows in table_for(request.target.architecture).items():
+        if partition.group:
+            is_asked = partition.group == family.group
+        else:
+            is_asked = isinstance(leading_op, family.anchors)
+        if not is_asked:
+            continue
+        if why := _STATIC if partition.bucket and not family.sized else family.supports(request):
+            declined[family.name] = why.reason
+            continue
+        rivals = {None, *(each.family.name for each in offered)}
+        row = next(x for x in rows if x.beside in rivals and (not x.when or x.when(request)))
+        if row.priority is Priority.NEVER:
+            declined[family.name] = row.reason
+            continue
+        for position, length in enumerate(family.lengths(request)):
+            offered.append(Candidate(row, length, Priority.FALLBACK if position else row.priority))
+    return offered, declined
+
+
+def _precedence(candidate: Candidate, request: Request) -> tuple[Priority, bool]:
+    """A generic program is wanted at once, so what cuDNN must compile goes behind all rivals."""
+    if candidate.priority is Priority.COMPILED and not request.effort.specialise:
+        return Priority.RIVAL, True
+    return candidate.priority, False
+
+
+def _is_worth_timing(candidate: Candidate, best: Candidate, request: Request) -> bool:
+    if candidate is best:
+        return True
+    if best.priority is Priority.ALWAYS or candidate.priority is Priority.FALLBACK:
+        return False
+    if candidate.priority in (Priority.COMPILED, Priority.SPLIT):
+        return best.priority >= Priority.COMPILED or request.effort.is_exhaustive
+    return True

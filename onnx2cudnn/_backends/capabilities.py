@@ -1,0 +1,61 @@
+"""Answers the compiler's questions from the families of one GPU, and the limits that each has."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnx2cudnn._backends.kernels.attention import append, key_spans, mma
+from onnx2cudnn._backends.kernels.conv import depthwise, stem
+from onnx2cudnn._backends.kernels.gemm import wgmma
+from onnx2cudnn._backends.ranking import table_for
+from onnx2cudnn._compile.options import Options
+from onnx2cudnn._compile.partition.quotient import Fusion
+from onnx2cudnn._device.target import Target
+from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.declined import Declined
+from onnx2cudnn._ir.graph import Node
+from onnx2cudnn._ir.types import FLOAT32, NARROW_FLOATS, DType, Shape
+
+
+class RankedBackends:
+    """The `Capabilities` that the passes are given, and the partitioner's `fusions`."""
+
+    def __init__(self, target: Target, options: Options) -> None:
+        self._target, self._families = target, table_for(target.architecture)
+        self._on_cudnn, self._exact = options.prefer == "cudnn", options.precision == "fp32"
+        # Any group but that of a KV cache's appends would take its anchors from cuDNN.
+        self.fusions = [
+            Fusion(family.group, family.match, is_optional=not family.sized)
+            for family in self._families
+            if family.group and family.match and (family is append.FAMILY or not self._on_cudnn)
+        ]
+
+    def why_no_attention(
+        self, dtype: DType, queries: int, widths: Sequence[int]
+    ) -> Declined | None:
+        if mma.FAMILY not in self._families:
+            return Declined(f"that needs Ampere or newer, and this is {self._target}")
+        # The decode kernel uses no tensor cores, and is exact in float32.
+        is_exact = queries == 1 and dtype == FLOAT32 and not self._on_cudnn
+        in_tf32 = not (dtype in NARROW_FLOATS or is_exact)
+        if in_tf32 and (dtype != FLOAT32 or self._exact):
+            return Declined("that exists only in TF32 and 16 bits; use precision 'tf32' or 'fp16'")
+        if in_tf32 and self._on_cudnn:
+            return Declined("that exists on cuDNN only in 16 bits; use precision 'fp16' or 'bf16'")
+        return mma.why_not_these_heads(widths, in_tf32)
+
+    def why_not_8_bit(
+        self, op: ops.Op, x: DType, w: DType, weights: Shape, has_zero_point: bool
+    ) -> Declined | None:
+        if wgmma.FAMILY not in self._families:
+            return Declined(f"that needs Hopper, and this is {self._target}")
+        if declined := wgmma.why_not_these_codes(x, w, has_zero_point, self._exact):
+            return declined
+        return None if stem.takes_codes(op, w, weights) else wgmma.why_not_this_shape(op, weights)
+
+    def reads_true_sizes(self, node: Node) -> bool:
+        has_kernel = isinstance(node.op, ops.Attention) or not depthwise.why_not_this_shape(node)
+        return has_kernel and not self._on_cudnn
+
+    def skips_hidden_keys(self, keys: int) -> bool:
+        return not self._on_cudnn and key_spans.repays_the_search(keys)

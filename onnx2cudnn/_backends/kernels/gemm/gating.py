@@ -1,0 +1,40 @@
+"""Finds two products of one input, where one only gates the other, as in SwiGLU and GEGLU."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from onnx2cudnn._compile.partition.partition import Partition
+from onnx2cudnn._compile.partition.quotient import PartitionGraph
+from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.graph import Node, Value
+
+
+def gate_of(graph: PartitionGraph, partition: Partition) -> Partition | None:
+    """The product with like weights whose one result only the epilogue of `partition` reads."""
+    if not (product := _lone_product(partition)):
+        return None
+    x, w = product.inputs
+    for gate in filter(None, map(graph.writer, partition.inputs)):
+        first, (y, *more) = _lone_product(gate), gate.outputs
+        if not first or more or gate.group != partition.group:
+            continue
+        if first.inputs[0] is not x or _storage(first.inputs[1]) != _storage(w):
+            continue
+        is_private = not graph.must_be_stored(y) and all(
+            reader in partition.epilogue for reader in graph.dataflow.readers(y)
+        )
+        if is_private and y.shape == product.output.shape:
+            return gate
+    return None
+
+
+def _lone_product(partition: Partition) -> Node | None:
+    node = partition.anchor
+    return node if node and node.op == ops.MatMul() and len(partition.anchors) == 1 else None
+
+
+def _storage(w: Value) -> Hashable:
+    """Equal for weights that one loop can read, packed ones too."""
+    packed = w.root.node.inputs if w.root.node else ()
+    return w.shape, w.layout, w.root.op, *(x.type for x in packed)

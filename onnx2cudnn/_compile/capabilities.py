@@ -1,0 +1,34 @@
+"""What the passes and the partitioner may ask of the backends that will run their result."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.declined import Declined
+from onnx2cudnn._ir.graph import Node
+from onnx2cudnn._ir.types import DType, Shape
+
+
+class Capabilities(Protocol):
+    """Its answers depend on the GPU and on the options, which a pass therefore need not know."""
+
+    def why_no_attention(
+        self, dtype: DType, queries: int, widths: Sequence[int]
+    ) -> Declined | None:
+        """Why fused attention cannot take heads of these widths, stored as `dtype`."""
+
+    def why_not_8_bit(
+        self, op: ops.Op, x: DType, w: DType, weights: Shape, has_zero_point: bool
+    ) -> Declined | None:
+        """Why a convolution or matrix product cannot multiply codes of the types `x` and `w`."""
+
+    def reads_true_sizes(self, node: Node) -> bool:
+        """Whether a convolution or attention runs on a kernel that takes its sizes at run time.
+
+        Any other runs on a static plan, whose operands must be padded to their bucket.
+        """
+
+    def skips_hidden_keys(self, keys: int) -> bool:
+        """Whether attention over so many keys gains by knowing which of them its mask hides."""
