@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from onnx2cudnn._report.report import Report
     from onnx2cudnn._serving.batcher import Batcher
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Batcher",
     "DeviceArray",

@@ -42,7 +42,7 @@ def programs(session):
 
 def built_programs(session):
     """With the buckets that no run has come to yet."""
-    buckets = engine_of(session)._specialiser._buckets.values()
+    buckets = engine_of(session)._planner._buckets.values()
     return {*programs(session), *(built.program for each in buckets for built in each.values())}
 
 

@@ -20,7 +20,7 @@ from onnx2cudnn._importer.model import Block, TensorInfo
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.types import DTYPES, TensorType
 from onnx2cudnn._runtime.cache_mismatch import blame_inputs
-from onnx2cudnn._runtime.carrier import Advance, Carrier
+from onnx2cudnn._runtime.carrier import Advance, StateRunner
 from onnx2cudnn._runtime.context import Context
 from onnx2cudnn._runtime.control import Walker
 from onnx2cudnn._runtime.devices.base import Tensor
@@ -88,7 +88,7 @@ class Dispatcher:
     def _block_for(self, only: object) -> Block:
         return self._pruned.computing(chosen_outputs(self._model, only))
 
-    def run_carrying(self, carrier: Carrier, inputs: Mapping[str, Any]) -> Advance:
+    def run_carrying(self, carrier: StateRunner, inputs: Mapping[str, Any]) -> Advance:
         """What is carried stays on the device. The other outputs go where `inputs` are."""
         if type(inputs) is not dict and not isinstance(inputs, Mapping):
             raise InputError("inputs must map names to arrays")

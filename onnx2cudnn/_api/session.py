@@ -21,7 +21,7 @@ from onnx2cudnn._compile.analysis.precision import narrow_dtype, resolve_kept_no
 from onnx2cudnn._compile.options import Precision, Prefer, Stage, Tune
 from onnx2cudnn._device import nvtx
 from onnx2cudnn._device.budget import Budget
-from onnx2cudnn._importer.carrying import Carrying
+from onnx2cudnn._importer.carrying import StateSpec
 from onnx2cudnn._importer.files import ModelSource
 from onnx2cudnn._importer.loader import load_model
 from onnx2cudnn._importer.model import TensorInfo
@@ -31,7 +31,7 @@ from onnx2cudnn._plan.selection import Progress
 from onnx2cudnn._report.ir import ir_text
 from onnx2cudnn._report.report import Report
 from onnx2cudnn._report.subject import Subject
-from onnx2cudnn._runtime.carrier import Advance, Carrier
+from onnx2cudnn._runtime.carrier import Advance, StateRunner
 from onnx2cudnn._runtime.context import Context
 from onnx2cudnn._runtime.devices.cuda import CudaDevice
 from onnx2cudnn._runtime.devices.opening import open_device, started_early
@@ -217,11 +217,11 @@ class Session:
         check_capacity(capacity)
         with self._in_use():
             carrying = checked_carrying(self._model, self._engine.carryings, carry)
-            return State(self, Carrier(self._context, carrying, capacity))
+            return State(self, StateRunner(self._context, carrying, capacity))
 
     @nvtx.ranged("run")
     @_explaining_memory_errors
-    def _run_state(self, carrier: Carrier, inputs: Mapping[str, Any]) -> Advance:
+    def _run_state(self, carrier: StateRunner, inputs: Mapping[str, Any]) -> Advance:
         # `_in_use` is spelled out, as in `_run`, since a generator adds to the time of each token.
         with self._turns.gate:
             pass
@@ -241,11 +241,11 @@ class Session:
         return advance
 
     @_explaining_memory_errors
-    def _copy_state(self, carrier: Carrier) -> Carrier:
+    def _copy_state(self, carrier: StateRunner) -> StateRunner:
         with self._in_use():
             return self._context.with_room(carrier.copy)
 
-    def _close_state(self, carrier: Carrier) -> None:
+    def _close_state(self, carrier: StateRunner) -> None:
         with self._turns.lock:
             if self._state == "open":
                 with self._device:
@@ -372,8 +372,8 @@ class Session:
 
     @property
     def _target(self) -> str:
-        workbench = self._device.workbench
-        return workbench.identity if workbench else "the CPU"
+        tuning_device = self._device.tuning_device
+        return tuning_device.identity if tuning_device else "the CPU"
 
     def _warn_of_nan(self, inputs: Mapping[str, Any], results: Mapping[str, Any]) -> None:
         output = overflow.spoilt_output(self._exchange, results, self._finite_outputs)
@@ -398,7 +398,7 @@ class Session:
         return resolve_ranges(self._model, shapes or self._default_shapes)
 
     @property
-    def _decoder(self) -> Carrying | None:
+    def _decoder(self) -> StateSpec | None:
         usual = self._engine.carryings.usual
         return usual if usual and usual.growing else None
 

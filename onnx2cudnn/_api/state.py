@@ -9,20 +9,20 @@ from typing import Any, NoReturn, Protocol
 import numpy as np
 
 from onnx2cudnn._api.inputs import check_output_name
-from onnx2cudnn._importer.carrying import Carrying, Carryings
+from onnx2cudnn._importer.carrying import StateSpec, StateSpecs
 from onnx2cudnn._importer.model import Model
-from onnx2cudnn._runtime.carrier import Advance, Carrier
+from onnx2cudnn._runtime.carrier import Advance, StateRunner
 from onnx2cudnn._util.errors import Error, InputError
 
 
 class Owner(Protocol):
     """The session, which takes turns among its states."""
 
-    def _run_state(self, carrier: Carrier, inputs: Mapping[str, Any]) -> Advance: ...
+    def _run_state(self, carrier: StateRunner, inputs: Mapping[str, Any]) -> Advance: ...
 
-    def _copy_state(self, carrier: Carrier) -> Carrier: ...
+    def _copy_state(self, carrier: StateRunner) -> StateRunner: ...
 
-    def _close_state(self, carrier: Carrier) -> None: ...
+    def _close_state(self, carrier: StateRunner) -> None: ...
 
 
 class State:
@@ -33,9 +33,9 @@ class State:
 
     __module__ = "onnx2cudnn"
 
-    def __init__(self, session: Owner, carrier: Carrier) -> None:
+    def __init__(self, session: Owner, carrier: StateRunner) -> None:
         self._session, self._lock = session, threading.Lock()
-        self._carrier: Carrier | None = carrier
+        self._carrier: StateRunner | None = carrier
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Takes the inputs that are not carried, and gives such outputs.
@@ -87,7 +87,7 @@ class State:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _open(self) -> Carrier:
+    def _open(self) -> StateRunner:
         if self._carrier is None:
             raise Error("the state is closed; make a new one")
         return self._carrier
@@ -99,8 +99,8 @@ def check_capacity(capacity: int | None) -> None:
 
 
 def checked_carrying(
-    model: Model, carryings: Carryings, carry: Mapping[str, str] | None
-) -> Carrying:
+    model: Model, carryings: StateSpecs, carry: Mapping[str, str] | None
+) -> StateSpec:
     inputs = {info.name: info for info in (*model.inputs, *model.defaulted)}
     if carry is None:
         if carryings.usual:

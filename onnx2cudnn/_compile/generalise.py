@@ -78,7 +78,7 @@ def dissect(entry: Entry) -> tuple[Hashable, Numbers]:
 
 
 @dataclass(frozen=True, eq=False)
-class General:
+class SymbolicTemplate:
     """A template over symbols. It serves the entries of one form that `fit`."""
 
     entry: Entry
@@ -111,7 +111,7 @@ class General:
 
 
 class Outcome(NamedTuple):
-    general: General | None  # None where no symbol is left
+    general: SymbolicTemplate | None  # None where no symbol is left
     pins: Mapping[Number, Pin]
 
 
@@ -163,7 +163,7 @@ def generalise(
         return Outcome(None, pins)
     scope.sealed = True
     fixed = {number: size for number, size in numbers.items() if number not in symbols}
-    return Outcome(General(symbolic, template, scope, symbols, fixed), pins)
+    return Outcome(SymbolicTemplate(symbolic, template, scope, symbols, fixed), pins)
 
 
 def _attempt(

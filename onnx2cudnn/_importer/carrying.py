@@ -47,7 +47,7 @@ def _lengths(fed: Sequence[TensorInfo], axes: Mapping[str, Axes]) -> Lengths:
     )
 
 
-class Carrying:
+class StateSpec:
     """`pairs` gives inputs by outputs. The `constant` inputs have none, and stay as they are fed.
 
     Where something grows, all that is carried is a cache: `block` is the model with a `Keep` after
@@ -97,22 +97,22 @@ class Carrying:
         )
 
 
-class Carryings:
+class StateSpecs:
     """Those of one model. Equal pairs share a block, and so its templates and programs."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._known: dict[frozenset[tuple[str, str]], Carrying] = {}
+        self._known: dict[frozenset[tuple[str, str]], StateSpec] = {}
         pairs = _usual_pairs(model)
         self.usual = self.of(pairs) if pairs else None
 
-    def of(self, pairs: Mapping[str, str]) -> Carrying:
+    def of(self, pairs: Mapping[str, str]) -> StateSpec:
         if (key := frozenset(pairs.items())) not in self._known:
             # An unmerged decoder takes its cross-attention cache, and does not give it back.
             needed = (x.name for x in self._model.inputs if x.kind == "tensor" and not x.optional)
             pasts = (x for x in needed if x.startswith("past_key_values"))
             constant = [x for x in pasts if x not in pairs.values()]
-            self._known[key] = Carrying(self._model, dict(pairs), constant)
+            self._known[key] = StateSpec(self._model, dict(pairs), constant)
         return self._known[key]
 
     def lengths(self, block: Block) -> Lengths:

@@ -10,7 +10,7 @@ from onnx2cudnn._backends.family import Family, Request
 from onnx2cudnn._backends.plan import NoPlan, Plan
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._plan.choice import Choice
-from onnx2cudnn._plan.workbench import Stopwatch
+from onnx2cudnn._plan.tuning_device import Stopwatch
 from onnx2cudnn._util.errors import DeviceError
 
 # What building gave for a piece of a partition: its plans, and what failed.
@@ -29,7 +29,7 @@ class _Timed(NamedTuple):
         return self.seconds if len(self.plans) == 1 else self.seconds * 1.15 + 1e-6
 
 
-class Contest:
+class Tuner:
     """A plan that fails to build or to run is dropped, and its family's entry in `declined` says
     so. Where a whole round fails, the next is tried."""
 

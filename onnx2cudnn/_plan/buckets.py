@@ -20,51 +20,51 @@ from onnx2cudnn._plan.prefix import at_capacity
 _CUT = "split where its operands stop being whole rows"
 
 
-class Service(NamedTuple):
-    """`partition` runs on the plans of `stand_in`, which is static or else sized."""
+class BucketPartition(NamedTuple):
+    """`partition` runs on the plans of `compiled_as`, which is static or else sized."""
 
     partition: Partition
-    stand_in: Partition
+    compiled_as: Partition
 
     @property
     def is_sized(self) -> bool:
-        return self.stand_in.bucket is not None
+        return self.compiled_as.bucket is not None
 
     def steps(self, choice: Choice) -> list[Step]:
-        if self.stand_in is self.partition:
+        if self.compiled_as is self.partition:
             return choice.steps(self.partition)
         return choice.steps(self.partition, "sized" if self.is_sized else "prefix")
 
 
 def services(
     partition: Partition, bucket: Box, target: Target, options: Options
-) -> Iterator[Service]:
+) -> Iterator[BucketPartition]:
     anchor = partition.anchor
     if not partition.is_symbolic:
-        yield Service(partition, partition)
+        yield BucketPartition(partition, partition)
     elif partition.group:
         yield _sized(partition, bucket)
     elif anchor and isinstance(anchor.op, ops.Conv | ops.ConvTranspose | ops.MatMul):
         yield from _on_static_plans(partition, bucket)
     elif options.prefer == "cudnn" and (static := at_capacity(partition, bucket)):
         takes_it = rank(Request(static, target, options, GENERIC)).candidates[0].is_whole_cudnn
-        yield Service(partition, static) if takes_it else _sized(partition, bucket)
+        yield BucketPartition(partition, static) if takes_it else _sized(partition, bucket)
     else:
         yield _sized(partition, bucket)
 
 
-def _on_static_plans(partition: Partition, bucket: Box) -> Iterator[Service]:
+def _on_static_plans(partition: Partition, bucket: Box) -> Iterator[BucketPartition]:
     """The anchor with as much of its epilogue as can run at capacity, and then the rest."""
     if static := at_capacity(partition, bucket):
-        yield Service(partition, static)
+        yield BucketPartition(partition, static)
         return
     for length in reversed(range(1, len(partition.nodes))):
         head, rest = partition.split(length, _CUT)
         if len(head.outputs) == 1 and (static := at_capacity(head, bucket)):
-            yield from (Service(head, static), _sized(rest, bucket))
+            yield from (BucketPartition(head, static), _sized(rest, bucket))
             return
     yield _sized(partition, bucket)
 
 
-def _sized(partition: Partition, bucket: Box) -> Service:
-    return Service(partition, dataclasses.replace(partition, bucket=bucket))
+def _sized(partition: Partition, bucket: Box) -> BucketPartition:
+    return BucketPartition(partition, dataclasses.replace(partition, bucket=bucket))

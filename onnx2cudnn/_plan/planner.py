@@ -10,13 +10,13 @@ from weakref import WeakKeyDictionary
 from onnx2cudnn._backends.candidates import is_worth_fusing
 from onnx2cudnn._backends.effort import GENERIC, Effort
 from onnx2cudnn._backends.family import Request
-from onnx2cudnn._compile.generalise import General
+from onnx2cudnn._compile.generalise import SymbolicTemplate
 from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._compile.pipeline import Template
 from onnx2cudnn._device.target import Target
 from onnx2cudnn._ir.dims import Box
-from onnx2cudnn._plan.buckets import Service, services
+from onnx2cudnn._plan.buckets import BucketPartition, services
 from onnx2cudnn._plan.choice import Choice
 from onnx2cudnn._plan.linking import LinkedProgram, link
 from onnx2cudnn._plan.prefix import at_capacity
@@ -33,19 +33,19 @@ class Built(NamedTuple):
     linked: LinkedProgram
 
 
-class Specialiser:
+class Planner:
     """With no `selector`, candidates are chosen by rule."""
 
     def __init__(self, selector: Selector | None, target: Target, options: Options) -> None:
         self._selector, self._target, self._options = selector, target, options
-        self._buckets: WeakKeyDictionary[General, OrderedDict[Hashable, Built]] = (
+        self._buckets: WeakKeyDictionary[SymbolicTemplate, OrderedDict[Hashable, Built]] = (
             WeakKeyDictionary()
         )
 
     def exact(self, template: Template, effort: Effort) -> Work[Built]:
         return self._built(template, self._services(template, None, effort), effort, None)
 
-    def bucket(self, general: General, bucket: Box, effort: Effort) -> Built:
+    def bucket(self, general: SymbolicTemplate, bucket: Box, effort: Effort) -> Built:
         """One that is at hand will do, unless it is generic and `effort` is more."""
         cached, key = self._buckets.setdefault(general, OrderedDict()), general.key_of(bucket)
         if key not in cached or (effort.specialise and not cached[key].effort.specialise):
@@ -56,22 +56,24 @@ class Specialiser:
         cached.move_to_end(key)
         return cached[key]
 
-    def choose_ahead(self, buckets: Iterable[tuple[General, Box]], effort: Effort) -> None:
+    def choose_ahead(self, buckets: Iterable[tuple[SymbolicTemplate, Box]], effort: Effort) -> None:
         """Builds the plans of many buckets side by side, for `bucket` to find later."""
         if self._selector:
             served = (self._services(general.template, box, effort) for general, box in buckets)
             every = [service for each in served for service in each]
             finish(self._choices(every, effort.among_buckets()))
 
-    def _services(self, template: Template, bucket: Box | None, effort: Effort) -> list[Service]:
+    def _services(
+        self, template: Template, bucket: Box | None, effort: Effort
+    ) -> list[BucketPartition]:
         """How each partition runs, or the proposed group that replaces it."""
         target, options = self._target, self._options
-        replaced: dict[Partition, list[Service]] = {}
+        replaced: dict[Partition, list[BucketPartition]] = {}
         for group, members in template.proposals.items():
             static = at_capacity(group, bucket) if bucket else group
             if static and is_worth_fusing(Request(static, target, options, effort)):
                 replaced |= {member: [] for member in members}
-                replaced[members[-1]] = [Service(group, static)]
+                replaced[members[-1]] = [BucketPartition(group, static)]
         served = []
         for partition in template.partitions:
             if partition in replaced:
@@ -79,21 +81,27 @@ class Specialiser:
             elif bucket:
                 served += services(partition, bucket, target, options)
             else:
-                served.append(Service(partition, partition))
+                served.append(BucketPartition(partition, partition))
         return served
 
     def _built(
-        self, template: Template, served: Sequence[Service], effort: Effort, bucket: Box | None
+        self,
+        template: Template,
+        served: Sequence[BucketPartition],
+        effort: Effort,
+        bucket: Box | None,
     ) -> Work[Built]:
         choices = yield from self._choices(served, effort)
-        steps = [step for service in served for step in service.steps(choices[service.stand_in])]
+        steps = [step for service in served for step in service.steps(choices[service.compiled_as])]
         program = Program.of(template.graph.inputs, steps, template.graph.outputs, bucket)
         return Built(effort, program, link(program, self._target))
 
-    def _choices(self, served: Sequence[Service], effort: Effort) -> Work[dict[Partition, Choice]]:
+    def _choices(
+        self, served: Sequence[BucketPartition], effort: Effort
+    ) -> Work[dict[Partition, Choice]]:
         choices: dict[Partition, Choice] = {}
         for is_sized, own_effort in ((False, effort), (True, GENERIC)):
-            partitions = [each.stand_in for each in served if each.is_sized == is_sized]
+            partitions = [each.compiled_as for each in served if each.is_sized == is_sized]
             if self._selector and partitions:
                 chosen = yield from self._selector.select(partitions, own_effort)
             else:

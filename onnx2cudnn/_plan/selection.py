@@ -17,11 +17,11 @@ from onnx2cudnn._backends.ranking import Priority
 from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device.target import Target
-from onnx2cudnn._plan.autotuning import Contest
+from onnx2cudnn._plan.autotuning import Tuner
 from onnx2cudnn._plan.choice import Choice
-from onnx2cudnn._plan.tuning_cache import SavedChoices
+from onnx2cudnn._plan.tuning_cache import TuningCache
+from onnx2cudnn._plan.tuning_device import TuningDevice, build_tasks
 from onnx2cudnn._plan.work import Work
-from onnx2cudnn._plan.workbench import Workbench, build_tasks
 from onnx2cudnn._util.threads import COMPILING, thread_pool
 
 # Called with the number of builds finished, and the number known to be needed.
@@ -53,15 +53,15 @@ class Selector:
 
     def __init__(
         self,
-        workbench: Workbench,
+        tuning_device: TuningDevice,
         target: Target,
         options: Options,
         bundled: Mapping[str, Any],
         progress: Progress | None,
     ) -> None:
-        self._workbench, self._target, self._options = workbench, target, options
+        self._device, self._target, self._options = tuning_device, target, options
         self._progress = progress
-        self.saved = SavedChoices(workbench, bundled)
+        self.saved = TuningCache(tuning_device, bundled)
         # By signature, and by whether they are specialised to their sizes.
         self._remembered: OrderedDict[tuple[Hashable, bool], Choice] = OrderedDict()
 
@@ -97,26 +97,26 @@ class Selector:
             loads = (functools.partial(self.saved.load, request) for request in requests)
             saved = zip(requests, (yield from self._on_threads(loads)), strict=True)
             chosen = {request.partition: choice for request, choice in saved if choice}
-        contests = [Contest(request) for request in requests if request.partition not in chosen]
+        tuners = [Tuner(request) for request in requests if request.partition not in chosen]
 
-        with closing(self._workbench.stopwatch()) as stopwatch:
-            while contests:
-                built = yield from self._build_round(contests, effort)
-                for contest in contests:
-                    if choice := contest.judge(built.of, stopwatch):
-                        chosen[contest.request.partition] = choice
+        with closing(self._device.stopwatch()) as stopwatch:
+            while tuners:
+                built = yield from self._build_round(tuners, effort)
+                for tuner in tuners:
+                    if choice := tuner.judge(built.of, stopwatch):
+                        chosen[tuner.request.partition] = choice
                         if effort.specialise:
-                            self.saved.store(contest.request, choice)
+                            self.saved.store(tuner.request, choice)
                     yield None
-                contests = [each for each in contests if each.request.partition not in chosen]
+                tuners = [each for each in tuners if each.request.partition not in chosen]
         return chosen
 
-    def _build_round(self, contests: Sequence[Contest], effort: Effort) -> Work[_Round]:
+    def _build_round(self, tuners: Sequence[Tuner], effort: Effort) -> Work[_Round]:
         jobs = {
-            (piece.signature, row.family.name): (row, replace(contest.request, partition=piece))
-            for contest in contests
-            for candidate in contest.entrants
-            for piece, row in candidate.pieces(contest.request.partition)
+            (piece.signature, row.family.name): (row, replace(tuner.request, partition=piece))
+            for tuner in tuners
+            for candidate in tuner.entrants
+            for piece, row in candidate.pieces(tuner.request.partition)
         }
         generated = {signature for (signature, _), (row, _) in jobs.items() if row.family.variants}
         owners: list[tuple[Hashable, str]] = []
@@ -125,12 +125,12 @@ class Selector:
             for job, (row, request) in jobs.items():
                 if row.family.variants and len(generated) > _FEW_KERNELS:
                     request = replace(request, effort=effort.among_many())
-                for task in build_tasks(self._workbench, row, request):
+                for task in build_tasks(self._device, row, request):
                     owners.append(job)
                     yield functools.partial(_attempt, task)
 
         # Generic kernels and precompiled engines are too quick to be worth a progress bar.
-        compiles = any(each.priority is Priority.COMPILED for c in contests for each in c.entrants)
+        compiles = any(each.priority is Priority.COMPILED for c in tuners for each in c.entrants)
         progress = self._progress if effort.specialise or compiles else None
         results = yield from self._on_threads(tasks(), progress)
         built = _Round({job: [] for job in jobs})
@@ -141,8 +141,8 @@ class Selector:
     def _on_threads(
         self, tasks: Iterable[Callable[[], T]], progress: Progress | None = None
     ) -> Work[list[T]]:
-        def on_workbench(task: Callable[[], T]) -> T:
-            with self._workbench:
+        def on_device(task: Callable[[], T]) -> T:
+            with self._device:
                 return task()
 
         results: list[T] = []
@@ -150,7 +150,7 @@ class Selector:
         try:
             futures = []
             for task in tasks:
-                futures.append(threads.submit(on_workbench, task))
+                futures.append(threads.submit(on_device, task))
                 yield None
             for future in futures:
                 yield future

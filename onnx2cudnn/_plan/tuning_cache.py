@@ -14,7 +14,7 @@ from onnx2cudnn._backends.family import Request
 from onnx2cudnn._backends.plan import NoPlan, Plan
 from onnx2cudnn._backends.ranking import Row
 from onnx2cudnn._plan.choice import Choice
-from onnx2cudnn._plan.workbench import Workbench, library_of, loaded
+from onnx2cudnn._plan.tuning_device import TuningDevice, library_of, loaded
 from onnx2cudnn._util import disk_cache
 from onnx2cudnn._util.errors import DeviceError
 
@@ -22,11 +22,11 @@ from onnx2cudnn._util.errors import DeviceError
 _MISFITS = NoPlan, DeviceError, AttributeError, LookupError, OverflowError, TypeError, ValueError
 
 
-class SavedChoices:
+class TuningCache:
     """A choice comes from `bundled`, which a compiled model fills, or else from the disk."""
 
-    def __init__(self, workbench: Workbench, bundled: Mapping[str, Any]) -> None:
-        self._workbench, self._bundled = workbench, bundled
+    def __init__(self, tuning_device: TuningDevice, bundled: Mapping[str, Any]) -> None:
+        self._device, self._bundled = tuning_device, bundled
         self._in_use: WeakValueDictionary[str, Choice] = WeakValueDictionary()
         self.newly_made = 0  # choices that neither had
 
@@ -51,7 +51,7 @@ class SavedChoices:
     def _key(self, request: Request) -> str:
         options = request.options
         settings = options.precision, options.tune, options.prefer, request.target.architecture
-        text = f"choice {self._workbench.identity} {settings} {request.partition.signature!r}"
+        text = f"choice {self._device.identity} {settings} {request.partition.signature!r}"
         return hashlib.sha256(text.encode()).hexdigest()
 
     def _restored(self, entry: Any, request: Request) -> Choice | None:
@@ -76,10 +76,10 @@ class SavedChoices:
             by_label = {kernel.label: kernel for kernel in row.variants(request)}
             plan = Plan.of_kernel(by_label[stored["recipe"]])
         else:
-            plan = library_of(self._workbench, row.family).restore(request, stored["recipe"])
+            plan = library_of(self._device, row.family).restore(request, stored["recipe"])
         if plan.engine != stored["engine"]:
             raise NoPlan("the recipe now gives another engine")
-        return loaded(self._workbench, [plan])[0]
+        return loaded(self._device, [plan])[0]
 
 
 def _written(choice: Choice) -> dict[str, Any]:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from onnx2cudnn._importer.carrying import Carrying
+from onnx2cudnn._importer.carrying import StateSpec
 from onnx2cudnn._util.errors import Error, InputError
 
 
-def blame_inputs(error: Error, carrying: Carrying, given: Mapping[str, Any]) -> None:
+def blame_inputs(error: Error, carrying: StateSpec, given: Mapping[str, Any]) -> None:
     """Raises an `InputError` that says so after `error`'s own words, or else returns.
 
     Some models take such inputs, so this is no test for a run that has not failed.
@@ -18,7 +18,7 @@ def blame_inputs(error: Error, carrying: Carrying, given: Mapping[str, Any]) -> 
         raise InputError(f"{error}\n  {mismatch}") from None
 
 
-def _mismatches(carrying: Carrying, given: Mapping[str, Any], shapes_fit: bool) -> Iterator[str]:
+def _mismatches(carrying: StateSpec, given: Mapping[str, Any], shapes_fit: bool) -> Iterator[str]:
     def size(name: str, axis: int) -> int | None:
         shape = getattr(given.get(name), "shape", ())
         return shape[axis] if axis < len(shape) else None

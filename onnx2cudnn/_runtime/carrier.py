@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from onnx2cudnn._compile.pipeline import Entry
-from onnx2cudnn._importer.carrying import Carrying
+from onnx2cudnn._importer.carrying import StateSpec
 from onnx2cudnn._importer.tracer import Symbolic
 from onnx2cudnn._ir.types import BOOL, Array, DType, Shape
 from onnx2cudnn._runtime.cache_store import CacheStore, Held
@@ -55,13 +55,13 @@ class _JournalledWalker(Walker):
         self._journal.record(finder.writes(operands, variant.sizes))
 
 
-class Carrier:
+class StateRunner:
     """A run is committed by one assignment, to `checkpoint`.
 
     One that ends in any other way needs no handler: whatever comes next first rolls it back.
     """
 
-    def __init__(self, context: Context, carrying: Carrying, capacity: int | None) -> None:
+    def __init__(self, context: Context, carrying: StateSpec, capacity: int | None) -> None:
         self._context, self.carrying, self.capacity = context, carrying, capacity
         declared = [x.dtype for x in carrying.block.declared_inputs]
         self._may_take_flags = carrying.block.caches and any(
@@ -137,7 +137,7 @@ class Carrier:
                 carried[name] = y
         return {name: results[name] for name in carrying.given}, carried
 
-    def copy(self) -> Carrier:
+    def copy(self) -> StateRunner:
         """One that goes on from here by itself. Tensors that nothing writes are shared."""
         held, journal, _ = self.checkpoint
         journal.roll_back()
@@ -145,7 +145,7 @@ class Carrier:
             name: self.store.take_out(name, x) if isinstance(x, Held) else x
             for name, x in held.items()
         }
-        twin = Carrier(self._context, self.carrying, self.capacity)
+        twin = StateRunner(self._context, self.carrying, self.capacity)
         twin.checkpoint = twin._checkpoint(copies, journal.lengths)
         return twin
 

@@ -70,7 +70,7 @@ class Context:
             if variant.general:
                 graph = variant.general.template.graph
             else:  # a program for exact sizes may have kept no IR
-                setting = self.engine.model.pool, self.engine.options, self.device.target
+                setting = self.engine.model.pool, self.engine.options, self.engine.backends
                 graph = graph_after("recognise", variant.entry, *setting)
             finder = self._write_finders[variant.segment] = WriteFinder(graph, variant.segment)
         return finder

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnx2cudnn._compile.generalise import Number
-from onnx2cudnn._importer.carrying import Carrying
+from onnx2cudnn._importer.carrying import StateSpec
 from onnx2cudnn._importer.tables import Table
 from onnx2cudnn._importer.tracer import CachePlace, Incoming
 from onnx2cudnn._ir.caches import CacheType
@@ -34,7 +34,7 @@ class _Alike(NamedTuple):
     grown: CacheType  # symbolic
 
 
-def can_continue(variant: Variant, carrying: Carrying) -> bool:
+def can_continue(variant: Variant, carrying: StateSpec) -> bool:
     """Whether its program is the whole run, and leaves each cache in its place."""
     segment, types = variant.segment, dict(variant.entry.live)
     if not variant.general or variant.entry.position or segment.end < len(carrying.block.nodes):
@@ -69,7 +69,7 @@ class Continuation:
     """While the device runs one token, it works out the likely sizes and writes of the next."""
 
     def __init__(
-        self, context: Context, variant: Variant, carrying: Carrying, fed: Mapping[str, Any]
+        self, context: Context, variant: Variant, carrying: StateSpec, fed: Mapping[str, Any]
     ) -> None:
         general, segment, program = variant.general, variant.segment, variant.linked
         assert general and variant.sizes

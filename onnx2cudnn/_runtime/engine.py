@@ -16,12 +16,12 @@ from onnx2cudnn._compile.generalise import Number
 from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.pipeline import Backends, Entry, Template, compile_segment
 from onnx2cudnn._device import nvtx
-from onnx2cudnn._importer.carrying import Carryings
+from onnx2cudnn._importer.carrying import StateSpecs
 from onnx2cudnn._importer.model import Block, Model
 from onnx2cudnn._importer.tracer import Symbolic
 from onnx2cudnn._ir.constants import ConstantPool
 from onnx2cudnn._ir.dims import Pin, Undecided
-from onnx2cudnn._plan.planner import Built, Specialiser
+from onnx2cudnn._plan.planner import Built, Planner
 from onnx2cudnn._plan.policy import Demand, is_hot, policy_for
 from onnx2cudnn._plan.selection import Progress, Selector
 from onnx2cudnn._plan.work import Sliced, Work, finish
@@ -54,17 +54,19 @@ class Engine:
     ) -> None:
         self.model, self.options, self.device = model, options, device
         self.weights = WeightStore(device)
-        workbench = device.workbench
+        tuning_device = device.tuning_device
         self.selector = (
-            Selector(workbench, device.target, options, choices, progress) if workbench else None
+            Selector(tuning_device, device.target, options, choices, progress)
+            if tuning_device
+            else None
         )
         fixed_shapes = all(
             x.shape is not None and all(isinstance(n, int) for n in x.shape) for x in model.inputs
         )
-        self.carryings = Carryings(model)
+        self.carryings = StateSpecs(model)
         self.backends = RankedBackends(device.target, options)
         self.templates = Templates(model, self.carryings, options, self.backends)
-        self._specialiser = Specialiser(self.selector, device.target, options)
+        self._planner = Planner(self.selector, device.target, options)
         self._policy = policy_for(options.tune, fixed_shapes)
         self.variants = VariantCache()
         self._tallies: WeakKeyDictionary[Block, dict[tuple[int, int], Tally]] = WeakKeyDictionary()
@@ -109,7 +111,7 @@ class Engine:
         if not variant.was_hot and not (variant.general and variant.general.scope.coarse):
             variant.was_hot = True
             setting = self.model.pool, self.options, self.backends
-            work = _tuned(key[0], *setting, self._specialiser, self._policy.best)
+            work = _tuned(key[0], *setting, self._planner, self._policy.best)
             self._promotion = key, Sliced(work)
 
     @property
@@ -138,7 +140,7 @@ class Engine:
         fits = [self.templates.fit(entry, ()) for entry in entries]
         buckets = [(general, sizes.bucket) for _, general, sizes, _ in fits if general and sizes]
         with suppress(Undecided):
-            self._specialiser.choose_ahead(buckets, self._policy.best)
+            self._planner.choose_ahead(buckets, self._policy.best)
         self.variants.forget_buckets()
 
     def _demand(self, entry: Entry, cached: Variant | None, purpose: Purpose) -> Demand:
@@ -179,7 +181,7 @@ class Engine:
         if not (general and sizes):
             return None, pins
         try:
-            effort, program, linked = self._specialiser.bucket(general, sizes.bucket, effort)
+            effort, program, linked = self._planner.bucket(general, sizes.bucket, effort)
         except Undecided as error:
             return None, dict.fromkeys(general.symbols, Pin("a kernel", str(error)))
         segment, tally = general.template.segment, self._tally(entry)
@@ -189,7 +191,7 @@ class Engine:
         self, entry: Entry, effort: Effort, needs_program: bool, pins: Mapping[Number, Pin]
     ) -> Variant:
         template = compile_segment(entry, self.model.pool, self.options, self.backends)
-        _, program, linked = finish(self._specialiser.exact(template, effort))
+        _, program, linked = finish(self._planner.exact(template, effort))
         kept = program if needs_program or effort.specialise or not self.selector else None
         return Variant(entry, template.segment, effort, linked, kept, self._tally(entry), pins)
 
@@ -205,7 +207,7 @@ class Engine:
         self.stop_tuning()
         self.variants.clear()
         self.templates.clear()
-        self._specialiser.clear()
+        self._planner.clear()
         self.weights.release()
         self.device.close()
 
@@ -215,12 +217,12 @@ def _tuned(
     pool: ConstantPool,
     options: Options,
     backends: Backends,
-    specialiser: Specialiser,
+    planner: Planner,
     effort: Effort,
 ) -> Work[tuple[Template, Built]]:
     template = compile_segment(entry, pool, options, backends)
     yield None
-    return template, (yield from specialiser.exact(template, effort))
+    return template, (yield from planner.exact(template, effort))
 
 
 def _place(entry: Entry) -> tuple[int, int]:

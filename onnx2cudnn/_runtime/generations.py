@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from onnx2cudnn._importer.carrying import Carrying
+from onnx2cudnn._importer.carrying import StateSpec
 from onnx2cudnn._importer.model import Block
 from onnx2cudnn._ir.dims import Interval, coarse_rung_of
 from onnx2cudnn._ir.types import BOOL, Shape, with_axis
 from onnx2cudnn._plan.policy import RUNS_UNTIL_CAPTURED
 from onnx2cudnn._runtime.cache_store import Held
-from onnx2cudnn._runtime.carrier import Carrier, zeros
+from onnx2cudnn._runtime.carrier import StateRunner, zeros
 from onnx2cudnn._runtime.context import Context
 from onnx2cudnn._runtime.control import Walker, entry_of
 from onnx2cudnn._runtime.engine import Purpose
@@ -30,7 +30,7 @@ _USUAL_LENGTH = 512  # of a cache, where no range gives it
 class _Spans:
     """The sizes that vary on their own, by a name, and which of them count tokens."""
 
-    def __init__(self, carrying: Carrying, ranges: Ranges) -> None:
+    def __init__(self, carrying: StateSpec, ranges: Ranges) -> None:
         _, new, total = carrying.lengths
         self._names: dict[str, list[Hashable]] = {x.name: [] for x in carrying.fed}
         self.spans: dict[Hashable, Interval] = {}
@@ -61,7 +61,7 @@ class _Spans:
 
 def cover_generations(
     context: Context,
-    carrying: Carrying,
+    carrying: StateSpec,
     ranges: Ranges,
     request_at: Callable[[Shapes], MadeUp],
 ) -> None:
@@ -77,7 +77,7 @@ def cover_generations(
         flags = (name for name, x in fed.items() if np.size(x) == 1 and x.dtype == BOOL)
         return fed | {name: np.full_like(fed[name], past > 0) for name in flags}
 
-    with closing(Carrier(context, carrying, None)) as carrier:
+    with closing(StateRunner(context, carrying, None)) as carrier:
         walker = Tracker(context, Purpose.COVER, store=carrier.store)
         plain, stateful = [], []
         for others in settings:
@@ -96,7 +96,7 @@ def cover_generations(
         _rehearse(walker, carrying.block, stateful)
 
 
-def longest_step(carrying: Carrying, greatest: Shapes) -> dict[str, Shape]:
+def longest_step(carrying: StateSpec, greatest: Shapes) -> dict[str, Shape]:
     """The greatest shapes, with the caches cut to what the mask leaves of them."""
     past, new, total = carrying.lengths
     shapes = dict(greatest)
@@ -106,7 +106,7 @@ def longest_step(carrying: Carrying, greatest: Shapes) -> dict[str, Shape]:
     return shapes
 
 
-def _at_length(carrying: Carrying, caches: Mapping[str, Any], past: int) -> dict[str, Any]:
+def _at_length(carrying: StateSpec, caches: Mapping[str, Any], past: int) -> dict[str, Any]:
     """As if so many tokens had come. What a store holds matters to no rehearsal."""
     found = {}
     for name, x in caches.items():

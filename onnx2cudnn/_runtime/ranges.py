@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 
-from onnx2cudnn._compile.generalise import General, Number
+from onnx2cudnn._compile.generalise import Number, SymbolicTemplate
 from onnx2cudnn._compile.pipeline import Entry
 from onnx2cudnn._ir.dims import Interval, Pin, Sizes, rung_of
 from onnx2cudnn._ir.types import Shape
@@ -60,7 +60,7 @@ def cover(
     return pins
 
 
-def _corners(general: General, ranges: Ranges) -> Iterator[tuple[Shapes, Shapes]]:
+def _corners(general: SymbolicTemplate, ranges: Ranges) -> Iterator[tuple[Shapes, Shapes]]:
     """The greatest and least shapes of each bucket. The largest is first, and sizes the arena."""
     scope = general.scope
     spans = [(size, size) for size in scope.hints.values]

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from onnx2cudnn._compile.generalise import General, Number, Numbers, dissect, generalise
+from onnx2cudnn._compile.generalise import Number, Numbers, SymbolicTemplate, dissect, generalise
 from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.pipeline import Backends, Entry
-from onnx2cudnn._importer.carrying import Carryings
+from onnx2cudnn._importer.carrying import StateSpecs
 from onnx2cudnn._importer.model import Block, Model
 from onnx2cudnn._importer.tracer import Symbolic
 from onnx2cudnn._ir.dims import Pin, Sizes
@@ -25,7 +25,7 @@ class Fit(NamedTuple):
     """A template and its sizes for one entry. Both are None where no size could stay symbolic."""
 
     entry: Entry  # with its stop
-    general: General | None
+    general: SymbolicTemplate | None
     sizes: Sizes | None
     pins: Mapping[Number, Pin]
 
@@ -38,7 +38,7 @@ class _History:
     varied: set[Number] = field(default_factory=set)
     pinned_at: dict[tuple[Number, str], set[int]] = field(default_factory=lambda: defaultdict(set))
     given_up: dict[Number, Pin] = field(default_factory=dict)
-    templates: deque[tuple[Symbolic, General, Mapping[Number, Pin]]] = field(
+    templates: deque[tuple[Symbolic, SymbolicTemplate, Mapping[Number, Pin]]] = field(
         default_factory=lambda: deque(maxlen=_MOST_TEMPLATES_OF_A_FORM)
     )
 
@@ -47,7 +47,7 @@ class Templates:
     """With tuning off it learns nothing from history, so that neither do results."""
 
     def __init__(
-        self, model: Model, carryings: Carryings, options: Options, backends: Backends
+        self, model: Model, carryings: StateSpecs, options: Options, backends: Backends
     ) -> None:
         self._carryings = carryings
         self._model, self._options, self._backends = model, options, backends

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TypeAlias
 
 from onnx2cudnn._backends.effort import Effort
-from onnx2cudnn._compile.generalise import General, Number
+from onnx2cudnn._compile.generalise import Number, SymbolicTemplate
 from onnx2cudnn._compile.pipeline import Entry
 from onnx2cudnn._importer.tracer import Segment, Symbolic
 from onnx2cudnn._ir.dims import Pin, Sizes
@@ -44,7 +44,7 @@ class Variant:
     program: Program | None
     tally: Tally
     pins: Mapping[Number, Pin]  # the sizes that could not be symbols
-    general: General | None = None
+    general: SymbolicTemplate | None = None
     sizes: Sizes | None = None
     recent_runs: deque[int] = field(default_factory=lambda: deque(maxlen=HOT_RUNS))
     was_hot: bool = False

@@ -8,7 +8,7 @@ from onnx2cudnn._api.dispatch import Dispatcher
 from onnx2cudnn._compile.options import Options
 from onnx2cudnn._importer.loader import load_model
 from onnx2cudnn._ir.types import FLOAT32, TensorType
-from onnx2cudnn._runtime.carrier import Carrier
+from onnx2cudnn._runtime.carrier import StateRunner
 from onnx2cudnn._runtime.context import Context
 from onnx2cudnn._runtime.control import Walker, entry_of
 from onnx2cudnn._runtime.devices.recording import RecordingDevice
@@ -45,7 +45,7 @@ class Recorder:
         return Walker(self.context).run(self.engine.model.main, tensors)
 
     def carrier(self):
-        return Carrier(self.context, self.engine.carryings.usual, None)
+        return StateRunner(self.context, self.engine.carryings.usual, None)
 
     def advance(self, carrier, inputs):
         """One run of a state. Gives how many events of each kind it took."""

@@ -11,7 +11,7 @@ from onnx2cudnn._device.gpu import Command
 from onnx2cudnn._device.target import Target
 from onnx2cudnn._ir.types import Array, TensorType
 from onnx2cudnn._plan.launch import Launch, Span
-from onnx2cudnn._plan.workbench import Workbench
+from onnx2cudnn._plan.tuning_device import TuningDevice
 
 Tensor: TypeAlias = Array | DeviceArray
 
@@ -41,7 +41,7 @@ class Device(Protocol):
     budget: Budget
 
     @property
-    def workbench(self) -> Workbench | None:
+    def tuning_device(self) -> TuningDevice | None:
         """None where steps are chosen by rule, with no GPU to ask."""
 
     def __enter__(self) -> None: ...

@@ -28,7 +28,7 @@ from onnx2cudnn._device.nvrtc import nvrtc_version
 from onnx2cudnn._device.staging import Staging
 from onnx2cudnn._ir.types import Array, TensorType
 from onnx2cudnn._plan.launch import Launch, Span
-from onnx2cudnn._plan.workbench import Workbench
+from onnx2cudnn._plan.tuning_device import TuningDevice
 from onnx2cudnn._runtime.devices.base import Tensor
 from onnx2cudnn._runtime.devices.encoding import Encoder
 from onnx2cudnn._runtime.devices.stopwatch import CudaStopwatch
@@ -37,7 +37,7 @@ from onnx2cudnn.cudnn import _library as cudnn_library
 
 
 class CudaDevice:
-    """It is its own workbench."""
+    """Plans are also built and timed on it."""
 
     def __init__(self, gpu: Gpu, budget: Budget, screens_for_nan: bool) -> None:
         self.budget = budget
@@ -60,7 +60,7 @@ class CudaDevice:
         self._left_running = False  # whether a run has returned that no one has waited for
 
     @property
-    def workbench(self) -> Workbench:
+    def tuning_device(self) -> TuningDevice:
         return self
 
     def __enter__(self) -> None:

@@ -26,7 +26,7 @@ from onnx2cudnn._runtime.devices.base import Memory, Tensor
 
 
 class NumpyDevice:
-    name, target, workbench = "cpu", H100, None
+    name, target, tuning_device = "cpu", H100, None
 
     def __init__(self, budget: Budget) -> None:
         self.budget = budget

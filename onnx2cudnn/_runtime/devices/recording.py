@@ -24,7 +24,7 @@ from onnx2cudnn._device.gpu import Command, Gpu
 from onnx2cudnn._device.target import H100, Target
 from onnx2cudnn._ir.types import Array, TensorType
 from onnx2cudnn._plan.launch import WHOLE, Launch, Span
-from onnx2cudnn._plan.workbench import Stopwatch, Workbench
+from onnx2cudnn._plan.tuning_device import Stopwatch, TuningDevice
 from onnx2cudnn._runtime.devices.addresses import AddressSpace, Block
 from onnx2cudnn._runtime.devices.base import Memory, Replay, Tensor
 
@@ -67,7 +67,7 @@ class RecordingDevice:
         self._memory: AddressSpace[_Contents] = AddressSpace(self.budget)
 
     @property
-    def workbench(self) -> Workbench:
+    def tuning_device(self) -> TuningDevice:
         return self
 
     def __enter__(self) -> None:

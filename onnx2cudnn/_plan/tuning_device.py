@@ -22,8 +22,8 @@ class Stopwatch(Protocol):
     def close(self) -> None: ...
 
 
-class Workbench(Protocol):
-    """Each thread that uses it does so inside `with workbench:`."""
+class TuningDevice(Protocol):
+    """Each thread that uses it does so inside `with device:`."""
 
     identity: str  # the GPU and the libraries, on which a stored choice depends
     libraries: Mapping[Backend, Library]
@@ -38,25 +38,25 @@ class Workbench(Protocol):
     def stopwatch(self) -> Stopwatch: ...
 
 
-def build_tasks(workbench: Workbench, row: Row, request: Request) -> list[Callable[[], list[Plan]]]:
+def build_tasks(device: TuningDevice, row: Row, request: Request) -> list[Callable[[], list[Plan]]]:
     """The work of building a family's plans, in parts that may run side by side."""
     if (family := row.family).variants:
         plans = [[Plan.of_kernel(kernel)] for kernel in row.variants(request)]
-        return [functools.partial(loaded, workbench, each) for each in plans]
-    return [lambda: loaded(workbench, library_of(workbench, family).build(request))]
+        return [functools.partial(loaded, device, each) for each in plans]
+    return [lambda: loaded(device, library_of(device, family).build(request))]
 
 
-def library_of(workbench: Workbench, family: Family) -> Library:
-    if family.backend not in workbench.libraries:
+def library_of(device: TuningDevice, family: Family) -> Library:
+    if family.backend not in device.libraries:
         raise NoPlan(f"this device has no {family.backend}")
-    return workbench.libraries[family.backend]
+    return device.libraries[family.backend]
 
 
-def loaded(workbench: Workbench, plans: list[Plan]) -> list[Plan]:
+def loaded(device: TuningDevice, plans: list[Plan]) -> list[Plan]:
     """`plans`, once their kernels are known to compile and to fit."""
     for kernel in (kernel for plan in plans for kernel in plan.kernels):
         try:
-            workbench.load(kernel)
+            device.load(kernel)
         except OutOfMemory:
             raise
         except DeviceError as error:
