@@ -18,7 +18,10 @@ _COMPILING = "cuDNN would take about a second to compile it, and this shape is n
 
 @dataclass(frozen=True)
 class Candidate:
-    """The family of `row` runs the first `length` nodes, and a pointwise kernel any others."""
+    """One way to run a partition.
+
+    The family of `row` runs the first `length` nodes, and a pointwise kernel any others.
+    """
 
     row: Row
     length: int
@@ -42,7 +45,10 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Ranking:
-    """`rounds` are tried in order, until one gives a plan. Those of a round are timed together."""
+    """A partition's candidates in the order that tuning tries them.
+
+    `rounds` are tried in order, until one gives a plan. Those of a round are timed together.
+    """
 
     rounds: Sequence[Sequence[Candidate]]
     declined: Mapping[str, str]  # each family's reason, by its name
@@ -50,11 +56,11 @@ class Ranking:
 
     @property
     def candidates(self) -> list[Candidate]:
-        return [candidate for entrants in self.rounds for candidate in entrants]
+        return [candidate for together in self.rounds for candidate in together]
 
 
 def rank(request: Request) -> Ranking:
-    """From rules alone: it needs no GPU."""
+    """Orders a partition's candidates, from rules alone. It needs no GPU."""
     offered, declined = _ask_families(request)
     offered.sort(key=lambda candidate: _precedence(candidate, request))
     fused = next((candidate for candidate in offered if candidate.is_whole_cudnn), None)
@@ -111,7 +117,10 @@ def _ask_families(request: Request) -> tuple[list[Candidate], dict[str, str]]:
 
 
 def _precedence(candidate: Candidate, request: Request) -> tuple[Priority, bool]:
-    """A generic program is wanted at once, so what cuDNN must compile goes behind all rivals."""
+    """The key that candidates are sorted by.
+
+    A generic program is wanted at once, so what cuDNN must compile goes behind all rivals.
+    """
     if candidate.priority is Priority.COMPILED and not request.effort.specialise:
         return Priority.RIVAL, True
     return candidate.priority, False

@@ -31,7 +31,9 @@ Routine: TypeAlias = Kernel | LibraryCall | Partition
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """Runs any partition of one signature, as `routines` in turn on one workspace.
+    """A candidate once it is built.
+
+    Runs any partition of one signature, as `routines` in turn on one workspace.
 
     `restaged` gives, by position among the operands, the weights that it wants in another layout.
     `overwritable` is the position of an operand that the result may be written over.
@@ -59,7 +61,7 @@ class Plan:
 
     @property
     def is_reversible(self) -> bool:
-        """Whether it can work from the end of its tensors to their start."""
+        """Whether it can take its tiles in reverse order, from the end of its tensors."""
         first, last = self.routines[0], self.routines[-1]
         generated = isinstance(first, Kernel) and isinstance(last, Kernel)
         return generated and "backwards" in self.kernels[-1].arguments
@@ -74,9 +76,9 @@ class Library(Protocol):
     """cuDNN or cuBLASLt. Several threads may build at once."""
 
     def build(self, request: Request) -> list[Plan]:
-        """At least one plan, likeliest first, or else `NoPlan`."""
+        """Builds at least one plan, likeliest first, or else raises `NoPlan`."""
 
     def restore(self, request: Request, recipe: Any) -> Plan:
-        """Raises `NoPlan` or `LookupError` where the recipe no longer holds."""
+        """Rebuilds a cached plan. Raises `NoPlan` or `LookupError` if its recipe no longer holds."""
 
     def close(self) -> None: ...

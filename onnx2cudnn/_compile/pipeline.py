@@ -1,4 +1,4 @@
-"""The way from ONNX nodes to partitions. It needs no device."""
+"""Compiles a segment: traces its ONNX nodes, runs the passes and partitions. It needs no GPU."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Backends(Capabilities, Protocol):
 
 
 class Entry(NamedTuple):
-    """Where a segment starts, and all that is known there. It decides what is compiled."""
+    """The key of a segment's compilation: where it starts, and the types that are live there."""
 
     block: Block
     position: int
@@ -62,7 +62,10 @@ def compile_segment(
     backends: Backends,
     scope: Scope | None = None,
 ) -> Template:
-    """`scope` holds the symbols of the entry's sizes, if they have any."""
+    """Compiles from `entry` to the next node that needs data on the host.
+
+    `scope` holds the symbols of the entry's sizes, if they have any.
+    """
     traced, segment = trace(entry, pool, scope)
     if scope:
         scope.cause, scope.position = "the passes", None
@@ -78,7 +81,7 @@ def graph_after(
     backends: Backends,
     scope: Scope | None = None,
 ) -> Graph:
-    """Stops there, since the layout pass marks values that earlier graphs share."""
+    """The IR after `stage`. No later pass runs, since layout marks values that graphs share."""
     graph, _ = trace(entry, pool, scope)
     if stage == "trace":
         return graph

@@ -13,7 +13,7 @@ _SHARE_FOR_CODE, _MOST_FOR_CODE = 1 / 8, 64 << 20
 
 
 def _footprint(nbytes: int) -> int:
-    """The driver gives a large block whole pages, and packs small ones into a page."""
+    """What a block really takes: whole pages if it is large, and a part of one if small."""
     if nbytes > _PAGE:
         return math.ceil(nbytes / _PAGE) * _PAGE
     return _PAGE // (_PAGE // (max(math.ceil(nbytes / _ALIGNMENT), 1) * _ALIGNMENT))
@@ -24,7 +24,7 @@ def _limit_for(nbytes: int) -> int:
 
 
 class Charge:
-    """It counts until `close`, or until nothing refers to it."""
+    """Bytes counted against a budget until `close`, or until nothing refers to this."""
 
     def __init__(self, ledger: dict[int, int], nbytes: int) -> None:
         self._ledger = ledger

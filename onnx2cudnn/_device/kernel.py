@@ -52,7 +52,7 @@ class Function(Resource):
             )
 
     def bind(self, stream: Stream, blocks: int, arguments: Sequence[int | bytes]) -> KernelLaunch:
-        """An integer is the bits of a parameter of at most 8 bytes."""
+        """A launch with these arguments. An integer is the bits of a parameter of up to 8 bytes."""
         return KernelLaunch(self, stream, blocks, arguments)
 
 
@@ -127,7 +127,7 @@ def _attribute(name: str) -> Any:
 
 @functools.cache
 def _early_launch() -> Any:
-    """Lets a kernel start while the one before it drains, which hides its launch."""
+    """Programmatic dependent launch: a kernel starts while the one before it drains."""
     attribute = cu.CUlaunchAttribute()
     attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     attribute.value.programmaticStreamSerializationAllowed = 1

@@ -34,7 +34,7 @@ def locate(name: str) -> str:
 
 
 def _load_from_cuda_13_wheel(name: str) -> str | None:
-    """The two releases can share a process, as their files and symbols carry their versions."""
+    """Loads CUDA 13's library beside CUDA 12's. Their files and symbols carry their versions."""
     for folder in (Path(entry, "nvidia", "cu13", "lib").absolute() for entry in sys.path):
         if (library := folder / f"lib{name}.so.13").is_file():
             # NVRTC opens its builtins by name, and 13.0 does not look for them beside itself.

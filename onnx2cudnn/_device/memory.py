@@ -104,7 +104,7 @@ class MemoryPool:
         return DeviceMemory(self._stream.gpu, nbytes, self._budget)
 
     def give_back(self, memory: DeviceMemory, exported: bool) -> None:
-        """Any thread may call this, at any time."""
+        """Returns a block to the pool. Any thread may call this, at any time."""
         if (idle := self._idle.get(memory.nbytes)) is None:
             return
         if exported:

@@ -130,7 +130,7 @@ class Staging:
 
 @contextmanager
 def _finishing() -> Iterator[list[Future[None]]]:
-    """No thread may still be copying when an interrupt lets the memory be used again."""
+    """Waits for the copying threads on any exit, so that none outlives its memory."""
     copies: list[Future[None]] = []
     try:
         yield copies

@@ -34,7 +34,7 @@ def merged_axes(shape: Shape, strides: Shape) -> list[tuple[int, int]]:
 
 
 def source(itemsize: int, rank: int, wide: bool) -> str:
-    """Sizes and strides are arguments, so that a new shape compiles nothing."""
+    """The kernel's CUDA. Sizes and strides are arguments, so a new shape compiles nothing."""
     index = "unsigned long long" if wide else "unsigned"
     return _SOURCE.format(
         element=_ELEMENTS[itemsize],

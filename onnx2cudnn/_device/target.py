@@ -29,7 +29,7 @@ class Target:
 
     @property
     def largest_cluster(self) -> int:
-        """In blocks."""
+        """The most blocks in a thread block cluster."""
         return self.most_clustered if self.has_clusters else 1
 
     @property

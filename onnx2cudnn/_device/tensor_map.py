@@ -16,7 +16,10 @@ _LAST_DRIVER_THAT_MISMARKS = 13010
 
 
 class Windows(NamedTuple):
-    """How far the first and last windows' corners are from the image's, and their spacing."""
+    """The geometry of TMA's im2col mode.
+
+    How far the first and last windows' corners are from the image's, and their spacing.
+    """
 
     lower: Shape
     upper: Shape
@@ -24,11 +27,13 @@ class Windows(NamedTuple):
 
 
 class TensorMap(NamedTuple):
-    """Every field lists the innermost axis first. `strides` is in elements, and omits that axis.
+    """The fields of a `CUtensorMap`, without its address.
+
+    Every field lists the innermost axis first. `strides` is in elements, and omits that axis.
 
     One copy moves a `box`, whose rows are swizzled in shared memory. With `windows`, the tensor is
-    channels-last images, and a box is so many channels of one tap of so many windows.
-    With `rounds_to_tf32`, each two words are a float, and a copy's coordinates count those.
+    channels-last images, and a box is so many channels of one tap of so many windows. With
+    `rounds_to_tf32`, each two words are a float, and a copy's coordinates count those.
     """
 
     sizes: Shape

@@ -1,1 +1,1 @@
-"""From partitions to launches: selection, ordering, the memory plan and linking."""
+"""From partitions to a program: autotuning, buckets, the schedule, the memory plan and linking."""

@@ -1,4 +1,4 @@
-"""Decides between the candidates for one partition, a round at a time."""
+"""Times the candidates for one partition, a round at a time, and picks the quickest."""
 
 from __future__ import annotations
 
@@ -23,15 +23,21 @@ class _Timed(NamedTuple):
     seconds: float
 
     @property
-    def handicapped(self) -> float:
-        """Pieces timed apart look better than they are: in a model each also costs a launch, and
-        the value between them evicts others from the cache."""
+    def cost(self) -> float:
+        """Its time, with a penalty if it is split.
+
+        Pieces timed apart look better than they are: in a model each also costs a launch, and the
+        value between them evicts others from the cache.
+        """
         return self.seconds if len(self.plans) == 1 else self.seconds * 1.15 + 1e-6
 
 
 class Tuner:
-    """A plan that fails to build or to run is dropped, and its family's entry in `declined` says
-    so. Where a whole round fails, the next is tried."""
+    """The autotuning of one partition.
+
+    A plan that fails to build or to run is dropped, and its family's entry in `declined` says so.
+    Where a whole round fails, the next is tried.
+    """
 
     def __init__(self, request: Request) -> None:
         self.request, ranking = request, rank(request)
@@ -39,18 +45,18 @@ class Tuner:
         self._declined, self._why_not_cudnn = dict(ranking.declined), ranking.why_not_cudnn
 
     @property
-    def entrants(self) -> Sequence[Candidate]:
+    def this_round(self) -> Sequence[Candidate]:
         """The candidates of this round."""
         if not self._rounds:
             reasons = "".join(f"\n  {name}: {why}" for name, why in self._declined.items())
             raise DeviceError(f"nothing can run a {self.request.partition.kind}{reasons}")
         return self._rounds[0]
 
-    def judge(self, built: Built, stopwatch: Stopwatch) -> Choice | None:
-        """Ends the round."""
+    def pick(self, built: Built, stopwatch: Stopwatch) -> Choice | None:
+        """Times this round's candidates and picks one, or gives None if all of them failed."""
         # Libraries go first, so that their numbers are what a generated kernel is held to.
-        entrants = sorted(self._rounds.pop(0), key=lambda each: each.family.backend == "kernel")
-        viable = {each: pieces for each in entrants if (pieces := self._built(each, built))}
+        this_round = sorted(self._rounds.pop(0), key=lambda each: each.family.backend == "kernel")
+        viable = {each: pieces for each in this_round if (pieces := self._built(each, built))}
         results = [
             timed
             for candidate, pieces in viable.items()
@@ -58,7 +64,7 @@ class Tuner:
         ]
         if not results:
             return None
-        winner = min(results, key=lambda timed: timed.handicapped)
+        winner = min(results, key=lambda timed: timed.cost)
         why = self._why_not_cudnn
         if fused := next((timed for timed in results if timed.candidate.is_whole_cudnn), None):
             ours, cudnn = winner.seconds * 1e6, fused.seconds * 1e6

@@ -21,7 +21,10 @@ _CUT = "split where its operands stop being whole rows"
 
 
 class BucketPartition(NamedTuple):
-    """`partition` runs on the plans of `compiled_as`, which is static or else sized."""
+    """A partition, and the one that it is `compiled_as` in order to serve a bucket.
+
+    That is either static, at the bucket's capacity, or "sized": it reads its sizes at run time.
+    """
 
     partition: Partition
     compiled_as: Partition

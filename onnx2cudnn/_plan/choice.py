@@ -1,4 +1,4 @@
-"""How a partition runs."""
+"""The outcome of autotuning, and the steps of a program that it gives."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Turns some steps round, so that they first read what is still in the L2 cache."""
+"""Reverses the order of tiles in alternate steps, so that each starts on what is still in L2."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ _USABLE_SHARE = 0.48
 
 
 def reversed_steps(program: Program, target: Target) -> set[Step]:
-    """A step that overflows the cache leaves its end there, and the next one starts at that end."""
+    """The steps that take their tiles backwards.
+
+    A step that overflows the cache leaves its end there, and the next one starts at that end.
+    """
     cached_bytes = target.l2_bytes * _USABLE_SHARE
     turned, ended_at_back = set(), False
     for step in program.steps:

@@ -23,7 +23,7 @@ class Span(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """`reads` and then `writes` are the partition's operands."""
+    """A plan with its operands' addresses. Those are `reads`, and then `writes`."""
 
     title: str
     plan: Plan

@@ -64,7 +64,7 @@ class Call(NamedTuple):
 
 
 class CacheUse(NamedTuple):
-    """An input of the graph, by its position, that lies in a state's memory."""
+    """An input of the graph, by its position, that is a KV cache in a state's memory."""
 
     position: int
     base: int
@@ -73,7 +73,9 @@ class CacheUse(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class LinkedProgram:
-    """It refers to no graph, whose thousands of objects would slow Python's collector.
+    """A program as launches and offsets alone.
+
+    It refers to no graph, whose thousands of objects would slow Python's collector.
 
     Every buffer has a base of its own, so that a caller's tensor can stand in for it. The bases are
     the arena's `offsets`, and then the `weights`. `inputs` leave out the `caches`, and `outputs`
@@ -108,7 +110,7 @@ class LinkedProgram:
 
 
 class Extent(NamedTuple):
-    """What a bucket's program must know of one run's true sizes."""
+    """One run's true sizes, as a bucket's program needs them."""
 
     size_table: Array
     output_types: Sequence[TensorType]

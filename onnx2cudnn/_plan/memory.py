@@ -72,7 +72,7 @@ def _small_inputs(inputs: Sequence[Value], lifetimes: Mapping[Buffer, Lifetime])
 def _lifetimes(
     inputs: Sequence[Value], schedule: Schedule, bucket: Box | None
 ) -> dict[Buffer, Lifetime]:
-    """A value lives from its writer to the last of the readers that follow that in the DAG."""
+    """Each buffer's lifetime: from its writer to its last reader in the schedule."""
     last_reads = schedule.last_reads(End.INPUTS)
     lifetimes: dict[Buffer, Lifetime] = {
         x: Lifetime(stored_bytes(x, bucket), 0, last_reads.get(x, 0))

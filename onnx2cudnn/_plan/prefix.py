@@ -20,7 +20,7 @@ from onnx2cudnn._ir.types import Shape, with_rank
 
 
 def at_capacity(partition: Partition, bucket: Box) -> Partition | None:
-    """None where it has to know its true sizes."""
+    """The static partition at the bucket's capacity, or None if it needs its true sizes."""
     if not partition.is_symbolic:
         return partition
     # The copy with settled sizes no longer knows which of its operands are views, nor of what.

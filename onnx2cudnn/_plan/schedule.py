@@ -27,7 +27,9 @@ Vertex: TypeAlias = Step | End
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
-    """An edge runs from the writer of some stored values to a reader, and lists them as `values`.
+    """The steps as a networkx DAG, and in the order that they run.
+
+    An edge runs from the writer of some stored values to a reader, and lists them as `values`.
 
     The pieces of a join are listed as the value whose buffer they share.
     """
@@ -37,7 +39,7 @@ class Schedule:
 
     @cached_property
     def position(self) -> dict[Vertex, int]:
-        """Inputs arrive with the first step, and outputs leave after the last."""
+        """Each step's place in the order. Inputs arrive at 0, and outputs leave after the last."""
         positions: dict[Vertex, int] = {step: index for index, step in enumerate(self.steps)}
         return positions | {End.INPUTS: 0, End.OUTPUTS: len(self.steps)}
 
@@ -51,7 +53,9 @@ class Schedule:
 
 
 def schedule(inputs: Sequence[Value], steps: Sequence[Step], outputs: Sequence[Value]) -> Schedule:
-    """Of the steps that are ready, the one that comes first in `steps` runs first.
+    """Sorts the steps topologically.
+
+    Of the steps that are ready, the one that comes first in `steps` runs first.
 
     They come depth first, and finishing one branch before the next keeps few values alive.
     """

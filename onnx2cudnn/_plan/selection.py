@@ -36,7 +36,7 @@ _FEW_KERNELS = 20
 def predict(
     partitions: Sequence[Partition], target: Target, options: Options, effort: Effort
 ) -> list[Choice]:
-    """The likeliest candidate for each, with plans for NumPy."""
+    """The likeliest candidate for each partition, with plans for the CPU executor."""
     choices: dict[Hashable, Choice] = {}
     for partition in partitions:
         if partition.signature not in choices:
@@ -49,7 +49,10 @@ def predict(
 
 
 class Selector:
-    """Equal partitions are built once, within a program and from one input shape to the next."""
+    """Builds, times and remembers the choice for each partition.
+
+    Equal partitions are built once, within a program and from one input shape to the next.
+    """
 
     def __init__(
         self,
@@ -103,7 +106,7 @@ class Selector:
             while tuners:
                 built = yield from self._build_round(tuners, effort)
                 for tuner in tuners:
-                    if choice := tuner.judge(built.of, stopwatch):
+                    if choice := tuner.pick(built.of, stopwatch):
                         chosen[tuner.request.partition] = choice
                         if effort.specialise:
                             self.saved.store(tuner.request, choice)
@@ -115,7 +118,7 @@ class Selector:
         jobs = {
             (piece.signature, row.family.name): (row, replace(tuner.request, partition=piece))
             for tuner in tuners
-            for candidate in tuner.entrants
+            for candidate in tuner.this_round
             for piece, row in candidate.pieces(tuner.request.partition)
         }
         generated = {signature for (signature, _), (row, _) in jobs.items() if row.family.variants}
@@ -130,7 +133,7 @@ class Selector:
                     yield functools.partial(_attempt, task)
 
         # Generic kernels and precompiled engines are too quick to be worth a progress bar.
-        compiles = any(each.priority is Priority.COMPILED for c in tuners for each in c.entrants)
+        compiles = any(each.priority is Priority.COMPILED for c in tuners for each in c.this_round)
         progress = self._progress if effort.specialise or compiles else None
         results = yield from self._on_threads(tasks(), progress)
         built = _Round({job: [] for job in jobs})

@@ -1,4 +1,4 @@
-"""Keeps choices from one process to the next: in the cache on disk, and in compiled models."""
+"""Keeps tuning's choices from one process to the next: on disk, and in compiled models."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _MISFITS = NoPlan, DeviceError, AttributeError, LookupError, OverflowError, Type
 
 
 class TuningCache:
-    """A choice comes from `bundled`, which a compiled model fills, or else from the disk."""
+    """Looks a choice up in `bundled`, which a compiled model fills, and then on disk."""
 
     def __init__(self, tuning_device: TuningDevice, bundled: Mapping[str, Any]) -> None:
         self._device, self._bundled = tuning_device, bundled
@@ -55,7 +55,7 @@ class TuningCache:
         return hashlib.sha256(text.encode()).hexdigest()
 
     def _restored(self, entry: Any, request: Request) -> Choice | None:
-        """None unless today's code offers the same candidate, and makes the same engines."""
+        """Rebuilds a stored choice. None unless the same candidate and engines are offered now."""
         ranking = rank(request)
         for candidate in ranking.candidates:
             try:

@@ -1,4 +1,4 @@
-"""What selection needs of a device that builds and times plans."""
+"""What autotuning needs of a device."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Stopwatch(Protocol):
 
 
 class TuningDevice(Protocol):
-    """Each thread that uses it does so inside `with device:`."""
+    """A device that builds and times plans. Each thread uses it inside `with device:`."""
 
     identity: str  # the GPU and the libraries, on which a stored choice depends
     libraries: Mapping[Backend, Library]

@@ -27,6 +27,8 @@ def finish(work: Work[T]) -> T:
 
 
 class Sliced(Generic[T]):
+    """Work that goes on a few milliseconds at a time, between runs."""
+
     def __init__(self, work: Work[T]) -> None:
         self._work = work
         self._awaited: Future[Any] | None = None

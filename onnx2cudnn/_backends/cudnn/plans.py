@@ -30,7 +30,10 @@ _HANDLE_BYTES, _SHARE_FOR_HANDLES = 9 << 20, 1 / 16
 
 
 class _Built(NamedTuple):
-    """Unless it is `portable`, a later process builds it again from the engine of this rank."""
+    """An execution plan, with its engine's rank in cuDNN's heuristics.
+
+    Unless it is `portable`, a later process builds it again from the engine of this rank.
+    """
 
     plan: ExecutionPlan
     engine: str
@@ -64,7 +67,9 @@ class _Execution:
 
 
 class Cudnn:
-    """A handle serves one thread, so one runs the plans and each builder borrows another.
+    """Builds and runs cuDNN plans for one stream.
+
+    A handle serves one thread, so one runs the plans and each builder borrows another.
 
     Each holds device memory, so under a limit fewer threads build at once.
     """
@@ -172,7 +177,11 @@ def _engines(request: Request, graph: Graph, handle: Handle) -> Iterator[Engine]
 
 
 def _in_order_of_trial(offered: Iterator[Engine], effort: Effort) -> Iterable[tuple[int, Engine]]:
-    """With their ranks. Where few can be compiled, another engine differs more than other knobs."""
+    """The engines to try, each with its rank in the heuristics.
+
+    Where only a few can be compiled, the second is another engine, and not the first with other
+    knobs.
+    """
     first = next(offered)
     ranked = enumerate(itertools.chain([first], offered))
     if not (first.compiles and effort.compilations > 1):

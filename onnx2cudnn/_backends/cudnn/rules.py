@@ -225,7 +225,7 @@ def _8_bit_objection(partition: Partition, exact: bool) -> str | None:
 
 
 def _coded_objection(node: Node, partition: Partition) -> str | None:
-    """For a node in the epilogue of an 8-bit product."""
+    """Why cuDNN cannot take this node in the epilogue of an 8-bit product."""
     op, x, y = node.op, node.inputs[0], node.output
     if any(value.dtype == FLOAT64 for value in (*node.inputs, y)):
         return "cuDNN has no fusion in float64"

@@ -27,7 +27,9 @@ GATED = {"gelu": "GELU", "silu": "SiLU"}  # which have a quicker spelling, for r
 
 
 class Translation:
-    """`positions` gives each stored tensor's place among the partition's operands.
+    """A partition as a cuDNN graph.
+
+    `positions` gives each stored tensor's place among the partition's operands.
 
     cuDNN offers no compiled engine for a convolution whose epilogue has a precompiled one, however
     slow that is. To `ask_for_compiled`, the epilogue ends in a product with 1.
@@ -116,7 +118,10 @@ class Translation:
         scale: cudnn.Tensor | float,
         zero: cudnn.Tensor | float = 0,
     ) -> cudnn.Tensor:
-        """Storing rounds and saturates. Codes that are not stored are whole numbers in float32."""
+        """Spells a quantize in cuDNN's pointwise ops.
+
+        Storing rounds and saturates. Codes that are not stored are whole numbers in float32.
+        """
         assert isinstance(node.op, ops.Quantize)
         y, is_stored = node.output, node.output in self._partition.outputs
         codes = x * scale if node.op.multiplies else x / scale

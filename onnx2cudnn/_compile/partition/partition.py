@@ -1,4 +1,4 @@
-"""A group of nodes that runs as one step."""
+"""A set of nodes that runs as one step."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ from onnx2cudnn._ir.types import NARROW_FLOATS, Shape, TensorType
 
 @dataclass(frozen=True, eq=False)
 class Partition:
-    """At most one anchor op, with pointwise ops around it, or else a `group` of such.
+    """One anchor op with the pointwise ops around it, pointwise ops alone, or a `group` of such.
 
-    `outputs` are the values that it stores, and `reason` says why it ends where it does. One
-    that has a `bucket` runs as a kernel that reads its symbolic sizes from a table.
+    `outputs` are the values that it stores, and `reason` says why it ends where it does. One that
+    has a `bucket` runs as a kernel that reads its symbolic sizes from a table.
     """
 
     nodes: tuple[Node, ...]
@@ -35,7 +35,7 @@ class Partition:
 
     @cached_property
     def anchor(self) -> Node | None:
-        """That of a group is its last."""
+        """Its one op that is not pointwise. A group has several, and this is the last."""
         return self.anchors[-1] if self.anchors else None
 
     @property
@@ -118,7 +118,7 @@ class Partition:
 
     @cached_property
     def signature(self) -> Hashable:
-        """Equal for partitions that one plan can run, given their operands' addresses."""
+        """A key that is equal for partitions that one plan can run, at other addresses."""
         values = self.values
         number = {value: i for i, value in enumerate(values)}
         code = tuple(

@@ -141,7 +141,7 @@ class _Partitioner:
         return widens and is_normalised and not is_one_token
 
     def _take_coded_operands(self, anchor: Node) -> None:
-        """An epilogue dequantises its own residual, and that of 8 bits works out its scales."""
+        """Moves into an epilogue the dequantising of its residual, and an 8-bit product's scales."""
         group, y = self._group[anchor], anchor.output
         for reader in itertools.islice(group, 1, None):  # which grows meanwhile
             for x in reader.inputs:
@@ -155,7 +155,7 @@ class _Partitioner:
                     self._place_in_group[x.node] = first_read - 1 / _MOST_NODES
 
     def _join_norm(self, quantize: Node) -> None:
-        """A norm stores its result's codes too."""
+        """Fuses a quantize into the norm before it, which then stores both results."""
         x, *parameters = quantize.inputs
         group = self._group.get(x.node) if x.node else None
         if not group or not isinstance(group[0].op, ops.Norm) or x.shape != group[0].output.shape:
