@@ -79,6 +79,6 @@ class Library(Protocol):
         """Builds at least one plan, likeliest first, or else raises `NoPlan`."""
 
     def restore(self, request: Request, recipe: Any) -> Plan:
-        """Rebuilds a cached plan. Raises `NoPlan` or `LookupError` if its recipe no longer holds."""
+        """Rebuilds a cached plan, or raises `NoPlan` or `LookupError` if its recipe is stale."""
 
     def close(self) -> None: ...

@@ -141,7 +141,7 @@ class _Partitioner:
         return widens and is_normalised and not is_one_token
 
     def _take_coded_operands(self, anchor: Node) -> None:
-        """Moves into an epilogue the dequantising of its residual, and an 8-bit product's scales."""
+        """Has an epilogue dequantise its own residual, and compute an 8-bit product's scales."""
         group, y = self._group[anchor], anchor.output
         for reader in itertools.islice(group, 1, None):  # which grows meanwhile
             for x in reader.inputs:
