@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnx2cudnn._compile.partition.partition import Partition
-from onnx2cudnn._compile.passes.layout.assignment import takes_pitched
 from onnx2cudnn._ir.constants import scalar
 from onnx2cudnn._ir.graph import Value
+from onnx2cudnn._ir.products import takes_pitched
 from onnx2cudnn._ir.types import with_axis, with_rank
 
 

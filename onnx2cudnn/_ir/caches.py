@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.types import DType, Shape, TensorType, with_axis
@@ -40,3 +41,12 @@ class Cache(Value):
         super().__init__(TensorType(type.dtype, type.shape))
         self.cache_type = type
         self.layout = Layout.dense(type.storage, type.shape, outermost(type.axis, self.rank))
+
+
+def is_cache(x: Value) -> bool:
+    """Whether a state holds `x`, or will after this run."""
+    return isinstance(x, Cache) or isinstance(x.op, ops.Keep) or grows_in_place(x)
+
+
+def grows_in_place(x: Value) -> bool:
+    return isinstance(x.op, ops.Append) and x.op.in_place

@@ -8,3 +8,7 @@ class Declined:
     """`reason` is a phrase for the report."""
 
     reason: str
+
+
+class NotEightBit(Declined):
+    """Why a product of quantised operands stays in floats."""

@@ -10,9 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from onnx2cudnn._backends.plan import Plan
-from onnx2cudnn._compile.passes.dynamic.kv_cache import grows_in_place
 from onnx2cudnn._device.target import Target
-from onnx2cudnn._ir.caches import Cache
+from onnx2cudnn._ir.caches import Cache, grows_in_place
 from onnx2cudnn._ir.constants import Constant, Weight
 from onnx2cudnn._ir.dims import Dim, Sizes
 from onnx2cudnn._ir.graph import Value

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from onnx2cudnn._compile.passes.dynamic.kv_cache import is_cache
+from onnx2cudnn._ir.caches import is_cache
 from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.dims import Box
 from onnx2cudnn._ir.graph import Value

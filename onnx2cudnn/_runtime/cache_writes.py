@@ -12,9 +12,8 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from onnx2cudnn._compile.passes.dynamic.kv_cache import grows_in_place
 from onnx2cudnn._importer.tracer import Incoming, Segment
-from onnx2cudnn._ir.caches import Cache
+from onnx2cudnn._ir.caches import Cache, grows_in_place
 from onnx2cudnn._ir.constants import Constant, Weight
 from onnx2cudnn._ir.dims import Sizes
 from onnx2cudnn._ir.graph import Graph, Value

@@ -11,7 +11,6 @@ from contextlib import ExitStack, closing
 
 from onnx2cudnn._backends.effort import Effort
 from onnx2cudnn._backends.family import Request
-from onnx2cudnn._compile.analysis.magnitudes import is_8_bit
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device import memory
 from onnx2cudnn._device.cuda_graph import Copy, CudaGraph, Series
@@ -20,6 +19,7 @@ from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.layout import Layout
+from onnx2cudnn._ir.products import is_8_bit
 from onnx2cudnn._ir.types import FLOAT16, FLOAT32, FLOATS, DType, TensorType
 from onnx2cudnn._plan.choice import Step
 from onnx2cudnn._runtime.context import Context

@@ -7,9 +7,9 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 
-from onnx2cudnn._compile.analysis.precision import tensor_core_operands
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.graph import Node, Value
+from onnx2cudnn._ir.products import tensor_core_operands
 from onnx2cudnn._ir.types import FLOAT16, FLOAT32, LARGEST_FLOAT16, NARROW_FLOATS
 from onnx2cudnn._plan.program import Program
 from onnx2cudnn._verify.shadow import Reading

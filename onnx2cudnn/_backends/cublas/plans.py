@@ -26,10 +26,10 @@ from onnx2cudnn._backends.cublas.library import (
 from onnx2cudnn._backends.family import Request
 from onnx2cudnn._backends.plan import NoPlan, Plan
 from onnx2cudnn._compile.partition.partition import Partition
-from onnx2cudnn._compile.passes.layout.assignment import matrix_strides
 from onnx2cudnn._device.cuda_graph import GpuCommand, LibraryLaunch
 from onnx2cudnn._device.gpu import Command, Resource, Stream
 from onnx2cudnn._ir.graph import Value
+from onnx2cudnn._ir.products import matrix_strides
 from onnx2cudnn._ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, compute_dtype
 
 _DATA_TYPES = {

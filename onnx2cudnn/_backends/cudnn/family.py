@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from onnx2cudnn._backends.cudnn import rules
 from onnx2cudnn._backends.family import Family, Request
-from onnx2cudnn._compile.analysis.magnitudes import is_8_bit
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.declined import Declined
+from onnx2cudnn._ir.products import is_8_bit
 
 
 def _supports_whole(request: Request) -> Declined | None:

@@ -14,14 +14,13 @@ from onnx2cudnn._backends.fixed_epilogue import (
     match_affine,
     match_epilogue,
 )
-from onnx2cudnn._compile.analysis.magnitudes import fits, is_8_bit, is_depthwise
-from onnx2cudnn._compile.analysis.precision import tensor_core_operands
+from onnx2cudnn._compile.analysis.magnitudes import fits
 from onnx2cudnn._compile.partition.partition import Partition
-from onnx2cudnn._compile.passes.layout.assignment import takes_pitched
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, Weight, magnitude, scalar
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.layout import channels_last
+from onnx2cudnn._ir.products import is_8_bit, is_depthwise, takes_pitched, tensor_core_operands
 from onnx2cudnn._ir.types import (
     BFLOAT16,
     FLOAT8S,

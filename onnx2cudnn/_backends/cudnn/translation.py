@@ -10,11 +10,11 @@ from onnx2cudnn import cudnn
 from onnx2cudnn._backends.cudnn import rules
 from onnx2cudnn._backends.fixed_epilogue import match_affine
 from onnx2cudnn._compile.partition.partition import Partition
-from onnx2cudnn._compile.passes.layout.assignment import matrix_strides
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.layout import Layout, channels_last
+from onnx2cudnn._ir.products import matrix_strides
 from onnx2cudnn._ir.types import FLOAT8S, INT32, DType, Shape, extremes, with_axis, with_rank
 from onnx2cudnn.cudnn._settings import ARITHMETIC
 from onnx2cudnn.cudnn._tensor import packed_strides

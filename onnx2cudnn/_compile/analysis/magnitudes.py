@@ -17,9 +17,8 @@ from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, magnitude
 from onnx2cudnn._ir.dims import guess
 from onnx2cudnn._ir.graph import Graph, Node, Value
+from onnx2cudnn._ir.products import PRODUCTS, is_8_bit
 from onnx2cudnn._ir.types import FLOAT16, FLOAT64, FLOATS, SMALL_FLOATS, DType, extremes
-
-PRODUCTS = (ops.Conv, ops.ConvTranspose, ops.MatMul)
 
 # The peaks between which a tensor suits float16. Above, there is no room for what is added to it.
 # Below, its typical elements are subnormal, and lose digits.
@@ -73,17 +72,6 @@ def _terms(product: Node) -> int:
     if isinstance(product.op, ops.Conv | ops.ConvTranspose):
         return w.size // product.output.shape[1]
     return guess(w.shape[-2])
-
-
-def is_8_bit(node: Node) -> bool:
-    return isinstance(node.op, PRODUCTS) and node.inputs[0].dtype.itemsize == 1
-
-
-def is_depthwise(node: Node) -> bool:
-    return (
-        isinstance(node.op, ops.Conv)
-        and 1 < node.op.groups == node.inputs[0].shape[1] == node.output.shape[1]
-    )
 
 
 def is_short(product: Node) -> bool:

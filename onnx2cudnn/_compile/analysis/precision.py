@@ -10,7 +10,7 @@ import dataclasses
 import difflib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from onnx2cudnn._compile.analysis.magnitudes import PRODUCTS, Magnitudes, Range, is_8_bit
+from onnx2cudnn._compile.analysis.magnitudes import Magnitudes, Range
 from onnx2cudnn._compile.analysis.sensitivity import find_needs
 from onnx2cudnn._compile.options import Options
 from onnx2cudnn._importer.model import Block, OnnxNode
@@ -18,11 +18,9 @@ from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.graph import Graph, Kept, Node, Value
 from onnx2cudnn._ir.need import Level, Need
+from onnx2cudnn._ir.products import PRODUCTS, is_8_bit, tensor_core_operands
 from onnx2cudnn._ir.types import BFLOAT16, FLOAT16, FLOAT32, DType
 from onnx2cudnn._util.errors import InputError
-
-# The ops that run on tensor cores. Their tensors all have one storage type.
-TENSOR_CORE_OPS = (*PRODUCTS, ops.Attention, ops.Recurrent)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,13 +60,6 @@ def resolve_kept_nodes(options: Options, main: Block) -> Options:
         if node.name in kept:
             kept.update(inner.name for block in node.blocks for inner in block.nodes)
     return dataclasses.replace(options, keep_fp32=tuple(kept))
-
-
-def tensor_core_operands(node: Node) -> Sequence[Value]:
-    """All operands but attention's mask and its spans."""
-    if not isinstance(node.op, TENSOR_CORE_OPS):
-        return ()
-    return node.inputs[:3] if isinstance(node.op, ops.Attention) else node.inputs
 
 
 def choose_precisions(graph: Graph, options: Options, beyond: Sequence[Need]) -> Precisions:

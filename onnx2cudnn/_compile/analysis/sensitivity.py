@@ -13,7 +13,6 @@ from collections.abc import Collection, Iterator, Sequence
 from onnx2cudnn._compile.analysis.magnitudes import (
     LARGEST_BIAS,
     LARGEST_PEAK,
-    PRODUCTS,
     Magnitudes,
     is_square,
 )
@@ -21,6 +20,7 @@ from onnx2cudnn._ir import need, ops
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.graph import Graph, Node, Value
 from onnx2cudnn._ir.need import Level, Need
+from onnx2cudnn._ir.products import PRODUCTS
 from onnx2cudnn._ir.types import FLOATS, INTEGERS
 
 _MAGNIFYING = (

@@ -6,9 +6,9 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from onnx2cudnn._compile.passes.quantise.eight_bit import NotEightBit
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, Weight
+from onnx2cudnn._ir.declined import NotEightBit
 from onnx2cudnn._ir.dims import Box, is_symbolic
 from onnx2cudnn._ir.graph import Kept, Node, Value
 from onnx2cudnn._ir.layout import Layout

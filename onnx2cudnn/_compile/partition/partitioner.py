@@ -11,13 +11,13 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 
-from onnx2cudnn._compile.analysis.magnitudes import is_8_bit
 from onnx2cudnn._compile.partition.dataflow import Dataflow
 from onnx2cudnn._compile.partition.partition import Partition
-from onnx2cudnn._compile.passes.dynamic.kv_cache import grows_in_place
 from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.caches import grows_in_place
 from onnx2cudnn._ir.dims import guess, is_symbolic
 from onnx2cudnn._ir.graph import Node, Value
+from onnx2cudnn._ir.products import is_8_bit
 from onnx2cudnn._ir.types import FLOAT32, NARROW_FLOATS, Shape
 
 _MOST_NODES = 48

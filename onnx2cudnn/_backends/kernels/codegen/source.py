@@ -13,7 +13,6 @@ import numpy as np
 
 from onnx2cudnn._backends.kernel import Argument, Kernel, Operand
 from onnx2cudnn._backends.kernels.codegen.naming import kernel_name
-from onnx2cudnn._compile.analysis.magnitudes import PRODUCTS
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device.tensor_map import TensorMap
 from onnx2cudnn._ir import ops
@@ -21,6 +20,7 @@ from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.dims import Dim
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.layout import Layout
+from onnx2cudnn._ir.products import PRODUCTS
 from onnx2cudnn._ir.types import (
     BFLOAT16,
     BOOL,

@@ -11,12 +11,12 @@ from onnx2cudnn._backends.family import NEEDS_EXACT_SIZES, Request
 from onnx2cudnn._backends.kernels.codegen.lanes import Lanes, place, runs
 from onnx2cudnn._backends.kernels.codegen.source import Source, register_type
 from onnx2cudnn._compile.partition.partition import Partition
-from onnx2cudnn._compile.passes.layout.assignment import matrix_strides
 from onnx2cudnn._device.target import Target
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.declined import Declined
 from onnx2cudnn._ir.graph import Node, Value
+from onnx2cudnn._ir.products import matrix_strides
 from onnx2cudnn._ir.types import FLOAT32, NARROW_FLOATS, with_rank
 
 # Rough figures for one nanosecond on Hopper, which only rank the candidates.

@@ -12,11 +12,11 @@ from typing import Any, TypeAlias
 
 from onnx2cudnn._backends.kernels.codegen.lanes import Lanes
 from onnx2cudnn._backends.kernels.codegen.source import Source, c_type, register_type
-from onnx2cudnn._compile.analysis.magnitudes import is_depthwise
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.layout import Layout
+from onnx2cudnn._ir.products import is_depthwise
 from onnx2cudnn._ir.types import INT8, UINT8, extremes
 
 Body: TypeAlias = Callable[[Lanes, Any], str]

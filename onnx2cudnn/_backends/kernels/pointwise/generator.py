@@ -8,11 +8,11 @@ from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.codegen.lanes import Lanes, Run, place, runs, vector_width
 from onnx2cudnn._backends.kernels.codegen.source import Source, register_type
 from onnx2cudnn._backends.kernels.pointwise.anchors import ANCHORS
-from onnx2cudnn._compile.analysis.magnitudes import is_depthwise
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.graph import Node
 from onnx2cudnn._ir.layout import SECTOR_BYTES
+from onnx2cudnn._ir.products import is_depthwise
 
 _THREADS = 256
 

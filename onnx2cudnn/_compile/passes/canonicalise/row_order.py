@@ -12,13 +12,13 @@ import functools
 import math
 from collections.abc import Collection
 
-from onnx2cudnn._compile.analysis.precision import tensor_core_operands
 from onnx2cudnn._compile.passes.layout.assignment import fixed_order
 from onnx2cudnn._compile.passes.rewriter import Rewriter, Rule
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.graph import Graph, Node, Value
 from onnx2cudnn._ir.layout import Layout
+from onnx2cudnn._ir.products import tensor_core_operands
 from onnx2cudnn._ir.types import inverse
 
 _FARTHEST = 12  # ops between a value and the one that sets its order

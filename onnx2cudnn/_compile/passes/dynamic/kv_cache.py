@@ -9,7 +9,7 @@ import dataclasses
 
 from onnx2cudnn._compile.passes.rewriter import Rewriter, rule
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.caches import Cache
+from onnx2cudnn._ir.caches import Cache, is_cache
 from onnx2cudnn._ir.constants import ConstantPool
 from onnx2cudnn._ir.graph import Graph, Node, Value
 
@@ -58,15 +58,6 @@ def _is_cheap_on_the_host(starts: Value) -> bool:
     nodes = Graph((), [starts]).nodes
     operands = (x for node in nodes for x in node.inputs)
     return all(isinstance(node.op, light) for node in nodes) and Cache not in map(type, operands)
-
-
-def is_cache(x: Value) -> bool:
-    """Whether a state holds `x`, or will after this run."""
-    return isinstance(x, Cache) or isinstance(x.op, ops.Keep) or grows_in_place(x)
-
-
-def grows_in_place(x: Value) -> bool:
-    return isinstance(x.op, ops.Append) and x.op.in_place
 
 
 @rule("append")

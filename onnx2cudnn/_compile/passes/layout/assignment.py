@@ -6,20 +6,18 @@ then flow forwards: views take no time, and pointwise ops keep their operand's o
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection
 
-from onnx2cudnn._compile.analysis.magnitudes import is_8_bit
-from onnx2cudnn._compile.analysis.precision import Precisions, narrow_dtype, tensor_core_operands
+from onnx2cudnn._compile.analysis.precision import Precisions, narrow_dtype
 from onnx2cudnn._compile.options import Options
-from onnx2cudnn._compile.passes.dynamic.kv_cache import grows_in_place, is_cache
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.caches import Cache, outermost
+from onnx2cudnn._ir.caches import Cache, grows_in_place, is_cache, outermost
 from onnx2cudnn._ir.constants import Constant, Weight
 from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.graph import Graph, Node, Value
 from onnx2cudnn._ir.layout import Layout, channels_last
-from onnx2cudnn._ir.types import DType, Shape, with_rank
+from onnx2cudnn._ir.products import is_8_bit, matrix_strides, takes_pitched, tensor_core_operands
+from onnx2cudnn._ir.types import DType, Shape
 
 _HEADS_INSIDE_TOKENS = (0, 2, 1, 3)
 
@@ -60,33 +58,6 @@ def fixed_order(node: Node) -> Shape | None:
     if tensor_core_operands(node) or isinstance(op, ops.KeySpans | ops.Unpack):
         return _row_major(y)
     return None
-
-
-def matrix_strides(value: Value, rows_include_batch: bool) -> Shape | None:
-    """The batch, row and column strides of `value` as a stack of matrices that BLAS can read."""
-    *batch, rows, columns = with_rank(value.shape, 2)
-    count = math.prod(batch)
-    shape = (1, count * rows, columns) if rows_include_batch else (count, rows, columns)
-    layout = value.layout.reshaped(value.shape, shape)
-    if layout is None or min(layout.strides) < 0:
-        return None
-    stack, down, across = layout.strides
-    if (across == 1 or columns == 1) and (down >= columns or shape[1] == 1):
-        return stack, down or columns, 1
-    if (down == 1 or shape[1] == 1) and across >= shape[1]:
-        return stack, 1, across
-    return None
-
-
-def takes_pitched(node: Node, layout: Layout, shape: Shape) -> bool:
-    """Whether it is a convolution that can read or write some of a wider tensor's channels."""
-    op, size = node.op, layout.dtype.itemsize
-    if not isinstance(op, ops.Conv) or op.groups > 1 or op.window.rank > 3 or is_8_bit(node):
-        return False
-    if size > 4 or is_symbolic((*shape, *layout.strides, layout.offset)) or len(shape) < 3:
-        return False
-    pitch = layout.pitch(shape, 1) or 1
-    return layout.alignment >= 16 and pitch * size % 16 == shape[1] * size % 16 == 0
 
 
 def _is_readable(node: Node, position: int, x: Value) -> bool:

@@ -11,12 +11,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from onnx2cudnn._compile.analysis.precision import tensor_core_operands
-from onnx2cudnn._compile.passes.layout.assignment import takes_pitched
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.graph import Graph, Node, Value
 from onnx2cudnn._ir.layout import SECTOR_BYTES, Layout
+from onnx2cudnn._ir.products import takes_pitched, tensor_core_operands
 from onnx2cudnn._ir.types import FLOATS, with_axis
 
 # Their kernels read and write at any strides.

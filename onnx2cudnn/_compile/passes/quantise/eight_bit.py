@@ -17,13 +17,9 @@ from onnx2cudnn._compile.passes.quantise.codes import (
 from onnx2cudnn._compile.passes.rewriter import Rewriter, Rule, rewrite, rule
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, ConstantPool, scalar
-from onnx2cudnn._ir.declined import Declined
+from onnx2cudnn._ir.declined import Declined, NotEightBit
 from onnx2cudnn._ir.graph import Graph, Node, Value
 from onnx2cudnn._ir.types import FLOAT32, INT8, INT32, UINT8
-
-
-class NotEightBit(Declined):
-    """Why a product of quantised operands stays in floats."""
 
 
 def use_8_bit_products(graph: Graph, pool: ConstantPool, backends: Capabilities) -> Graph:

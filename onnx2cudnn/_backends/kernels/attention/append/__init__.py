@@ -9,8 +9,8 @@ from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.attention.append.generator import generate
 from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.partition.quotient import Match, PartitionGraph
-from onnx2cudnn._compile.passes.dynamic.kv_cache import grows_in_place
 from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.caches import grows_in_place
 
 
 def match(graph: PartitionGraph, options: Options) -> Iterator[Match]:

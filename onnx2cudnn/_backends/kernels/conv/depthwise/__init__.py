@@ -7,11 +7,11 @@ import math
 from onnx2cudnn._backends.family import Family, Request
 from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.conv.depthwise.generator import generate, tiles
-from onnx2cudnn._compile.analysis.magnitudes import is_depthwise
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.declined import Declined
 from onnx2cudnn._ir.graph import Node
+from onnx2cudnn._ir.products import is_depthwise
 from onnx2cudnn._ir.types import FLOAT32, compute_dtype
 
 _MOST_TAPS = 81

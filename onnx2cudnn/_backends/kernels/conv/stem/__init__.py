@@ -13,9 +13,9 @@ from onnx2cudnn._backends.kernels.gemm.problem import (
     problem_of,
     problem_of_node,
 )
-from onnx2cudnn._compile.analysis.magnitudes import is_8_bit
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.declined import Declined
+from onnx2cudnn._ir.products import is_8_bit
 from onnx2cudnn._ir.types import INT8, DType, Shape
 
 _CHANNELS, _MOST_TAPS = 4, 128

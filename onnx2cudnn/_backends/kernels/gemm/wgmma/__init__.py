@@ -9,12 +9,12 @@ from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.gemm.gating import gate_of
 from onnx2cudnn._backends.kernels.gemm.wgmma.generator import generate, suits_tma, work_of
 from onnx2cudnn._backends.kernels.gemm.wgmma.tiling import Tiling, Work, estimate, tilings
-from onnx2cudnn._compile.analysis.magnitudes import PRODUCTS, is_8_bit
 from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.partition.quotient import Match, PartitionGraph
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.declined import Declined
+from onnx2cudnn._ir.products import PRODUCTS, is_8_bit
 from onnx2cudnn._ir.types import FLOAT8S, INT8, INT32, UINT8, DType, Shape
 
 _DOUBT = 1.25  # how far the estimate may be off between the two ways to load inputs

@@ -25,7 +25,6 @@ from onnx2cudnn._backends.kernels.gemm.problem import (
 )
 from onnx2cudnn._backends.kernels.gemm.wgmma import phases
 from onnx2cudnn._backends.kernels.gemm.wgmma.tiling import Tiling, Work, band
-from onnx2cudnn._compile.analysis.magnitudes import is_8_bit
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device.tensor_map import TensorMap, Windows
 from onnx2cudnn._ir import ops
@@ -33,6 +32,7 @@ from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.declined import Declined
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.layout import Layout
+from onnx2cudnn._ir.products import is_8_bit
 from onnx2cudnn._ir.types import FLOAT32, NARROW_FLOATS
 
 _INSTRUCTIONS = {"gelu": 14, "gelu_tanh": 14, "silu": 14, "sigmoid": 14, "tanh": 20, "erf": 25}

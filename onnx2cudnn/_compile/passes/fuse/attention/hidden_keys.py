@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import math
 
-from onnx2cudnn._compile.passes.dynamic.kv_cache import is_cache
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.builder import Builder
+from onnx2cudnn._ir.caches import is_cache
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import with_axis

@@ -18,7 +18,6 @@ from onnx2cudnn._compile.analysis.precision import may_be_float16, narrow_dtype
 from onnx2cudnn._compile.capabilities import Capabilities
 from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.passes.canonicalise.views import factors_of
-from onnx2cudnn._compile.passes.dynamic.kv_cache import is_cache
 from onnx2cudnn._compile.passes.fuse.attention import hidden_keys
 from onnx2cudnn._compile.passes.fuse.attention.masks import (
     Guard,
@@ -35,6 +34,7 @@ from onnx2cudnn._compile.passes.fuse.attention.scores import (
 )
 from onnx2cudnn._compile.passes.rewriter import Rewriter, Rule
 from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.caches import is_cache
 from onnx2cudnn._ir.constants import Constant, is_filled_with
 from onnx2cudnn._ir.declined import Declined
 from onnx2cudnn._ir.dims import is_symbolic
