@@ -13,7 +13,8 @@ from onnx.backend import base
 
 from onnx2cudnn._api.session import Session
 from onnx2cudnn._device.driver import device_count
-from onnx2cudnn._importer.loader import NEWEST_OPSET, load_model
+from onnx2cudnn._importer.loading.loader import load_model
+from onnx2cudnn._importer.loading.schemas import NEWEST_OPSET
 from onnx2cudnn._util.errors import DeviceError, InputError, UnsupportedError
 
 __all__ = [

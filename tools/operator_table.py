@@ -7,8 +7,8 @@ from typing import Literal, get_args, get_origin
 
 import onnx
 
-from onnx2cudnn._importer.loader import NEWEST_OPSET
-from onnx2cudnn._importer.registry import LOWERINGS
+from onnx2cudnn._importer.loading.schemas import NEWEST_OPSET
+from onnx2cudnn._importer.lowerings.registry import LOWERINGS
 
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
 _TABLE = re.compile(r"(?<=<!-- table -->\n).*(?=<!-- end of table -->)", re.DOTALL)

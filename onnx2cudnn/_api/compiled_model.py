@@ -18,7 +18,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from onnx2cudnn._compile.options import Options
-from onnx2cudnn._importer import files
+from onnx2cudnn._importer.reading import files
 from onnx2cudnn._ir.dims import Interval
 from onnx2cudnn._ir.types import Shape
 from onnx2cudnn._util.atomic import check_spares, check_writable

@@ -10,7 +10,7 @@ import numpy as np
 
 from onnx2cudnn._compile.options import Precision
 from onnx2cudnn._device.nan_screen import INFINITY_BITS, Fault, is_screened
-from onnx2cudnn._importer.infinities import names_that_may_be_infinite
+from onnx2cudnn._importer.analysis.infinities import names_that_may_be_infinite
 from onnx2cudnn._importer.model import Model
 from onnx2cudnn._ir.types import FLOATS, NARROW_FLOATS, Array, widened
 from onnx2cudnn._runtime.devices.base import Device

@@ -21,11 +21,11 @@ from onnx2cudnn._compile.analysis.precision import narrow_dtype, resolve_kept_no
 from onnx2cudnn._compile.options import Precision, Prefer, Stage, Tune
 from onnx2cudnn._device import nvtx
 from onnx2cudnn._device.budget import Budget
-from onnx2cudnn._importer.carrying import StateSpec
-from onnx2cudnn._importer.files import ModelSource
-from onnx2cudnn._importer.loader import load_model
+from onnx2cudnn._importer.loading.loader import load_model
 from onnx2cudnn._importer.model import TensorInfo
-from onnx2cudnn._importer.tracer import Signature
+from onnx2cudnn._importer.reading.files import ModelSource
+from onnx2cudnn._importer.state.spec import StateSpec
+from onnx2cudnn._importer.tracing.segment import Signature
 from onnx2cudnn._ir.types import FLOAT32, Shape, TensorType
 from onnx2cudnn._plan.selection import Progress
 from onnx2cudnn._report.ir import ir_text

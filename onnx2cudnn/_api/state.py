@@ -9,8 +9,8 @@ from typing import Any, NoReturn, Protocol
 import numpy as np
 
 from onnx2cudnn._api.inputs import check_output_name
-from onnx2cudnn._importer.carrying import StateSpec, StateSpecs
 from onnx2cudnn._importer.model import Model
+from onnx2cudnn._importer.state.spec import StateSpec, StateSpecs
 from onnx2cudnn._runtime.carrier import Advance, StateRunner
 from onnx2cudnn._util.errors import Error, InputError
 

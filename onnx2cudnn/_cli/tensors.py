@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from onnx2cudnn._importer import files
+from onnx2cudnn._importer.reading import files
 from onnx2cudnn._ir.types import BFLOAT16, Array
 from onnx2cudnn._util.atomic import check_spares, output_file
 from onnx2cudnn._util.errors import InputError, ModelError, UnsupportedError

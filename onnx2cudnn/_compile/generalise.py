@@ -11,9 +11,10 @@ import numpy as np
 
 from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.pipeline import Backends, Entry, Template, compile_segment
-from onnx2cudnn._importer.carrying import Lengths
-from onnx2cudnn._importer.tables import Table
-from onnx2cudnn._importer.tracer import Restart, Signature
+from onnx2cudnn._importer.state.spec import Lengths
+from onnx2cudnn._importer.tracing.segment import Signature
+from onnx2cudnn._importer.tracing.tables import Table
+from onnx2cudnn._importer.tracing.tracer import Restart
 from onnx2cudnn._ir.caches import CacheType
 from onnx2cudnn._ir.constants import Constant, ConstantPool
 from onnx2cudnn._ir.dims import (

@@ -14,7 +14,8 @@ from onnx2cudnn._compile.partition.quotient import Fusion
 from onnx2cudnn._compile.passes import run_passes
 from onnx2cudnn._device import nvtx
 from onnx2cudnn._importer.model import Block
-from onnx2cudnn._importer.tracer import Answers, Segment, Signature, Tracer
+from onnx2cudnn._importer.tracing.segment import Answers, Segment, Signature
+from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir.constants import ConstantPool
 from onnx2cudnn._ir.dims import Scope
 from onnx2cudnn._ir.graph import Graph

@@ -79,13 +79,13 @@ class OnnxNode:
         return id(self.lower), text, *self.attributes.values(), *map(bool, self.outputs)
 
     @cached_property
-    def stepwise(self) -> bool:
+    def is_host_driven(self) -> bool:
         """Whether the host must drive this node, as it holds a loop or a random op.
 
         An inlined block starts over after each question to the host, and so would draw again.
         """
         inner = (node for block in self.blocks for node in block.nodes)
-        return self.op_type in _LOOPING or any(node.stepwise or node._draws for node in inner)
+        return self.op_type in _LOOPING or any(node.is_host_driven or node._draws for node in inner)
 
     @property
     def _draws(self) -> bool:

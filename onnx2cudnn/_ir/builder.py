@@ -235,6 +235,23 @@ class Builder:
         op = ops.Reduce(tuple(sorted({x.axis(axis) for axis in axes})), function)
         return x if op.reduced(x.shape) == x.shape else self.emit(op, x)
 
+    def rotary_embedding(self, x: Value, cos: Value, sin: Value, interleaved: bool) -> Value:
+        """RoPE. `cos` and `sin` have a column for each channel, or for each pair of channels.
+
+        With each pair on an axis of its own, swapping is a view and the rotation is one kernel.
+        """
+        half, pair_axis = x.shape[-1] // 2, x.rank if interleaved else x.rank - 1
+
+        def in_pairs(value: Value) -> Value:
+            members = value.shape[-1] // half
+            inner = (half, members) if interleaved else (members, half)
+            return self.reshape(value, (*value.shape[:-1], *inner))
+
+        pairs, cos, sin = map(in_pairs, (x, cos, sin))
+        signs = self.along(self.constant([-1, 1], x.dtype), pair_axis, pairs.rank)
+        crossed = self.mul(self.mul(self.slice(pairs, pair_axis, range(1, -1, -1)), sin), signs)
+        return self.reshape(self.add(self.mul(pairs, cos), crossed), x.shape)
+
     def matmul(self, a: Value, b: Value) -> Value:
         """NumPy's `matmul`."""
         require(a.rank and b.rank, "a scalar cannot be a matrix operand")

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
 from onnx2cudnn._importer.model import Block, Item, OnnxNode
-from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import ConstantPool
 from onnx2cudnn._ir.graph import Lineage, Value
@@ -77,7 +77,7 @@ class ModelNodes:
         watcher.trace(block, range(position, end), dict(live), answers)
         for node in watcher.unfinished:
             node.fate = "unreached"
-        if not segment.questions and end < len(block.nodes) and block.nodes[end].stepwise:
+        if not segment.questions and end < len(block.nodes) and block.nodes[end].is_host_driven:
             self._hand_to_host(block.nodes[end])
         return Traced(watcher.named, watcher.question)
 

@@ -49,4 +49,4 @@ class Run:
 
 def _driven(variant: Variant) -> Question | None:
     following = variant.entry.block.nodes[variant.segment.end :][:1]
-    return Question(following) if following and following[0].stepwise else None
+    return Question(following) if following and following[0].is_host_driven else None

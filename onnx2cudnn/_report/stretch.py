@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
-from onnx2cudnn._importer.tracer import Draw, Incoming
+from onnx2cudnn._importer.tracing.segment import Draw, Incoming
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.graph import Graph, Node, Value

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from onnx2cudnn._importer.carrying import StateSpec
+from onnx2cudnn._importer.state.spec import StateSpec
 from onnx2cudnn._util.errors import Error, InputError
 
 

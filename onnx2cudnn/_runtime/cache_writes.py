@@ -12,7 +12,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from onnx2cudnn._importer.tracer import Incoming, Segment
+from onnx2cudnn._importer.tracing.segment import Incoming, Segment
 from onnx2cudnn._ir.caches import Cache, grows_in_place
 from onnx2cudnn._ir.constants import Constant, Weight
 from onnx2cudnn._ir.dims import Sizes

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from onnx2cudnn._compile.pipeline import Entry
-from onnx2cudnn._importer.carrying import StateSpec
-from onnx2cudnn._importer.tracer import Symbolic
+from onnx2cudnn._importer.state.spec import StateSpec
+from onnx2cudnn._importer.tracing.segment import Symbolic
 from onnx2cudnn._ir.types import BOOL, Array, DType, Shape
 from onnx2cudnn._runtime.cache_store import CacheStore, Held
 from onnx2cudnn._runtime.context import Context

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary, WeakSet
 from onnx2cudnn._compile.pipeline import graph_after
 from onnx2cudnn._device import nvtx
 from onnx2cudnn._device.driver import OutOfMemory
-from onnx2cudnn._importer.tracer import Incoming, Segment
+from onnx2cudnn._importer.tracing.segment import Incoming, Segment
 from onnx2cudnn._plan.linking import LinkedProgram
 from onnx2cudnn._plan.policy import runs_before_capture
 from onnx2cudnn._runtime.binding import Binding, graph_bytes

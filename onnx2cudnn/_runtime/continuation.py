@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnx2cudnn._compile.generalise import Number
-from onnx2cudnn._importer.carrying import StateSpec
-from onnx2cudnn._importer.tables import Table
-from onnx2cudnn._importer.tracer import CachePlace, Incoming
+from onnx2cudnn._importer.state.spec import StateSpec
+from onnx2cudnn._importer.tracing.segment import CachePlace, Incoming
+from onnx2cudnn._importer.tracing.tables import Table
 from onnx2cudnn._ir.caches import CacheType
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.dims import Sizes

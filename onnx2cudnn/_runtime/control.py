@@ -7,8 +7,7 @@ from typing import Any, cast
 
 from onnx2cudnn._compile.pipeline import Entry
 from onnx2cudnn._importer.model import Block
-from onnx2cudnn._importer.tables import Table
-from onnx2cudnn._importer.tracer import (
+from onnx2cudnn._importer.tracing.segment import (
     Answers,
     CachePlace,
     Draw,
@@ -17,6 +16,7 @@ from onnx2cudnn._importer.tracer import (
     Signature,
     Symbolic,
 )
+from onnx2cudnn._importer.tracing.tables import Table
 from onnx2cudnn._ir.caches import CacheType
 from onnx2cudnn._ir.constants import Constant, ConstantPool
 from onnx2cudnn._ir.dims import Sizes
@@ -74,7 +74,7 @@ class Walker:
                     for n, place in (*segment.answers, *segment.questions.items())
                 )
                 answers = tuple((ordinal, pool.intern(self.read(x))) for ordinal, x in asked)
-            elif not block.nodes[position].stepwise:
+            elif not block.nodes[position].is_host_driven:
                 answers = ()
             else:
                 node = block.nodes[position]

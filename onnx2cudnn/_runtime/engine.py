@@ -16,9 +16,9 @@ from onnx2cudnn._compile.generalise import Number
 from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.pipeline import Backends, Entry, Template, compile_segment
 from onnx2cudnn._device import nvtx
-from onnx2cudnn._importer.carrying import StateSpecs
 from onnx2cudnn._importer.model import Block, Model
-from onnx2cudnn._importer.tracer import Symbolic
+from onnx2cudnn._importer.state.spec import StateSpecs
+from onnx2cudnn._importer.tracing.segment import Symbolic
 from onnx2cudnn._ir.constants import ConstantPool
 from onnx2cudnn._ir.dims import Pin, Undecided
 from onnx2cudnn._plan.planner import Built, Planner

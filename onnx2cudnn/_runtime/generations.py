@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from onnx2cudnn._importer.carrying import StateSpec
 from onnx2cudnn._importer.model import Block
+from onnx2cudnn._importer.state.spec import StateSpec
 from onnx2cudnn._ir.dims import Interval, coarse_rung_of
 from onnx2cudnn._ir.types import BOOL, Shape, with_axis
 from onnx2cudnn._plan.policy import RUNS_UNTIL_CAPTURED

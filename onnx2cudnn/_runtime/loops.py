@@ -10,9 +10,9 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from onnx2cudnn._device.array import DeviceArray
-from onnx2cudnn._importer.loop_sequences import loop_body
-from onnx2cudnn._importer.loops import empty_output
+from onnx2cudnn._importer.analysis.loop_sequences import loop_body
 from onnx2cudnn._importer.model import Block, OnnxNode, type_of
+from onnx2cudnn._importer.tracing.empty_loops import empty_output
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.types import INT64, Array, TensorType
 from onnx2cudnn._runtime.devices.base import Tensor

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnx2cudnn._compile.pipeline import Entry
-from onnx2cudnn._importer.tracer import Incoming, Segment
+from onnx2cudnn._importer.tracing.segment import Incoming, Segment
 from onnx2cudnn._plan.launch import WHOLE, Span
 from onnx2cudnn._runtime.devices.base import Device, Tensor
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from onnx2cudnn._importer.model import Block
-from onnx2cudnn._importer.tracer import Incoming
+from onnx2cudnn._importer.tracing.segment import Incoming
 from onnx2cudnn._runtime.context import Context
 from onnx2cudnn._runtime.control import entry_of
 from onnx2cudnn._runtime.devices.base import Tensor

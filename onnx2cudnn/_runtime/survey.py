@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from onnx2cudnn._compile.pipeline import Entry
 from onnx2cudnn._device.driver import OutOfMemory
-from onnx2cudnn._importer.tracer import Signature, Symbolic
+from onnx2cudnn._importer.tracing.segment import Signature, Symbolic
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.types import Array
 from onnx2cudnn._runtime.cache_store import CacheStore

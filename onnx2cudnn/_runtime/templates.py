@@ -11,9 +11,9 @@ from weakref import WeakKeyDictionary
 from onnx2cudnn._compile.generalise import Number, Numbers, SymbolicTemplate, dissect, generalise
 from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.pipeline import Backends, Entry
-from onnx2cudnn._importer.carrying import StateSpecs
 from onnx2cudnn._importer.model import Block, Model
-from onnx2cudnn._importer.tracer import Symbolic
+from onnx2cudnn._importer.state.spec import StateSpecs
+from onnx2cudnn._importer.tracing.segment import Symbolic
 from onnx2cudnn._ir.dims import Pin, Sizes
 
 _MOST_FORMS, _MOST_TEMPLATES_OF_A_FORM = 512, 32

@@ -11,7 +11,7 @@ from typing import TypeAlias
 from onnx2cudnn._backends.effort import Effort
 from onnx2cudnn._compile.generalise import Number, SymbolicTemplate
 from onnx2cudnn._compile.pipeline import Entry
-from onnx2cudnn._importer.tracer import Segment, Symbolic
+from onnx2cudnn._importer.tracing.segment import Segment, Symbolic
 from onnx2cudnn._ir.dims import Pin, Sizes
 from onnx2cudnn._plan.linking import Extent, LinkedProgram
 from onnx2cudnn._plan.policy import HOT_RUNS

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from onnx2cudnn._compile.analysis.independence import Finding, Verdict, analyse
 from onnx2cudnn._importer.model import Model
-from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir.constants import ConstantPool
 from onnx2cudnn._ir.types import FLOAT32, Shape, TensorType
 from onnx2cudnn._serving.queue import rows_that_fit

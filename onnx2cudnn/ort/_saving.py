@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx
 
 from onnx2cudnn._api.compiled_model import Origin
-from onnx2cudnn._importer import files
+from onnx2cudnn._importer.reading import files
 from onnx2cudnn._util.atomic import output_file
 from onnx2cudnn.ort._settings import SessionOptions
 

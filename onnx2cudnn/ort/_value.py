@@ -16,7 +16,7 @@ from onnx2cudnn._device import memory
 from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._device.borrowing import borrow, is_on_device
 from onnx2cudnn._device.gpu import Gpu, Stream, open_gpu
-from onnx2cudnn._importer.files import element_type
+from onnx2cudnn._importer.reading.files import element_type
 from onnx2cudnn._ir.types import DTYPES, Array, DType, TensorType, packed_bits
 from onnx2cudnn.ort._exceptions import InvalidArgument, translated
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from onnx2cudnn._api.inputs import check_count
 from onnx2cudnn._api.session import Session
-from onnx2cudnn._importer.files import ModelSource
+from onnx2cudnn._importer.reading.files import ModelSource
 from onnx2cudnn._util.errors import Error, InputError
 from onnx2cudnn.ray._opening import device_for
 

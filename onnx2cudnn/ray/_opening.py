@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from onnx2cudnn._api.session import Session
-from onnx2cudnn._importer.files import ModelSource
+from onnx2cudnn._importer.reading.files import ModelSource
 from onnx2cudnn._util.errors import InputError
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from onnx2cudnn._api.inputs import check_names
 from onnx2cudnn._api.session import Session
-from onnx2cudnn._importer.files import ModelSource
+from onnx2cudnn._importer.reading.files import ModelSource
 from onnx2cudnn._ir.types import Array
 from onnx2cudnn._util.errors import InputError
 from onnx2cudnn.ray._opening import open_session

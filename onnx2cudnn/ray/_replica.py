@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from onnx2cudnn._api.session import Session
-from onnx2cudnn._importer.files import ModelSource
+from onnx2cudnn._importer.reading.files import ModelSource
 from onnx2cudnn._serving.batcher import Batcher
 from onnx2cudnn._util.errors import Error, InputError, ModelError, UnsupportedError
 from onnx2cudnn.ray._bodies import TooLarge, check_size, format_of

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 from onnx2cudnn._compile.analysis.independence import Finding, analyse
-from onnx2cudnn._importer.loader import load_model
+from onnx2cudnn._importer.loading.loader import load_model
 from onnx2cudnn._ir.types import FLOAT32, INT64, TensorType
 from tests.support import onnxruntime_session, parse
 

@@ -5,8 +5,8 @@ from click.testing import CliRunner
 
 from onnx2cudnn import ModelError, Session, UnsupportedError
 from onnx2cudnn._cli import main
-from onnx2cudnn._importer.loader import load_model
-from onnx2cudnn._importer.outline import read_outline
+from onnx2cudnn._importer.loading.loader import load_model
+from onnx2cudnn._importer.reading.outline import read_outline
 from tests.support import check, parse
 
 

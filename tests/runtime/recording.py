@@ -6,7 +6,7 @@ import numpy as np
 
 from onnx2cudnn._api.dispatch import Dispatcher
 from onnx2cudnn._compile.options import Options
-from onnx2cudnn._importer.loader import load_model
+from onnx2cudnn._importer.loading.loader import load_model
 from onnx2cudnn._ir.types import FLOAT32, TensorType
 from onnx2cudnn._runtime.carrier import StateRunner
 from onnx2cudnn._runtime.context import Context

@@ -21,7 +21,7 @@ from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.pipeline import compile_segment
 from onnx2cudnn._device.nvrtc import compile_cubin
 from onnx2cudnn._device.target import H100, Target
-from onnx2cudnn._importer.loader import load_model
+from onnx2cudnn._importer.loading.loader import load_model
 from onnx2cudnn._runtime.control import entry_of
 from onnx2cudnn._runtime.devices.recording import RecordingDevice
 from tests.backends.kernels.test_decoding import step

@@ -3,7 +3,7 @@ import collections
 import pytest
 
 from onnx2cudnn._compile.analysis.independence import analyse
-from onnx2cudnn._importer.loader import load_model
+from onnx2cudnn._importer.loading.loader import load_model
 from onnx2cudnn._ir.types import FLOAT32, TensorType
 from onnx2cudnn._serving.admission import likely_form
 from tests.fuzzing import batched

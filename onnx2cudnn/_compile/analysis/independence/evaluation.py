@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnx2cudnn._compile.analysis.independence.facts import RowCount, Rows
-from onnx2cudnn._importer.tables import Table
+from onnx2cudnn._importer.tracing.tables import Table
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.dims import Sizes

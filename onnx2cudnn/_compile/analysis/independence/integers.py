@@ -12,7 +12,7 @@ import numpy as np
 
 from onnx2cudnn._compile.analysis.independence.facts import Integers, RowCount, ratio
 from onnx2cudnn._importer.lowerings.onnx.constants import _progression
-from onnx2cudnn._importer.tables import Table
+from onnx2cudnn._importer.tracing.tables import Table
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.graph import Node

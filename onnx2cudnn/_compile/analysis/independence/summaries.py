@@ -21,7 +21,7 @@ from onnx2cudnn._compile.analysis.independence.facts import (
 )
 from onnx2cudnn._compile.analysis.independence.tracing import FactTracer
 from onnx2cudnn._importer.model import Block, Item, OnnxNode
-from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, is_filled_with
 from onnx2cudnn._ir.dims import all_equal, equal, pinned

@@ -20,7 +20,7 @@ from onnx2cudnn._compile.analysis.independence.facts import (
 from onnx2cudnn._compile.analysis.independence.summaries import ModelTracer
 from onnx2cudnn._compile.analysis.independence.tracing import Stopped
 from onnx2cudnn._importer.model import Model
-from onnx2cudnn._importer.tracer import Restart
+from onnx2cudnn._importer.tracing.tracer import Restart
 from onnx2cudnn._ir.dims import LARGEST_SYMBOL, Box, Dim, Guard, Scope, Sizes
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import Array, TensorType

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 from onnx2cudnn._compile.analysis.matching import either_order, operands
 from onnx2cudnn._compile.passes.rewriter import Rewriter, rule
-from onnx2cudnn._importer.lowerings.onnx.attention import rotated
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.graph import Node, Value
@@ -84,7 +83,7 @@ def rotation_by_swapped_halves(b: Rewriter, node: Node) -> Value | None:
             continue
         if cos.shape[-1:] == sin.shape[-1:] == x.shape[-1:]:
             b.absorb_between(y, x, cos, sin)
-            return rotated(b, x, cos, sin, interleaved)
+            return b.rotary_embedding(x, cos, sin, interleaved)
     return None
 
 
@@ -102,7 +101,7 @@ def rotation_of_each_half(b: Rewriter, node: Node) -> Value | None:
         crossed = (second, cos, first, sin) in _sums_of_products(imaginary, "add")
         if crossed and cos.shape[-1:] == sin.shape[-1:] == first.shape[-1:]:
             b.absorb_between(y, pairing[0], cos, sin)
-            return rotated(b, pairing[0], cos, sin, interleaved)
+            return b.rotary_embedding(pairing[0], cos, sin, interleaved)
     return None
 
 

@@ -15,8 +15,8 @@ from onnx2cudnn._importer.lowerings.onnx.attention import (
     split_heads,
 )
 from onnx2cudnn._importer.lowerings.onnx.indexing import from_start, gather, gather_elements
-from onnx2cudnn._importer.registry import Ints, lowers
-from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._importer.lowerings.registry import Ints, lowers
+from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir import limits, ops
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import require

@@ -6,8 +6,8 @@ from typing import Literal
 
 from onnx2cudnn._importer.lowerings.microsoft.general import DOMAIN, with_bias
 from onnx2cudnn._importer.lowerings.onnx.normalization import group_norm
-from onnx2cudnn._importer.registry import lowers
-from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._importer.lowerings.registry import lowers
+from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import require
 

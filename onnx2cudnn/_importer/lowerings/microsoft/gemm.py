@@ -9,8 +9,8 @@ from onnx2cudnn._importer.lowerings.microsoft.general import DOMAIN, with_bias
 from onnx2cudnn._importer.lowerings.onnx import activations, withdrawn
 from onnx2cudnn._importer.lowerings.onnx.convolution import AutoPad, conv
 from onnx2cudnn._importer.lowerings.onnx.products import gemm
-from onnx2cudnn._importer.registry import Floats, Ints, lowers
-from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._importer.lowerings.registry import Floats, Ints, lowers
+from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import require
 

@@ -9,8 +9,8 @@ from onnx2cudnn._importer.lowerings.onnx.indexing import from_start, gather, gat
 from onnx2cudnn._importer.lowerings.onnx.normalization import StashType, stashed
 from onnx2cudnn._importer.lowerings.onnx.sampling import grid_sample
 from onnx2cudnn._importer.lowerings.onnx.shapes import triangle
-from onnx2cudnn._importer.registry import lowers
-from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._importer.lowerings.registry import lowers
+from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import INT32, INT64

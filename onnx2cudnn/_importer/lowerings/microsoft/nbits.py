@@ -7,8 +7,8 @@ from typing import Literal
 from onnx2cudnn._importer.lowerings.microsoft.general import DOMAIN, with_bias
 from onnx2cudnn._importer.lowerings.onnx.indexing import gather
 from onnx2cudnn._importer.lowerings.onnx.quantization import for_each_element, packed_weights
-from onnx2cudnn._importer.registry import lowers
-from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._importer.lowerings.registry import lowers
+from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.dims import equal
 from onnx2cudnn._ir.graph import Value

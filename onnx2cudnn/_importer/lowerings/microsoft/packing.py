@@ -14,8 +14,8 @@ from onnx2cudnn._importer.lowerings.microsoft.attention import (
 )
 from onnx2cudnn._importer.lowerings.microsoft.general import DOMAIN
 from onnx2cudnn._importer.lowerings.onnx.indexing import gather, scatter_nd
-from onnx2cudnn._importer.registry import Ints, lowers
-from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._importer.lowerings.registry import Ints, lowers
+from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir import limits
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import INT32, require

@@ -19,8 +19,8 @@ from onnx2cudnn._importer.lowerings.onnx.quantization import (
     saturated,
 )
 from onnx2cudnn._importer.lowerings.onnx.recurrent import Direction, lstm
-from onnx2cudnn._importer.registry import Floats, Ints, lowers
-from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._importer.lowerings.registry import Floats, Ints, lowers
+from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import require

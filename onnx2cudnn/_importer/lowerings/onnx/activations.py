@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Literal
 
 from onnx2cudnn._importer.lowerings.onnx.reductions import floating
-from onnx2cudnn._importer.registry import lowers
-from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._importer.lowerings.registry import lowers
+from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir.constants import scalar
 from onnx2cudnn._ir.graph import Value
 

@@ -7,9 +7,9 @@ import math
 from collections.abc import Callable
 from typing import Literal, TypeAlias
 
-from onnx2cudnn._importer.files import element_type
-from onnx2cudnn._importer.registry import lowers
-from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._importer.lowerings.registry import lowers
+from onnx2cudnn._importer.reading.files import element_type
+from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import scalar
 from onnx2cudnn._ir.graph import Value

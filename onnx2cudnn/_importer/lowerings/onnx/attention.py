@@ -6,10 +6,9 @@ import functools
 import math
 from typing import Literal
 
-from onnx2cudnn._importer.registry import lowers
-from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._importer.lowerings.registry import lowers
+from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.builder import Builder
 from onnx2cudnn._ir.dims import all_equal, equal
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import BOOL, FLOAT32, FLOAT64, FLOATS, INT64, require
@@ -160,24 +159,6 @@ def attention_with_broadcast_mask(
     )
 
 
-def rotated(b: Builder, x: Value, cos: Value, sin: Value, interleaved: bool) -> Value:
-    """Turns pairs of channels, by tables that have a column for each channel or for each pair.
-
-    With each pair on an axis of its own, swapping is a view and the rotation is one kernel.
-    """
-    half, pair_axis = x.shape[-1] // 2, x.rank if interleaved else x.rank - 1
-
-    def in_pairs(value: Value) -> Value:
-        members = value.shape[-1] // half
-        inner = (half, members) if interleaved else (members, half)
-        return b.reshape(value, (*value.shape[:-1], *inner))
-
-    pairs, cos, sin = map(in_pairs, (x, cos, sin))
-    signs = b.along(b.constant([-1, 1], x.dtype), pair_axis, pairs.rank)
-    crossed = b.mul(b.mul(b.slice(pairs, pair_axis, range(1, -1, -1)), sin), signs)
-    return b.reshape(b.add(b.mul(pairs, cos), crossed), x.shape)
-
-
 @lowers("RotaryEmbedding", since=23)
 def rotary_embedding(
     b: Tracer,
@@ -198,5 +179,5 @@ def rotary_embedding(
     cos, sin = (b.unsqueeze(table, 1) for table in (cos, sin))
     fits = all(equal(2 * table.shape[-1], turned) for table in (cos, sin))
     require(fits, f"the caches must have one column for each pair of {turned} channels")
-    y = b.concat([rotated(b, part, cos, sin, bool(interleaved)), rest], 3)
+    y = b.concat([b.rotary_embedding(part, cos, sin, bool(interleaved)), rest], 3)
     return join_heads(b, y) if x.rank == 3 else y

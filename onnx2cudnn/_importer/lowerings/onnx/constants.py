@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from onnx2cudnn._importer.files import element_type
-from onnx2cudnn._importer.registry import Dims, Floats, Ints, Scalar, lowers
-from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._importer.lowerings.registry import Dims, Floats, Ints, Scalar, lowers
+from onnx2cudnn._importer.reading.files import element_type
+from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir import limits
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.dims import equal, is_symbolic

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from onnx2cudnn._importer.lowerings.registry import Ints, lowers
 from onnx2cudnn._importer.model import Block, Item
-from onnx2cudnn._importer.registry import Ints, lowers
-from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._util.errors import UnsupportedError
 

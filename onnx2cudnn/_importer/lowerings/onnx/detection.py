@@ -12,8 +12,8 @@ from onnx2cudnn._importer.lowerings.onnx.sampling import (
     sample,
     table_taps,
 )
-from onnx2cudnn._importer.registry import Ints, lowers
-from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._importer.lowerings.registry import Ints, lowers
+from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import FLOAT32, INT64, require

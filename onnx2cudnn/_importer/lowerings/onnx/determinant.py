@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from onnx2cudnn._importer.lowerings.onnx.reductions import position_of
-from onnx2cudnn._importer.registry import lowers
-from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._importer.lowerings.registry import lowers
+from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir import limits, ops
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import FLOAT64, require

@@ -7,8 +7,8 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
-from onnx2cudnn._importer.registry import lowers
-from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._importer.lowerings.registry import lowers
+from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import Shape, require
 

@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable
 from typing import cast
 
+from onnx2cudnn._importer.lowerings.registry import lowers
 from onnx2cudnn._importer.model import Block
-from onnx2cudnn._importer.registry import lowers
-from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir.graph import Graph, Node, Value
 from onnx2cudnn._ir.ops.pointwise import FUNCTIONS
 from onnx2cudnn._ir.types import FLOATS, require, with_rank

@@ -9,8 +9,8 @@ from typing import Literal
 import numpy as np
 
 from onnx2cudnn._importer.lowerings.onnx.convolution import window_over
-from onnx2cudnn._importer.registry import Ints, lowers
-from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._importer.lowerings.registry import Ints, lowers
+from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir import limits, ops
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.dims import all_equal

@@ -8,8 +8,8 @@ from typing import Literal
 import numpy as np
 
 from onnx2cudnn._importer.lowerings.onnx.indexing import scatter
-from onnx2cudnn._importer.registry import Floats, Ints, lowers
-from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._importer.lowerings.registry import Floats, Ints, lowers
+from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir import limits
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import FLOAT32, INT64, require

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from typing import Literal, TypeAlias
 
-from onnx2cudnn._importer.files import element_type
 from onnx2cudnn._importer.lowerings.onnx.reductions import lp_norm
-from onnx2cudnn._importer.registry import Ints, lowers
-from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._importer.lowerings.registry import Ints, lowers
+from onnx2cudnn._importer.reading.files import element_type
+from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.dims import equal
 from onnx2cudnn._ir.graph import Value

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from onnx2cudnn._importer.registry import lowers
-from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._importer.lowerings.registry import lowers
+from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.dims import is_symbolic

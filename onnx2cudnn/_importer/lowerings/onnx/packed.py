@@ -8,9 +8,9 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from onnx2cudnn._importer.files import element_type
-from onnx2cudnn._importer.registry import Ints, lowers
-from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._importer.lowerings.registry import Ints, lowers
+from onnx2cudnn._importer.reading.files import element_type
+from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import FLOAT16, FLOAT32, INT8, UINT8, require

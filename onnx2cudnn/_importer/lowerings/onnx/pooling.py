@@ -8,8 +8,8 @@ import numpy as np
 
 from onnx2cudnn._importer.lowerings.onnx.convolution import AutoPad, window_over
 from onnx2cudnn._importer.lowerings.onnx.reductions import lp_norm
-from onnx2cudnn._importer.registry import Ints, lowers
-from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._importer.lowerings.registry import Ints, lowers
+from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir import limits, ops
 from onnx2cudnn._ir.dims import equal
 from onnx2cudnn._ir.graph import Value

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from onnx2cudnn._importer.registry import lowers
-from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._importer.lowerings.registry import lowers
+from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import FLOAT64, FLOATS, require
 

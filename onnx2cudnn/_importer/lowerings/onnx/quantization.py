@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from onnx2cudnn._importer.files import element_type
 from onnx2cudnn._importer.lowerings.onnx.convolution import (
     AutoPad,
     add_bias,
     filter_size,
     window_over,
 )
-from onnx2cudnn._importer.registry import Ints, lowers
-from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._importer.lowerings.registry import Ints, lowers
+from onnx2cudnn._importer.reading.files import element_type
+from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, is_filled_with
 from onnx2cudnn._ir.graph import Value

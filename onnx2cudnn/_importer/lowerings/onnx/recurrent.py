@@ -14,8 +14,8 @@ from onnx2cudnn._importer.lowerings.onnx.activations import (
     thresholded_relu,
 )
 from onnx2cudnn._importer.lowerings.onnx.indexing import from_start
-from onnx2cudnn._importer.registry import Floats, lowers
-from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._importer.lowerings.registry import Floats, lowers
+from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir import limits, ops
 from onnx2cudnn._ir.constants import is_filled_with
 from onnx2cudnn._ir.graph import Value

@@ -10,8 +10,8 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from onnx2cudnn._importer.lowerings.onnx.indexing import pick
-from onnx2cudnn._importer.registry import Dims, Ints, lowers
-from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._importer.lowerings.registry import Dims, Ints, lowers
+from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir import limits, ops
 from onnx2cudnn._ir.dims import is_symbolic, pinned
 from onnx2cudnn._ir.graph import Value

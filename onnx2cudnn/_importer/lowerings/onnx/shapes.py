@@ -9,9 +9,9 @@ from typing import Any, Literal
 import numpy as np
 
 from onnx2cudnn._importer.lowerings.onnx.indexing import gather, pick
+from onnx2cudnn._importer.lowerings.registry import Dims, Ints, lowers
 from onnx2cudnn._importer.model import Item
-from onnx2cudnn._importer.registry import Dims, Ints, lowers
-from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir import limits
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.dims import equal, guess

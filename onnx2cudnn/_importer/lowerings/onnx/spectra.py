@@ -6,9 +6,9 @@ import math
 
 import numpy as np
 
-from onnx2cudnn._importer.files import element_type
-from onnx2cudnn._importer.registry import lowers
-from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._importer.lowerings.registry import lowers
+from onnx2cudnn._importer.reading.files import element_type
+from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir import limits
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.graph import Value

@@ -5,8 +5,8 @@ from __future__ import annotations
 from onnx2cudnn._importer.lowerings.onnx.convolution import add_bias
 from onnx2cudnn._importer.lowerings.onnx.normalization import mean_variance_norm
 from onnx2cudnn._importer.lowerings.onnx.shapes import slice_axes
-from onnx2cudnn._importer.registry import Floats, Ints, lowers
-from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._importer.lowerings.registry import Floats, Ints, lowers
+from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import require
 

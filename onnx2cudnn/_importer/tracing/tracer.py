@@ -8,14 +8,22 @@ What the node had computed is computed again, unless it was `retained`.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, cast
 
 import numpy as np
 
-from onnx2cudnn._importer import tables
 from onnx2cudnn._importer.model import Block, Item, OnnxNode
-from onnx2cudnn._importer.tables import Table
+from onnx2cudnn._importer.tracing import tables
+from onnx2cudnn._importer.tracing.segment import (
+    Answers,
+    CachePlace,
+    Draw,
+    Incoming,
+    Place,
+    Segment,
+    Signature,
+)
+from onnx2cudnn._importer.tracing.tables import Table
 from onnx2cudnn._ir import limits, ops
 from onnx2cudnn._ir.builder import Builder
 from onnx2cudnn._ir.caches import Cache, CacheType
@@ -27,61 +35,8 @@ from onnx2cudnn._ir.types import INT64, Array, DType, Shape, TensorType, require
 from onnx2cudnn._util.errors import Error, ModelError, UnsupportedError
 from onnx2cudnn._util.turns import pause
 
-# All that tracing may know of an item. A list of them, frozen, is a sequence.
-Signature: TypeAlias = (
-    TensorType | CacheType | Constant | Table | tuple[TensorType | Constant, ...] | None
-)
-# The numbers that a node asked for, by the ordinals of its questions.
-Answers: TypeAlias = tuple[tuple[int, Constant | Table], ...]
-
 # It starts the live name of a tensor that one node keeps across its own question.
 _RETAINED = "(retained) "
-
-
-class Incoming(NamedTuple):
-    """A tensor from before the segment: a named one, or an element of a named sequence."""
-
-    name: str
-    element: int | None
-
-
-@dataclass(frozen=True, eq=False)
-class Draw:
-    """A key that the host draws for each run. As an input, it is never folded or captured."""
-
-    TYPE = TensorType(np.dtype(np.uint64), ())
-
-    generator: np.random.Generator
-
-    def key(self) -> Array:
-        return np.asarray(self.generator.integers(1 << 64, dtype=np.uint64))
-
-
-class CachePlace(NamedTuple):
-    """An output of the graph that a state keeps, with `axis` outermost."""
-
-    position: int
-    dtype: DType
-    axis: int
-
-
-# Where a tensor is once the segment has run. An int is a position in the graph's outputs.
-Place: TypeAlias = Constant | Table | Incoming | CachePlace | int
-# The symbolic sizes of live names: each name, an axis of it or an element, and what to call that.
-Symbolic: TypeAlias = tuple[tuple[str, int, str], ...]
-
-
-@dataclass(frozen=True, eq=False)
-class Segment:
-    """How a traced graph joins what comes before and after it."""
-
-    computes: bool  # whether the graph has any output
-    sources: tuple[Incoming | Draw | Table, ...]  # one for each input of the graph
-    live: Mapping[str, Place | list[Place] | None]  # the names that later nodes read
-    end: int  # the position of the first node that is not in the segment
-    answers: Answers  # what that node has been told so far
-    questions: Mapping[int, Place]  # and what it needs next
-    symbolic: Symbolic
 
 
 class Restart(Exception):
@@ -248,7 +203,7 @@ class Tracer(Builder):
             name: cast(Value, x) for name, x in self.scope.items() if name.startswith(_RETAINED)
         }
         end, questions = positions.start, {}
-        while end in positions and not block.nodes[end].stepwise:
+        while end in positions and not block.nodes[end].is_host_driven:
             self._asked = 0
             if self._symbols:
                 self._symbols.position = end

@@ -17,7 +17,7 @@ import onnx
 from google.protobuf.message import DecodeError, Message
 from onnx import numpy_helper
 
-from onnx2cudnn._importer.outline import read_outline
+from onnx2cudnn._importer.reading.outline import read_outline
 from onnx2cudnn._ir import limits
 from onnx2cudnn._ir.types import BOOL, DTYPES, SMALL_TYPES, Array, DType, packed_bits
 from onnx2cudnn._util.errors import ModelError, UnsupportedError

@@ -31,7 +31,7 @@ from typing import (
 )
 
 from onnx2cudnn._importer.model import Item, OnnxNode
-from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir.dims import Dim
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import Array, DType, require, widened

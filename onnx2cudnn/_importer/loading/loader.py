@@ -13,9 +13,11 @@ import networkx as nx
 import onnx
 from onnx import AttributeProto
 
-from onnx2cudnn._importer import files, liberties, lowerings  # noqa: F401 (importing registers them)
-from onnx2cudnn._importer.lookahead import mark_needs
-from onnx2cudnn._importer.loops import with_inferred_rows
+from onnx2cudnn._importer.analysis.lookahead import mark_needs
+from onnx2cudnn._importer.loading import quirks
+from onnx2cudnn._importer.loading.schemas import check_against, find_schema, function_body
+from onnx2cudnn._importer.loading.shape_inference import with_scan_output_types
+from onnx2cudnn._importer.lowerings.registry import find_lowering
 from onnx2cudnn._importer.model import (
     Block,
     Definition,
@@ -27,26 +29,12 @@ from onnx2cudnn._importer.model import (
     TensorInfo,
     type_of,
 )
-from onnx2cudnn._importer.registry import find_lowering
-from onnx2cudnn._importer.tracer import Tracer
+from onnx2cudnn._importer.reading import files
+from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir import limits
 from onnx2cudnn._ir.constants import Constant, ConstantPool
-from onnx2cudnn._ir.dims import Dim
-from onnx2cudnn._ir.types import Array, TensorType, require
+from onnx2cudnn._ir.types import Array, require
 from onnx2cudnn._util.errors import ModelError, UnsupportedError
-
-OLDEST_OPSET = 7
-NEWEST_OPSET = 29
-# ONNX Runtime runs these in the default domain, which lacks each up to the opset given.
-_UNOFFICIAL = {
-    "LayerNormalization": 16,
-    "MeanVarianceNormalization": 8,
-    "ThresholdedRelu": 9,
-} | dict.fromkeys(
-    "Affine Crop DynamicSlice ImageScaler MemcpyFromHost MemcpyToHost ParametricSoftplus Scale "
-    "ScaledTanh SimplifiedLayerNormalization".split(),
-    NEWEST_OPSET,
-)
 
 
 def load_model(source: files.ModelSource) -> Model:
@@ -55,7 +43,7 @@ def load_model(source: files.ModelSource) -> Model:
     opsets = _opsets(proto.opset_import)
     require(opsets, "the model names no opset; it may be cut off")
     loader.check_size(proto.graph)
-    main = loader.graph(with_inferred_rows(proto).graph, _Context(opsets))
+    main = loader.graph(with_scan_output_types(proto).graph, _Context(opsets))
     inputs = main.declared_inputs
     loader.raise_problems()
     if main.captures:
@@ -193,7 +181,7 @@ class _Loader:
         return TensorInfo(info.name, dtype, shape, "sequence" if sequence else "tensor", optional)
 
     def graph(self, graph: onnx.GraphProto, context: _Context) -> Block:
-        constants, notes = {}, liberties.unread_strings(graph)
+        constants, notes = {}, quirks.unread_strings(graph)
         for tensor in (tensor for tensor in graph.initializer if tensor.name not in notes):
             with self._noting_problems(f"initializer '{tensor.name}'"):
                 array = files.read_tensor(tensor, self._file)
@@ -230,7 +218,7 @@ class _Loader:
         for index, proto in protos:
             name = f"{context.prefix}{proto.name or f'{proto.op_type}_{index}'}"
             qualified = ".".join(filter(None, (_domain(str(proto.domain)), str(proto.op_type))))
-            topic = "" if liberties.is_for_one_machine(proto) else f"{qualified}: "
+            topic = "" if quirks.is_for_one_machine(proto) else f"{qualified}: "
             with self._noting_problems(f"node '{name}'", topic):
                 nodes.append(self._node(proto, name, context))
         # Constant nodes join the initializers, so that tracing another shape skips them.
@@ -239,7 +227,7 @@ class _Loader:
             (constant,), name = node.lower(tracer, node, []), node.outputs[0]
             assert isinstance(constant, Constant)
             if name in constants:
-                same = liberties.are_identical(constants[name].array, constant.array)
+                same = quirks.are_identical(constants[name].array, constant.array)
                 require(same, f"the constant '{name}' is defined twice, with different values")
             else:
                 require(name not in inputs, f"'{name}' is defined twice")
@@ -256,7 +244,7 @@ class _Loader:
             a.name: context.arguments[a.ref_attr_name]
             if a.ref_attr_name
             else self._attribute(a, context.inside(name) if a.type == a.GRAPH else context)
-            for a in liberties.attributes_of(proto)
+            for a in quirks.attributes_of(proto)
             if not a.ref_attr_name or a.ref_attr_name in context.arguments
         }
         lower = self._lowering(proto, name, inputs, attributes, context)
@@ -278,17 +266,16 @@ class _Loader:
             require(len(inputs) <= len(function.input), "wrong number of inputs")
             body = attributes["body"] = self._function(function, name, attributes, context)
             return lambda b, _, items: b.inline(body, items)
-        if liberties.is_for_one_machine(proto):
-            raise UnsupportedError(liberties.SAVE_A_PORTABLE_MODEL)
+        if quirks.is_for_one_machine(proto):
+            raise UnsupportedError(quirks.SAVE_A_PORTABLE_MODEL)
         # Tools add nodes without importing their domain. Only ONNX's own has versions to mix up.
         opset = context.opsets.get(domain, 1 if domain else None)
         if opset is None:
             raise ModelError("the model imports no opset for its domain; add one to opset_import")
-        standard = not domain and not 0 < opset <= _UNOFFICIAL.get(proto.op_type, 0)
-        schema = _schema(proto.op_type, opset) if standard else None
+        schema = find_schema(domain, proto.op_type, opset)
         lowering = find_lowering(domain, proto.op_type, opset)
         if schema:
-            _check_against(schema, proto, attributes)
+            check_against(schema, proto, attributes)
         if lowering:
             if objections := "; ".join(lowering.objections(inputs, attributes)):
                 raise UnsupportedError(objections)
@@ -337,7 +324,7 @@ class _Loader:
 
         @functools.lru_cache(64)
         def definition(types: tuple[ItemType, ...]) -> Block:
-            function = _definition(schema, context.opsets[""], template, types)
+            function = function_body(schema, context.opsets[""], template, types)
             body = self._function(function, caller, {**defaults, **attributes}, context)
             self.raise_problems()
             return body
@@ -366,67 +353,6 @@ class _Loader:
             case AttributeProto.TYPE_PROTO:
                 return self.describe(onnx.ValueInfoProto(type=attribute.tp), "type")
         raise UnsupportedError(f"attribute '{attribute.name}' has a type that is not supported")
-
-
-def _schema(op_type: str, opset: int) -> Any:
-    """None where the installed `onnx` is too old to know the op at this opset."""
-    if not OLDEST_OPSET <= opset <= NEWEST_OPSET:
-        # Opsets before 7 differ only in the ops that have changed since.
-        known = isinstance(op_type, str) and onnx.defs.has(op_type, OLDEST_OPSET)
-        if opset > NEWEST_OPSET or not known or _schema(op_type, 7).since_version > opset:
-            supported = f"{OLDEST_OPSET} to {NEWEST_OPSET}"
-            raise UnsupportedError(f"opset {opset} is not supported; export with opset {supported}")
-    if opset > onnx.defs.onnx_opset_version() or not isinstance(op_type, str):
-        return None
-    if not onnx.defs.has(op_type, opset):
-        raise UnsupportedError(f"opset {opset} has no such operator")
-    return onnx.defs.get_schema(op_type, opset)
-
-
-def _check_against(schema: Any, proto: onnx.NodeProto, attributes: Mapping[str, Any]) -> None:
-    require(schema.min_input <= len(proto.input) <= schema.max_input, "wrong number of inputs")
-    require(schema.min_output <= len(proto.output) <= schema.max_output, "wrong number of outputs")
-    declared = schema.attributes
-    for attribute in liberties.attributes_of(proto):
-        if attribute.name not in declared:
-            raise UnsupportedError(f"attribute '{attribute.name}' is not supported")
-        right_type = attribute.type == int(declared[attribute.name].type)
-        require(right_type, f"attribute '{attribute.name}' has the wrong type")
-    for name, attribute in declared.items():
-        require(name in attributes or not attribute.required, f"attribute '{name}' is missing")
-
-
-def _definition(
-    schema: Any, opset: int, node: onnx.NodeProto, inputs: Sequence[ItemType]
-) -> onnx.FunctionProto:
-    def nearest(versions: list[int]) -> int:
-        return max((v for v in versions if v <= opset), default=min(versions))
-
-    if schema.has_function:
-        version = nearest(schema.function_opset_versions)
-        return onnx.FunctionProto.FromString(schema.get_function_with_opset_version(version))
-    try:
-        body = schema.get_context_dependent_function_with_opset_version(
-            nearest(schema.context_dependent_function_opset_versions),
-            node.SerializeToString(),
-            [_type_proto(x).SerializeToString() for x in inputs],
-        )
-    except Exception as error:  # whatever its C++ throws
-        raise ModelError(
-            f"ONNX does not define it for these inputs and attributes: {error}"
-        ) from None
-    require(body, "ONNX does not define it for these inputs and attributes")
-    return onnx.FunctionProto.FromString(body)
-
-
-def _type_proto(x: ItemType) -> onnx.TypeProto:
-    helper = onnx.helper
-    if isinstance(x, TensorType):
-        shape = [None if isinstance(size, Dim) else size for size in x.shape]
-        return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), shape)
-    if x is None:
-        return onnx.TypeProto()
-    return helper.make_sequence_type_proto(_type_proto(x[0] if x else None))
 
 
 def _in_dependency_order(nodes: list[OnnxNode], defined: Collection[str]) -> list[OnnxNode]:

@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from onnx2cudnn._importer.axis_flow import AxisFlow, Place
-from onnx2cudnn._importer.carried_axes import Axes
 from onnx2cudnn._importer.model import Block, Item, Model, OnnxNode, TensorInfo
+from onnx2cudnn._importer.state.axes import Axes
+from onnx2cudnn._importer.state.axis_flow import AxisFlow, Place
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.builder import Builder
 from onnx2cudnn._ir.caches import Cache
@@ -70,7 +70,11 @@ class StateSpec:
         self.block = main = model.main
         # A loop's driver and the caller take tensors in row-major order.
         is_read_whole = any(x in main.outputs for x in self.results)
-        if self.growing and not is_read_whole and not any(node.stepwise for node in main.nodes):
+        if (
+            self.growing
+            and not is_read_whole
+            and not any(node.is_host_driven for node in main.nodes)
+        ):
             sources = self.results | {x: x for x in constant}
             self.results = {x: f"\0{x}" for x in sources}
             self.block = self._with_keeps(main, sources)

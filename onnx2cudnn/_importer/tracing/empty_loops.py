@@ -2,43 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 
-import onnx
-
 from onnx2cudnn._importer.model import Block
-from onnx2cudnn._importer.tracer import Signature, Tracer
+from onnx2cudnn._importer.tracing.segment import Signature
+from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir.constants import ConstantPool
 from onnx2cudnn._ir.types import TensorType
 from onnx2cudnn._util.errors import Error, ModelError
-
-
-def with_inferred_rows(model: onnx.ModelProto) -> onnx.ModelProto:
-    """`model`, its loop bodies declaring what ONNX's shape inference knows of their outputs."""
-    if not _leaves_rows_open(model.graph.node):
-        return model
-    try:
-        inferred = onnx.shape_inference.infer_shapes(model)
-    except Exception:  # whatever its C++ throws; loading names any fault that matters
-        return model
-    del inferred.graph.output[:]
-    inferred.graph.output.extend(model.graph.output)
-    return inferred
-
-
-def _leaves_rows_open(nodes: Iterable[onnx.NodeProto]) -> bool:
-    for node in nodes:
-        for graph in (a.g for a in node.attribute if a.type == a.GRAPH):
-            rows = graph.output[len(graph.input) - 1 :] if node.op_type == "Loop" else []
-            if not all(map(_is_fixed, rows)) or _leaves_rows_open(graph.node):
-                return True
-    return False
-
-
-def _is_fixed(info: onnx.ValueInfoProto) -> bool:
-    tensor = info.type.tensor_type
-    return tensor.HasField("shape") and all(d.dim_value > 0 for d in tensor.shape.dim)
 
 
 def empty_output(body: Block, position: int, live: Mapping[str, Signature]) -> TensorType:

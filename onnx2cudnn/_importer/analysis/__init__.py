@@ -1,0 +1,1 @@
+"""Analyses of the ONNX graph itself, which need no input shapes."""

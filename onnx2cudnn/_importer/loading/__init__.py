@@ -1,0 +1,1 @@
+"""Checks a `ModelProto`, and turns it into a `Model`."""

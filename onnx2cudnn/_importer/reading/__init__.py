@@ -1,0 +1,1 @@
+"""Reads ONNX files and their tensors, external data too."""

@@ -1,0 +1,1 @@
+"""Lowers a model's nodes to primitives, one segment at a time."""
