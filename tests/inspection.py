@@ -1,7 +1,7 @@
 """What a session has built. Tests look inside one only through here."""
 
 from onnx2cudnn import Session
-from onnx2cudnn._api.session import context_of, ir_after
+from onnx2cudnn._api.internals import context_of, ir_after
 from onnx2cudnn._plan.linking import link
 from onnx2cudnn._plan.program import Program
 from onnx2cudnn._runtime.binding import Binding

@@ -18,7 +18,7 @@ from clock import median_seconds
 from cuda.bindings import driver
 
 import onnx2cudnn
-from onnx2cudnn._api.session import context_of
+from onnx2cudnn._api.internals import context_of
 
 
 def median_us(run: Callable[[], object], between: Callable[[], object] = int) -> float:

@@ -20,7 +20,7 @@ import onnx
 import onnxruntime
 
 import onnx2cudnn
-from onnx2cudnn._api.session import to_device
+from onnx2cudnn._api.internals import to_device
 from tests.quantising import quantised
 from tests.support import onnxruntime_session, relative_error
 from tools.clock import median_seconds

@@ -19,15 +19,15 @@ from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._importer.model import Block, TensorInfo
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.types import DTYPES, TensorType
-from onnx2cudnn._runtime.cache_mismatch import blame_inputs
-from onnx2cudnn._runtime.carrier import Advance, StateRunner
 from onnx2cudnn._runtime.context import Context
-from onnx2cudnn._runtime.control import Walker
+from onnx2cudnn._runtime.control_flow import Datum
+from onnx2cudnn._runtime.decode.mismatch import blame_inputs
+from onnx2cudnn._runtime.decode.state import StateResult, StateRunner
 from onnx2cudnn._runtime.devices.base import Tensor
 from onnx2cudnn._runtime.exchange import Exchange, tensors_in
-from onnx2cudnn._runtime.loops import Datum
-from onnx2cudnn._runtime.pruning import PrunedBlocks
-from onnx2cudnn._runtime.shortcut import Shortcut, find_shortcut
+from onnx2cudnn._runtime.executor import Executor
+from onnx2cudnn._runtime.programs.pruning import PrunedBlocks
+from onnx2cudnn._runtime.replay import Shortcut, find_shortcut
 from onnx2cudnn._util.errors import InputError, ModelError
 
 _MOST_SHORTCUTS = 64
@@ -35,7 +35,7 @@ _MOST_SHORTCUTS = 64
 
 class Dispatcher:
     def __init__(self, context: Context, exchange: Exchange) -> None:
-        self._context, self._exchange, self._walker = context, exchange, Walker(context)
+        self._context, self._exchange, self._executor = context, exchange, Executor(context)
         self._model = model = context.engine.model
         self.accepted = {info.name: info for info in (*model.inputs, *model.defaulted)}
         self._required = {info.name for info in model.inputs if not info.optional}
@@ -88,7 +88,7 @@ class Dispatcher:
     def _block_for(self, only: object) -> Block:
         return self._pruned.computing(chosen_outputs(self._model, only))
 
-    def run_carrying(self, carrier: StateRunner, inputs: Mapping[str, Any]) -> Advance:
+    def run_state(self, runner: StateRunner, inputs: Mapping[str, Any]) -> StateResult:
         """What is carried stays on the device. The other outputs go where `inputs` are."""
         if type(inputs) is not dict and not isinstance(inputs, Mapping):
             raise InputError("inputs must map names to arrays")
@@ -98,23 +98,23 @@ class Dispatcher:
         kinds = set(map(type, fed.values()))
         on_device = DeviceArray in (map(type, tensors_in(fed.values())) if list in kinds else kinds)
         try:
-            if advance := carrier.resume(fed, not on_device):
+            if advance := runner.resume(fed, not on_device):
                 return advance
-            held = carrier.checkpoint.held
-            check_names(self._model, {*fed, *held, *carrier.carrying.axes})
+            held = runner.checkpoint.held
+            check_names(self._model, {*fed, *held, *runner.spec.axes})
             absent = (x.name for x in self._model.inputs if x.optional and x.name not in held)
-            return carrier.walk(dict.fromkeys(absent) | fed, self._exchange, on_device)
+            return runner.walk(dict.fromkeys(absent) | fed, self._exchange, on_device)
         except (InputError, ModelError) as error:
-            blame_inputs(error, carrier.carrying, {**carrier.checkpoint.held, **fed})
+            blame_inputs(error, runner.spec, {**runner.checkpoint.held, **fed})
             raise
 
     def _walk(self, block: Block, feeds: dict[str, Datum], to_host: bool) -> dict[str, Datum]:
         engine = self._context.engine
         engine.before_run()
         try:
-            computed = self._walker.run(block, feeds, to_host)
+            computed = self._executor.run(block, feeds, to_host)
         except (InputError, ModelError) as error:
-            if decoder := engine.carryings.usual:
+            if decoder := engine.state_specs.usual:
                 blame_inputs(error, decoder, feeds)
             raise
         engine.after_run()

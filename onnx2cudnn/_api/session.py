@@ -16,9 +16,9 @@ from typing import Any, Literal, ParamSpec, TypeAlias, TypeVar
 from onnx2cudnn._api import compiled_model, overflow
 from onnx2cudnn._api.dispatch import Dispatcher
 from onnx2cudnn._api.inputs import check_count, resolve_ranges, sample_inputs
-from onnx2cudnn._api.state import State, check_capacity, checked_carrying
+from onnx2cudnn._api.state import State, check_capacity, checked_spec
 from onnx2cudnn._compile.analysis.precision import narrow_dtype, resolve_kept_nodes
-from onnx2cudnn._compile.options import Precision, Prefer, Stage, Tune
+from onnx2cudnn._compile.options import Precision, Prefer, Tune
 from onnx2cudnn._device import nvtx
 from onnx2cudnn._device.budget import Budget
 from onnx2cudnn._importer.loading.loader import load_model
@@ -28,19 +28,18 @@ from onnx2cudnn._importer.state.spec import StateSpec
 from onnx2cudnn._importer.tracing.segment import Signature
 from onnx2cudnn._ir.types import FLOAT32, Shape, TensorType
 from onnx2cudnn._plan.selection import Progress
-from onnx2cudnn._report.ir import ir_text
 from onnx2cudnn._report.report import Report
 from onnx2cudnn._report.subject import Subject
-from onnx2cudnn._runtime.carrier import Advance, StateRunner
 from onnx2cudnn._runtime.context import Context
+from onnx2cudnn._runtime.decode.state import StateResult, StateRunner
 from onnx2cudnn._runtime.devices.cuda import CudaDevice
 from onnx2cudnn._runtime.devices.opening import open_device, started_early
-from onnx2cudnn._runtime.engine import Engine, Purpose
+from onnx2cudnn._runtime.dry_run import DummyInputs, RunPath, dry_run
 from onnx2cudnn._runtime.exchange import exchange_for
-from onnx2cudnn._runtime.generations import cover_generations, longest_step
 from onnx2cudnn._runtime.profile import profile_run
+from onnx2cudnn._runtime.programs.engine import Engine, Purpose
 from onnx2cudnn._runtime.ranges import Ranges, cover, greatest, varies
-from onnx2cudnn._runtime.survey import Itinerary, MadeUp, survey
+from onnx2cudnn._runtime.warm_up import cover_generations, longest_step
 from onnx2cudnn._util.atomic import output_file
 from onnx2cudnn._util.errors import DeviceError, Error, InputError, ModelError
 from onnx2cudnn._util.turns import Turns
@@ -216,12 +215,12 @@ class Session:
         """
         check_capacity(capacity)
         with self._in_use():
-            carrying = checked_carrying(self._model, self._engine.carryings, carry)
-            return State(self, StateRunner(self._context, carrying, capacity))
+            spec = checked_spec(self._model, self._engine.state_specs, carry)
+            return State(self, StateRunner(self._context, spec, capacity))
 
     @nvtx.ranged("run")
     @_explaining_memory_errors
-    def _run_state(self, carrier: StateRunner, inputs: Mapping[str, Any]) -> Advance:
+    def _run_state(self, runner: StateRunner, inputs: Mapping[str, Any]) -> StateResult:
         # `_in_use` is spelled out, as in `_run`, since a generator adds to the time of each token.
         with self._turns.gate:
             pass
@@ -229,9 +228,7 @@ class Session:
             self._check_usable()
             with self._device:
                 try:
-                    advance = self._context.with_room(
-                        self._dispatcher.run_carrying, carrier, inputs
-                    )
+                    advance = self._context.with_room(self._dispatcher.run_state, runner, inputs)
                     self._exchange.finish()
                     if self._watches_for_nan:
                         self._warn_of_nan(inputs, advance.outputs)
@@ -241,15 +238,15 @@ class Session:
         return advance
 
     @_explaining_memory_errors
-    def _copy_state(self, carrier: StateRunner) -> StateRunner:
+    def _copy_state(self, runner: StateRunner) -> StateRunner:
         with self._in_use():
-            return self._context.with_room(carrier.copy)
+            return self._context.with_room(runner.copy)
 
-    def _close_state(self, carrier: StateRunner) -> None:
+    def _close_state(self, runner: StateRunner) -> None:
         with self._turns.lock:
             if self._state == "open":
                 with self._device:
-                    carrier.close()
+                    runner.close()
 
     def synchronize(self) -> None:
         """Waits for the runs that were given a stream, and raises any error that they met."""
@@ -270,7 +267,7 @@ class Session:
             elif varies(ranges):
                 pins = cover(self._context, ranges, self._made_up)
             else:
-                survey(self._context, self._made_up(greatest(ranges)), Purpose.PREPARE)
+                dry_run(self._context, self._made_up(greatest(ranges)), Purpose.PREPARE)
             if ranges not in self._prepared:
                 self._prepared.append(ranges)
         for (name, axis), (cause, reason, _) in pins.items():
@@ -294,11 +291,11 @@ class Session:
         with self._in_use():
             if profile:
                 sample = self._made_up(greatest(ranges)).sample()
-                itinerary, measured = profile_run(self._context, sample)
+                run_path, measured = profile_run(self._context, sample)
             else:
-                itinerary, measured = self._inspect(ranges), {}
+                run_path, measured = self._inspect(ranges), {}
         subject = Subject.of(self._engine, self._origin.file_name, ranges, self._memory_limit)
-        return Report(subject, itinerary, measured)
+        return Report(subject, run_path, measured)
 
     @_explaining_memory_errors
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -399,7 +396,7 @@ class Session:
 
     @property
     def _decoder(self) -> StateSpec | None:
-        usual = self._engine.carryings.usual
+        usual = self._engine.state_specs.usual
         return usual if usual and usual.growing else None
 
     def _resolve_to_prepare(self, shapes: GivenShapes) -> Ranges:
@@ -420,50 +417,20 @@ class Session:
         except InputError as error:
             raise ModelError(f"the compiled model is damaged: {error}") from None
 
-    def _inspect(self, ranges: Ranges) -> Itinerary:
-        purpose = Purpose.COVER if varies(ranges) else Purpose.INSPECT
+    def _inspect(self, ranges: Ranges) -> RunPath:
+        purpose = Purpose.PREPARE_RANGE if varies(ranges) else Purpose.INSPECT
         shapes = greatest(ranges)
         if varies(ranges) and (decoder := self._decoder):
             shapes = longest_step(decoder, shapes)
-        return survey(self._context, self._made_up(shapes), purpose)
+        return dry_run(self._context, self._made_up(shapes), purpose)
 
-    def _made_up(self, resolved: Mapping[str, Shape]) -> MadeUp:
+    def _made_up(self, resolved: Mapping[str, Shape]) -> DummyInputs:
         types: dict[str, Signature] = {}
         for name, shape in resolved.items():
             info = self._dispatcher.accepted[name]
             tensor = TensorType(FLOAT32 if info.dtype is None else info.dtype, shape)
             types[name] = (tensor,) if info.kind == "sequence" else tensor
-        return MadeUp(types, functools.partial(sample_inputs, self._model, resolved))
-
-
-def context_of(session: Session) -> Context:
-    """The way in for what has to see a session's programs: `verify`, the tests and the tools."""
-    return session._context
-
-
-def run_to_host(session: Session, inputs: Mapping[str, Any]) -> dict[str, Any]:
-    """As `run`, with NumPy results wherever the inputs are."""
-    return session._run(inputs, on_device=False)
-
-
-def to_device(session: Session, inputs: Mapping[str, Any]) -> dict[str, Any]:
-    """The inputs as the device holds them, so that a run can be timed without their copies."""
-    with session._in_use():
-        feeds = session._dispatcher.accept(inputs)
-        moved = {name: session._exchange.hand_over(x, True, set()) for name, x in feeds.items()}
-        session._exchange.finish()
-    return moved
-
-
-def ir_after(
-    session: Session,
-    stage: Stage,
-    shapes: GivenShapes | None = None,
-    origins: bool = True,
-) -> str:
-    ranges = session._resolve(shapes)
-    with session._in_use():
-        return ir_text(session._engine, session._inspect(ranges), stage, origins)
+        return DummyInputs(types, functools.partial(sample_inputs, self._model, resolved))
 
 
 def _after_fork() -> None:

@@ -11,18 +11,18 @@ import numpy as np
 from onnx2cudnn._api.inputs import check_output_name
 from onnx2cudnn._importer.model import Model
 from onnx2cudnn._importer.state.spec import StateSpec, StateSpecs
-from onnx2cudnn._runtime.carrier import Advance, StateRunner
+from onnx2cudnn._runtime.decode.state import StateResult, StateRunner
 from onnx2cudnn._util.errors import Error, InputError
 
 
 class Owner(Protocol):
     """The session, which takes turns among its states."""
 
-    def _run_state(self, carrier: StateRunner, inputs: Mapping[str, Any]) -> Advance: ...
+    def _run_state(self, runner: StateRunner, inputs: Mapping[str, Any]) -> StateResult: ...
 
-    def _copy_state(self, carrier: StateRunner) -> StateRunner: ...
+    def _copy_state(self, runner: StateRunner) -> StateRunner: ...
 
-    def _close_state(self, carrier: StateRunner) -> None: ...
+    def _close_state(self, runner: StateRunner) -> None: ...
 
 
 class State:
@@ -33,9 +33,9 @@ class State:
 
     __module__ = "onnx2cudnn"
 
-    def __init__(self, session: Owner, carrier: StateRunner) -> None:
+    def __init__(self, session: Owner, runner: StateRunner) -> None:
         self._session, self._lock = session, threading.Lock()
-        self._carrier: StateRunner | None = carrier
+        self._runner: StateRunner | None = runner
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Takes the inputs that are not carried, and gives such outputs.
@@ -45,15 +45,15 @@ class State:
         advance = None
         try:
             with self._lock:
-                carrier = self._open()
-                before = carrier.checkpoint
-                advance = self._session._run_state(carrier, inputs)
-                carrier.checkpoint = advance.checkpoint
+                runner = self._open()
+                before = runner.checkpoint
+                advance = self._session._run_state(runner, inputs)
+                runner.checkpoint = advance.checkpoint
             return advance.outputs
         except BaseException:
             # Ctrl-C can come after the commit too, as the lock is released.
-            if advance and carrier.checkpoint is advance.checkpoint:
-                carrier.checkpoint = before
+            if advance and runner.checkpoint is advance.checkpoint:
+                runner.checkpoint = before
             raise
 
     def reset(self) -> None:
@@ -64,9 +64,9 @@ class State:
     def close(self) -> None:
         """Gives up what it holds. The session keeps one state's memory for the next."""
         with self._lock:
-            carrier, self._carrier = self._carrier, None
-            if carrier:
-                self._session._close_state(carrier)
+            runner, self._runner = self._runner, None
+            if runner:
+                self._session._close_state(runner)
 
     def __copy__(self) -> State:
         with self._lock:
@@ -88,9 +88,9 @@ class State:
         self.close()
 
     def _open(self) -> StateRunner:
-        if self._carrier is None:
+        if self._runner is None:
             raise Error("the state is closed; make a new one")
-        return self._carrier
+        return self._runner
 
 
 def check_capacity(capacity: int | None) -> None:
@@ -98,13 +98,13 @@ def check_capacity(capacity: int | None) -> None:
         raise InputError(f"capacity is {capacity!r}; give a positive integer, or None")
 
 
-def checked_carrying(
-    model: Model, carryings: StateSpecs, carry: Mapping[str, str] | None
+def checked_spec(
+    model: Model, state_specs: StateSpecs, carry: Mapping[str, str] | None
 ) -> StateSpec:
     inputs = {info.name: info for info in (*model.inputs, *model.defaulted)}
     if carry is None:
-        if carryings.usual:
-            return carryings.usual
+        if state_specs.usual:
+            return state_specs.usual
         raise InputError(
             "no 'present' output pairs with a 'past' input; give carry={output: input}\n"
             f"  inputs: {', '.join(inputs)}\n"
@@ -121,4 +121,4 @@ def checked_carrying(
             raise InputError(f"{output!r} cannot be carried to {name!r}: only tensors can")
     if len(set(carry.values())) < len(carry):
         raise InputError("carry gives two outputs to one input")
-    return carryings.of(carry)
+    return state_specs.of(carry)

@@ -33,7 +33,7 @@ def bench(
     **options: Any,
 ) -> None:
     """Measure MODEL's latency, throughput, build time and memory."""
-    from onnx2cudnn._api.session import to_device
+    from onnx2cudnn._api.internals import to_device
     from onnx2cudnn._cli import arguments
 
     start = time.perf_counter()

@@ -36,7 +36,7 @@ def report(
     **options: Any,
 ) -> None:
     """Show where MODEL's time goes, what runs, and why."""
-    from onnx2cudnn._api.session import ir_after
+    from onnx2cudnn._api.internals import ir_after
     from onnx2cudnn._cli import arguments
 
     warnings.filterwarnings("ignore", "running on the CPU")  # the report says that it predicts

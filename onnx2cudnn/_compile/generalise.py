@@ -33,7 +33,7 @@ from onnx2cudnn._util.errors import Error
 _LONGEST_SHAPE = 8  # a constant of integers that is no longer may be a shape
 
 
-class Number(NamedTuple):
+class DimRef(NamedTuple):
     """An axis of a tensor or an element of a shape, that is live or an answer by its ordinal."""
 
     owner: str | int
@@ -47,7 +47,7 @@ class Number(NamedTuple):
         return f"{f'read{self.owner}' if self.is_answer else self.owner}[{self.place}]"
 
 
-Numbers: TypeAlias = Mapping[Number, int]
+DimValues: TypeAlias = Mapping[DimRef, int]
 
 
 def _items(entry: Entry) -> Iterator[tuple[str | int, Signature]]:
@@ -63,7 +63,7 @@ def _numbers_of(item: Signature) -> Sequence[int] | None:
     return None
 
 
-def dissect(entry: Entry) -> tuple[Hashable, Numbers]:
+def dissect(entry: Entry) -> tuple[Hashable, DimValues]:
     """The numbers of an entry that could be symbols, and its form: all else about it."""
     form: list[Hashable] = [entry.block, entry.position]
     numbers = {}
@@ -74,7 +74,7 @@ def dissect(entry: Entry) -> tuple[Hashable, Numbers]:
             rest = item.type if isinstance(item, Constant) else (item[0], len(own), *item[2:])  # type: ignore[index]
             form.append((owner, rest))
             form.append(0 in own)  # an empty result pins sizes that others need not
-            numbers.update({Number(owner, index): n for index, n in enumerate(own)})
+            numbers.update({DimRef(owner, index): n for index, n in enumerate(own)})
     return tuple(form), numbers
 
 
@@ -83,15 +83,15 @@ class SymbolicTemplate:
     """A template over symbols. It serves the entries of one form that `fit`."""
 
     entry: Entry
-    template: Template
+    compiled: Template
     scope: Scope
-    symbols: Mapping[Number, int]  # the symbol that each of these numbers is
-    fixed: Numbers  # and the value of all others
+    symbols: Mapping[DimRef, int]  # the symbol that each of these numbers is
+    fixed: DimValues  # and the value of all others
 
     @cached_property
     def used_symbols(self) -> list[int]:
         """Those that its program depends on."""
-        graph = self.template.graph
+        graph = self.compiled.graph
         shapes = [x.shape for x in graph.inputs]
         shapes += [node.op.sizes + node.output.shape for node in graph.nodes]
         return sorted(symbols_in(size for shape in shapes for size in shape))
@@ -99,7 +99,7 @@ class SymbolicTemplate:
     def key_of(self, bucket: Box) -> Hashable:
         return tuple(bucket.ranges[symbol] for symbol in self.used_symbols)
 
-    def fit(self, numbers: Numbers) -> Sizes | None:
+    def fit(self, numbers: DimValues) -> Sizes | None:
         if not self.fixed.items() <= numbers.items():
             return None
         values: dict[int, int] = {}
@@ -113,12 +113,12 @@ class SymbolicTemplate:
 
 class Outcome(NamedTuple):
     general: SymbolicTemplate | None  # None where no symbol is left
-    pins: Mapping[Number, Pin]
+    pins: Mapping[DimRef, Pin]
 
 
 def generalise(
     entry: Entry,
-    names: Mapping[Number, str],
+    names: Mapping[DimRef, str],
     lengths: Lengths,
     pool: ConstantPool,
     options: Options,
@@ -130,7 +130,7 @@ def generalise(
     other kernels than several do.
     """
     _, numbers = dissect(entry)
-    growing = [number for place in lengths.past if (number := Number(*place)) in numbers]
+    growing = [number for place in lengths.past if (number := DimRef(*place)) in numbers]
     least = {number: 2 if growing and number not in growing else 1 for number in names}
     distinct: dict[tuple[str, int], int] = {}
     # Of two sizes that prove to be related, the earlier stays a symbol.
@@ -144,14 +144,14 @@ def generalise(
     for number, symbol in symbols.items():
         scope.is_at_least_zero(scope.symbols[symbol] - least[number])
 
-    def size_of(number: Number) -> int:
+    def size_of(number: DimRef) -> int:
         return (
             scope.resolved(scope.symbols[symbols[number]]) if number in symbols else numbers[number]
         )
 
     # Tied to the cache, a mask's length has no buckets of its own.
-    if growing and lengths.new and (new := Number(*lengths.new)) in numbers:
-        for total in filter(numbers.__contains__, (Number(*place) for place in lengths.total)):
+    if growing and lengths.new and (new := DimRef(*lengths.new)) in numbers:
+        for total in filter(numbers.__contains__, (DimRef(*place) for place in lengths.total)):
             if total in symbols:
                 equal(size_of(total), size_of(growing[0]) + size_of(new))
 
@@ -184,11 +184,11 @@ def _attempt(
     return template if len(scope.solved) == known else None
 
 
-def _with_sizes(entry: Entry, size_of: Callable[[Number], int]) -> Entry:
+def _with_sizes(entry: Entry, size_of: Callable[[DimRef], int]) -> Entry:
     def replaced(owner: str | int, item: Signature) -> Signature:
         if (own := _numbers_of(item)) is None:
             return item
-        sizes = tuple(size_of(Number(owner, index)) for index in range(len(own)))
+        sizes = tuple(size_of(DimRef(owner, index)) for index in range(len(own)))
         if isinstance(item, TensorType | CacheType):
             return item._replace(shape=sizes)
         assert isinstance(item, Constant)

@@ -45,12 +45,12 @@ class Planner:
     def exact(self, template: Template, effort: Effort) -> Work[Built]:
         return self._built(template, self._services(template, None, effort), effort, None)
 
-    def bucket(self, general: SymbolicTemplate, bucket: Box, effort: Effort) -> Built:
+    def bucket(self, symbolic: SymbolicTemplate, bucket: Box, effort: Effort) -> Built:
         """One that is at hand will do, unless it is generic and `effort` is more."""
-        cached, key = self._buckets.setdefault(general, OrderedDict()), general.key_of(bucket)
+        cached, key = self._buckets.setdefault(symbolic, OrderedDict()), symbolic.key_of(bucket)
         if key not in cached or (effort.specialise and not cached[key].effort.specialise):
-            served = self._services(general.template, bucket, effort)
-            cached[key] = finish(self._built(general.template, served, effort, bucket))
+            served = self._services(symbolic.compiled, bucket, effort)
+            cached[key] = finish(self._built(symbolic.compiled, served, effort, bucket))
             if len(cached) > MOST_BUCKETS:
                 cached.popitem(last=False)
         cached.move_to_end(key)
@@ -59,7 +59,7 @@ class Planner:
     def choose_ahead(self, buckets: Iterable[tuple[SymbolicTemplate, Box]], effort: Effort) -> None:
         """Builds the plans of many buckets side by side, for `bucket` to find later."""
         if self._selector:
-            served = (self._services(general.template, box, effort) for general, box in buckets)
+            served = (self._services(symbolic.compiled, box, effort) for symbolic, box in buckets)
             every = [service for each in served for service in each]
             finish(self._choices(every, effort.among_buckets()))
 

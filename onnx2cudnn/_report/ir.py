@@ -7,22 +7,22 @@ from onnx2cudnn._compile.pipeline import compile_segment, graph_after
 from onnx2cudnn._ir.graph import Graph, Value
 from onnx2cudnn._ir.text import graph_text
 from onnx2cudnn._plan.program import Program
-from onnx2cudnn._runtime.engine import Engine
-from onnx2cudnn._runtime.survey import Itinerary
-from onnx2cudnn._runtime.variants import Variant
+from onnx2cudnn._runtime.dry_run import RunPath
+from onnx2cudnn._runtime.programs.engine import Engine
+from onnx2cudnn._runtime.programs.variants import Variant
 from onnx2cudnn._util.printable import printable
 
 
-def ir_text(engine: Engine, itinerary: Itinerary, stage: Stage, origins: bool = True) -> str:
+def ir_text(engine: Engine, run_path: RunPath, stage: Stage, origins: bool = True) -> str:
     """With several segments, each has a heading. `origins` names each line's ONNX nodes."""
     sections = []
-    for number, (entry, variant) in enumerate(itinerary.variants.items()):
+    for number, (entry, variant) in enumerate(run_path.variants.items()):
         assert variant.program
         if stage == "program":
             text = _program_text(variant.program, origins)
         else:
             text = _segment_text(engine, variant, stage, origins)
-        if len(itinerary.variants) > 1:
+        if len(run_path.variants) > 1:
             nodes = entry.block.nodes[variant.segment.end :]
             ending = f"up to {printable(nodes[0].name)}" if nodes else "to the end of its graph"
             text = f"segment {number}, {ending}\n{text}"
@@ -31,8 +31,8 @@ def ir_text(engine: Engine, itinerary: Itinerary, stage: Stage, origins: bool = 
 
 
 def _segment_text(engine: Engine, variant: Variant, stage: Stage, origins: bool) -> str:
-    general = variant.general
-    entry, scope = (general.entry, general.scope) if general else (variant.entry, None)
+    symbolic = variant.template
+    entry, scope = (symbolic.entry, symbolic.scope) if symbolic else (variant.entry, None)
     setting = engine.model.pool, engine.options, engine.backends, scope
     if stage != "partition":
         return graph_text(graph_after(stage, entry, *setting), origins=origins)

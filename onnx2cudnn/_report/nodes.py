@@ -17,7 +17,7 @@ from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import ConstantPool
 from onnx2cudnn._ir.graph import Lineage, Value
 from onnx2cudnn._ir.types import Array, TensorType
-from onnx2cudnn._runtime.variants import Variant
+from onnx2cudnn._runtime.programs.variants import Variant
 
 # An `inlined` node is a branch or a function, for which the nodes of its body stand.
 Fate: TypeAlias = Literal["input", "constant", "view", "computed", "inlined", "host", "unreached"]
@@ -65,8 +65,8 @@ class ModelNodes:
 
     def follow(self, variant: Variant) -> Traced:
         # The answers are to what the compiled trace asked, which differs where sizes are symbols.
-        general, segment = variant.general, variant.segment
-        block, position, live, answers, _ = general.entry if general else variant.entry
+        template, segment = variant.template, variant.segment
+        block, position, live, answers, _ = template.entry if template else variant.entry
         self.enter(block)
         for name, signature in variant.entry.live if block is self.main and not position else ():
             fed = self.writers[name] = self._made((name, "input"), name, "input")
@@ -120,7 +120,7 @@ class ModelNodes:
 
 class _Watcher(Tracer):
     def __init__(self, pool: ConstantPool, variant: Variant, nodes: ModelNodes) -> None:
-        super().__init__(pool, variant.general.scope if variant.general else None)
+        super().__init__(pool, variant.template.scope if variant.template else None)
         self._sizes, self._model_nodes = variant.sizes, nodes
         self.named: dict[str, ModelNode] = {}
         self.question: Question | None = None

@@ -15,8 +15,8 @@ from onnx2cudnn._report.copies import cause_of_copy
 from onnx2cudnn._report.host import host_entry
 from onnx2cudnn._report.run import HostStep, Run
 from onnx2cudnn._report.stretch import Stretch
+from onnx2cudnn._runtime.dry_run import RunPath
 from onnx2cudnn._runtime.profile import count_bytes, count_flops
-from onnx2cudnn._runtime.survey import Itinerary
 
 Measured: TypeAlias = Mapping[Step, Mapping[str, float]]
 
@@ -42,8 +42,8 @@ def entries(run: Run, predicted: bool, measured: Measured) -> list[dict[str, Any
     return [{"id": number, **entry} for number, entry in enumerate(unnumbered())]
 
 
-def entry_for(step: Step, itinerary: Itinerary, predicted: bool) -> dict[str, Any]:
-    stretch = next(each for each in Run(itinerary).stretches if step in each.program.steps)
+def entry_for(step: Step, run_path: RunPath, predicted: bool) -> dict[str, Any]:
+    stretch = next(each for each in Run(run_path).stretches if step in each.program.steps)
     number = stretch.first_id + stretch.program.steps.index(step)
     return {"id": number, **_entry(step, stretch, predicted)}
 

@@ -12,7 +12,7 @@ from onnx2cudnn._report.partitions import Measured, entries
 from onnx2cudnn._report.run import Run
 from onnx2cudnn._report.subject import Subject
 from onnx2cudnn._report.text import as_text
-from onnx2cudnn._runtime.survey import Itinerary
+from onnx2cudnn._runtime.dry_run import RunPath
 
 _FORMAT = 1
 
@@ -22,12 +22,12 @@ class Report:
 
     __module__ = "onnx2cudnn"
 
-    def __init__(self, subject: Subject, itinerary: Itinerary, measured: Measured) -> None:
-        self._subject, self._itinerary, self._measured = subject, itinerary, measured
+    def __init__(self, subject: Subject, run_path: RunPath, measured: Measured) -> None:
+        self._subject, self._run_path, self._measured = subject, run_path, measured
 
     @cached_property
     def _run(self) -> Run:
-        return Run(self._itinerary)
+        return Run(self._run_path)
 
     def to_dict(self) -> dict[str, Any]:
         subject, run = self._subject, self._run

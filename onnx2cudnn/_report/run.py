@@ -7,8 +7,8 @@ from typing import NamedTuple
 from onnx2cudnn._plan.program import Program
 from onnx2cudnn._report.nodes import ModelNodes, Question
 from onnx2cudnn._report.stretch import Stretch
-from onnx2cudnn._runtime.survey import Itinerary
-from onnx2cudnn._runtime.variants import Variant
+from onnx2cudnn._runtime.dry_run import RunPath
+from onnx2cudnn._runtime.programs.variants import Variant
 from onnx2cudnn._util.errors import Error
 
 
@@ -23,11 +23,11 @@ class HostStep(NamedTuple):
 class Run:
     """Each part is listed once, however often a loop comes back to it."""
 
-    def __init__(self, itinerary: Itinerary) -> None:
-        self.variants = list(itinerary.variants.values())
+    def __init__(self, run_path: RunPath) -> None:
+        self.variants = list(run_path.variants.values())
         self.nodes = ModelNodes(self.variants[0].entry.block)
         self.parts: list[Stretch | HostStep] = []
-        stopped, problem = itinerary.dead_end or (None, None)
+        stopped, problem = run_path.dead_end or (None, None)
         distinct: dict[Program | None, Variant] = {}
         for variant in self.variants:
             distinct.setdefault(variant.program, variant)

@@ -13,7 +13,7 @@ from onnx2cudnn._ir.graph import Graph, Node, Value
 from onnx2cudnn._ir.types import Shape, TensorType
 from onnx2cudnn._report.nodes import ModelNode, ModelNodes
 from onnx2cudnn._report.phrases import some
-from onnx2cudnn._runtime.variants import Variant
+from onnx2cudnn._runtime.programs.variants import Variant
 
 
 class Stretch:

@@ -10,9 +10,9 @@ from typing import Any
 from onnx2cudnn._compile.options import Options
 from onnx2cudnn._importer.model import Model, TensorInfo
 from onnx2cudnn._report.run import Run
-from onnx2cudnn._runtime.engine import Engine
+from onnx2cudnn._runtime.programs.engine import Engine
+from onnx2cudnn._runtime.programs.variants import Variant
 from onnx2cudnn._runtime.ranges import Ranges
-from onnx2cudnn._runtime.variants import Variant
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Subject:
         engine: Engine, file_name: str | None, ranges: Ranges, memory_limit: int | None
     ) -> Subject:
         gpu, predicted = engine.device.target.name, engine.selector is None
-        is_decoder = bool(engine.carryings.usual and engine.carryings.usual.growing)
+        is_decoder = bool(engine.state_specs.usual and engine.state_specs.usual.growing)
         return Subject(
             engine.model,
             file_name,
@@ -93,9 +93,9 @@ def _output(info: TensorInfo, run: Run) -> dict[str, Any]:
 def _buckets(variants: Sequence[Variant]) -> list[dict[str, Any]]:
     found: dict[tuple[str, int, int], None] = {}
     for variant in variants:
-        if (general := variant.general) and (sizes := variant.sizes):
-            for symbol in general.used_symbols:
-                found[general.scope.names[symbol], *sizes.bucket.ranges[symbol]] = None
+        if (template := variant.template) and (sizes := variant.sizes):
+            for symbol in template.used_symbols:
+                found[template.scope.names[symbol], *sizes.bucket.ranges[symbol]] = None
     return [{"size": name, "least": least, "most": most} for name, least, most in found]
 
 

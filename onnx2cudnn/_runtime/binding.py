@@ -13,11 +13,11 @@ from onnx2cudnn._device.gpu import Command
 from onnx2cudnn._ir.layout import BUFFER_ALIGNMENT
 from onnx2cudnn._plan.launch import Launch
 from onnx2cudnn._plan.linking import Extent, LinkedProgram
-from onnx2cudnn._runtime.devices.base import Device, Replay, Tensor
-from onnx2cudnn._runtime.residents import Resident
+from onnx2cudnn._runtime.devices.base import Device, DeviceGraph, Tensor
+from onnx2cudnn._runtime.loop_invariants import LoopInvariant
 
 _MOST_GRAPHS_IN_PLACE = 8
-_SIGHTINGS_BEFORE_CAPTURE, _MOST_SIGHTED = 2, 64
+_SIGHTINGS_FOR_A_GRAPH, _MOST_SIGHTED = 2, 64
 _BYTES_OF_A_NODE = 8 << 10  # on the device, in a CUDA graph
 
 
@@ -38,14 +38,14 @@ class Binding:
         device: Device,
         program: LinkedProgram,
         bases: Sequence[int],
-        runs_before_capture: int,
-        residents: Mapping[int, Resident],
+        eager_runs: int,
+        invariants: Mapping[int, LoopInvariant],
     ) -> None:
-        """`residents` hold some of the inputs, by position, in place of the arena."""
-        self._residents, bases = residents, list(bases)
+        """`invariants` hold some of the inputs, by position, in place of the arena."""
+        self._invariants, bases = invariants, list(bases)
         self._charges = [device.budget.charge(graph_bytes(program))]
-        for position, resident in residents.items():
-            bases[program.inputs[position].base] = resident.memory.address
+        for position, invariant in invariants.items():
+            bases[program.inputs[position].base] = invariant.memory.address
         # Not the program itself, which is the weak key that this is kept under.
         self._device, self._program, self._bases = device, dataclasses.replace(program), bases
         self._size_table = program.size_table and program.size_table.at(bases)
@@ -57,10 +57,10 @@ class Binding:
         }
         self.outputs = [location.at(bases) for location in program.outputs]
         self.commands = [*map(device.encode, self.launches())]
-        self.graph: Replay | None = None
-        self.graphs_in_place: dict[tuple[int, ...], Replay] = {}
+        self.graph: DeviceGraph | None = None
+        self.graphs_in_place: dict[tuple[int, ...], DeviceGraph] = {}
         self._sightings: Counter[tuple[int, ...]] = Counter()
-        self._runs_before_capture = runs_before_capture
+        self._eager_runs = eager_runs
 
     def launches(self) -> list[Launch]:
         """One for each step, as `commands` are."""
@@ -98,15 +98,15 @@ class Binding:
         return results
 
     def _run_in_arena(self, inputs: Sequence[Tensor], extent: Extent | None) -> None:
-        if self._runs_before_capture:
-            self._runs_before_capture -= 1
+        if self._eager_runs:
+            self._eager_runs -= 1
         elif self.graph is None and self.commands:
             self.graph = self._device.graph(self.commands)
         together = [(self._size_table, extent.size_table)] if extent and self._size_table else []
         apart = []
         for position, (span, tensor) in enumerate(zip(self.inputs, inputs, strict=True)):
-            if position in self._residents:
-                self._residents[position].hold(tensor)
+            if position in self._invariants:
+                self._invariants[position].hold(tensor)
             elif position in self._adjacent and isinstance(tensor, np.ndarray):
                 together.append((span, tensor))
             else:
@@ -121,7 +121,9 @@ class Binding:
             for command in self.commands:
                 command()
 
-    def _try_in_place(self, addresses: tuple[int, ...], results: Sequence[Tensor]) -> Replay | None:
+    def _try_in_place(
+        self, addresses: tuple[int, ...], results: Sequence[Tensor]
+    ) -> DeviceGraph | None:
         if not self.graph or len(self.graphs_in_place) == _MOST_GRAPHS_IN_PLACE:
             return None
         if not all(addresses) or any(address % BUFFER_ALIGNMENT for address in addresses):
@@ -129,7 +131,7 @@ class Binding:
         if len(self._sightings) > _MOST_SIGHTED:
             self._sightings.clear()
         self._sightings[addresses] += 1
-        if self._sightings[addresses] < _SIGHTINGS_BEFORE_CAPTURE:
+        if self._sightings[addresses] < _SIGHTINGS_FOR_A_GRAPH:
             return None
         budget, nbytes = self._device.budget, graph_bytes(self._program)
         if not budget.has_room_for(nbytes):

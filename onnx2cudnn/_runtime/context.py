@@ -11,14 +11,14 @@ from onnx2cudnn._device import nvtx
 from onnx2cudnn._device.driver import OutOfMemory
 from onnx2cudnn._importer.tracing.segment import Incoming, Segment
 from onnx2cudnn._plan.linking import LinkedProgram
-from onnx2cudnn._plan.policy import runs_before_capture
 from onnx2cudnn._runtime.binding import Binding, graph_bytes
-from onnx2cudnn._runtime.cache_store import CacheStore
-from onnx2cudnn._runtime.cache_writes import WriteFinder
 from onnx2cudnn._runtime.devices.base import Memory
-from onnx2cudnn._runtime.engine import Engine
-from onnx2cudnn._runtime.residents import Resident, captured_inputs
-from onnx2cudnn._runtime.variants import Variant
+from onnx2cudnn._runtime.kv_cache.store import KVCacheStore
+from onnx2cudnn._runtime.kv_cache.writes import WriteFinder
+from onnx2cudnn._runtime.loop_invariants import LoopInvariant, captured_inputs
+from onnx2cudnn._runtime.programs.engine import Engine
+from onnx2cudnn._runtime.programs.policy import eager_runs
+from onnx2cudnn._runtime.programs.variants import Variant
 
 R = TypeVar("R")
 Arguments = TypeVarTuple("Arguments")
@@ -32,12 +32,12 @@ class Context:
         self.engine, self.device = engine, engine.device
         self._arena: Memory | None = None
         self._bindings: WeakKeyDictionary[LinkedProgram, Binding] = WeakKeyDictionary()
-        self._residents: dict[str, Resident] = {}
-        self._stores: WeakSet[CacheStore] = WeakSet()
-        self._spare_store: CacheStore | None = None
+        self._invariants: dict[str, LoopInvariant] = {}
+        self._stores: WeakSet[KVCacheStore] = WeakSet()
+        self._spare_store: KVCacheStore | None = None
         self._write_finders: WeakKeyDictionary[Segment, WriteFinder] = WeakKeyDictionary()
 
-    def binding(self, variant: Variant, store: CacheStore | None = None) -> Binding:
+    def binding(self, variant: Variant, store: KVCacheStore | None = None) -> Binding:
         """It holds until another variant is bound, which may move the arena."""
         bindings = store.bindings if store and variant.linked.caches else self._bindings
         if not (binding := bindings.get(variant.linked)):
@@ -45,7 +45,7 @@ class Context:
         return binding
 
     @nvtx.ranged("upload and bind")
-    def _bind(self, variant: Variant, store: CacheStore | None) -> Binding:
+    def _bind(self, variant: Variant, store: KVCacheStore | None) -> Binding:
         program = variant.linked
         weights = (x.size * layout.dtype.itemsize for x, layout in program.weights)
         caches = (cache.nbytes for cache in program.caches)
@@ -58,30 +58,30 @@ class Context:
             source = variant.segment.sources[position]
             assert store and isinstance(source, Incoming)
             bases[base] = store.address(source.name, nbytes)
-        residents = {
-            position: self._resident(name, program.inputs[position].nbytes)
+        invariants = {
+            position: self._invariant(name, program.inputs[position].nbytes)
             for position, name in captured_inputs(variant.entry, variant.segment).items()
         }
-        patience = runs_before_capture(variant.effort)
-        return Binding(self.device, program, bases, patience, residents)
+        patience = eager_runs(variant.effort)
+        return Binding(self.device, program, bases, patience, invariants)
 
     def write_finder(self, variant: Variant) -> WriteFinder:
         if not (finder := self._write_finders.get(variant.segment)):
-            if variant.general:
-                graph = variant.general.template.graph
+            if variant.template:
+                graph = variant.template.compiled.graph
             else:  # a program for exact sizes may have kept no IR
                 setting = self.engine.model.pool, self.engine.options, self.engine.backends
                 graph = graph_after("recognise", variant.entry, *setting)
             finder = self._write_finders[variant.segment] = WriteFinder(graph, variant.segment)
         return finder
 
-    def open_store(self) -> CacheStore:
+    def open_store(self) -> KVCacheStore:
         """The one that was closed last comes with its memory and its CUDA graphs."""
-        store, self._spare_store = self._spare_store or CacheStore(self.device), None
+        store, self._spare_store = self._spare_store or KVCacheStore(self.device), None
         self._stores.add(store)
         return store
 
-    def close_store(self, store: CacheStore | None) -> None:
+    def close_store(self, store: KVCacheStore | None) -> None:
         if self._spare_store:
             self._spare_store.close()
         self._spare_store = store
@@ -99,18 +99,18 @@ class Context:
         self._arena = self._arena or self.device.reserve(nbytes)
         return self._arena.address
 
-    def _resident(self, name: str, nbytes: int) -> Resident:
-        if name in self._residents and (had := self._residents[name].memory.nbytes) < nbytes:
+    def _invariant(self, name: str, nbytes: int) -> LoopInvariant:
+        if name in self._invariants and (had := self._invariants[name].memory.nbytes) < nbytes:
             nbytes = _grown(had, nbytes)
             self._unbind()
-            self._residents.pop(name).memory.close()
-        if name not in self._residents:
-            self._residents[name] = Resident(self.device, nbytes)
-        return self._residents[name]
+            self._invariants.pop(name).memory.close()
+        if name not in self._invariants:
+            self._invariants[name] = LoopInvariant(self.device, nbytes)
+        return self._invariants[name]
 
-    def forget_residents(self) -> None:
-        for resident in self._residents.values():
-            resident.forget()
+    def forget_invariants(self) -> None:
+        for invariant in self._invariants.values():
+            invariant.forget()
 
     def _unbind(self) -> None:
         """A CUDA graph holds addresses, so no memory can move while a program is bound."""
@@ -124,8 +124,8 @@ class Context:
 
     def _release_arena(self) -> None:
         self._unbind()
-        blocks = [self._arena, *(resident.memory for resident in self._residents.values())]
-        self._arena, self._residents = None, {}
+        blocks = [self._arena, *(invariant.memory for invariant in self._invariants.values())]
+        self._arena, self._invariants = None, {}
         for block in filter(None, blocks):
             block.close()
 

@@ -23,12 +23,12 @@ from onnx2cudnn._ir.products import is_8_bit
 from onnx2cudnn._ir.types import FLOAT16, FLOAT32, FLOATS, DType, TensorType
 from onnx2cudnn._plan.choice import Step
 from onnx2cudnn._runtime.context import Context
+from onnx2cudnn._runtime.control_flow import Datum
 from onnx2cudnn._runtime.devices.base import Tensor
 from onnx2cudnn._runtime.devices.cuda import CudaDevice
-from onnx2cudnn._runtime.engine import Purpose
-from onnx2cudnn._runtime.loops import Datum
-from onnx2cudnn._runtime.survey import Itinerary, Rehearsal
-from onnx2cudnn._runtime.variants import Variant
+from onnx2cudnn._runtime.dry_run import RunPath, WarmUp
+from onnx2cudnn._runtime.programs.engine import Purpose
+from onnx2cudnn._runtime.programs.variants import Variant
 
 _WINDOW, _RUN_UP = 8, 2  # steps
 _BUDGET_SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 2.0, 3, 15
@@ -84,17 +84,17 @@ def product_partition(dtype: DType) -> Partition:
 
 def profile_run(
     context: Context, sample: dict[str, Datum]
-) -> tuple[Itinerary, dict[Step, dict[str, float]]]:
+) -> tuple[RunPath, dict[Step, dict[str, float]]]:
     """Tunes each program of a run, and measures its steps on what it was first fed."""
-    rehearsal, profiler, measured = (
-        Rehearsal(context, Purpose.PREPARE, exact=True),
+    warm_up, profiler, measured = (
+        WarmUp(context, Purpose.PREPARE, exact=True),
         _Profiler(context),
         {},
     )
-    rehearsal.walk(sample)
-    for variant, inputs in rehearsal.first_inputs.items():
+    warm_up.walk(sample)
+    for variant, inputs in warm_up.first_inputs.items():
         measured.update(context.with_room(profiler.measure, variant, inputs))
-    return rehearsal.itinerary, measured
+    return warm_up.run_path, measured
 
 
 class _Profiler:
@@ -124,13 +124,13 @@ class _Profiler:
         between the steps would keep them from overlapping, and whole prefixes are too noisy.
         """
         device, stream = self._device, self._stream
-        resident = [device.stack([x]) for x in inputs]
+        invariant = [device.stack([x]) for x in inputs]
         binding, scratch = self._context.binding(variant), device.reserve(2)
         feeds = [
             Copy(stream, scratch.address + 1, scratch.address, 1),  # so that no graph is empty
             *(
                 Copy(stream, span.address, tensor._address, tensor._type.nbytes)
-                for span, tensor in zip(binding.inputs, resident, strict=True)
+                for span, tensor in zip(binding.inputs, invariant, strict=True)
             ),
         ]
         commands: list[Command] = [Series(feeds), *binding.commands]

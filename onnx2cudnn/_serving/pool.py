@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 
-from onnx2cudnn._api.session import Session, context_of
+from onnx2cudnn._api.internals import context_of
+from onnx2cudnn._api.session import Session
 from onnx2cudnn._runtime.devices.cuda import CudaDevice
 from onnx2cudnn._serving.buffers import HostBuffers
 from onnx2cudnn._serving.callbacks import Callbacks

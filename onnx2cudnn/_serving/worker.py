@@ -8,7 +8,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from onnx2cudnn._api.session import Session, context_of, run_to_host
+from onnx2cudnn._api.internals import context_of, run_to_host
+from onnx2cudnn._api.session import Session
 from onnx2cudnn._ir.types import Array
 from onnx2cudnn._runtime.devices.cuda import CudaDevice
 from onnx2cudnn._serving.buffers import HostBuffers, Uploader

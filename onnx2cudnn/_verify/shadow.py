@@ -10,17 +10,18 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from onnx2cudnn._api.inputs import flattened
-from onnx2cudnn._api.session import Session, context_of
+from onnx2cudnn._api.internals import context_of
+from onnx2cudnn._api.session import Session
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import FLOATS, Array
 from onnx2cudnn._plan.choice import Step
 from onnx2cudnn._plan.program import Program
 from onnx2cudnn._runtime.context import Context
+from onnx2cudnn._runtime.control_flow import Datum
 from onnx2cudnn._runtime.devices.base import Tensor
-from onnx2cudnn._runtime.loops import Datum
-from onnx2cudnn._runtime.survey import Itinerary, Tracker
-from onnx2cudnn._runtime.variants import Variant
+from onnx2cudnn._runtime.dry_run import RunPath, TrackingExecutor
+from onnx2cudnn._runtime.programs.variants import Variant
 from onnx2cudnn._util.errors import InputError
 from onnx2cudnn._verify.comparison import difference, peak
 from onnx2cudnn._verify.stepping import exact_results, look_up, stored_results
@@ -49,7 +50,7 @@ class Reading:
 
 @dataclass(frozen=True)
 class Trace:
-    itinerary: Itinerary
+    run_path: RunPath
     readings: Sequence[Reading]
     outputs: Mapping[str, Array]
     culprits: Mapping[str, Reading | None]  # by output
@@ -96,20 +97,20 @@ def first(readings: Iterable[Reading | None]) -> Reading | None:
 
 def trace(session: Session, inputs: Mapping[str, Any], is_wrong: Check) -> Trace:
     """Runs the session's own plans step by step. Branches and shapes follow the device."""
-    walker = _ShadowWalker(context_of(session), is_wrong)
+    executor = _ShadowExecutor(context_of(session), is_wrong)
     with session._in_use():
-        results = walker.run(session._model.main, session._dispatcher.accept(inputs))
+        results = executor.run(session._model.main, session._dispatcher.accept(inputs))
     outputs = flattened({info.name: y for info, y in zip(session.outputs, results, strict=True)})
     return Trace(
-        walker.itinerary,
-        walker.readings,
+        executor.run_path,
+        executor.readings,
         {name: np.asarray(_shadowed(y)) for name, y in outputs.items()},
         {name: _shadowed(y).culprit for name, y in outputs.items()},
-        first(walker.decisions),
+        first(executor.decisions),
     )
 
 
-class _ShadowWalker(Tracker):
+class _ShadowExecutor(TrackingExecutor):
     """All tensors between segments stay on the host."""
 
     def __init__(self, context: Context, is_wrong: Check) -> None:

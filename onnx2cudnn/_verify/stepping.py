@@ -12,7 +12,7 @@ from onnx2cudnn._ir.constants import Constant, Weight
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import Array, compute_dtype
 from onnx2cudnn._runtime.context import Context
-from onnx2cudnn._runtime.variants import Variant
+from onnx2cudnn._runtime.programs.variants import Variant
 
 
 def stored_results(

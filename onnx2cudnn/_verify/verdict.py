@@ -87,7 +87,7 @@ def locate(case: Case, trace: shadow.Trace) -> dict[str, Any]:
         return {"kind": "elsewhere"}
     return {
         "kind": culprit.fault,
-        "partition": entry_for(culprit.step, trace.itinerary, case.session.device == "cpu"),
+        "partition": entry_for(culprit.step, trace.run_path, case.session.device == "cpu"),
         "stored_as": str(culprit.value.layout.dtype),
         "exact_peak": culprit.peak,
         "error": _finite(culprit.error),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onnx2cudnn import Session
-from onnx2cudnn._plan.policy import HOT_RUNS
+from onnx2cudnn._runtime.programs.policy import HOT_RUNS
 from tests import inspection
 from tests.support import TOLERANCES, assert_close, onnxruntime_session, parse
 
@@ -78,7 +78,7 @@ def test_every_run_is_right_while_a_hot_shape_is_tuned(
             run(3, 21)
         for _ in range(3):
             run(3, 21)
-        assert sum(not variant.general for variant in inspection.variants(session)) == 2
+        assert sum(not variant.template for variant in inspection.variants(session)) == 2
 
 
 @pytest.mark.gpu

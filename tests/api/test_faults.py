@@ -14,7 +14,7 @@ import pytest
 
 import onnx2cudnn
 from onnx2cudnn import Session
-from onnx2cudnn._runtime.engine import _collector_paused
+from onnx2cudnn._runtime.programs.engine import _collector_paused
 from tests.support import ROOT, assert_close, call, onnxruntime_session, parse
 
 

@@ -61,11 +61,11 @@ def test_tokens_in_pieces_give_what_they_give_at_once(placement, llama, precisio
 @pytest.mark.parametrize("prompt", [1, 200])
 def test_a_step_takes_six_launches_for_each_layer_and_copies_no_cache(llama, prompt):
     recorder = Recorder(llama, precision="fp16")
-    carrier = recorder.carrier()
-    recorder.advance(carrier, feeds(llama, text(1, prompt), 0))
+    runner = recorder.runner()
+    recorder.advance(runner, feeds(llama, text(1, prompt), 0))
     for seen in range(prompt, 600):
         copied = recorder.device.copied_bytes
-        events = recorder.advance(carrier, feeds(llama, text(1, 1), seen))
+        events = recorder.advance(runner, feeds(llama, text(1, 1), seen))
         if seen not in (prompt, 257, 513):  # where a bucket starts
             assert (
                 recorder.device.copied_bytes - copied < 17 * seen + 1024
@@ -146,10 +146,10 @@ def test_no_error_spoils_a_cache_that_is_written_in_place(placement, llama):
 def test_memory_is_flat_over_generations(llama):
     recorder, used = Recorder(llama, RecordingDevice(), precision="fp16"), []
     for _ in range(5):
-        carrier = recorder.carrier()
+        runner = recorder.runner()
         for seen, count in [(0, 250), *((seen, 1) for seen in range(250, 270))]:
-            events = recorder.advance(carrier, feeds(llama, text(1, count), seen))
-        carrier.close()
+            events = recorder.advance(runner, feeds(llama, text(1, count), seen))
+        runner.close()
         used.append(recorder.device.used_bytes)
     assert len(set(used[1:])) == 1
     assert set(events) == {"replay", "launch"}

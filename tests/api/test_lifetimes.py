@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from onnx2cudnn import Session
-from onnx2cudnn._api.session import context_of
+from onnx2cudnn._api.internals import context_of
 from onnx2cudnn._importer.model import Block
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.dims import Scope
-from onnx2cudnn._runtime import templates, variants
+from onnx2cudnn._runtime.programs import templates, variants
 from tests.support import assert_close, parse
 
 LOOP = """y = Loop(trips, "", x) <body = b (int64 i, bool go, float[n,16] a) => (bool on, r)

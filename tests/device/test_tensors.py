@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from onnx2cudnn import DeviceArray, InputError, Session
-from onnx2cudnn._api.session import to_device
+from onnx2cudnn._api.internals import to_device
 from tests import inspection
 from tests.inspection import address_of
 from tests.support import assert_close, parse

@@ -16,7 +16,7 @@ from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from onnx2cudnn import DeviceError, Error, Session
-from onnx2cudnn._runtime import loops
+from onnx2cudnn._runtime import control_flow
 from tests import offline
 from tests.fuzzing.differential import distance
 from tests.support import onnxruntime_session, with_open_shapes
@@ -54,14 +54,14 @@ class _LoopsOn(BaseException):
 @contextlib.contextmanager
 def _bounded_loops():
     """A damaged trip count may ask for billions of iterations, and to obey it is no hang."""
-    call, calls = loops._Driver.call, itertools.count()
+    call, calls = control_flow._Driver.call, itertools.count()
 
     def counted(*arguments):
         if next(calls) == 200:
             raise _LoopsOn
         return call(*arguments)
 
-    with mock.patch.object(loops._Driver, "call", counted):
+    with mock.patch.object(control_flow._Driver, "call", counted):
         yield
 
 

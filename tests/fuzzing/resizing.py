@@ -103,5 +103,7 @@ def judge(model, inputs, seed, device="cpu", prefer="fastest"):
                 _assert_alike(_outcome(session, fed), _outcome(alone, fed), fed)
         if device == "cpu":
             offline.kernel_sources(session)
-        templates = [variant.general for variant in inspection.variants(session) if variant.general]
+        templates = [
+            variant.template for variant in inspection.variants(session) if variant.template
+        ]
     return "shared" if len(set(templates)) < len(templates) else "apart" if templates else "exact"

@@ -15,7 +15,7 @@ def timed_report(model, microseconds, floor=1, **options):
     """As if a GPU had given these times to the model's steps."""
     with Session(model, device="cpu", **options) as session:
         ranges = session._resolve(None)
-        subject, itinerary = (
+        subject, run_path = (
             Subject.of(inspection.engine_of(session), None, ranges, None),
             session._inspect(ranges),
         )
@@ -23,7 +23,7 @@ def timed_report(model, microseconds, floor=1, **options):
             step: {"seconds": us * 1e-6, "flops": 8e9, "bytes": 2e6, "floor_seconds": floor * 1e-6}
             for step, us in zip(inspection.steps(session), microseconds, strict=True)
         }
-    return Report(subject, itinerary, measured)
+    return Report(subject, run_path, measured)
 
 
 def blocks(count):

@@ -8,14 +8,14 @@ from onnx2cudnn._api.dispatch import Dispatcher
 from onnx2cudnn._compile.options import Options
 from onnx2cudnn._importer.loading.loader import load_model
 from onnx2cudnn._ir.types import FLOAT32, TensorType
-from onnx2cudnn._runtime.carrier import StateRunner
 from onnx2cudnn._runtime.context import Context
-from onnx2cudnn._runtime.control import Walker, entry_of
+from onnx2cudnn._runtime.decode.state import StateRunner
 from onnx2cudnn._runtime.devices.recording import RecordingDevice
-from onnx2cudnn._runtime.engine import Engine
+from onnx2cudnn._runtime.dry_run import DummyInputs
 from onnx2cudnn._runtime.exchange import Exchange
+from onnx2cudnn._runtime.executor import Executor, entry_of
+from onnx2cudnn._runtime.programs.engine import Engine
 from onnx2cudnn._runtime.ranges import cover
-from onnx2cudnn._runtime.survey import MadeUp
 
 
 def _arrays(inputs):
@@ -42,15 +42,15 @@ class Recorder:
 
     def run_on_device(self, **tensors):
         self.device.events.clear()
-        return Walker(self.context).run(self.engine.model.main, tensors)
+        return Executor(self.context).run(self.engine.model.main, tensors)
 
-    def carrier(self):
-        return StateRunner(self.context, self.engine.carryings.usual, None)
+    def runner(self):
+        return StateRunner(self.context, self.engine.state_specs.usual, None)
 
-    def advance(self, carrier, inputs):
+    def advance(self, runner, inputs):
         """One run of a state. Gives how many events of each kind it took."""
         self.device.events.clear()
-        carrier.checkpoint = self._dispatcher.run_carrying(carrier, inputs).checkpoint
+        runner.checkpoint = self._dispatcher.run_state(runner, inputs).checkpoint
         return Counter(event.kind for event in self.device.events)
 
     def events(self, kind):
@@ -64,6 +64,6 @@ class Recorder:
 
         def request_at(shapes):
             types = {name: TensorType(np.dtype(dtype), shape) for name, shape in shapes.items()}
-            return MadeUp(types, lambda: {n: np.zeros(s, dtype) for n, s in shapes.items()})
+            return DummyInputs(types, lambda: {n: np.zeros(s, dtype) for n, s in shapes.items()})
 
         return cover(self.context, ranges, request_at)

@@ -83,7 +83,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from onnx2cudnn import Session
-from onnx2cudnn._api.session import context_of
+from onnx2cudnn._api.internals import context_of
 
 start = threading.Barrier(8)
 

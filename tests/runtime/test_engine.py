@@ -13,8 +13,8 @@ from onnx2cudnn._ir.types import FLOAT32, TensorType
 from onnx2cudnn._plan import memory
 from onnx2cudnn._plan.launch import Span
 from onnx2cudnn._plan.offsets import plan_offsets
-from onnx2cudnn._plan.policy import HOT_RUNS
 from onnx2cudnn._runtime.devices.recording import Hazard, RecordingDevice
+from onnx2cudnn._runtime.programs.policy import HOT_RUNS
 from tests.inspection import address_of
 from tests.runtime.recording import Recorder
 from tests.support import DIGITS, parse
@@ -35,24 +35,24 @@ def test_a_first_shape_is_tuned_and_a_later_one_once_it_is_hot():
     recorder = Recorder(DIGITS, precision="fp16")
     first = recorder.run(image=(1, 1, 8, 8))
     assert recorder.variant(image=(1, 1, 8, 8)).effort is EFFORTS["quick"]
-    assert first["time"] and first["upload"] and not first["capture"]
+    assert first["time"] and first["upload"] and not first["graph"]
     steps = first["launch"]
-    assert recorder.run(image=(1, 1, 8, 8)) == {"capture": 1, "replay": 1, "launch": steps}
+    assert recorder.run(image=(1, 1, 8, 8)) == {"graph": 1, "replay": 1, "launch": steps}
     assert recorder.run(image=(1, 1, 8, 8)) == {"replay": 1, "launch": steps}
 
     runs = [recorder.run(image=(5, 1, 8, 8)) for _ in range(HOT_RUNS)]
     assert recorder.variant(image=(5, 1, 8, 8)).effort is GENERIC
     assert not any(events["time"] for events in runs)
-    assert [events["capture"] for events in runs] == [0, 0, 1] + [0] * (HOT_RUNS - 3)
+    assert [events["graph"] for events in runs] == [0, 0, 1] + [0] * (HOT_RUNS - 3)
 
     timed = 0
     while recorder.engine.is_tuning:
         timed += recorder.run(image=(5, 1, 8, 8))["time"]
     assert timed and recorder.variant(image=(5, 1, 8, 8)).effort is EFFORTS["quick"]
-    assert recorder.run(image=(5, 1, 8, 8))["capture"] == 1
+    assert recorder.run(image=(5, 1, 8, 8))["graph"] == 1
     # The second shape moved the arena, so the first is bound and captured again.
     again = [recorder.run(image=(1, 1, 8, 8)) for _ in range(2)]
-    assert again == [{"launch": steps}, {"capture": 1, "replay": 1, "launch": steps}]
+    assert again == [{"launch": steps}, {"graph": 1, "replay": 1, "launch": steps}]
 
 
 class SlowToCompile(RecordingDevice):
@@ -82,11 +82,11 @@ def hot_and_still_compiling():
 def test_no_run_waits_for_a_hot_shape_to_compile():
     recorder = hot_and_still_compiling()
     assert all(recorder.run(x=(5, 32, 16, 16))["replay"] for _ in range(50))
-    assert recorder.variant(x=(5, 32, 16, 16)).general
+    assert recorder.variant(x=(5, 32, 16, 16)).template
     recorder.device.may_compile.set()
     while recorder.engine.is_tuning:
         recorder.run(x=(5, 32, 16, 16))
-    assert not recorder.variant(x=(5, 32, 16, 16)).general
+    assert not recorder.variant(x=(5, 32, 16, 16)).template
 
 
 def test_closing_while_tuning_leaves_no_thread():
@@ -223,4 +223,4 @@ def test_a_loop_body_is_captured_and_its_rows_are_stacked():
     body = """last, y = Loop(trips, "", x) <body = b (int64 i, bool c, float[4] s) => (bool k, float[4] t, float[4] row) {
         k = Identity(c) t = Tanh(s) row = Neg(t) }>"""
     events = Recorder(parse("float[4] x", body, "last y", trips=6)).run(x=(4,))
-    assert (events["capture"], events["replay"]) == (1, 5)
+    assert (events["graph"], events["replay"]) == (1, 5)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onnx2cudnn import Session
-from onnx2cudnn._runtime import engine
+from onnx2cudnn._runtime.programs import engine
 from tests import inspection
 from tests.shape_models import DETECTOR, READER, TEXT, line, page, sentences
 from tests.support import TOLERANCES, assert_close, onnxruntime_session, parse

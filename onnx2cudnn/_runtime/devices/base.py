@@ -25,7 +25,7 @@ class Memory(Protocol):
     def close(self) -> None: ...
 
 
-class Replay(Protocol):
+class DeviceGraph(Protocol):
     """Commands that run as one."""
 
     def __call__(self) -> None: ...
@@ -59,7 +59,7 @@ class Device(Protocol):
     def encode_read(self, span: Span, tensor: DeviceArray) -> Command:
         """A copy from `span` into `tensor`, which it does not keep alive."""
 
-    def graph(self, commands: Sequence[Command]) -> Replay | None:
+    def graph(self, commands: Sequence[Command]) -> DeviceGraph | None:
         """Takes what this device has encoded, and runs none of it. None where it has no graphs."""
 
     def allocate(self, type: TensorType) -> Tensor:

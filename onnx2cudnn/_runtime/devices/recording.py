@@ -26,7 +26,7 @@ from onnx2cudnn._ir.types import Array, TensorType
 from onnx2cudnn._plan.launch import WHOLE, Launch, Span
 from onnx2cudnn._plan.tuning_device import Stopwatch, TuningDevice
 from onnx2cudnn._runtime.devices.addresses import AddressSpace, Block
-from onnx2cudnn._runtime.devices.base import Memory, Replay, Tensor
+from onnx2cudnn._runtime.devices.base import DeviceGraph, Memory, Tensor
 
 
 class Hazard(AssertionError):
@@ -34,7 +34,7 @@ class Hazard(AssertionError):
 
 
 class Event(NamedTuple):
-    kind: Literal["upload", "load", "time", "launch", "capture", "replay"]
+    kind: Literal["upload", "load", "time", "launch", "graph", "replay"]
     subject: Kernel | Plan | Launch | None = None
 
 
@@ -150,9 +150,9 @@ class RecordingDevice:
     def encode_read(self, span: Span, tensor: DeviceArray) -> Command:
         return functools.partial(self.read, [(span, tensor._unowned())])
 
-    def graph(self, commands: Sequence[Command]) -> Replay:
-        self.events.append(Event("capture"))
-        return _Replay(self.events, list(commands))
+    def graph(self, commands: Sequence[Command]) -> DeviceGraph:
+        self.events.append(Event("graph"))
+        return _Graph(self.events, list(commands))
 
     def write(self, span: Span, tensor: Tensor) -> None:
         self._check_tensor(tensor)
@@ -214,7 +214,7 @@ class _Tie:
         pass
 
 
-class _Replay:
+class _Graph:
     def __init__(self, events: list[Event], commands: list[Command]) -> None:
         self._events = events
         self._commands: list[Command] | None = commands

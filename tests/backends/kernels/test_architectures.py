@@ -22,8 +22,8 @@ from onnx2cudnn._compile.pipeline import compile_segment
 from onnx2cudnn._device.nvrtc import compile_cubin
 from onnx2cudnn._device.target import H100, Target
 from onnx2cudnn._importer.loading.loader import load_model
-from onnx2cudnn._runtime.control import entry_of
 from onnx2cudnn._runtime.devices.recording import RecordingDevice
+from onnx2cudnn._runtime.executor import entry_of
 from tests.backends.kernels.test_decoding import step
 from tests.backends.kernels.test_quantised import E4M3, few_bits, product
 from tests.backends.kernels.test_tensor_cores import OTHERS, PIPELINED, attention, conv, matmul
@@ -112,9 +112,9 @@ def partitions_for(model, target):
 
 def partitions_of_a_generation(model, target):
     recorder = Recorder(model, RecordingDevice(target), precision="fp16", tune="off")
-    carrier = recorder.carrier()
+    runner = recorder.runner()
     for seen, count in ((0, 5), (5, 1)):
-        recorder.advance(carrier, feeds(model, np.ones((1, count), np.int64), seen))
+        recorder.advance(runner, feeds(model, np.ones((1, count), np.int64), seen))
     steps = [(x.program.bucket, step) for x in recorder.engine.variants for step in x.program.steps]
     return [dataclasses.replace(step.partition, bucket=bucket) for bucket, step in steps]
 

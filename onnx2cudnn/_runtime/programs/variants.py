@@ -9,13 +9,13 @@ from functools import cached_property
 from typing import TypeAlias
 
 from onnx2cudnn._backends.effort import Effort
-from onnx2cudnn._compile.generalise import Number, SymbolicTemplate
+from onnx2cudnn._compile.generalise import DimRef, SymbolicTemplate
 from onnx2cudnn._compile.pipeline import Entry
 from onnx2cudnn._importer.tracing.segment import Segment, Symbolic
 from onnx2cudnn._ir.dims import Pin, Sizes
 from onnx2cudnn._plan.linking import Extent, LinkedProgram
-from onnx2cudnn._plan.policy import HOT_RUNS
 from onnx2cudnn._plan.program import Program
+from onnx2cudnn._runtime.programs.policy import HOT_RUNS
 
 Key: TypeAlias = tuple[Entry, Symbolic]
 
@@ -23,7 +23,7 @@ _MOST_OF_A_KIND = 512
 
 
 @dataclass
-class Tally:
+class RunCounter:
     """Counts the runs of one place in the model, whatever their shapes."""
 
     runs: int = 0
@@ -31,7 +31,7 @@ class Tally:
 
 @dataclass(eq=False)
 class Variant:
-    """What runs for one entry: a program for its exact sizes, or that of a `general` bucket.
+    """What runs for one entry: a program for its exact sizes, or that of a `template` bucket.
 
     Generic programs for exact sizes can come by the hundred, and their graphs would make Python's
     collector pause for longer than a run. So on a GPU one keeps its `program` only on request.
@@ -42,9 +42,9 @@ class Variant:
     effort: Effort
     linked: LinkedProgram
     program: Program | None
-    tally: Tally
-    pins: Mapping[Number, Pin]  # the sizes that could not be symbols
-    general: SymbolicTemplate | None = None
+    counter: RunCounter
+    pins: Mapping[DimRef, Pin]  # the sizes that could not be symbols
+    template: SymbolicTemplate | None = None
     sizes: Sizes | None = None
     recent_runs: deque[int] = field(default_factory=lambda: deque(maxlen=HOT_RUNS))
     was_hot: bool = False
@@ -75,7 +75,7 @@ class VariantCache:
     def keep(self, key: Key, variant: Variant) -> None:
         self._exact.pop(key, None)
         self._in_buckets.pop(key, None)
-        kind = self._in_buckets if variant.general else self._exact
+        kind = self._in_buckets if variant.template else self._exact
         kind[key] = variant
         if len(kind) > _MOST_OF_A_KIND:
             kind.popitem(last=False)

@@ -13,14 +13,14 @@ from onnx2cudnn._importer.model import Block
 from onnx2cudnn._importer.state.spec import StateSpec
 from onnx2cudnn._ir.dims import Interval, coarse_rung_of
 from onnx2cudnn._ir.types import BOOL, Shape, with_axis
-from onnx2cudnn._plan.policy import RUNS_UNTIL_CAPTURED
-from onnx2cudnn._runtime.cache_store import Held
-from onnx2cudnn._runtime.carrier import StateRunner, zeros
 from onnx2cudnn._runtime.context import Context
-from onnx2cudnn._runtime.control import Walker, entry_of
-from onnx2cudnn._runtime.engine import Purpose
+from onnx2cudnn._runtime.decode.state import StateRunner, zeros
+from onnx2cudnn._runtime.dry_run import DummyInputs, TrackingExecutor
+from onnx2cudnn._runtime.executor import Executor, entry_of
+from onnx2cudnn._runtime.kv_cache.store import KVCacheEntry
+from onnx2cudnn._runtime.programs.engine import Purpose
+from onnx2cudnn._runtime.programs.policy import RUNS_UNTIL_CAPTURED
 from onnx2cudnn._runtime.ranges import Ranges, Shapes, check_bucket_count, rungs
-from onnx2cudnn._runtime.survey import MadeUp, Tracker
 from onnx2cudnn._util.errors import InputError, ModelError
 
 _TOTAL = object()
@@ -30,11 +30,11 @@ _USUAL_LENGTH = 512  # of a cache, where no range gives it
 class _Spans:
     """The sizes that vary on their own, by a name, and which of them count tokens."""
 
-    def __init__(self, carrying: StateSpec, ranges: Ranges) -> None:
-        _, new, total = carrying.lengths
-        self._names: dict[str, list[Hashable]] = {x.name: [] for x in carrying.fed}
+    def __init__(self, spec: StateSpec, ranges: Ranges) -> None:
+        _, new, total = spec.lengths
+        self._names: dict[str, list[Hashable]] = {x.name: [] for x in spec.fed}
         self.spans: dict[Hashable, Interval] = {}
-        for x in carrying.fed:
+        for x in spec.fed:
             for axis, span in enumerate(ranges[x.name]):
                 size = x.shape[axis] if x.shape else None
                 name = size if isinstance(size, str) else (axis, span)
@@ -43,7 +43,7 @@ class _Spans:
         self.new = new and self._names[new[0]][new[1]]
         self.tokens = self.spans.pop(self.new, (1, 1))
         totals = [self.spans.pop(_TOTAL)[1]] if total else []
-        pasts = [ranges[x][axis][1] for x, axis in carrying.growing.items() if x in ranges]
+        pasts = [ranges[x][axis][1] for x, axis in spec.growing.items() if x in ranges]
         self.total = min(totals, default=max(pasts, default=_USUAL_LENGTH) + self.tokens[1])
         self.past = max(pasts, default=self.total - 1)
 
@@ -61,12 +61,12 @@ class _Spans:
 
 def cover_generations(
     context: Context,
-    carrying: StateSpec,
+    spec: StateSpec,
     ranges: Ranges,
-    request_at: Callable[[Shapes], MadeUp],
+    request_at: Callable[[Shapes], DummyInputs],
 ) -> None:
     """Builds what a state needs. If `ranges` has the caches too, also what a plain run needs."""
-    lengths = _Spans(carrying, ranges)
+    lengths = _Spans(spec, ranges)
     steps = list(lengths.steps())
     ladders = [[high for _, high in rungs(*span)] for span in lengths.spans.values()]
     settings = [dict(zip(lengths.spans, each, strict=True)) for each in itertools.product(*ladders)]
@@ -77,28 +77,30 @@ def cover_generations(
         flags = (name for name, x in fed.items() if np.size(x) == 1 and x.dtype == BOOL)
         return fed | {name: np.full_like(fed[name], past > 0) for name in flags}
 
-    with closing(StateRunner(context, carrying, None)) as carrier:
-        walker = Tracker(context, Purpose.COVER, store=carrier.store)
+    with closing(StateRunner(context, spec, None)) as runner:
+        executor = TrackingExecutor(context, Purpose.PREPARE_RANGE, store=runner.store)
         plain, stateful = [], []
         for others in settings:
-            given = {x: ranges[x] for x in carrying.constant if x in ranges}
+            given = {x: ranges[x] for x in spec.constant if x in ranges}
             constant = request_at({x: tuple(high for _, high in given[x]) for x in given}).sample()
-            prompt = carrier.live(
+            prompt = runner.live(
                 fed_at(others, min(lengths.tokens[1], lengths.total), 0) | constant
             )
-            _, caches = carrier.results(walker, prompt)
+            _, caches = runner.results(executor, prompt)
             for count, past in steps:
-                fed, held = fed_at(others, count, past), _at_length(carrying, caches, past)
-                stateful.append(carrier.live(fed | (held if past else constant)))
-                plain.append(carrier.live(fed | _dense(held)) | fed)
-        if not carrying.growing.keys().isdisjoint(ranges):
-            _rehearse(Tracker(context, Purpose.COVER), context.engine.model.main, plain)
-        _rehearse(walker, carrying.block, stateful)
+                fed, held = fed_at(others, count, past), _at_length(spec, caches, past)
+                stateful.append(runner.live(fed | (held if past else constant)))
+                plain.append(runner.live(fed | _dense(held)) | fed)
+        if not spec.growing.keys().isdisjoint(ranges):
+            _rehearse(
+                TrackingExecutor(context, Purpose.PREPARE_RANGE), context.engine.model.main, plain
+            )
+        _rehearse(executor, spec.block, stateful)
 
 
-def longest_step(carrying: StateSpec, greatest: Shapes) -> dict[str, Shape]:
+def longest_step(spec: StateSpec, greatest: Shapes) -> dict[str, Shape]:
     """The greatest shapes, with the caches cut to what the mask leaves of them."""
-    past, new, total = carrying.lengths
+    past, new, total = spec.lengths
     shapes = dict(greatest)
     if new and total:
         left = max(min(shapes[name][axis] for name, axis in total) - shapes[new[0]][new[1]], 0)
@@ -106,14 +108,16 @@ def longest_step(carrying: StateSpec, greatest: Shapes) -> dict[str, Shape]:
     return shapes
 
 
-def _at_length(carrying: StateSpec, caches: Mapping[str, Any], past: int) -> dict[str, Any]:
-    """As if so many tokens had come. What a store holds matters to no rehearsal."""
+def _at_length(spec: StateSpec, caches: Mapping[str, Any], past: int) -> dict[str, Any]:
+    """As if so many tokens had come. What a store holds matters to no warm_up."""
     found = {}
     for name, x in caches.items():
-        axis = carrying.growing.get(name)
+        axis = spec.growing.get(name)
         shape = x.shape if axis is None else with_axis(x.shape, axis, past)
-        is_held = isinstance(x, Held)
-        found[name] = Held(x.type._replace(shape=shape)) if is_held else zeros(x.dtype, shape)
+        is_held = isinstance(x, KVCacheEntry)
+        found[name] = (
+            KVCacheEntry(x.type._replace(shape=shape)) if is_held else zeros(x.dtype, shape)
+        )
     return found
 
 
@@ -121,9 +125,9 @@ def _dense(caches: Mapping[str, Any]) -> dict[str, Any]:
     return {name: zeros(x.dtype, x.shape) for name, x in caches.items()}
 
 
-def _rehearse(walker: Walker, block: Block, runs: Sequence[dict[str, Any]]) -> None:
+def _rehearse(executor: Executor, block: Block, runs: Sequence[dict[str, Any]]) -> None:
     """Runs each often enough that no request has to bind or capture it."""
-    context, entries = walker.context, []
+    context, entries = executor.context, []
     for live in runs:
         with suppress(ModelError, InputError):  # not every length need suit the model
             context.engine.templates.fit(entry := entry_of(block, live), ())
@@ -132,5 +136,5 @@ def _rehearse(walker: Walker, block: Block, runs: Sequence[dict[str, Any]]) -> N
     for live in runs:
         with suppress(ModelError, InputError):
             for _ in range(RUNS_UNTIL_CAPTURED if context.engine.selector else 1):
-                walker.run(block, live)
+                executor.run(block, live)
         context.device.abandon()

@@ -11,13 +11,13 @@ from onnx2cudnn._device.driver import OutOfMemory
 from onnx2cudnn._importer.tracing.segment import Signature, Symbolic
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.types import Array
-from onnx2cudnn._runtime.cache_store import CacheStore
 from onnx2cudnn._runtime.context import Context
-from onnx2cudnn._runtime.control import Walker
+from onnx2cudnn._runtime.control_flow import Datum
 from onnx2cudnn._runtime.devices.base import Tensor
-from onnx2cudnn._runtime.engine import Purpose
-from onnx2cudnn._runtime.loops import Datum
-from onnx2cudnn._runtime.variants import Variant
+from onnx2cudnn._runtime.executor import Executor
+from onnx2cudnn._runtime.kv_cache.store import KVCacheStore
+from onnx2cudnn._runtime.programs.engine import Purpose
+from onnx2cudnn._runtime.programs.variants import Variant
 from onnx2cudnn._util.errors import Error, InputError, ModelError, UnsupportedError
 from onnx2cudnn._util.turns import pause
 
@@ -26,7 +26,7 @@ _MOST_REPETITIONS = 64
 
 
 @dataclass
-class Itinerary:
+class RunPath:
     """The segments of a run, each once and in order."""
 
     variants: dict[Entry, Variant] = field(default_factory=dict)
@@ -34,29 +34,29 @@ class Itinerary:
     dead_end: tuple[Variant, Error] | None = None
 
 
-class Tracker(Walker):
-    """A walk that notes its itinerary. An `exact` one meets no symbolic sizes."""
+class TrackingExecutor(Executor):
+    """A walk that notes its run_path. An `exact` one meets no symbolic sizes."""
 
     def __init__(
         self,
         context: Context,
         purpose: Purpose = Purpose.INSPECT,
         exact: bool = False,
-        store: CacheStore | None = None,
+        store: KVCacheStore | None = None,
     ) -> None:
         super().__init__(context, store)
-        self.itinerary, self._purpose, self._exact = Itinerary(), purpose, exact
+        self.run_path, self._purpose, self._exact = RunPath(), purpose, exact
 
     def variant(self, entry: Entry, symbolic: Symbolic) -> Variant:
         pause()
-        engine, variants = self.context.engine, self.itinerary.variants
+        engine, variants = self.context.engine, self.run_path.variants
         if entry not in variants:
             variant = engine.variant(entry, symbolic, self._purpose)
             variants[entry] = engine.exact_twin(variant) if self._exact else variant
         return variants[entry]
 
 
-class Rehearsal(Tracker):
+class WarmUp(TrackingExecutor):
     """A walk on made-up inputs. It always ends, and is not failed by what their values cause."""
 
     def __init__(self, context: Context, purpose: Purpose, exact: bool = False) -> None:
@@ -73,11 +73,11 @@ class Rehearsal(Tracker):
             # An InputError is an index or a length out of range, and so always due to the values.
             if not self._has_guessed and not isinstance(error, InputError):
                 raise
-            reached = self.itinerary.variants.values()
+            reached = self.run_path.variants.values()
             unfinished = [v for v in reached if v.segment.end < len(v.entry.block.nodes)]
             if unfinished:
                 problem = error if isinstance(error, Error) else Error("out of host memory")
-                self.itinerary.dead_end = unfinished[-1], problem.with_traceback(None)
+                self.run_path.dead_end = unfinished[-1], problem.with_traceback(None)
         device.abandon()
 
     def execute(
@@ -96,17 +96,17 @@ class Rehearsal(Tracker):
         return self._repetitions <= _MOST_REPETITIONS
 
 
-class MadeUp(NamedTuple):
+class DummyInputs(NamedTuple):
     """The types of a run's inputs, and a way to make such inputs if they are needed."""
 
     types: Mapping[str, Signature]
     sample: Callable[[], dict[str, Datum]]
 
 
-def survey(context: Context, request: MadeUp, purpose: Purpose) -> Itinerary:
+def dry_run(context: Context, request: DummyInputs, purpose: Purpose) -> RunPath:
     """A model that is one segment is not run. Any other is rehearsed on a sample."""
-    rehearsal, main = Rehearsal(context, purpose), context.engine.model.main
-    first = context.with_room(rehearsal.variant, Entry(main, 0, tuple(request.types.items())), ())
+    warm_up, main = WarmUp(context, purpose), context.engine.model.main
+    first = context.with_room(warm_up.variant, Entry(main, 0, tuple(request.types.items())), ())
     if first.segment.end < len(main.nodes):
-        rehearsal.walk(request.sample())
-    return rehearsal.itinerary
+        warm_up.walk(request.sample())
+    return warm_up.run_path

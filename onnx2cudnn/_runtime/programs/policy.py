@@ -47,9 +47,9 @@ def is_hot(its_runs: Sequence[int]) -> bool:
     return len(its_runs) >= HOT_RUNS and its_runs[-1] - its_runs[-HOT_RUNS] < RECENT_RUNS
 
 
-def runs_before_capture(effort: Effort) -> int:
+def eager_runs(effort: Effort) -> int:
     """At least one, as libraries load their kernels when they first launch them."""
     return 1 if effort.specialise else 2
 
 
-RUNS_UNTIL_CAPTURED = runs_before_capture(GENERIC) + 1
+RUNS_UNTIL_CAPTURED = eager_runs(GENERIC) + 1

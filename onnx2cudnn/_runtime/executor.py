@@ -21,12 +21,12 @@ from onnx2cudnn._ir.caches import CacheType
 from onnx2cudnn._ir.constants import Constant, ConstantPool
 from onnx2cudnn._ir.dims import Sizes
 from onnx2cudnn._ir.types import Array, TensorType
-from onnx2cudnn._runtime import loops
-from onnx2cudnn._runtime.cache_store import CacheStore, Held
+from onnx2cudnn._runtime import control_flow
 from onnx2cudnn._runtime.context import Context
+from onnx2cudnn._runtime.control_flow import Datum
 from onnx2cudnn._runtime.devices.base import Tensor
-from onnx2cudnn._runtime.loops import Datum
-from onnx2cudnn._runtime.variants import Variant
+from onnx2cudnn._runtime.kv_cache.store import KVCacheEntry, KVCacheStore
+from onnx2cudnn._runtime.programs.variants import Variant
 from onnx2cudnn._util.errors import ModelError
 
 
@@ -37,10 +37,10 @@ def entry_of(
     return Entry(block, position, signatures, answers)
 
 
-class Walker:
+class Executor:
     """A subclass that watches or changes a walk overrides any public method but `run`."""
 
-    def __init__(self, context: Context, store: CacheStore | None = None) -> None:
+    def __init__(self, context: Context, store: KVCacheStore | None = None) -> None:
         self.context, self._store = context, store
 
     def run(self, block: Block, live: dict[str, Datum], to_host: bool = False) -> list[Datum]:
@@ -49,7 +49,7 @@ class Walker:
             return self._segments(block, live, to_host)
         finally:
             if block.whole is self.context.engine.model.main:
-                self.context.forget_residents()
+                self.context.forget_invariants()
 
     def _segments(self, block: Block, live: dict[str, Datum], to_host: bool) -> list[Datum]:
         position, answers, symbolic = 0, cast(Answers, ()), cast(Symbolic, ())
@@ -79,7 +79,9 @@ class Walker:
             else:
                 node = block.nodes[position]
                 scope = {name: live.get(name, block.constants.get(name)) for name in node.reads}
-                live |= zip(node.outputs, loops.run_stepwise(self, node, scope), strict=False)
+                live |= zip(
+                    node.outputs, control_flow.run_stepwise(self, node, scope), strict=False
+                )
                 position, answers = position + 1, ()
 
     def variant(self, entry: Entry, symbolic: Symbolic) -> Variant:
@@ -109,7 +111,7 @@ class Walker:
         """Precedes a program that writes into a state's caches. `inputs` leave those out."""
 
     def read(self, datum: Datum) -> Array:
-        """Numbers that a shape, a branch or a loop's length depends on."""
+        """DimValues that a shape, a branch or a loop's length depends on."""
         if datum is None or isinstance(datum, list):
             raise ModelError("a sequence or an empty optional stands where a tensor is needed")
         return datum.array if isinstance(datum, Constant) else self.context.device.to_host(datum)
@@ -124,7 +126,7 @@ class Walker:
 def _signature(datum: Datum) -> Signature:
     if datum is None or isinstance(datum, Constant):
         return datum
-    if isinstance(datum, Held):
+    if isinstance(datum, KVCacheEntry):
         return datum.type
     if isinstance(datum, list):
         return tuple(x if isinstance(x, Constant) else TensorType(x.dtype, x.shape) for x in datum)
@@ -164,5 +166,7 @@ class _Places:
             result = self.results[place.position]
             type = CacheType(place.dtype, result.shape, result.dtype, place.axis)
             # Of what grew in place there is only a type.
-            return cast(Datum, Held(type, None if isinstance(result, TensorType) else result))
+            return cast(
+                Datum, KVCacheEntry(type, None if isinstance(result, TensorType) else result)
+            )
         return None if place is None else self.tensor(place)

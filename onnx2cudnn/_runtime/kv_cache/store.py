@@ -18,7 +18,7 @@ from onnx2cudnn._runtime.devices.base import Device, Memory, Tensor
 
 
 @dataclass(eq=False)
-class Held:
+class KVCacheEntry:
     """A cache between runs. It is in its state's store, unless its bytes are still in `content`.
 
     A run that replaces a cache leaves the store alone, so that its failure loses nothing.
@@ -43,7 +43,7 @@ class Rows(NamedTuple):
     caches: Mapping[str, Array]
 
 
-class CacheStore:
+class KVCacheStore:
     """A block for each cache, by its input's name, and the programs that are bound to those.
 
     A block starts as zeros, since cuDNN's attention reads past a cache's end with weights of zero.
@@ -69,18 +69,18 @@ class CacheStore:
             old.close()
         return new.address
 
-    def take_in(self, name: str, held: Held) -> None:
+    def take_in(self, name: str, held: KVCacheEntry) -> None:
         if held.content is not None:
             self._device.clear(_whole(self._blocks[name]))
             self._write(self._blocks[name], held.content)
             held.content = None
 
-    def take_out(self, name: str, held: Held) -> Held:
+    def take_out(self, name: str, held: KVCacheEntry) -> KVCacheEntry:
         """A copy that any store can take in."""
         if held.content is not None:
-            return Held(held.type, held.content)
+            return KVCacheEntry(held.type, held.content)
         nbytes = held.type.length * held.type.row_bytes
-        return Held(held.type, self._copy_of(self._blocks[name], nbytes))
+        return KVCacheEntry(held.type, self._copy_of(self._blocks[name], nbytes))
 
     def read_rows(self, types: Mapping[str, CacheType], first: int, until: int) -> Rows:
         """Those from `first` up to `until`, as far as each cache reaches."""

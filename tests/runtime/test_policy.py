@@ -1,7 +1,7 @@
 import pytest
 
 from onnx2cudnn._backends.effort import EFFORTS, GENERIC
-from onnx2cudnn._plan.policy import HOT_RUNS, RECENT_RUNS, Demand, is_hot, policy_for
+from onnx2cudnn._runtime.programs.policy import HOT_RUNS, RECENT_RUNS, Demand, is_hot, policy_for
 
 
 def test_only_a_passing_shape_is_left_generic():

@@ -9,21 +9,21 @@ from onnx2cudnn._importer.state.spec import StateSpec
 from onnx2cudnn._util.errors import Error, InputError
 
 
-def blame_inputs(error: Error, carrying: StateSpec, given: Mapping[str, Any]) -> None:
+def blame_inputs(error: Error, spec: StateSpec, given: Mapping[str, Any]) -> None:
     """Raises an `InputError` that says so after `error`'s own words, or else returns.
 
     Some models take such inputs, so this is no test for a run that has not failed.
     """
-    if mismatch := next(_mismatches(carrying, given, isinstance(error, InputError)), None):
+    if mismatch := next(_mismatches(spec, given, isinstance(error, InputError)), None):
         raise InputError(f"{error}\n  {mismatch}") from None
 
 
-def _mismatches(carrying: StateSpec, given: Mapping[str, Any], shapes_fit: bool) -> Iterator[str]:
+def _mismatches(spec: StateSpec, given: Mapping[str, Any], shapes_fit: bool) -> Iterator[str]:
     def size(name: str, axis: int) -> int | None:
         shape = getattr(given.get(name), "shape", ())
         return shape[axis] if axis < len(shape) else None
 
-    pasts, new, totals = carrying.lengths
+    pasts, new, totals = spec.lengths
     if pasts and new and (count := size(*new)) is not None:
         past = size(*pasts[0]) or 0
         for name, axis in totals:
@@ -31,7 +31,7 @@ def _mismatches(carrying: StateSpec, given: Mapping[str, Any], shapes_fit: bool)
             total = size(name, axis)
             if total and (total > past + count or (total < past + count and not shapes_fit)):
                 yield f"{name!r} covers {total} tokens, and {past} are cached and {count} new"
-    for name, axes in () if shapes_fit else carrying.axes.items():
+    for name, axes in () if shapes_fit else spec.axes.items():
         if axes.presumed and name not in given:
             yield axes.cannot_tell
         for axis, place in axes.shared.items():

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 from onnx2cudnn._backends.capabilities import RankedBackends
 from onnx2cudnn._backends.effort import Effort
-from onnx2cudnn._compile.generalise import Number
+from onnx2cudnn._compile.generalise import DimRef
 from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.pipeline import Backends, Entry, Template, compile_segment
 from onnx2cudnn._device import nvtx
@@ -22,13 +22,13 @@ from onnx2cudnn._importer.tracing.segment import Symbolic
 from onnx2cudnn._ir.constants import ConstantPool
 from onnx2cudnn._ir.dims import Pin, Undecided
 from onnx2cudnn._plan.planner import Built, Planner
-from onnx2cudnn._plan.policy import Demand, is_hot, policy_for
 from onnx2cudnn._plan.selection import Progress, Selector
 from onnx2cudnn._plan.work import Sliced, Work, finish
 from onnx2cudnn._runtime.devices.base import Device
-from onnx2cudnn._runtime.templates import Fit, Templates
-from onnx2cudnn._runtime.variants import Key, Tally, Variant, VariantCache
-from onnx2cudnn._runtime.weights import WeightStore
+from onnx2cudnn._runtime.programs.policy import Demand, is_hot, policy_for
+from onnx2cudnn._runtime.programs.templates import TemplateMatch, Templates
+from onnx2cudnn._runtime.programs.variants import Key, RunCounter, Variant, VariantCache
+from onnx2cudnn._runtime.programs.weights import WeightStore
 
 # What a run gives to the tuning of a hot shape. It waits for no thread that compiles.
 _TUNING_SECONDS = 0.01
@@ -38,7 +38,7 @@ class Purpose(Enum):
     RUN = auto()
     INSPECT = auto()  # needs the program that a run would use
     PREPARE = auto()  # needs the best program
-    COVER = auto()  # needs the best program for the whole bucket
+    PREPARE_RANGE = auto()  # needs the best program for the whole bucket
 
 
 class Engine:
@@ -63,13 +63,15 @@ class Engine:
         fixed_shapes = all(
             x.shape is not None and all(isinstance(n, int) for n in x.shape) for x in model.inputs
         )
-        self.carryings = StateSpecs(model)
+        self.state_specs = StateSpecs(model)
         self.backends = RankedBackends(device.target, options)
-        self.templates = Templates(model, self.carryings, options, self.backends)
+        self.templates = Templates(model, self.state_specs, options, self.backends)
         self._planner = Planner(self.selector, device.target, options)
         self._policy = policy_for(options.tune, fixed_shapes)
         self.variants = VariantCache()
-        self._tallies: WeakKeyDictionary[Block, dict[tuple[int, int], Tally]] = WeakKeyDictionary()
+        self._counters: WeakKeyDictionary[Block, dict[tuple[int, int], RunCounter]] = (
+            WeakKeyDictionary()
+        )
         self._has_run = False
         self._promotion: tuple[Key, Sliced[tuple[Template, Built]]] | None = None
 
@@ -92,23 +94,23 @@ class Engine:
         else:
             with _collector_paused():
                 variant = self._specialise(entry, symbolic, demand, purpose is not Purpose.RUN)
-            if not (cached and purpose is Purpose.COVER and self.is_final(cached)):
+            if not (cached and purpose is Purpose.PREPARE_RANGE and self.is_final(cached)):
                 self.variants.keep(key, variant)
         if purpose is Purpose.RUN:
-            variant.tally.runs += 1
-            variant.recent_runs.append(variant.tally.runs)
+            variant.counter.runs += 1
+            variant.recent_runs.append(variant.counter.runs)
             if not self.is_final(variant) and not self._promotion and is_hot(variant.recent_runs):
                 self._promote(key, variant)
         return variant
 
     def exact_twin(self, variant: Variant) -> Variant:
         """A variant whose steps have integer sizes, for what follows them one at a time."""
-        return self._exact(variant.entry, variant.effort, True, {}) if variant.general else variant
+        return self._exact(variant.entry, variant.effort, True, {}) if variant.template else variant
 
     def _promote(self, key: Key, variant: Variant) -> None:
         """Starts to tune for its exact sizes. If that fails, it is not tried again."""
         # A cache passes through each length, in one generation after another.
-        if not variant.was_hot and not (variant.general and variant.general.scope.coarse):
+        if not variant.was_hot and not (variant.template and variant.template.scope.coarse):
             variant.was_hot = True
             setting = self.model.pool, self.options, self.backends
             work = _tuned(key[0], *setting, self._planner, self._policy.best)
@@ -129,29 +131,29 @@ class Engine:
             self._promotion = key, work
             return
         (template, (effort, program, linked)), (entry, _) = result, key
-        tuned = Variant(entry, template.segment, effort, linked, program, self._tally(entry), {})
+        tuned = Variant(entry, template.segment, effort, linked, program, self._counter(entry), {})
         self.variants.keep(key, tuned)
 
     def after_run(self) -> None:
         self._has_run = True
 
     def choose_ahead(self, entries: Iterable[Entry]) -> None:
-        """Builds side by side what `Purpose.COVER` is going to need for these."""
+        """Builds side by side what `Purpose.PREPARE_RANGE` is going to need for these."""
         fits = [self.templates.fit(entry, ()) for entry in entries]
-        buckets = [(general, sizes.bucket) for _, general, sizes, _ in fits if general and sizes]
+        buckets = [(template, sizes.bucket) for _, template, sizes, _ in fits if template and sizes]
         with suppress(Undecided):
             self._planner.choose_ahead(buckets, self._policy.best)
         self.variants.forget_buckets()
 
     def _demand(self, entry: Entry, cached: Variant | None, purpose: Purpose) -> Demand:
-        if purpose is Purpose.COVER:
+        if purpose is Purpose.PREPARE_RANGE:
             return Demand.IN_RANGE
         # With no GPU nothing is built, so a report may as well show the best.
         if purpose is Purpose.PREPARE or (
             purpose is Purpose.INSPECT and not (self.selector or cached)
         ):
             return Demand.PREPARED
-        if not (cached or self._has_run or _place(entry) in self._tallies.get(entry.block, ())):
+        if not (cached or self._has_run or _place(entry) in self._counters.get(entry.block, ())):
             return Demand.FIRST
         return Demand.PASSING
 
@@ -160,7 +162,7 @@ class Engine:
             return False
         in_bucket = self._policy.shares_a_bucket(demand)
         return demand is Demand.PASSING or (
-            self.is_final(cached) and bool(cached.general) == in_bucket
+            self.is_final(cached) and bool(cached.template) == in_bucket
         )
 
     @nvtx.ranged("specialise")
@@ -176,27 +178,31 @@ class Engine:
         self.templates.learn(entry, pins)
         return variant
 
-    def _in_bucket(self, fit: Fit, effort: Effort) -> tuple[Variant | None, Mapping[Number, Pin]]:
-        entry, general, sizes, pins = fit
-        if not (general and sizes):
+    def _in_bucket(
+        self, fit: TemplateMatch, effort: Effort
+    ) -> tuple[Variant | None, Mapping[DimRef, Pin]]:
+        entry, template, sizes, pins = fit
+        if not (template and sizes):
             return None, pins
         try:
-            effort, program, linked = self._planner.bucket(general, sizes.bucket, effort)
+            effort, program, linked = self._planner.bucket(template, sizes.bucket, effort)
         except Undecided as error:
-            return None, dict.fromkeys(general.symbols, Pin("a kernel", str(error)))
-        segment, tally = general.template.segment, self._tally(entry)
-        return Variant(entry, segment, effort, linked, program, tally, pins, general, sizes), pins
+            return None, dict.fromkeys(template.symbols, Pin("a kernel", str(error)))
+        segment, counter = template.compiled.segment, self._counter(entry)
+        return Variant(
+            entry, segment, effort, linked, program, counter, pins, template, sizes
+        ), pins
 
     def _exact(
-        self, entry: Entry, effort: Effort, needs_program: bool, pins: Mapping[Number, Pin]
+        self, entry: Entry, effort: Effort, needs_program: bool, pins: Mapping[DimRef, Pin]
     ) -> Variant:
         template = compile_segment(entry, self.model.pool, self.options, self.backends)
         _, program, linked = finish(self._planner.exact(template, effort))
         kept = program if needs_program or effort.specialise or not self.selector else None
-        return Variant(entry, template.segment, effort, linked, kept, self._tally(entry), pins)
+        return Variant(entry, template.segment, effort, linked, kept, self._counter(entry), pins)
 
-    def _tally(self, entry: Entry) -> Tally:
-        return self._tallies.setdefault(entry.block, {}).setdefault(_place(entry), Tally())
+    def _counter(self, entry: Entry) -> RunCounter:
+        return self._counters.setdefault(entry.block, {}).setdefault(_place(entry), RunCounter())
 
     def stop_tuning(self) -> None:
         if self._promotion:

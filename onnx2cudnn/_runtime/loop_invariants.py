@@ -19,7 +19,7 @@ def captured_inputs(entry: Entry, segment: Segment) -> dict[int, str]:
     }
 
 
-class Resident:
+class LoopInvariant:
     """Memory outside the arena, which all programs that capture one name share."""
 
     def __init__(self, device: Device, nbytes: int) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from onnx2cudnn._ir.caches import CacheType
-from onnx2cudnn._runtime.cache_store import CacheStore, Held, Rows
-from onnx2cudnn._runtime.cache_writes import CacheWrite
+from onnx2cudnn._runtime.kv_cache.store import KVCacheEntry, KVCacheStore, Rows
+from onnx2cudnn._runtime.kv_cache.writes import CacheWrite
 from onnx2cudnn._util.errors import InputError
 
 # For caches that are written together, how many rows each sample fills.
@@ -22,7 +22,7 @@ class Journal:
     step back has rows to save. Caches that `lengths` leaves out are taken to be full.
     """
 
-    def __init__(self, store: CacheStore, held: Mapping[str, Any], lengths: Lengths) -> None:
+    def __init__(self, store: KVCacheStore, held: Mapping[str, Any], lengths: Lengths) -> None:
         self._store, self._held, self.lengths = store, held, lengths
         self._entries: list[tuple[CacheWrite, Rows | None]] | None = None
 
@@ -51,7 +51,7 @@ class Journal:
             else:
                 self._store.truncate(self._read(write, until=max(write.ends)), write.starts)
         for name, x in self._held.items():
-            if isinstance(x, Held) and x.content is None:
+            if isinstance(x, KVCacheEntry) and x.content is None:
                 self._store.clear_tail(name, x.type)
         self._entries = None
 

@@ -11,15 +11,15 @@ from onnx2cudnn._compile.pipeline import Entry
 from onnx2cudnn._importer.state.spec import StateSpec
 from onnx2cudnn._importer.tracing.segment import Symbolic
 from onnx2cudnn._ir.types import BOOL, Array, DType, Shape
-from onnx2cudnn._runtime.cache_store import CacheStore, Held
 from onnx2cudnn._runtime.context import Context
-from onnx2cudnn._runtime.continuation import Continuation, can_continue
-from onnx2cudnn._runtime.control import Walker
+from onnx2cudnn._runtime.control_flow import Datum
+from onnx2cudnn._runtime.decode.step import Continuation, can_continue
 from onnx2cudnn._runtime.devices.base import Tensor
 from onnx2cudnn._runtime.exchange import Exchange, tensors_in
-from onnx2cudnn._runtime.journal import Journal, Lengths
-from onnx2cudnn._runtime.loops import Datum
-from onnx2cudnn._runtime.variants import Variant
+from onnx2cudnn._runtime.executor import Executor
+from onnx2cudnn._runtime.kv_cache.journal import Journal, Lengths
+from onnx2cudnn._runtime.kv_cache.store import KVCacheEntry, KVCacheStore
+from onnx2cudnn._runtime.programs.variants import Variant
 from onnx2cudnn._util.errors import InputError
 
 
@@ -31,17 +31,17 @@ class Checkpoint(NamedTuple):
     continuation: Continuation | None = None
 
 
-class Advance(NamedTuple):
-    """What a run gives. It takes effect once `checkpoint` has become the carrier's."""
+class StateResult(NamedTuple):
+    """What a run gives. It takes effect once `checkpoint` has become the runner's."""
 
     outputs: dict[str, Any]
     checkpoint: Checkpoint
 
 
-class _JournalledWalker(Walker):
+class _JournallingExecutor(Executor):
     last: Variant
 
-    def __init__(self, context: Context, store: CacheStore, journal: Journal) -> None:
+    def __init__(self, context: Context, store: KVCacheStore, journal: Journal) -> None:
         super().__init__(context, store)
         self._journal = journal
 
@@ -61,12 +61,10 @@ class StateRunner:
     One that ends in any other way needs no handler: whatever comes next first rolls it back.
     """
 
-    def __init__(self, context: Context, carrying: StateSpec, capacity: int | None) -> None:
-        self._context, self.carrying, self.capacity = context, carrying, capacity
-        declared = [x.dtype for x in carrying.block.declared_inputs]
-        self._may_take_flags = carrying.block.caches and any(
-            x is None or x == BOOL for x in declared
-        )
+    def __init__(self, context: Context, spec: StateSpec, capacity: int | None) -> None:
+        self._context, self.spec, self.capacity = context, spec, capacity
+        declared = [x.dtype for x in spec.block.declared_inputs]
+        self._may_take_flags = spec.block.caches and any(x is None or x == BOOL for x in declared)
         self.store = context.open_store()
         self.checkpoint = self._checkpoint({}, {})
 
@@ -77,7 +75,7 @@ class StateRunner:
         intern = self._context.engine.model.pool.intern
         return {name: intern(x) if _is_flag(x) else x for name, x in fed.items()}
 
-    def resume(self, fed: Mapping[str, Datum], to_host: bool) -> Advance | None:
+    def resume(self, fed: Mapping[str, Datum], to_host: bool) -> StateResult | None:
         """The short way, if the last run has shown one that these inputs can take."""
         held, journal, continuation = self.checkpoint
         if not continuation:
@@ -87,65 +85,65 @@ class StateRunner:
             return None
         outputs, carried = found
         self._check_capacity(carried, continuation.examples)
-        return Advance(outputs, self._checkpoint(carried, journal.new_lengths(), continuation))
+        return StateResult(outputs, self._checkpoint(carried, journal.new_lengths(), continuation))
 
     def live(self, fed: Mapping[str, Datum]) -> dict[str, Datum]:
         """All of the model's inputs, in its order."""
-        model, carrying = self._context.engine.model, self.carrying
+        model, spec = self._context.engine.model, self.spec
         known = {**self.checkpoint.held, **self.settled(fed)}
-        known |= {name: self._start(name, fed) for name in carrying.axes if name not in known}
+        known |= {name: self._start(name, fed) for name in spec.axes if name not in known}
         return {x.name: known[x.name] for x in (*model.inputs, *model.defaulted) if x.name in known}
 
-    def walk(self, fed: Mapping[str, Datum], exchange: Exchange, on_device: bool) -> Advance:
+    def walk(self, fed: Mapping[str, Datum], exchange: Exchange, on_device: bool) -> StateResult:
         """The long way, which takes any inputs."""
-        context, carrying, live = self._context, self.carrying, self.live(fed)
+        context, spec, live = self._context, self.spec, self.live(fed)
         journal = self.checkpoint.journal
         journal.roll_back()
-        walker = _JournalledWalker(context, self.store, journal)
+        executor = _JournallingExecutor(context, self.store, journal)
         context.engine.before_run()
-        outputs, carried = self.results(walker, live, not on_device)
+        outputs, carried = self.results(executor, live, not on_device)
         context.engine.after_run()
-        for name in carrying.axes.keys() - fed.keys() - self.checkpoint.held.keys():
-            carrying.axes[name].check_start(*(cast(Array, x[name]).shape for x in (live, carried)))
-        self._check_capacity(carried, carrying.axes)
+        for name in spec.axes.keys() - fed.keys() - self.checkpoint.held.keys():
+            spec.axes[name].check_start(*(cast(Array, x[name]).shape for x in (live, carried)))
+        self._check_capacity(carried, spec.axes)
         continuation = None
-        stored = all(type(x) is Held and x.content is None for x in carried.values())
-        if stored and can_continue(walker.last, carrying):
-            continuation = Continuation(context, walker.last, carrying, self.settled(fed))
+        stored = all(type(x) is KVCacheEntry and x.content is None for x in carried.values())
+        if stored and can_continue(executor.last, spec):
+            continuation = Continuation(context, executor.last, spec, self.settled(fed))
         # The caller gets no tensor that a state holds, and a state holds none of the caller's.
         shared = set(map(id, tensors_in(fed.values())))
         carried |= {
             name: exchange.hand_over(x, True, shared)
             for name, x in carried.items()
-            if not isinstance(x, Held)
+            if not isinstance(x, KVCacheEntry)
         }
         shared.update(map(id, live.values()))
         outputs = {name: exchange.hand_over(y, on_device, shared) for name, y in outputs.items()}
-        return Advance(outputs, self._checkpoint(carried, journal.new_lengths(), continuation))
+        return StateResult(outputs, self._checkpoint(carried, journal.new_lengths(), continuation))
 
     def results(
-        self, walker: Walker, live: dict[str, Datum], to_host: bool = False
+        self, executor: Executor, live: dict[str, Datum], to_host: bool = False
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """The outputs that are given back, and by their inputs' names those that are carried."""
-        carrying, block = self.carrying, self.carrying.block
-        computed = walker.run(block, live, to_host and bool(block.caches))
+        spec, block = self.spec, self.spec.block
+        computed = executor.run(block, live, to_host and bool(block.caches))
         results: dict[str, Any] = dict(zip(block.outputs, computed, strict=True))
-        carried = {name: live.get(name) for name in (*carrying.axes, *carrying.constant)}
-        for name, result in carrying.results.items():
-            axes, y = carrying.axes.get(name), results[result]
+        carried = {name: live.get(name) for name in (*spec.axes, *spec.constant)}
+        for name, result in spec.results.items():
+            axes, y = spec.axes.get(name), results[result]
             if not (axes and axes.is_placeholder(y.shape)):
                 carried[name] = y
-        return {name: results[name] for name in carrying.given}, carried
+        return {name: results[name] for name in spec.given}, carried
 
     def copy(self) -> StateRunner:
         """One that goes on from here by itself. Tensors that nothing writes are shared."""
         held, journal, _ = self.checkpoint
         journal.roll_back()
         copies = {
-            name: self.store.take_out(name, x) if isinstance(x, Held) else x
+            name: self.store.take_out(name, x) if isinstance(x, KVCacheEntry) else x
             for name, x in held.items()
         }
-        twin = StateRunner(self._context, self.carrying, self.capacity)
+        twin = StateRunner(self._context, self.spec, self.capacity)
         twin.checkpoint = twin._checkpoint(copies, journal.lengths)
         return twin
 
@@ -164,9 +162,9 @@ class StateRunner:
     def _check_capacity(self, carried: Mapping[str, Any], names: Collection[str]) -> None:
         if not self.capacity:
             return
-        for name in filter(self.carrying.growing.__contains__, names):
+        for name in filter(self.spec.growing.__contains__, names):
             shape = carried[name].shape
-            for axis in self.carrying.axes[name].growing:
+            for axis in self.spec.axes[name].growing:
                 if axis < len(shape) and shape[axis] > self.capacity:
                     raise InputError(
                         f"{name!r} would grow to {shape[axis]}, past the state's capacity of "
@@ -174,9 +172,9 @@ class StateRunner:
                     )
 
     def _start(self, name: str, fed: Mapping[str, Any]) -> Array:
-        if initializer := self.carrying.block.constants.get(name):
+        if initializer := self.spec.block.constants.get(name):
             return initializer.array
-        return zeros(*self.carrying.axes[name].first_type(fed))
+        return zeros(*self.spec.axes[name].first_type(fed))
 
 
 def zeros(dtype: DType, shape: Shape) -> Array:

@@ -8,11 +8,11 @@ from typing import NamedTuple
 from onnx2cudnn._importer.model import Block
 from onnx2cudnn._importer.tracing.segment import Incoming
 from onnx2cudnn._runtime.context import Context
-from onnx2cudnn._runtime.control import entry_of
+from onnx2cudnn._runtime.control_flow import Datum
 from onnx2cudnn._runtime.devices.base import Tensor
-from onnx2cudnn._runtime.engine import Engine
-from onnx2cudnn._runtime.loops import Datum
-from onnx2cudnn._runtime.variants import Variant
+from onnx2cudnn._runtime.executor import entry_of
+from onnx2cudnn._runtime.programs.engine import Engine
+from onnx2cudnn._runtime.programs.variants import Variant
 
 
 class Shortcut(NamedTuple):
@@ -28,7 +28,7 @@ class Shortcut(NamedTuple):
         variant, sources, outputs = self
         fed = [inputs[name] for name in sources]
         results = context.binding(variant).run(fed, to_host, variant.extent)
-        variant.tally.runs += 1
+        variant.counter.runs += 1
         return {name: results[at] for name, at in outputs}
 
 

@@ -1,0 +1,1 @@
+"""Stateful runs: prefill and decode steps that carry KV caches or recurrent state."""
