@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.constants import scalar
+from onnx2cudnn._ir.constants import Constant, scalar
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOATS, DType
@@ -19,6 +19,12 @@ Polynomial: TypeAlias = dict[tuple[int, ...], float]  # exponents of the variabl
 def operands(value: Value, name: str) -> tuple[Value, ...]:
     """The inputs of the op that gives `value` if it has this name, else nothing."""
     return value.node.inputs if value.node and value.node.op.name == name else ()
+
+
+def sole_variable(node: Node) -> Value | None:
+    """The one operand that is not a constant, if there is just one."""
+    variables = [x for x in node.inputs if not isinstance(x, Constant)]
+    return variables[0] if len(variables) == 1 else None
 
 
 def keeps_last_axis(x: Value) -> bool:

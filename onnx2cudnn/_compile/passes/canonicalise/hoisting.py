@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 
+from onnx2cudnn._compile.analysis.chains import chain
 from onnx2cudnn._compile.analysis.matching import keeps_last_axis, needs_copy
+from onnx2cudnn._compile.passes.canonicalise.views import views_behind
 from onnx2cudnn._compile.passes.rewriter import Rewriter, rule
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant
@@ -20,12 +23,9 @@ _MOST_VIEWS = 8  # that an op is moved above, each by a level of recursion
 
 def _fusable_source(b: Rewriter, x: Value) -> bool:
     """Whether `x` only rearranges a result that nothing else needs."""
-    if not isinstance(x.op, ops.Reshape | ops.Transpose):
+    if not (isinstance(x.op, ops.Reshape | ops.Transpose) and b.is_exclusive(x)):
         return False
-    for _ in range(_MOST_VIEWS):
-        if not isinstance(x.op, ops.Reshape | ops.Transpose) or not b.is_exclusive(x):
-            break
-        x = x.source
+    x = views_behind(b, x, _MOST_VIEWS)[-1]
     return x.op is not None and not isinstance(x.op, ops.View | ops.Attention) and b.is_exclusive(x)
 
 
@@ -92,21 +92,20 @@ def sink_norm(b: Rewriter, node: Node) -> Value | None:
         return None
     moved = node.inputs[0]
     split = moved.source
-    y = split.source if keeps_last_axis(split) else split
-    affine: list[tuple[Node, Value]] = []
-    while len(affine) < _MOST_VIEWS and (x := _under_affine(y)) and y.node:
-        affine.append((y.node, x))
-        y = x
+    affine = chain(split.source if keeps_last_axis(split) else split, _under_affine, _MOST_VIEWS)
+    y = affine[-1]
     if not isinstance(y.op, ops.Norm) or y.op.axes != (y.rank - 1,):
         return None
-    if not all(map(b.is_exclusive, (moved, split, y, *(step.output for step, _ in affine)))):
+    if not all(map(b.is_exclusive, (moved, split, *affine))):
         return None
 
     assert y.node and isinstance(moved.op, ops.Transpose)
     lineage, windows = b.lineage, b.view(moved.op, b.reshape(y.source, split.shape))
     b.lineage = y.node.lineage
     result = b.emit(dataclasses.replace(y.op, axes=(moved.rank - 1,)), windows)
-    for step, x in reversed(affine):
+    for x, after in itertools.pairwise(reversed(affine)):
+        step = after.node
+        assert step
         b.lineage = step.lineage
         inputs = (result if each is x else b.reshape(each, (each.size,)) for each in step.inputs)
         result = b.emit(step.op, *inputs)

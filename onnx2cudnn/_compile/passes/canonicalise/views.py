@@ -12,6 +12,7 @@ import itertools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, TypeAlias
 
+from onnx2cudnn._compile.analysis.chains import chain
 from onnx2cudnn._compile.passes.rewriter import Rewriter, rule
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.dims import known_factor
@@ -40,17 +41,16 @@ def shorten_chain(b: Rewriter, node: Node) -> Value | None:
     y, x = node.output, node.inputs[0]
     if isinstance(y.op, ops.Reshape) and isinstance(x.op, ops.Reshape) and b.is_exclusive(x):
         return b.reshape(x, y.shape)
-    chain = _chain_to(b, y)
-    if len(chain) < 3 or not (stages := _follow(chain)):
+    source, *old = reversed(views_behind(b, y, _LONGEST_CHAIN))
+    if len(old) < 3 or not (stages := _follow(old)):
         return None
-    source = chain[0].source
     ends = {factor.stride for axis in stages[0] for factor in axis}
     *merged, kept = (_merges(axes, ends) for axes in stages)
     factors = [factor for axis in stages[-1] for factor in _coalesced(axis, ends)]
     views = _shortest(source.shape, factors, y.shape)
-    if len(views) >= len(chain) and kept.issuperset(set().union(*merged)):
+    if len(views) >= len(old) and kept.issuperset(set().union(*merged)):
         return None
-    b.absorb(*chain[:-1])
+    b.absorb(*old[:-1])
     for view in views:
         source = b.view(view, source)
     return source
@@ -58,30 +58,29 @@ def shorten_chain(b: Rewriter, node: Node) -> Value | None:
 
 def factors_of(b: Rewriter, y: Value) -> Axes | None:
     """Which parts of the tensor behind its views make up each of `y`'s axes."""
-    chain = _chain_to(b, y)
-    return stages[-1] if chain and (stages := _follow(chain)) else None
+    _, *views = reversed(views_behind(b, y, _LONGEST_CHAIN))
+    return stages[-1] if views and (stages := _follow(views)) else None
 
 
-def _chain_to(b: Rewriter, y: Value) -> list[Value]:
-    """The views that lead to `y` and to nothing else, and then `y`."""
-    chain: list[Value] = []
-    while isinstance(y.op, ops.Reshape | ops.Transpose) and len(chain) < _LONGEST_CHAIN:
-        if chain and not b.is_exclusive(y):
-            break
-        chain.insert(0, y)
-        y = y.source
-    return chain
+def views_behind(b: Rewriter, y: Value, limit: int) -> list[Value]:
+    """`y`, and then each source back through the reshapes and transposes that only lead to `y`."""
+
+    def source(x: Value) -> Value | None:
+        is_view = isinstance(x.op, ops.Reshape | ops.Transpose)
+        return x.source if is_view and (x is y or b.is_exclusive(x)) else None
+
+    return chain(y, source, limit)
 
 
-def _follow(chain: Sequence[Value]) -> list[Axes] | None:
+def _follow(views: Sequence[Value]) -> list[Axes] | None:
     """The source's axes, and those after each view. None if a reshape cuts across a factor."""
     axes: Axes = []
     stride = 1
-    for size in reversed(chain[0].source.shape):
+    for size in reversed(views[0].source.shape):
         axes.insert(0, [Factor(stride, size)] if size != 1 else [])
         stride *= size
     stages = [axes]
-    for view in chain:
+    for view in views:
         if isinstance(view.op, ops.Transpose):
             stages.append([stages[-1][axis] for axis in view.op.permutation])
         elif (regrouped := _regrouped(stages[-1], view.shape)) is not None:

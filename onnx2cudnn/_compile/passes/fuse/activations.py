@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
+from onnx2cudnn._compile.analysis.chains import reachable
 from onnx2cudnn._compile.analysis.matching import (
     Polynomial,
     factors,
@@ -37,23 +37,21 @@ _BY_GATE = {
 }
 
 
-def _terms(value: Value, depth: int) -> Iterator[Value]:
-    """`value`, and what it is a sum or product of."""
-    yield (value := uncast(value))
-    if depth and value.node and value.node.op.name in ("add", "mul", "div"):
-        for operand in value.node.inputs:
-            if not isinstance(operand, Constant):
-                yield from _terms(operand, depth - 1)
+def _terms(y: Value) -> list[Value]:
+    """The variables that `y` is a sum, product or quotient of."""
+    if not (y.node and y.node.op.name in ("add", "mul", "div")):
+        return []
+    return [uncast(x) for x in y.node.inputs if not isinstance(x, Constant)]
 
 
 @rule("mul", "div")
 def gated_activation(b: Rewriter, node: Node) -> Value | None:
     """x * (1 + erf(x / sqrt 2)) / 2 and its kin, in any order of operations."""
     y = node.output
-    for gate in _terms(y, 3):
+    for gate in reachable(y, _terms, 3):
         if not gate.op or not (known := _BY_GATE.get(gate.op.name)):
             continue
-        for x in _terms(gate.source, 2):
+        for x in reachable(uncast(gate.source), _terms, 2):
             if (
                 x.shape == y.shape
                 and is_close(polynomial(gate.source, [x]), known.argument, gate.dtype)

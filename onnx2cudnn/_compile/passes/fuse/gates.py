@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from onnx2cudnn._compile.analysis.chains import chain, sole_reader
 from onnx2cudnn._compile.passes.fuse.projections import projection_of
 from onnx2cudnn._compile.passes.rewriter import Rewriter
 from onnx2cudnn._ir import ops
@@ -56,18 +57,10 @@ def _gating_halves(graph: Graph, y: Value) -> list[Node]:
     wanted = {ops.Slice(at, (1,) * y.rank, with_axis(y.shape, last, width)) for at in starts}
     if y in graph.outputs or len(readers) != 2 or {half.op for half in readers} != wanted:
         return []
-    first, second = (_pointwise_chain(graph, half.output) for half in readers)
-    return readers if first & second else []
 
+    def pointwise_result(x: Value) -> Value | None:
+        reader = sole_reader(graph, x)
+        return reader.output if reader and isinstance(reader.op, ops.Elementwise) else None
 
-def _only_reader(graph: Graph, x: Value) -> Node | None:
-    readers = set(graph.readers.get(x, ()))
-    return readers.pop() if len(readers) == 1 and x not in graph.outputs else None
-
-
-def _pointwise_chain(graph: Graph, x: Value) -> set[Node]:
-    chain = set()
-    while (reader := _only_reader(graph, x)) and isinstance(reader.op, ops.Elementwise):
-        chain.add(reader)
-        x = reader.output
-    return chain
+    first, second = (chain(half.output, pointwise_result)[-1] for half in readers)
+    return readers if first is second else []

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
+from onnx2cudnn._compile.analysis.chains import sole_reader
 from onnx2cudnn._compile.analysis.magnitudes import fits
 from onnx2cudnn._compile.analysis.precision import may_be_float16
 from onnx2cudnn._compile.options import Options
@@ -27,13 +28,12 @@ def projection_of(graph: Graph, node: Node) -> Projection | None:
     weights, result, bias = node.inputs[1], node.output, None
     if not isinstance(weights, Constant) or weights.rank != 2 or weights.shape[1] % 8:
         return None
-    match graph.readers.get(result):
-        case [add] if add.op.name == "add" and result not in graph.outputs:
-            bias = add.operand_beside(result)
-            per_column = bias.shape[-1:] == (bias.size,) == weights.shape[1:]
-            if not isinstance(bias, Constant) or not per_column:
-                return None
-            result = add.output
+    if (add := sole_reader(graph, result)) and add.op.name == "add":
+        bias = add.operand_beside(result)
+        per_column = bias.shape[-1:] == (bias.size,) == weights.shape[1:]
+        if not isinstance(bias, Constant) or not per_column:
+            return None
+        result = add.output
     return Projection(result, weights, bias)
 
 

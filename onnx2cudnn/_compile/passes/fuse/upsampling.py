@@ -13,6 +13,7 @@ import math
 
 import numpy as np
 
+from onnx2cudnn._compile.analysis.chains import chain
 from onnx2cudnn._compile.analysis.magnitudes import LARGEST_PEAK
 from onnx2cudnn._compile.passes.quantise.codes import coded_weights
 from onnx2cudnn._compile.passes.rewriter import Rewriter, rule
@@ -59,9 +60,7 @@ def _spread(b: Rewriter, w: Value, factors: Shape) -> Value:
 def fold_upsampling(b: Rewriter, node: Node) -> Value | None:
     conv, (large, w) = node.op, node.inputs
     assert isinstance(conv, ops.Conv)
-    x, window = large, conv.window
-    while source := _repeated(x):
-        x = source
+    x, window = chain(large, _repeated)[-1], conv.window
     if x is large or conv.groups > 1 or set(window.strides + window.dilations) != {1}:
         return None
     if not isinstance(w, Constant) or w.dtype not in FLOATS or coded_weights(b, w):

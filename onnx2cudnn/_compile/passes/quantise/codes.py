@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from onnx2cudnn._compile.analysis.chains import chain
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.builder import Builder
 from onnx2cudnn._ir.constants import Constant, scalar
@@ -22,21 +23,26 @@ class Coded(NamedTuple):
     zero: Value | None = None
 
 
-def coded_activation(b: Builder, x: Value, depth: int = _MOST_STEPS) -> Coded | None:
-    """With one scale for all of it. Whatever rearranged `x` is done to the codes."""
-    if not (depth and x.node):
+def coded_activation(b: Builder, x: Value) -> Coded | None:
+    """`x` as codes with a per-tensor scale. Whatever rearranged `x` is done to the codes."""
+    first, *moved = reversed(chain(x, _before_moving, _MOST_STEPS - 1))
+    if not (first.node and isinstance(first.op, ops.Dequantize)):
         return None
-    op, (source, *others) = x.node.op, x.node.inputs
-    if isinstance(op, ops.Dequantize):
-        is_per_tensor = source.shape == x.shape and all(other.size == 1 for other in others)
-        return Coded(source, *(b.reshape(other, ()) for other in others)) if is_per_tensor else None
-    pads = isinstance(op, ops.Pad) and scalar(others[0]) == 0
-    if not (pads or isinstance(op, ops.View | ops.Copy)):
+    codes, *parameters = first.node.inputs
+    if codes.shape != first.shape or any(each.size != 1 for each in parameters):
         return None
-    if not (inner := coded_activation(b, source, depth - 1)):
-        return None
-    fill = [zero_code(b, inner)] if pads else []
-    return inner._replace(codes=b.emit(op, inner.codes, *fill))
+    coded = Coded(codes, *(b.reshape(each, ()) for each in parameters))
+    for y in moved:
+        assert y.op
+        fill = [zero_code(b, coded)] if isinstance(y.op, ops.Pad) else []
+        coded = coded._replace(codes=b.emit(y.op, coded.codes, *fill))
+    return coded
+
+
+def _before_moving(y: Value) -> Value | None:
+    """What `y` is a view, a copy or a zero-padding of."""
+    pads = y.node and isinstance(y.op, ops.Pad) and scalar(y.node.inputs[1]) == 0
+    return y.source if pads or isinstance(y.op, ops.View | ops.Copy) else None
 
 
 def zero_code(b: Builder, x: Coded) -> Value:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 
+from onnx2cudnn._compile.analysis.chains import pointwise_operands, reachable
 from onnx2cudnn._compile.capabilities import Capabilities
 from onnx2cudnn._compile.passes.quantise.codes import (
     coded_activation,
@@ -20,6 +21,8 @@ from onnx2cudnn._ir.constants import Constant, ConstantPool, scalar
 from onnx2cudnn._ir.declined import Declined, NotEightBit
 from onnx2cudnn._ir.graph import Graph, Node, Value
 from onnx2cudnn._ir.types import FLOAT32, INT8, INT32, UINT8
+
+_LONGEST_EPILOGUE = 8  # pointwise ops between a product and its quantize
 
 
 def use_8_bit_products(graph: Graph, pool: ConstantPool, backends: Capabilities) -> Graph:
@@ -89,12 +92,7 @@ def requantise_by_multiplying(b: Rewriter, node: Node) -> Value | None:
     assert isinstance(op, ops.Quantize)
     if op.multiplies or not isinstance(scale, Constant) or not 1e-30 < (scalar(scale) or 0) < 1e30:
         return None
-    if not _follows_a_product(x):
+    epilogue = reachable(x, pointwise_operands, _LONGEST_EPILOGUE)
+    if not any(isinstance(y.op, ops.Conv | ops.MatMul) for y in epilogue):
         return None
     return b.emit(ops.Quantize(op.dtype, True), x, b.div(b.constant(1, FLOAT32), scale), *zero)
-
-
-def _follows_a_product(x: Value, depth: int = 8) -> bool:
-    if not (depth and x.node) or not isinstance(x.op, ops.Elementwise):
-        return isinstance(x.op, ops.Conv | ops.MatMul)
-    return any(_follows_a_product(y, depth - 1) for y in x.node.inputs if y.shape == x.shape)

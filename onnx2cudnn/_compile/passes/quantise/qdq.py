@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 
+from onnx2cudnn._compile.analysis.chains import chain
 from onnx2cudnn._compile.analysis.matching import either_order, factors, operands
 from onnx2cudnn._compile.passes.quantise.codes import coded_activation
 from onnx2cudnn._compile.passes.rewriter import Rewriter, rule
@@ -61,21 +62,22 @@ def pool_codes(b: Rewriter, node: Node) -> Value | None:
 def unsigned_codes(b: Rewriter, node: Node) -> Value | None:
     """Signed codes from a zero point of -128 become unsigned ones from 0, which TMA can pad."""
     codes, scale, *zero = node.inputs
-    if codes.dtype == INT8 and zero and scalar(zero[0]) == -128 and (twin := _unsigned(b, codes)):
-        return b.emit(node.op, twin, scale)
-    return None
-
-
-def _unsigned(b: Rewriter, codes: Value, depth: int = 4) -> Value | None:
-    if not (depth and codes.node):
+    if not (codes.dtype == INT8 and zero and scalar(zero[0]) == -128):
         return None
-    op, (x, *others) = codes.node.op, codes.node.inputs
-    b.absorb(codes)
-    if op == ops.Quantize(INT8) and [*map(scalar, others[1:])] == [-128]:
-        return b.emit(ops.Quantize(UINT8), x, others[0])
-    if isinstance(op, ops.View) or op.name == "max_pool":
-        return (twin := _unsigned(b, x, depth - 1)) and b.emit(op, twin)
-    return None
+    first, *moved = reversed(chain(codes, _before_selecting, 3))
+    x, *parameters = operands(first, "quantize") or (first,)
+    if first.op != ops.Quantize(INT8) or [*map(scalar, parameters[1:])] != [-128]:
+        return None
+    b.absorb(first, *moved)
+    unsigned = b.emit(ops.Quantize(UINT8), x, parameters[0])
+    for y in moved:
+        assert y.op
+        unsigned = b.emit(y.op, unsigned)
+    return b.emit(node.op, unsigned, scale)
+
+
+def _before_selecting(y: Value) -> Value | None:
+    return y.source if isinstance(y.op, ops.View) or operands(y, "max_pool") else None
 
 
 @rule("mul")

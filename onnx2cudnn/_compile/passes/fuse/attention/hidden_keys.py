@@ -8,33 +8,30 @@ from __future__ import annotations
 
 import math
 
+from onnx2cudnn._compile.analysis.chains import chain
+from onnx2cudnn._compile.analysis.matching import sole_variable
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.builder import Builder
 from onnx2cudnn._ir.caches import is_cache
-from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import with_axis
 
-_MOST_STEPS = 4  # of bias and scale after a projection
+_MOST_STEPS = 3  # of bias and scale after a projection
 
 
-def projection_input(x: Value) -> Value | None:
-    """What a product with constant weights made `x` of, views, bias and scale aside."""
-    for _ in range(_MOST_STEPS):
-        if not (node := x.root.node):
-            break
-        variables = [operand for operand in node.inputs if not isinstance(operand, Constant)]
-        if len(variables) != 1:
-            break
-        (x,) = variables
-        if isinstance(node.op, ops.MatMul | ops.Conv):
-            return x.root
-        if node.op.name not in ("add", "mul", "div", "keep"):
-            break
-    return None
+def _under_bias_or_scale(y: Value) -> Value | None:
+    node = y.root.node
+    return sole_variable(node) if node and node.op.name in ("add", "mul", "div", "keep") else None
 
 
-def is_ordinary(x: Value, depth: int = _MOST_STEPS + 2) -> bool:
+def projection_input(y: Value) -> Value | None:
+    """The input of the linear layer that gives `y`, looking through views, bias and scale."""
+    node = chain(y, _under_bias_or_scale, _MOST_STEPS)[-1].root.node
+    x = sole_variable(node) if node and isinstance(node.op, ops.MatMul | ops.Conv) else None
+    return x and x.root
+
+
+def is_ordinary(x: Value, depth: int = _MOST_STEPS + 3) -> bool:
     """Whether `x` is a projection, perhaps rotated, or a cache of such."""
     if is_cache(x.root) or projection_input(x):
         return True

@@ -6,6 +6,7 @@ import functools
 import math
 from typing import NamedTuple
 
+from onnx2cudnn._compile.analysis.chains import chain, pointwise_operands, reachable
 from onnx2cudnn._compile.analysis.magnitudes import fits
 from onnx2cudnn._compile.analysis.matching import (
     either_order,
@@ -30,7 +31,6 @@ from onnx2cudnn._compile.passes.fuse.attention.scores import (
     keeps_rows,
     scale_and_mask,
     trace_scores,
-    why_no_scores,
 )
 from onnx2cudnn._compile.passes.rewriter import Rewriter, Rule
 from onnx2cudnn._ir import ops
@@ -51,6 +51,7 @@ from onnx2cudnn._ir.types import (
 _LARGEST_BFLOAT16 = 255 * 2.0**120
 # Factors this near 1, like one over the root of a head's width, say nothing of an operand's range.
 _MODERATE = 32
+_MOST_WRAPPERS = 12  # views and scales around the queries or the keys
 
 
 class _Match(NamedTuple):
@@ -100,22 +101,19 @@ def fuse_attention(
     return fused
 
 
-def _nearest_softmax(value: Value, depth: int = 2) -> Node | None:
+def _nearest_softmax(value: Value) -> Node | None:
     """The softmax that gives `value`, or that is a few pointwise ops before it."""
-    if isinstance(value.op, ops.Softmax):
-        return value.node
-    if not (depth and value.node and isinstance(value.op, ops.Elementwise)):
-        return None
-    alike = (x for x in value.node.inputs if x.shape == value.shape)
-    return next(filter(None, (_nearest_softmax(x, depth - 1) for x in alike)), None)
+    near = reachable(value, pointwise_operands, 2)
+    return next((x.node for x in near if isinstance(x.op, ops.Softmax)), None)
 
 
 def _match(b: Rewriter, node: Node, softmax: Node, guard: Guard) -> _Match | Declined:
     weights, v = softmax.output, node.inputs[1]
     if softmax.op != ops.Softmax((weights.rank - 1,)):
         return Declined("it does not normalise over the keys alone")
-    if not (scores := trace_scores(weights.source)) or not scores.product.node:
-        return Declined(why_no_scores(weights.source))
+    if isinstance(scores := trace_scores(weights.source), Declined):
+        return scores
+    assert scores.product.node
     queries, keys = scores.product.node.inputs
     if min(keys.rank, v.rank) < 3:
         return Declined("its keys or its values have no batch axis")
@@ -228,9 +226,8 @@ def _batch_and_heads(b: Rewriter, found: _Match) -> Shape:
 
 
 def _unwrapped(value: Value) -> Value:
-    while keeps_rows(value := uncast(value)):
-        value = value.source
-    return value
+    """Looks through casts, and reshapes of the batch axes."""
+    return chain(uncast(value), lambda x: uncast(x.source) if keeps_rows(x) else None)[-1]
 
 
 def _unguarded(value: Value) -> tuple[Value, Guard]:
@@ -259,19 +256,23 @@ def _finds_empty_rows(test: Value, weights: Value) -> bool:
     )
 
 
-def _unscaled(b: Rewriter, value: Value, depth: int = 12) -> tuple[Value, float]:
+def _unscaled(b: Rewriter, value: Value) -> tuple[Value, float]:
     """Takes the numbers that multiply `value` out from under any views of it."""
-    if not depth:
-        return value, 1.0
-    if (found := scaled(value)) and found[1] > 0 and b.is_exclusive(value):
-        b.absorb(value)
-        x, scale = _unscaled(b, found[0], depth - 1)
-        return x, scale * found[1]
-    if isinstance(value.op, ops.Reshape | ops.Transpose | ops.Expand):
-        x, scale = _unscaled(b, value.source, depth - 1)
-        if x is not value.source:
-            return b.view(value.op, x), scale
-    return value, 1.0
+
+    def operand(y: Value) -> Value | None:
+        if found := scaled(y):
+            return found[0] if found[1] > 0 and b.is_exclusive(y) else None
+        return y.source if isinstance(y.op, ops.Reshape | ops.Transpose | ops.Expand) else None
+
+    x, *results = reversed(chain(value, operand, _MOST_WRAPPERS))
+    b.absorb(*filter(scaled, results))
+    scale = 1.0
+    for y in results:
+        if isinstance(y.op, ops.View):
+            x = y if x is y.source else b.view(y.op, x)
+        elif found := scaled(y):
+            scale *= found[1]
+    return x, scale
 
 
 def _with_scale_on_scores(b: Rewriter, found: _Match) -> Value | None:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from onnx2cudnn._compile.analysis.chains import chain, chains
 from onnx2cudnn._compile.analysis.magnitudes import LARGEST_PEAK, SMALLEST_PEAK
 from onnx2cudnn._compile.analysis.matching import scaled, uncast, with_scalar
 from onnx2cudnn._compile.passes.rewriter import Rewriter
@@ -57,25 +59,20 @@ def _scores_before(value: Value) -> list[Value]:
     return []
 
 
-def trace_scores(value: Value, depth: int = _MOST_STEPS) -> Scores | None:
-    """Finds the matrix product behind a softmax's input."""
-    if isinstance(value.op, ops.MatMul):
-        return Scores(value, [])
-    for candidate in _scores_before(value) if depth else ():
-        if scores := trace_scores(candidate, depth - 1):
-            scores.steps.append((value, candidate))
-            return scores
-    return None
+def trace_scores(value: Value) -> Scores | Declined:
+    """Finds the matrix product behind a softmax's input, or names the op that is in the way."""
+    for values in chains(value, _scores_before, _MOST_STEPS):
+        if isinstance(values[-1].op, ops.MatMul):
+            return Scores(values[-1], list(itertools.pairwise(values))[::-1])
 
+    def likeliest(y: Value) -> Value | None:
+        return max(_scores_before(y), key=lambda x: x.node is not None, default=None)
 
-def why_no_scores(value: Value) -> str:
-    """Names the op that ends the search for a product, along the likeliest way back."""
-    for _ in range(_MOST_STEPS):
-        if not (candidates := _scores_before(value)):
-            break
-        value = next((x for x in candidates if x.node), candidates[0])
-    source = f"a {value.op.name}" if value.op else "an input"
-    return f"its scores come from {source}, and not from a scaled and masked matrix product"
+    op = chain(value, likeliest, _MOST_STEPS)[-1].op
+    source = f"a {op.name}" if op else "an input"
+    return Declined(
+        f"its scores come from {source}, and not from a scaled and masked matrix product"
+    )
 
 
 def scale_and_mask(b: Rewriter, scores: Scores, scale: float, shape: Shape) -> Terms | Declined:
