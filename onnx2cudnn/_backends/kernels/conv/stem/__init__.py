@@ -18,7 +18,7 @@ from onnx2cudnn._ir.declined import Declined
 from onnx2cudnn._ir.products import is_8_bit
 from onnx2cudnn._ir.types import INT8, DType, Shape
 
-_CHANNELS, _MOST_TAPS = 4, 128
+CHANNELS, _MOST_TAPS = 4, 128
 
 
 def takes_codes(op: ops.Op, dtype: DType, weights: Shape) -> bool:
@@ -26,7 +26,7 @@ def takes_codes(op: ops.Op, dtype: DType, weights: Shape) -> bool:
     if not isinstance(op, ops.Conv) or op.groups > 1 or op.window.rank > 2 or dtype != INT8:
         return False
     outputs, channels = weights[:2]
-    return channels == _CHANNELS and outputs % 8 == 0 and math.prod(op.window.extent) <= _MOST_TAPS
+    return channels == CHANNELS and outputs % 8 == 0 and math.prod(op.window.extent) <= _MOST_TAPS
 
 
 def _problem_of(request: Request) -> Problem | Declined:
@@ -38,9 +38,9 @@ def _problem_of(request: Request) -> Problem | Declined:
 def supports(request: Request) -> Declined | None:
     if isinstance(problem := _problem_of(request), Declined):
         return problem
-    if problem.channels != _CHANNELS:
-        return Declined(f"the input has {problem.channels} channels, not {_CHANNELS}")
-    if problem.k > _CHANNELS * _MOST_TAPS:
+    if problem.channels != CHANNELS:
+        return Declined(f"the input has {problem.channels} channels, not {CHANNELS}")
+    if problem.k > CHANNELS * _MOST_TAPS:
         return Declined(f"the window has more than {_MOST_TAPS} taps")
     if not tilings(problem, request.target):
         return Declined("no patch of the image fits in shared memory")

@@ -19,7 +19,7 @@ from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.types import FLOAT32, NARROW_FLOATS
 
-_MOST_ROWS = 8
+MOST_ROWS = 8
 _MOST_NORMALISED_BYTES = 64 << 10  # which each block holds in shared memory
 
 
@@ -59,7 +59,7 @@ def _is_matvec(
         return False
     one_token = not is_symbolic(x.shape[1:-1]) if is_decode else not is_symbolic([rows])
     has_few_rows = (is_decode or is_packed) and one_token and row_pitch(x) is not None
-    return has_few_rows and rows <= _MOST_ROWS
+    return has_few_rows and rows <= MOST_ROWS
 
 
 def _is_packed(graph: PartitionGraph, w: Value) -> bool:
@@ -85,7 +85,7 @@ def _with_norm(graph: PartitionGraph, product: Node) -> Iterator[Match]:
     if op.axes != (x.rank - 1,) or x is not norm.outputs[-1] or graph.must_be_stored(x):
         return
     rows = math.prod(x.shape[:-1])
-    held = (_MOST_ROWS if is_symbolic([rows]) else rows) * x.shape[-1] * x.layout.dtype.itemsize
+    held = (MOST_ROWS if is_symbolic([rows]) else rows) * x.shape[-1] * x.layout.dtype.itemsize
     epilogue = (node for node in group.nodes if node not in group.anchors)
     read = {operand.root for node in epilogue for operand in node.inputs}
     if (
