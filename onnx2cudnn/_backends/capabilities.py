@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from onnx2cudnn._backends.kernels.attention import append, key_spans, mma
 from onnx2cudnn._backends.kernels.conv import depthwise, stem
 from onnx2cudnn._backends.kernels.gemm import wgmma
+from onnx2cudnn._backends.kernels.gemm.matvec.matching import MOST_ROWS
 from onnx2cudnn._backends.ranking import table_for
 from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.partition.quotient import Fusion
@@ -20,6 +21,10 @@ from onnx2cudnn._ir.types import FLOAT32, NARROW_FLOATS, DType, Shape
 class RankedBackends:
     """The `Capabilities` that the passes are given, and the partitioner's `fusions`."""
 
+    stem_channels = stem.CHANNELS  # cuDNN has such kernels too
+    longest_grouped_filter = 31  # cuDNN's limit
+    most_matvec_rows = MOST_ROWS
+
     def __init__(self, target: Target, options: Options) -> None:
         self._target, self._families = target, table_for(target.architecture)
         self._on_cudnn, self._exact = options.prefer == "cudnn", options.precision == "fp32"
@@ -29,6 +34,9 @@ class RankedBackends:
             for family in self._families
             if family.group and family.match and (family is append.FAMILY or not self._on_cudnn)
         ]
+
+    def has_stem_kernel(self, window: ops.Window) -> bool:
+        return sum(size > 1 for size in window.size) == 2  # an image's, here and in cuDNN
 
     def why_no_attention(
         self, dtype: DType, queries: int, widths: Sequence[int]

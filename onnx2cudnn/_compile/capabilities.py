@@ -14,6 +14,13 @@ from onnx2cudnn._ir.types import DType, Shape
 class Capabilities(Protocol):
     """Its answers depend on the GPU and on the options, which a pass therefore need not know."""
 
+    stem_channels: int  # that stem kernels take, though they are fewer bytes than tensor cores load
+    longest_grouped_filter: int  # in taps along one axis, for which there are quick kernels
+    most_matvec_rows: int  # up to which a product reads packed weights without unpacking them
+
+    def has_stem_kernel(self, window: ops.Window) -> bool:
+        """Whether a convolution of `stem_channels` input channels is quick with this window."""
+
     def why_no_attention(
         self, dtype: DType, queries: int, widths: Sequence[int]
     ) -> Declined | None:

@@ -12,23 +12,23 @@ import functools
 import math
 from collections.abc import Collection
 
-from onnx2cudnn._compile.passes.layout.assignment import fixed_order
+from onnx2cudnn._compile.passes.layout.orders import NaturalLayouts
 from onnx2cudnn._compile.passes.rewriter import Rewriter, Rule
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.graph import Graph, Node, Value
-from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.products import tensor_core_operands
 from onnx2cudnn._ir.types import inverse
 
-_FARTHEST = 12  # ops between a value and the one that sets its order
-
 
 def rules(graph: Graph) -> list[Rule]:
-    return [Rule(["matmul"], functools.partial(take_rows_as_stored, last=_last_weights(graph)))]
+    layouts, last = NaturalLayouts(), _last_weights(graph)
+    return [Rule(["matmul"], functools.partial(take_rows_as_stored, layouts=layouts, last=last))]
 
 
-def take_rows_as_stored(b: Rewriter, node: Node, last: Collection[Value]) -> Value | None:
+def take_rows_as_stored(
+    b: Rewriter, node: Node, layouts: NaturalLayouts, last: Collection[Value]
+) -> Value | None:
     """`last` has the weights of the products whose rows must be put back in order for an output."""
     (x, w), y = node.inputs, node.output
     if not isinstance(w, Constant) or w.rank != 2:
@@ -38,7 +38,7 @@ def take_rows_as_stored(b: Rewriter, node: Node, last: Collection[Value]) -> Val
     count = next((n for n in range(unmerged.rank) if math.prod(unmerged.shape[n:]) == terms), 0)
     if count < 2:
         return None
-    layout = _likely_layout(unmerged)
+    layout = layouts[unmerged]
     order = tuple(axis for axis in layout.order if axis < count)
     if order == tuple(range(count)):
         return None
@@ -55,30 +55,8 @@ def take_rows_as_stored(b: Rewriter, node: Node, last: Collection[Value]) -> Val
     return b.reshape(b.transpose(b.matmul(rows, w), (*inverse(order), count)), y.shape)
 
 
-def _likely_layout(x: Value, depth: int = _FARTHEST) -> Layout:
-    """What the layout pass will give `x`, unless a reader asks for another. A miss costs a copy."""
-    if not x.node or not depth:
-        return Layout.dense(x.dtype, x.shape)
-    op, order = x.node.op, fixed_order(x.node) if x is x.node.output else None
-    if isinstance(op, ops.View):
-        layout = op.relayout(_likely_layout(x.source, depth - 1), x.source.shape)
-        return layout or Layout.dense(x.dtype, x.shape)
-    if isinstance(op, ops.Elementwise | ops.Norm | ops.Softmax):
-        alike = [each for each in x.node.inputs if each.node and each.shape == x.shape]
-        if leader := min(alike, key=_distance_from_a_product, default=None):
-            order = _likely_layout(leader, depth - 1).order
-    return Layout.dense(x.dtype, x.shape, order)
-
-
-def _distance_from_a_product(x: Value) -> int:
-    """An epilogue's order prevails over another operand's, and a view's counts least."""
-    if isinstance(x.op, ops.View):
-        return 2
-    producers = (x, *x.node.inputs) if x.node else ()
-    return 0 if any(each.node and tensor_core_operands(each.node) for each in producers) else 1
-
-
 def _last_weights(graph: Graph) -> set[Value]:
+    """The weights of the products from which no other product lies on the way to an output."""
     reaching, weights = set(graph.outputs), set()
     for node in reversed(graph.nodes):
         if node.output in reaching and not tensor_core_operands(node):

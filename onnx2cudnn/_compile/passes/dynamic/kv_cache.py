@@ -14,7 +14,7 @@ from onnx2cudnn._ir.constants import ConstantPool
 from onnx2cudnn._ir.graph import Graph, Node, Value
 
 
-def keep_caches(graph: Graph, pool: ConstantPool) -> Graph:
+def append_in_place(graph: Graph, pool: ConstantPool) -> Graph:
     keeps = {node.inputs[0]: node for node in graph.nodes if isinstance(node.op, ops.Keep)}
     if not keeps:
         return graph

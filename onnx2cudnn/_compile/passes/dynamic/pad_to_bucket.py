@@ -20,14 +20,14 @@ from onnx2cudnn._ir.graph import Graph, Node, Value
 from onnx2cudnn._ir.types import FLOAT32, FLOATS, with_axis, with_rank
 
 
-def add_halos(graph: Graph, pool: ConstantPool, backends: Capabilities) -> Graph:
+def pad_to_bucket(graph: Graph, pool: ConstantPool, backends: Capabilities) -> Graph:
     if not any(is_symbolic(node.output.shape + node.inputs[0].shape) for node in graph.nodes):
         return graph
-    haloes = _Haloes(Rewriter(graph, pool, ()), backends)
-    return haloes.b.sweep(haloes.replace)
+    padder = _BucketPadder(Rewriter(graph, pool, ()), backends)
+    return padder.b.sweep(padder.replace)
 
 
-class _Haloes:
+class _BucketPadder:
     def __init__(self, b: Rewriter, backends: Capabilities) -> None:
         self.b, self._backends = b, backends
         self._at_capacity: dict[Value, Value] = {}  # by old value

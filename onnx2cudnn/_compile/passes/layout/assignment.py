@@ -10,6 +10,7 @@ from collections.abc import Collection
 
 from onnx2cudnn._compile.analysis.precision import Precisions, narrow_dtype
 from onnx2cudnn._compile.options import Options
+from onnx2cudnn._compile.passes.layout.orders import Epilogues, fixed_order, leading_operand
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.caches import Cache, grows_in_place, is_cache, outermost
 from onnx2cudnn._ir.constants import Constant, Weight
@@ -18,8 +19,6 @@ from onnx2cudnn._ir.graph import Graph, Node, Value
 from onnx2cudnn._ir.layout import Layout, channels_last
 from onnx2cudnn._ir.products import is_8_bit, matrix_strides, takes_pitched, tensor_core_operands
 from onnx2cudnn._ir.types import DType, Shape
-
-_HEADS_INSIDE_TOKENS = (0, 2, 1, 3)
 
 
 def assign_layouts(
@@ -44,20 +43,6 @@ def _wanted_order(node: Node, operand: Value) -> Shape:
     ):
         return (*range(operand.rank - 2), operand.rank - 1, operand.rank - 2)
     return _row_major(operand)
-
-
-def fixed_order(node: Node) -> Shape | None:
-    """The order of its result, for an op that writes only one."""
-    op, y = node.op, node.output
-    if isinstance(op, ops.Conv | ops.ConvTranspose):
-        return channels_last(y.rank)
-    if isinstance(op, ops.Attention):
-        return _HEADS_INSIDE_TOKENS
-    if isinstance(op, ops.Append) and op.in_place:
-        return outermost(op.axis, y.rank)
-    if tensor_core_operands(node) or isinstance(op, ops.KeySpans | ops.Unpack):
-        return _row_major(y)
-    return None
 
 
 def _is_readable(node: Node, position: int, x: Value) -> bool:
@@ -110,7 +95,7 @@ class _Assigner:
         self._wishes = _wishes(graph)
         self._new: dict[Value, Value] = {}
         self._copies: dict[tuple[Value, Layout], Value] = {}
-        self._epilogues: set[Value] = set()  # new values that a tensor core op could write itself
+        self._epilogues = Epilogues()  # of the new graph
 
     def run(self, kept: Collection[int]) -> Graph:
         graph = self._graph
@@ -169,14 +154,13 @@ class _Assigner:
         inputs += [self._operand(old, x) for x in old.inputs[len(operands) :]]
         node = Node(op, inputs, old.lineage)
         node.kept = self._kept.get(old)
-        order = self._result_order(old, inputs)
+        order = self._result_order(node, self._wishes.get(y))
         for before, result in zip(old.outputs, node.outputs, strict=True):
             fits = result.rank == y.rank
             result.layout = Layout.dense(
                 self._storage(before), result.shape, order if fits else None
             )
-        if operands or (isinstance(op, ops.Elementwise) and self._epilogues.intersection(inputs)):
-            self._epilogues.add(node.output)
+        self._epilogues.add(node)
         return node
 
     def _place_view(self, old: Node, op: ops.View) -> Node:
@@ -227,20 +211,17 @@ class _Assigner:
                 return self._dense(x, other.layout.dtype, order)
         return self._dense(x, x.dtype, _row_major(x))
 
-    def _result_order(self, node: Node, inputs: list[Value]) -> Shape:
-        op, y = node.op, node.output
+    def _result_order(self, node: Node, wish: Shape | None) -> Shape:
+        op, inputs, y = node.op, node.inputs, node.output
         if (order := fixed_order(node)) is not None:
             return order
+        if leader := leading_operand(node, self._epilogues):
+            return leader.layout.order
+        if wish is not None:
+            return wish
         variables = [x for x in inputs if not isinstance(x, Constant | Weight)]
         if isinstance(op, ops.Elementwise):
             variables = [x for x in variables if x.shape == y.shape]
-            computed = [x for x in variables if x.op and not isinstance(x.op, ops.View)]
-            if computed:
-                return max(computed, key=self._epilogues.__contains__).layout.order
-        elif isinstance(op, ops.RowOp | ops.Pool | ops.DynamicQuantize) and inputs[0] in variables:
-            return inputs[0].layout.order
-        if y in self._wishes:
-            return self._wishes[y]
         if isinstance(op, ops.Gather) and inputs[0] in variables:
             order, extra = inputs[0].layout.order, inputs[1].rank - 1
             spans = {axis: [axis + extra if axis > op.axis else axis] for axis in order}

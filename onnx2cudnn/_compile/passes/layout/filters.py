@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import math
 
 import numpy as np
 
-from onnx2cudnn._compile.passes.rewriter import Rewriter, rule
+from onnx2cudnn._compile.capabilities import Capabilities
+from onnx2cudnn._compile.passes.rewriter import Rewriter, Rule, rule
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.types import FLOATS, with_axis
 
-_LONGEST_FILTER = 31  # along one axis, for which cuDNN has quick engines with groups
+
+def rules(backends: Capabilities) -> list[Rule]:
+    shorten = functools.partial(shorten_filter, longest=backends.longest_grouped_filter)
+    return [gather_patches, Rule(["conv"], shorten)]
 
 
 @rule("conv")
@@ -37,8 +42,7 @@ def gather_patches(b: Rewriter, node: Node) -> Value | None:
     )
 
 
-@rule("conv")
-def shorten_filter(b: Rewriter, node: Node) -> Value | None:
+def shorten_filter(b: Rewriter, node: Node, longest: int) -> Value | None:
     """A long filter with groups  ->  its pieces side by side, on shifted copies of each channel.
 
     Where it does not cut evenly, the pieces overlap and share those taps. Filling the last piece
@@ -47,9 +51,9 @@ def shorten_filter(b: Rewriter, node: Node) -> Value | None:
     conv, (x, w) = node.op, node.inputs
     assert isinstance(conv, ops.Conv)
     window, (*others, taps) = conv.window, conv.window.size
-    if taps <= _LONGEST_FILTER or conv.groups == 1 or w.shape[1] == 1 or x.dtype not in FLOATS:
+    if taps <= longest or conv.groups == 1 or w.shape[1] == 1 or x.dtype not in FLOATS:
         return None
-    least = -(-taps // _LONGEST_FILTER)
+    least = -(-taps // longest)
     pieces = min(range(least, 2 * least + 1), key=lambda n: n * (taps // n + taps % n))
     last, (shift, overlap) = window.rank - 1, divmod(taps, pieces)
     shifts = dataclasses.replace(
@@ -72,6 +76,3 @@ def shorten_filter(b: Rewriter, node: Node) -> Value | None:
         b.emit(ops.Unfold(shifts, x.shape[1] * pieces), x),
         b.reshape(b.move_axis(cut, -2, 2), (w.shape[0], w.shape[1] * pieces, *short.size)),
     )
-
-
-RULES = [gather_patches, shorten_filter]

@@ -9,81 +9,96 @@ infinity in `x` makes NaN of the padding. That is allowed only where the result 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
-from onnx2cudnn._compile.analysis.matching import operands
+from onnx2cudnn._compile.analysis.chains import chain, reachable
+from onnx2cudnn._compile.analysis.matching import operands, sole_variable
+from onnx2cudnn._compile.passes.layout.padding import Padding, Twin, propagate
 from onnx2cudnn._compile.passes.quantise.codes import coded_weights
 from onnx2cudnn._compile.passes.rewriter import Rewriter
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, ConstantPool, scalar
 from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.graph import Graph, Node, Value
-from onnx2cudnn._ir.types import with_axis
 
-_MOST_STEPS = 8  # of bias, norm and rotation between a projection and attention
+_MOST_STEPS = 7  # of bias, norm and rotation between a projection and attention
 
 
-class _Heads(NamedTuple):
-    """They lie side by side along a last axis."""
+class _Route(NamedTuple):
+    """From a projection to attention's pad, or from attention's slice to a projection."""
 
-    width: int
-    padded: int
-
-    def widened(self, size: int) -> int:
-        return size // self.width * self.padded
+    first: Node
+    between: list[Node]  # views, biases and scales
+    last: Node
+    padding: Padding
 
 
 def pad_heads(graph: Graph, pool: ConstantPool) -> Graph:
     b = Rewriter(graph, pool, ())
-    ways: dict[Node, list[tuple[_Heads, list[Node]]]] = {}  # by their first node
-    for heads, nodes in _ways(b, graph):
-        ways.setdefault(nodes[0], []).append((heads, nodes))
-    ways = {first: group for first, group in ways.items() if _is_closed(graph, group)}
-    # A product may end one way and start another. It is then padded for the second.
-    moved = {node: heads for group in ways.values() for heads, nodes in group for node in nodes}
-    twins: dict[Value, Value] = {}
+    starting: dict[Node, list[_Route]] = {}
+    for node in graph.nodes:
+        if route := _route_to(b, graph, node):
+            starting.setdefault(route.first, []).append(route)
+    starting = {first: routes for first, routes in starting.items() if _is_closed(graph, routes)}
+    on_route = {
+        node for routes in starting.values() for r in routes for node in (*r.between, r.last)
+    }
+    twins: dict[Value, Twin] = {}
 
     def replace(node: Node) -> Value | None:
-        if not (heads := moved.get(node)):
+        x = node.inputs[0]
+        if node in starting:  # a product that also ends a route is padded only for this one
+            padding, wide = starting[node][0].padding, b.new.get(x, x)
+            if isinstance(node.op, ops.MatMul):
+                wide = b.matmul(wide, padding.apply(b, node.inputs[1]))
+            twins[node.output] = Twin(wide, padding)
+        elif node not in on_route:
             return None
-        x = _variable(node)
-        if node in ways and isinstance(node.op, ops.MatMul):
-            twins[node.output] = b.matmul(b.new.get(x, x), _spread(b, node.inputs[1], 1, heads))
-        elif node in ways:
-            twins[node.output] = b.new[x]
         elif isinstance(node.op, ops.MatMul):
-            return b.matmul(twins[x], _spread(b, node.inputs[1], 0, heads))
+            return b.matmul(twins[x].value, twins[x].padding.cancelling(b, node.inputs[1], 0))
         elif isinstance(node.op, ops.Pad):
-            b.absorb(twins[x])
-            return twins[x]
-        else:
-            twins[node.output] = _on_twin(b, node, twins[x], heads)
+            b.absorb(twins[x].value)
+            return twins[x].value
+        elif twin := propagate(b, node, twins):
+            twins[node.output] = twin
         return None
 
-    return b.sweep(replace) if moved else graph
+    return b.sweep(replace) if starting else graph
 
 
-def _ways(b: Rewriter, graph: Graph) -> Iterator[tuple[_Heads, list[Node]]]:
-    """From a product to a pad that attention reads, and from a slice of attention to a product."""
-    for last in graph.nodes:
-        if isinstance(last.op, ops.Pad) and _pads_heads(graph, last):
-            source, nodes = _way_to(last)
-            heads = _Heads(last.inputs[0].shape[-1], last.output.shape[-1])
-            if not (source.node and _has_plain_weights(b, source.node)):
-                continue
-            if not _infinity_gives_nan(graph, last.output, source.source):
-                continue
-            nodes.insert(0, source.node)
-        elif isinstance(last.op, ops.MatMul):
-            source, nodes = _way_to(last)
-            if not (_cuts_heads(nodes[0]) and _has_plain_weights(b, last)):
-                continue
-            heads = _Heads(nodes[0].output.shape[-1], source.shape[-1])
-        else:
-            continue
-        if not is_symbolic(heads) and all(_keeps_whole(node, heads) for node in nodes[1:-1]):
-            yield heads, nodes
+def _route_to(b: Rewriter, graph: Graph, last: Node) -> _Route | None:
+    is_pad = isinstance(last.op, ops.Pad) and _pads_heads(graph, last)
+    if not (is_pad or isinstance(last.op, ops.MatMul)):
+        return None
+    source, *results = reversed(chain(last.inputs[0], _under_view_or_affine))
+    nodes = [y.node for y in results if y.node]
+    if is_pad:
+        if not (source.node and _has_plain_weights(b, source.node)):
+            return None
+        if not _infinity_gives_nan(graph, last.output, source.source):
+            return None
+        first, narrow, wide = source.node, last.inputs[0], last.output
+    elif nodes and _cuts_heads(nodes[0]) and _has_plain_weights(b, last):
+        first, narrow, wide = nodes.pop(0), results[0], source
+    else:
+        return None
+    padding = Padding(-1, narrow.shape[-1], wide.shape[-1], "zeros")
+    views = (node for node in nodes if isinstance(node.op, ops.View))
+    if is_symbolic([padding.width, padding.padded]):
+        return None
+    return (
+        _Route(first, nodes, last, padding) if all(map(padding.keeps_blocks_whole, views)) else None
+    )
+
+
+def _under_view_or_affine(y: Value) -> Value | None:
+    """What `y` rearranges, or gives a bias or a scale along its last axis."""
+    if isinstance(y.op, ops.Reshape | ops.Transpose | ops.Slice):
+        return y.source
+    if not (y.node and y.node.op.name in ("add", "mul") and (x := sole_variable(y.node))):
+        return None
+    constant = y.node.operand_beside(x)
+    return x if constant.shape[-1:] in ((), (constant.size,)) and x.shape == y.shape else None
 
 
 def _pads_heads(graph: Graph, pad: Node) -> bool:
@@ -106,20 +121,16 @@ def _infinity_gives_nan(graph: Graph, heads: Value, x: Value) -> bool:
 
 
 def _derives_from(y: Value, x: Value) -> bool:
-    """Whether `y` is computed from `x` by one product, and ops that are not products."""
-    values = {y}
-    for _ in range(_MOST_STEPS):
-        nodes = {node for value in values if (node := value.root.node)}
-        products = {node for node in nodes if isinstance(node.op, ops.MatMul)}
-        if any(x is operand.root for node in products for operand in _terms(node.inputs[0])):
-            return True
-        values = {operand for node in nodes - products for operand in node.inputs}
-    return False
+    """Whether `y` is a projection of `x`, or of its sum with, say, a position embedding."""
 
+    def before(value: Value) -> list[Value]:
+        if not value.node or isinstance(value.op, ops.MatMul):
+            return []
+        return [operand.root for operand in value.node.inputs]
 
-def _terms(x: Value) -> tuple[Value, ...]:
-    """`x`, and the terms of a sum such as that with a position embedding."""
-    return x, *operands(x.root, "add")
+    near = reachable(y.root, before, _MOST_STEPS)
+    inputs = (value.source.root for value in near if isinstance(value.op, ops.MatMul))
+    return any(x is term.root for each in inputs for term in (each, *operands(each, "add")))
 
 
 def _cuts_heads(node: Node) -> bool:
@@ -135,60 +146,10 @@ def _has_plain_weights(b: Rewriter, node: Node) -> bool:
     return is_product and not coded_weights(b, w)
 
 
-def _variable(node: Node) -> Value:
-    return next((x for x in node.inputs if not isinstance(x, Constant)), node.inputs[0])
-
-
-def _way_to(last: Node) -> tuple[Value, list[Node]]:
-    """Back through views, biases and scales."""
-    nodes = [last]
-    while (x := _variable(nodes[0])).node:
-        if x.node.op.name in ("add", "mul"):
-            other = x.node.operand_beside(_variable(x.node))
-            is_vector = isinstance(other, Constant) and other.shape[-1:] in ((), (other.size,))
-            if not is_vector or _variable(x.node).shape != x.shape:
-                break
-        elif not isinstance(x.op, ops.Reshape | ops.Transpose | ops.Slice):
-            break
-        nodes.insert(0, x.node)
-    return x, nodes
-
-
-def _keeps_whole(node: Node, heads: _Heads) -> bool:
-    op, y = node.op, node.output
-    if not y.rank or (isinstance(op, ops.Transpose) and op.permutation[-1] != y.rank - 1):
-        return False
-    if isinstance(op, ops.Slice) and op.steps[-1] != 1:
-        return False
-    sizes = y.shape[-1], _variable(node).shape[-1], op.starts[-1] if type(op) is ops.Slice else 0
-    return not is_symbolic(sizes) and all(size % heads.width == 0 for size in sizes)
-
-
-def _is_closed(graph: Graph, group: list[tuple[_Heads, list[Node]]]) -> bool:
-    """Whether nothing else needs the narrow heads, so that no product would run twice."""
-    members = {node for _, nodes in group for node in nodes}
-    values = {node.output for _, nodes in group for node in nodes[:-1]}
+def _is_closed(graph: Graph, routes: list[_Route]) -> bool:
+    """Whether nothing else needs the unpadded heads, so that no product would run twice."""
+    members = {node for route in routes for node in (*route.between, route.last)}
+    values = {node.output for route in routes for node in (route.first, *route.between)}
     is_private = all(members.issuperset(graph.readers[y]) for y in values)
-    return is_private and values.isdisjoint(graph.outputs) and len({x for x, _ in group}) == 1
-
-
-def _spread(b: Rewriter, w: Value, axis: int, heads: _Heads) -> Value:
-    size, none = w.shape[axis], (0,) * (w.rank + 1)
-    apart = b.reshape(w, (*w.shape[:axis], size // heads.width, heads.width, *w.shape[axis + 1 :]))
-    padded = b.pad(apart, none, with_axis(none, axis + 1, heads.padded - heads.width))
-    return b.reshape(padded, with_axis(w.shape, axis, heads.widened(size)))
-
-
-def _on_twin(b: Rewriter, node: Node, twin: Value, heads: _Heads) -> Value:
-    op, (*outer, size) = node.op, node.output.shape
-    shape = (*outer, heads.widened(size))
-    if isinstance(op, ops.Reshape):
-        return b.reshape(twin, shape)
-    if isinstance(op, ops.Slice):
-        starts = (*op.starts[:-1], heads.widened(op.starts[-1]))
-        return b.emit(ops.Slice(starts, op.steps, shape), twin)
-    if isinstance(op, ops.Transpose):
-        return b.emit(op, twin)
-    other = node.operand_beside(_variable(node))
-    vector = b.expand(b.reshape(other, (other.size,)), (size,))
-    return b.emit(op, twin, _spread(b, vector, 0, heads))
+    agree = len({route.padding for route in routes}) == 1
+    return is_private and agree and values.isdisjoint(graph.outputs)

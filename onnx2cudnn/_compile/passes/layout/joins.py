@@ -11,11 +11,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
+from onnx2cudnn._compile.passes.layout.orders import Epilogues
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.graph import Graph, Node, Value
 from onnx2cudnn._ir.layout import SECTOR_BYTES, Layout
-from onnx2cudnn._ir.products import takes_pitched, tensor_core_operands
+from onnx2cudnn._ir.products import takes_pitched
 from onnx2cudnn._ir.types import FLOATS, with_axis
 
 # Their kernels read and write at any strides.
@@ -66,13 +67,9 @@ def _places(node: Node, whole: Layout) -> list[Layout]:
 class _Joiner:
     def __init__(self, graph: Graph) -> None:
         self._readers, self._outputs = graph.readers, set(graph.outputs)
-        self._products: dict[Value, Node] = {}  # the product whose epilogue may write each value
+        self._epilogues = Epilogues()
         for node in graph.nodes:
-            if tensor_core_operands(node):
-                self._products[node.output] = node
-            elif isinstance(node.op, ops.Elementwise):
-                if x := next(filter(self._products.__contains__, node.inputs), None):
-                    self._products[node.output] = self._products[x]
+            self._epilogues.add(node)
 
     def join(self, node: Node) -> None:
         assert isinstance(node.op, ops.Concat)
@@ -113,7 +110,7 @@ class _Joiner:
     def _can_move(self, x: Value, place: Layout) -> bool:
         if x.home or x.layout.dtype != place.dtype or not x.layout.is_dense(x.shape, place.order):
             return False
-        if product := self._products.get(x):
+        if product := self._epilogues.get(x):
             # After a transposed convolution, a pointwise kernel writes it.
             is_written = takes_pitched(product, place, x.shape) or (
                 isinstance(product.op, ops.ConvTranspose) and product is not x.node

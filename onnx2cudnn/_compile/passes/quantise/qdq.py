@@ -6,8 +6,9 @@ import functools
 
 from onnx2cudnn._compile.analysis.chains import chain
 from onnx2cudnn._compile.analysis.matching import either_order, factors, operands
+from onnx2cudnn._compile.capabilities import Capabilities
 from onnx2cudnn._compile.passes.quantise.codes import coded_activation
-from onnx2cudnn._compile.passes.rewriter import Rewriter, rule
+from onnx2cudnn._compile.passes.rewriter import Rewriter, Rule, rule
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, scalar
 from onnx2cudnn._ir.dims import is_symbolic
@@ -15,7 +16,19 @@ from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.types import FLOAT32, INT8, INT32, INTEGERS, UINT8, with_rank
 
 _MOST_UNPACKED = 1 << 25  # weights, at one time
-_FEW_ROWS = 8
+
+
+def rules(backends: Capabilities) -> list[Rule]:
+    unpack = functools.partial(unpack_in_parts, few_rows=backends.most_matvec_rows)
+    return [
+        requantised_alike,
+        rounded_once,
+        pool_codes,
+        unsigned_codes,
+        scaled_integer_product,
+        gather_packed_rows,
+        Rule(["matmul"], unpack),
+    ]
 
 
 @rule("quantize")
@@ -140,15 +153,14 @@ def gather_packed_rows(b: Rewriter, node: Node) -> Value | None:
     return b.emit(table.op, *(b.emit(node.op, x, indices) for x in table.node.inputs))
 
 
-@rule("matmul")
-def unpack_in_parts(b: Rewriter, node: Node) -> Value | None:
+def unpack_in_parts(b: Rewriter, node: Node, few_rows: int) -> Value | None:
     """For many rows, weights are unpacked into the arena: a large matrix a part at a time."""
     x, w = node.inputs
     table = w.source if isinstance(w.op, ops.Transpose) else w
     if table is w or w.rank != 2 or not (isinstance(table.op, ops.Unpack) and table.node):
         return None
-    is_a_step = not is_symbolic(x.shape[1:-1]) and x.size // x.shape[0] <= _FEW_ROWS * x.shape[-1]
-    if table.op.rows or table.size <= _MOST_UNPACKED or is_a_step:
+    is_decode = not is_symbolic(x.shape[1:-1]) and x.size // x.shape[0] <= few_rows * x.shape[-1]
+    if table.op.rows or table.size <= _MOST_UNPACKED or is_decode:
         return None
     (columns, terms), results = table.shape, []
     most = max(_MOST_UNPACKED // terms // 8 * 8, 8)
@@ -156,14 +168,3 @@ def unpack_in_parts(b: Rewriter, node: Node) -> Value | None:
         part = b.emit(table.op.part(start, min(most, columns - start)), *table.node.inputs)
         results.append(b.matmul(x, b.move_axis(part, 0, 1)))
     return b.concat(results, x.rank - 1)
-
-
-RULES = [
-    requantised_alike,
-    rounded_once,
-    pool_codes,
-    unsigned_codes,
-    scaled_integer_product,
-    gather_packed_rows,
-    unpack_in_parts,
-]
