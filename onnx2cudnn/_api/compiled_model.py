@@ -47,7 +47,7 @@ _DAMAGE = (
 
 @dataclass(frozen=True)
 class Settings:
-    """`target` names what `choices` were tuned on. It is None where nothing was compiled."""
+    """What a compiled model stores. `target` is what `choices` were tuned on, if anything."""
 
     options: Options = field(default_factory=Options)
     shapes: Sequence[Mapping[str, Shape]] = ()

@@ -1,12 +1,14 @@
-"""One call of a model: checks what the caller gives, and finds the shortest way to run it."""
+"""One call of a model: checks what the caller gives, and replays it or gives it to the executor."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+import warnings
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
 import numpy as np
 
+from onnx2cudnn._api import overflow
 from onnx2cudnn._api.inputs import (
     check_names,
     check_output_name,
@@ -15,6 +17,8 @@ from onnx2cudnn._api.inputs import (
     host_array,
     wrong_type,
 )
+from onnx2cudnn._compile.analysis.precision import narrow_dtype
+from onnx2cudnn._device import nvtx
 from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._importer.model import Block, TensorInfo
 from onnx2cudnn._ir.constants import Constant
@@ -27,35 +31,79 @@ from onnx2cudnn._runtime.devices.base import Tensor
 from onnx2cudnn._runtime.exchange import Exchange, tensors_in
 from onnx2cudnn._runtime.executor import Executor
 from onnx2cudnn._runtime.programs.pruning import PrunedBlocks
-from onnx2cudnn._runtime.replay import Shortcut, find_shortcut
+from onnx2cudnn._runtime.replay import Replay, find_replay
 from onnx2cudnn._util.errors import InputError, ModelError
 
-_MOST_SHORTCUTS = 64
+_MOST_REPLAYS = 64
 
 
 class Dispatcher:
+    """Its caller holds the session's lock."""
+
     def __init__(self, context: Context, exchange: Exchange) -> None:
-        self._context, self._exchange, self._executor = context, exchange, Executor(context)
+        self._context, self._exchange = context, exchange
         self._model = model = context.engine.model
-        self.accepted = {info.name: info for info in (*model.inputs, *model.defaulted)}
+        self._accepted = {info.name: info for info in (*model.inputs, *model.defaulted)}
         self._required = {info.name for info in model.inputs if not info.optional}
-        self._shortcuts: dict[Hashable, Shortcut] = {}  # by the block, and the inputs' types
+        self._replays: dict[Hashable, Replay] = {}  # by the block, and the inputs' types
         self._pruned = PrunedBlocks(model.main)
+        self._watches_for_nan = narrow_dtype(context.engine.options) is not None
+        self._finite_outputs = overflow.finite_outputs(model, context.engine.options.precision)
 
-    def clear(self) -> None:
-        self._shortcuts.clear()
+    def forget_replays(self) -> None:
+        self._replays.clear()
 
+    @nvtx.ranged("run")
     def run(
+        self,
+        inputs: Mapping[str, Any],
+        outputs: Mapping[str, Any] | None = None,
+        stream: Any = None,
+        only: Collection[str] | None = None,
+        on_device: bool | None = None,
+    ) -> dict[str, Any]:
+        """As `Session.run`. Where `on_device` is None, the results go where the inputs are."""
+        context, exchange = self._context, self._exchange
+        if stream is None:
+            results = context.with_room(self._run, inputs, outputs, on_device, only)
+            exchange.finish()
+        else:
+            handle = exchange.follow(stream)
+            results = context.with_room(self._run, inputs, outputs, True, only)
+            exchange.hand_off(handle, results.values())
+        if self._watches_for_nan:
+            self._warn_of_nan(inputs, results)
+        return results
+
+    @nvtx.ranged("run")
+    def run_state(self, runner: StateRunner, inputs: Mapping[str, Any]) -> StateResult:
+        """What is carried stays on the device. The other outputs go where `inputs` are."""
+        result = self._context.with_room(self._run_state, runner, inputs)
+        self._exchange.finish()
+        if self._watches_for_nan:
+            self._warn_of_nan(inputs, result.outputs)
+        return result
+
+    def _warn_of_nan(self, inputs: Mapping[str, Any], results: Mapping[str, Any]) -> None:
+        output = overflow.spoilt_output(self._exchange, results, self._finite_outputs)
+        if output is None:
+            return
+        feeds = self.accept(inputs, complete=False)
+        finite = overflow.are_finite(self._context.device, feeds.values())
+        self._exchange.finish()
+        if finite:
+            self._watches_for_nan = False
+            message = overflow.warning(output, self._context.engine.options.precision)
+            warnings.warn(message, RuntimeWarning, stacklevel=5)
+
+    def _run(
         self,
         inputs: Mapping[str, Any],
         outputs: Mapping[str, Any] | None,
         on_device: bool | None,
-        only: object = None,
+        only: object,
     ) -> dict[str, Any]:
-        """Where `on_device` is None, the results go where the inputs are.
-
-        Inputs of the names and types that an earlier run took as they were need no checks.
-        """
+        """Inputs of the names and types that an earlier run took as they were need no checks."""
         if type(inputs) is not dict and not isinstance(inputs, Mapping):
             example = ", ".join(f"{info.name!r}: array" for info in self._model.inputs)
             raise InputError(f"inputs must map names to arrays, as in {{{example}}}")
@@ -72,56 +120,46 @@ class Dispatcher:
             else:
                 types.append(None)
             given[name] = x
-        if outputs is None and (shortcut := self._shortcuts.get(tuple(types))):
-            return shortcut.run(self._context, given, to_host)
+        if outputs is None and (replay := self._replays.get(tuple(types))):
+            return replay.repeat(self._context, given, to_host)
 
-        feeds = self.accept(given)
-        results = self._run_checked(block, feeds, {} if outputs is None else outputs, on_device)
+        feeds, executor = self.accept(given), Executor(self._context)
+        results = self._execute(
+            executor, block, feeds, {} if outputs is None else outputs, on_device
+        )
         unchanged = None not in types and all(feeds[name] is x for name, x in given.items())
-        engine = self._context.engine
-        if unchanged and not outputs and (shortcut := find_shortcut(engine, block, feeds)):
-            if len(self._shortcuts) == _MOST_SHORTCUTS:
-                self._shortcuts.clear()
-            self._shortcuts[tuple(types)] = shortcut
+        if unchanged and not outputs and self._context.engine.is_final(executor.last):
+            if replay := find_replay(executor.last, block, block.outputs):
+                if len(self._replays) == _MOST_REPLAYS:
+                    self._replays.clear()
+                self._replays[tuple(types)] = replay
         return results
 
     def _block_for(self, only: object) -> Block:
         return self._pruned.computing(chosen_outputs(self._model, only))
 
-    def run_state(self, runner: StateRunner, inputs: Mapping[str, Any]) -> StateResult:
-        """What is carried stays on the device. The other outputs go where `inputs` are."""
+    def _run_state(self, runner: StateRunner, inputs: Mapping[str, Any]) -> StateResult:
         if type(inputs) is not dict and not isinstance(inputs, Mapping):
             raise InputError("inputs must map names to arrays")
         if not self._required >= inputs.keys():
             check_names(self._model, inputs, complete=False)
-        fed = {name: self._datum(self.accepted[name], x) for name, x in inputs.items()}
+        fed = {name: self._datum(self._accepted[name], x) for name, x in inputs.items()}
         kinds = set(map(type, fed.values()))
         on_device = DeviceArray in (map(type, tensors_in(fed.values())) if list in kinds else kinds)
         try:
-            if advance := runner.resume(fed, not on_device):
-                return advance
-            held = runner.checkpoint.held
-            check_names(self._model, {*fed, *held, *runner.spec.axes})
-            absent = (x.name for x in self._model.inputs if x.optional and x.name not in held)
-            return runner.walk(dict.fromkeys(absent) | fed, self._exchange, on_device)
+            if result := runner.replay(fed, not on_device):
+                return result
+            carried = runner.checkpoint.carried
+            check_names(self._model, {*fed, *carried, *runner.spec.axes})
+            absent = (x.name for x in self._model.inputs if x.optional and x.name not in carried)
+            return runner.execute(dict.fromkeys(absent) | fed, self._exchange, on_device)
         except (InputError, ModelError) as error:
-            blame_inputs(error, runner.spec, {**runner.checkpoint.held, **fed})
+            blame_inputs(error, runner.spec, {**runner.checkpoint.carried, **fed})
             raise
 
-    def _walk(self, block: Block, feeds: dict[str, Datum], to_host: bool) -> dict[str, Datum]:
-        engine = self._context.engine
-        engine.before_run()
-        try:
-            computed = self._executor.run(block, feeds, to_host)
-        except (InputError, ModelError) as error:
-            if decoder := engine.state_specs.usual:
-                blame_inputs(error, decoder, feeds)
-            raise
-        engine.after_run()
-        return dict(zip(block.outputs, computed, strict=True))
-
-    def _run_checked(
+    def _execute(
         self,
+        executor: Executor,
         block: Block,
         feeds: dict[str, Datum],
         outputs: Mapping[str, Any],
@@ -133,7 +171,16 @@ class Dispatcher:
         buffers = self._accept_buffers(outputs, feeds)
         if unwanted := buffers.keys() - block.outputs:
             raise InputError(f"output {min(unwanted)!r} has a buffer, and is not in `only`")
-        results = self._walk(block, feeds, to_host=not on_device and not buffers)
+        engine = self._context.engine
+        engine.before_run()
+        try:
+            computed = executor.run(block, feeds, to_host=not on_device and not buffers)
+        except (InputError, ModelError) as error:
+            if spec := engine.state_specs.usual:
+                blame_inputs(error, spec, feeds)
+            raise
+        engine.after_run()
+        results = dict(zip(block.outputs, computed, strict=True))
         contents = [_content_for(buffer, name, results[name]) for name, buffer in buffers.items()]
         for buffer, content in zip(buffers.values(), contents, strict=True):
             exchange.fill(buffer, content)
@@ -163,11 +210,12 @@ class Dispatcher:
         return buffers
 
     def accept(self, inputs: Mapping[str, Any], complete: bool = True) -> dict[str, Datum]:
+        """The caller's inputs, checked and converted, in the model's order."""
         if inputs.keys() != self._required:
             check_names(self._model, inputs, complete)
         return {
             name: self._datum(info, inputs.get(name))
-            for name, info in self.accepted.items()
+            for name, info in self._accepted.items()
             if name in inputs or info.optional
         }
 

@@ -5,29 +5,33 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from onnx2cudnn._api.session import GivenShapes, Session
+from onnx2cudnn._api.preparing import GivenShapes, inspect
+from onnx2cudnn._api.session import Session
 from onnx2cudnn._compile.options import Stage
 from onnx2cudnn._report.ir import ir_text
 from onnx2cudnn._runtime.context import Context
 
 
 def context_of(session: Session) -> Context:
-    """The way in for what has to see a session's programs: `verify`, the tests and the tools."""
+    """A session's context, and through that its engine and device."""
     return session._context
 
 
 def run_to_host(session: Session, inputs: Mapping[str, Any]) -> dict[str, Any]:
     """As `run`, with NumPy results wherever the inputs are."""
-    return session._run(inputs, on_device=False)
+    return session._lock.call(session._dispatcher.run, inputs, None, None, None, False)
 
 
 def to_device(session: Session, inputs: Mapping[str, Any]) -> dict[str, Any]:
     """The inputs as the device holds them, so that a run can be timed without their copies."""
-    with session._in_use():
+
+    def moved() -> dict[str, Any]:
         feeds = session._dispatcher.accept(inputs)
-        moved = {name: session._exchange.hand_over(x, True, set()) for name, x in feeds.items()}
+        tensors = {name: session._exchange.hand_over(x, True, set()) for name, x in feeds.items()}
         session._exchange.finish()
-    return moved
+        return tensors
+
+    return session._lock.call(moved)
 
 
 def ir_after(
@@ -36,6 +40,8 @@ def ir_after(
     shapes: GivenShapes | None = None,
     origins: bool = True,
 ) -> str:
-    ranges = session._resolve(shapes)
-    with session._in_use():
-        return ir_text(session._engine, session._inspect(ranges), stage, origins)
+    """The text of the IR after a stage of compiling."""
+    ranges, context = session._resolve(shapes), session._context
+    return session._lock.call(
+        lambda: ir_text(context.engine, inspect(context, ranges), stage, origins)
+    )

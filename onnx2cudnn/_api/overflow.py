@@ -32,7 +32,7 @@ class Spoilt(NamedTuple):
 
 
 def finite_outputs(model: Model, precision: Precision) -> frozenset[str]:
-    """Those in which an infinity is taken for an overflow. Only float16 has a short range."""
+    """The outputs in which an infinity means an overflow. Only float16 has a short range."""
     if precision != "fp16":
         return frozenset()
     return frozenset(model.main.outputs) - names_that_may_be_infinite(model.main)
@@ -54,7 +54,7 @@ def spoilt_output(
 
 
 def _fault_in(array: Array, is_finite: bool) -> Fault | None:
-    """A maximum needs no temporary array. On 16-bit floats it is slow, so their bits are used."""
+    """Scans by maximum, which needs no temporary. 16-bit floats are slow, so it takes bits."""
     if array.dtype in NARROW_FLOATS:
         positive, negative = int(array.view(np.int16).max()), int(array.view(np.uint16).max())
         peak, infinity = max(positive, negative - _SIGN_BIT), INFINITY_BITS[array.dtype]

@@ -7,49 +7,41 @@ import functools
 import io
 import os
 import warnings
-import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any, Literal, ParamSpec, TypeAlias, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
-from onnx2cudnn._api import compiled_model, overflow
+from onnx2cudnn._api import compiled_model, preparing
 from onnx2cudnn._api.dispatch import Dispatcher
-from onnx2cudnn._api.inputs import check_count, resolve_ranges, sample_inputs
+from onnx2cudnn._api.inputs import check_count, resolve_ranges
+from onnx2cudnn._api.lock import SessionLock, out_of_host_memory
+from onnx2cudnn._api.preparing import GivenShapes
 from onnx2cudnn._api.state import State, check_capacity, checked_spec
-from onnx2cudnn._compile.analysis.precision import narrow_dtype, resolve_kept_nodes
+from onnx2cudnn._compile.analysis.precision import resolve_kept_nodes
+from onnx2cudnn._compile.generalise import DimRef
 from onnx2cudnn._compile.options import Precision, Prefer, Tune
 from onnx2cudnn._device import nvtx
 from onnx2cudnn._device.budget import Budget
 from onnx2cudnn._importer.loading.loader import load_model
 from onnx2cudnn._importer.model import TensorInfo
 from onnx2cudnn._importer.reading.files import ModelSource
-from onnx2cudnn._importer.state.spec import StateSpec
-from onnx2cudnn._importer.tracing.segment import Signature
-from onnx2cudnn._ir.types import FLOAT32, Shape, TensorType
+from onnx2cudnn._ir.dims import Pin
 from onnx2cudnn._plan.selection import Progress
 from onnx2cudnn._report.report import Report
 from onnx2cudnn._report.subject import Subject
 from onnx2cudnn._runtime.context import Context
-from onnx2cudnn._runtime.decode.state import StateResult, StateRunner
+from onnx2cudnn._runtime.decode.state import StateRunner
 from onnx2cudnn._runtime.devices.cuda import CudaDevice
 from onnx2cudnn._runtime.devices.opening import open_device, started_early
-from onnx2cudnn._runtime.dry_run import DummyInputs, RunPath, dry_run
 from onnx2cudnn._runtime.exchange import exchange_for
 from onnx2cudnn._runtime.profile import profile_run
-from onnx2cudnn._runtime.programs.engine import Engine, Purpose
-from onnx2cudnn._runtime.ranges import Ranges, cover, greatest, varies
-from onnx2cudnn._runtime.warm_up import cover_generations, longest_step
+from onnx2cudnn._runtime.programs.engine import Engine
+from onnx2cudnn._runtime.ranges import Ranges, greatest, varies
 from onnx2cudnn._util.atomic import output_file
-from onnx2cudnn._util.errors import DeviceError, Error, InputError, ModelError
-from onnx2cudnn._util.turns import Turns
+from onnx2cudnn._util.errors import DeviceError, InputError, ModelError
 
 P = ParamSpec("P")
 R = TypeVar("R")
-# For each input, its dimensions: a size, or the least and greatest sizes.
-GivenShapes: TypeAlias = Mapping[str, Sequence[int | tuple[int, int]]]
-
-_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 
 
 def _explaining_memory_errors(method: Callable[P, R]) -> Callable[P, R]:
@@ -58,7 +50,7 @@ def _explaining_memory_errors(method: Callable[P, R]) -> Callable[P, R]:
         try:
             return method(*arguments, **keywords)
         except MemoryError as error:
-            raise Error(f"out of host memory: {error}".removesuffix(": ")) from None
+            raise out_of_host_memory(error) from None
 
     return explained
 
@@ -119,11 +111,7 @@ class Session:
         self._engine = Engine(self._model, options, self._device, stored.choices, progress)
         self._context, self._exchange = Context(self._engine), exchange_for(self._device)
         self._dispatcher = Dispatcher(self._context, self._exchange)
-        self._turns = Turns()
-        self._state: Literal["open", "closed", "forked"] = "open"
-        self._watches_for_nan = narrow_dtype(options) is not None
-        self._finite_outputs = overflow.finite_outputs(self._model, options.precision)
-        _sessions.add(self)
+        self._lock = SessionLock(self._device, self._exchange.abandon)
 
         stored_shapes: list[GivenShapes] = [*stored.shapes, *stored.ranges]
         self._prepared = [*map(self._resolve_stored, stored_shapes)]
@@ -172,86 +160,27 @@ class Session:
                 `synchronize`, `close` or a later run.
             only: The names of the outputs to compute and give.
         """
-        return self._run(inputs, outputs, stream, only)
-
-    @nvtx.ranged("run")
-    @_explaining_memory_errors
-    def _run(
-        self,
-        inputs: Mapping[str, Any],
-        outputs: Mapping[str, Any] | None = None,
-        stream: Any = None,
-        only: Collection[str] | None = None,
-        on_device: bool | None = None,
-    ) -> dict[str, Any]:
-        exchange, context, dispatch = self._exchange, self._context, self._dispatcher.run
-        with self._turns.gate:
-            pass
-        with self._turns.lock:
-            self._check_usable()
-            with self._device:
-                try:
-                    if stream is None:
-                        results = context.with_room(dispatch, inputs, outputs, on_device, only)
-                        exchange.finish()
-                    else:
-                        handle = exchange.follow(stream)
-                        results = context.with_room(dispatch, inputs, outputs, True, only)
-                        exchange.hand_off(handle, results.values())
-                    if self._watches_for_nan:
-                        self._warn_of_nan(inputs, results)
-                except BaseException:
-                    exchange.abandon()
-                    raise
-        return results
+        return self._lock.call(self._dispatcher.run, inputs, outputs, stream, only)
 
     def state(self, capacity: int | None = None, carry: Mapping[str, str] | None = None) -> State:
         """Keeps some outputs on the device, and feeds each to an input of the next run.
 
         Args:
-            capacity: The most that a carried tensor may grow to, such as a cache's tokens.
+            capacity: The most that a carried tensor may grow to, such as a KV cache's tokens.
             carry: Input names by output names. The default pairs `present.*` with
                 `past_key_values.*`, and `present_*` with `past_*`.
         """
         check_capacity(capacity)
-        with self._in_use():
+
+        def opened() -> StateRunner:
             spec = checked_spec(self._model, self._engine.state_specs, carry)
-            return State(self, StateRunner(self._context, spec, capacity))
+            return StateRunner(self._context, spec, capacity)
 
-    @nvtx.ranged("run")
-    @_explaining_memory_errors
-    def _run_state(self, runner: StateRunner, inputs: Mapping[str, Any]) -> StateResult:
-        # `_in_use` is spelled out, as in `_run`, since a generator adds to the time of each token.
-        with self._turns.gate:
-            pass
-        with self._turns.lock:
-            self._check_usable()
-            with self._device:
-                try:
-                    advance = self._context.with_room(self._dispatcher.run_state, runner, inputs)
-                    self._exchange.finish()
-                    if self._watches_for_nan:
-                        self._warn_of_nan(inputs, advance.outputs)
-                except BaseException:
-                    self._exchange.abandon()
-                    raise
-        return advance
-
-    @_explaining_memory_errors
-    def _copy_state(self, runner: StateRunner) -> StateRunner:
-        with self._in_use():
-            return self._context.with_room(runner.copy)
-
-    def _close_state(self, runner: StateRunner) -> None:
-        with self._turns.lock:
-            if self._state == "open":
-                with self._device:
-                    runner.close()
+        return State(self._lock, self._dispatcher, self._lock.call(opened))
 
     def synchronize(self) -> None:
         """Waits for the runs that were given a stream, and raises any error that they met."""
-        with self._in_use():
-            self._exchange.finish()
+        self._lock.call(self._exchange.finish)
 
     @_explaining_memory_errors
     def prepare(self, shapes: GivenShapes | None = None) -> None:
@@ -260,17 +189,16 @@ class Session:
         A dimension is a size, or a pair of its least and greatest sizes. If the model cannot take
         a range symbolically, a warning says which node is the cause. Other threads' runs go on.
         """
-        ranges, pins = self._resolve_to_prepare(shapes or self._default_shapes), {}
-        with self._turns.long_work, self._in_use(), self._turns.shared(self._exchange.abandon):
-            if varies(ranges) and (decoder := self._decoder):
-                cover_generations(self._context, decoder, ranges, self._made_up)
-            elif varies(ranges):
-                pins = cover(self._context, ranges, self._made_up)
-            else:
-                dry_run(self._context, self._made_up(greatest(ranges)), Purpose.PREPARE)
+        ranges = preparing.ranges_to_prepare(self._engine, shapes or self._default_shapes)
+
+        def prepared() -> Mapping[DimRef, Pin]:
+            pins = preparing.prepare(self._context, ranges)
+            self._dispatcher.forget_replays()  # a shape may now have a better program
             if ranges not in self._prepared:
                 self._prepared.append(ranges)
-        for (name, axis), (cause, reason, _) in pins.items():
+            return pins
+
+        for (name, axis), (cause, reason, _) in self._lock.call_between_runs(prepared).items():
             warnings.warn(
                 f"axis {axis} of input {name!r} is pinned by {cause}: {reason}\n"
                 "  what needs that size as a number is compiled for each one when it comes",
@@ -288,12 +216,11 @@ class Session:
         ranges = self._resolve(shapes)
         if profile and not isinstance(self._device, CudaDevice):
             raise DeviceError("profiling needs a GPU, and this session is on the CPU")
-        with self._in_use():
-            if profile:
-                sample = self._made_up(greatest(ranges)).sample()
-                run_path, measured = profile_run(self._context, sample)
-            else:
-                run_path, measured = self._inspect(ranges), {}
+        if profile:
+            dummies = preparing.dummy_inputs(self._model, greatest(ranges))
+            run_path, measured = self._lock.call(profile_run, self._context, dummies)
+        else:
+            run_path, measured = self._lock.call(preparing.inspect, self._context, ranges), {}
         subject = Subject.of(self._engine, self._origin.file_name, ranges, self._memory_limit)
         return Report(subject, run_path, measured)
 
@@ -308,28 +235,13 @@ class Session:
         if not self._prepared:
             self.prepare()
         model, source, _ = self._origin.read()
-        with self._in_use():
-            selector = self._engine.selector
-            choices = selector.saved.bundle() if selector else {}
-            shapes = [greatest(each) for each in self._prepared if not varies(each)]
-            ranges = [*filter(varies, self._prepared)]
-            settings = compiled_model.Settings(self._options, shapes, self._target, choices, ranges)
+        settings = self._lock.call(self._settings)
         with output_file(Path(path)) as file:
             compiled_model.pack(file, model, source, settings)
 
     def close(self) -> None:
         """Frees the session's memory and plans. Outputs stay valid."""
-        with self._turns.long_work, self._turns.lock:
-            if self._state != "open":
-                return
-            self._state = "closed"
-            with self._device:
-                try:
-                    self._exchange.finish()
-                finally:
-                    self._dispatcher.clear()
-                    self._context.close()
-                    self._engine.close()
+        self._lock.close(self._release)
 
     def __enter__(self) -> Session:
         return self
@@ -338,8 +250,8 @@ class Session:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._state == "closed":
-            self._check_usable()
+        if self._lock.status == "closed":
+            self._lock.check_usable()
         compiled_model.pack(content := io.BytesIO(), *self._origin.read())
         options = compiled_model.given_options(self._options)
         if self._memory_limit:
@@ -348,41 +260,25 @@ class Session:
             content.getvalue(),
         )
 
-    def _check_usable(self) -> None:
-        if self._state == "closed":
-            raise Error("the session is closed; open a new one")
-        if self._state == "forked":
-            raise DeviceError("a GPU session does not survive a fork; use the 'spawn' start method")
+    def _release(self) -> None:
+        try:
+            self._exchange.finish()
+        finally:
+            self._dispatcher.forget_replays()
+            self._context.close()
+            self._engine.close()
 
-    @contextmanager
-    def _in_use(self) -> Iterator[None]:
-        with self._turns.gate:
-            pass
-        with self._turns.lock:
-            self._check_usable()
-            with self._device:
-                try:
-                    yield
-                except BaseException:
-                    self._exchange.abandon()
-                    raise
+    def _settings(self) -> compiled_model.Settings:
+        selector = self._engine.selector
+        choices = selector.saved.bundle() if selector else {}
+        shapes = [greatest(each) for each in self._prepared if not varies(each)]
+        ranges = [*filter(varies, self._prepared)]
+        return compiled_model.Settings(self._options, shapes, self._target, choices, ranges)
 
     @property
     def _target(self) -> str:
         tuning_device = self._device.tuning_device
         return tuning_device.identity if tuning_device else "the CPU"
-
-    def _warn_of_nan(self, inputs: Mapping[str, Any], results: Mapping[str, Any]) -> None:
-        output = overflow.spoilt_output(self._exchange, results, self._finite_outputs)
-        if output is None:
-            return
-        feeds = self._dispatcher.accept(inputs, complete=False)
-        finite = overflow.are_finite(self._device, feeds.values())
-        self._exchange.finish()
-        if finite:
-            self._watches_for_nan = False
-            message = overflow.warning(output, self._options.precision)
-            warnings.warn(message, RuntimeWarning, stacklevel=5)
 
     def _why_rebuilt(self, stored: compiled_model.Settings) -> str | None:
         if stored.target not in (None, self._target):
@@ -394,50 +290,8 @@ class Session:
     def _resolve(self, shapes: GivenShapes | None) -> Ranges:
         return resolve_ranges(self._model, shapes or self._default_shapes)
 
-    @property
-    def _decoder(self) -> StateSpec | None:
-        usual = self._engine.state_specs.usual
-        return usual if usual and usual.growing else None
-
-    def _resolve_to_prepare(self, shapes: GivenShapes) -> Ranges:
-        """The ranges for a decoder's state need not name its caches."""
-        decoder = self._decoder
-        if decoder and isinstance(shapes, Mapping) and decoder.growing.keys().isdisjoint(shapes):
-            named = [
-                x for x in self._model.inputs if x.name not in decoder.axes or x.name in shapes
-            ]
-            without_caches = dataclasses.replace(self._model, inputs=tuple(named))
-            if varies(ranges := resolve_ranges(without_caches, shapes)):
-                return ranges
-        return resolve_ranges(self._model, shapes)
-
     def _resolve_stored(self, shapes: GivenShapes) -> Ranges:
         try:
-            return self._resolve_to_prepare(shapes)
+            return preparing.ranges_to_prepare(self._engine, shapes)
         except InputError as error:
             raise ModelError(f"the compiled model is damaged: {error}") from None
-
-    def _inspect(self, ranges: Ranges) -> RunPath:
-        purpose = Purpose.PREPARE_RANGE if varies(ranges) else Purpose.INSPECT
-        shapes = greatest(ranges)
-        if varies(ranges) and (decoder := self._decoder):
-            shapes = longest_step(decoder, shapes)
-        return dry_run(self._context, self._made_up(shapes), purpose)
-
-    def _made_up(self, resolved: Mapping[str, Shape]) -> DummyInputs:
-        types: dict[str, Signature] = {}
-        for name, shape in resolved.items():
-            info = self._dispatcher.accepted[name]
-            tensor = TensorType(FLOAT32 if info.dtype is None else info.dtype, shape)
-            types[name] = (tensor,) if info.kind == "sequence" else tensor
-        return DummyInputs(types, functools.partial(sample_inputs, self._model, resolved))
-
-
-def _after_fork() -> None:
-    for session in _sessions:
-        session._turns = Turns()  # the thread that held it is not in the child
-        if session._state == "open" and session.device != "cpu":
-            session._state = "forked"
-
-
-os.register_at_fork(after_in_child=_after_fork)

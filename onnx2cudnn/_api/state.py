@@ -4,37 +4,29 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
 import numpy as np
 
+from onnx2cudnn._api.dispatch import Dispatcher
 from onnx2cudnn._api.inputs import check_output_name
+from onnx2cudnn._api.lock import SessionLock
 from onnx2cudnn._importer.model import Model
 from onnx2cudnn._importer.state.spec import StateSpec, StateSpecs
-from onnx2cudnn._runtime.decode.state import StateResult, StateRunner
+from onnx2cudnn._runtime.decode.state import StateRunner
 from onnx2cudnn._util.errors import Error, InputError
 
 
-class Owner(Protocol):
-    """The session, which takes turns among its states."""
-
-    def _run_state(self, runner: StateRunner, inputs: Mapping[str, Any]) -> StateResult: ...
-
-    def _copy_state(self, runner: StateRunner) -> StateRunner: ...
-
-    def _close_state(self, runner: StateRunner) -> None: ...
-
-
 class State:
-    """A decoder's cache, or a recurrent network's memory. `Session.state` makes one.
+    """A decoder's KV cache, or a recurrent network's memory. `Session.state` makes one.
 
     `copy.copy` and `copy.deepcopy` give an independent state of the same session.
     """
 
     __module__ = "onnx2cudnn"
 
-    def __init__(self, session: Owner, runner: StateRunner) -> None:
-        self._session, self._lock = session, threading.Lock()
+    def __init__(self, lock: SessionLock, dispatcher: Dispatcher, runner: StateRunner) -> None:
+        self._session_lock, self._dispatcher, self._lock = lock, dispatcher, threading.Lock()
         self._runner: StateRunner | None = runner
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -42,17 +34,17 @@ class State:
 
         Feeding a carried input sets it. After an error the state is as it was.
         """
-        advance = None
+        result = None
         try:
             with self._lock:
                 runner = self._open()
                 before = runner.checkpoint
-                advance = self._session._run_state(runner, inputs)
-                runner.checkpoint = advance.checkpoint
-            return advance.outputs
+                result = self._session_lock.call(self._dispatcher.run_state, runner, inputs)
+                runner.checkpoint = result.checkpoint
+            return result.outputs
         except BaseException:
             # Ctrl-C can come after the commit too, as the lock is released.
-            if advance and runner.checkpoint is advance.checkpoint:
+            if result and runner.checkpoint is result.checkpoint:
                 runner.checkpoint = before
             raise
 
@@ -66,11 +58,13 @@ class State:
         with self._lock:
             runner, self._runner = self._runner, None
             if runner:
-                self._session._close_state(runner)
+                self._session_lock.call_if_open(runner.close)
 
     def __copy__(self) -> State:
         with self._lock:
-            return State(self._session, self._session._copy_state(self._open()))
+            return State(
+                self._session_lock, self._dispatcher, self._session_lock.call(self._open().copy)
+            )
 
     def __deepcopy__(self, _: object) -> State:
         return self.__copy__()

@@ -10,6 +10,8 @@ from onnx2cudnn._compile.options import Tune
 
 @dataclass(frozen=True)
 class Effort:
+    """The autotuner's budget for one partition."""
+
     candidates: int  # plans of one family to offer for timing
     compilations: int  # how many of them cuDNN may compile, at about a second each
     specialise: bool = True  # whether kernels are compiled for these very sizes
@@ -25,11 +27,11 @@ class Effort:
         return self == EFFORTS["full"]
 
     def among_many(self) -> Effort:
-        """For a generated kernel, one of many. NVRTC parses one source at a time, in 26 ms."""
+        """A smaller budget for each of many generated kernels, as NVRTC parses one at a time."""
         return dataclasses.replace(self, candidates=self.most_kernels or self.candidates)
 
     def among_buckets(self) -> Effort:
-        """A range takes hundreds of plans, and 16 threads of cuDNN compile twelve a second."""
+        """A smaller budget for a range: it takes hundreds of plans, and cuDNN compiles slowly."""
         return self if self.is_exhaustive else dataclasses.replace(self, compilations=1)
 
 

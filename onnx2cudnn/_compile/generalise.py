@@ -34,7 +34,10 @@ _LONGEST_SHAPE = 8  # a constant of integers that is no longer may be a shape
 
 
 class DimRef(NamedTuple):
-    """An axis of a tensor or an element of a shape, that is live or an answer by its ordinal."""
+    """Identifies one dimension that may become symbolic: a tensor's axis, or a shape's element.
+
+    `owner` is a live value's name, or the ordinal of an answer: a tensor that the host has read.
+    """
 
     owner: str | int
     place: int
@@ -55,7 +58,7 @@ def _items(entry: Entry) -> Iterator[tuple[str | int, Signature]]:
     yield from entry.answers
 
 
-def _numbers_of(item: Signature) -> Sequence[int] | None:
+def _dims_of(item: Signature) -> Sequence[int] | None:
     if isinstance(item, TensorType | CacheType):
         return item.shape
     if isinstance(item, Constant) and item.dtype in (INT64, INT32) and item.size <= _LONGEST_SHAPE:
@@ -63,34 +66,34 @@ def _numbers_of(item: Signature) -> Sequence[int] | None:
     return None
 
 
-def dissect(entry: Entry) -> tuple[Hashable, DimValues]:
-    """The numbers of an entry that could be symbols, and its form: all else about it."""
+def form_and_dims(entry: Entry) -> tuple[Hashable, DimValues]:
+    """Splits an entry into the dimensions that could be symbols, and its form: all the rest."""
     form: list[Hashable] = [entry.block, entry.position]
-    numbers = {}
+    dims = {}
     for owner, item in _items(entry):
-        if (own := _numbers_of(item)) is None:
+        if (own := _dims_of(item)) is None:
             form.append((owner, item))
         else:
             rest = item.type if isinstance(item, Constant) else (item[0], len(own), *item[2:])  # type: ignore[index]
             form.append((owner, rest))
             form.append(0 in own)  # an empty result pins sizes that others need not
-            numbers.update({DimRef(owner, index): n for index, n in enumerate(own)})
-    return tuple(form), numbers
+            dims.update({DimRef(owner, index): n for index, n in enumerate(own)})
+    return tuple(form), dims
 
 
 @dataclass(frozen=True, eq=False)
 class SymbolicTemplate:
-    """A template over symbols. It serves the entries of one form that `fit`."""
+    """A segment compiled with symbolic sizes. It serves the entries of one form that `fit`."""
 
     entry: Entry
     compiled: Template
     scope: Scope
-    symbols: Mapping[DimRef, int]  # the symbol that each of these numbers is
+    symbols: Mapping[DimRef, int]  # the symbol that each of these dimensions is
     fixed: DimValues  # and the value of all others
 
     @cached_property
     def used_symbols(self) -> list[int]:
-        """Those that its program depends on."""
+        """The symbols that its program depends on."""
         graph = self.compiled.graph
         shapes = [x.shape for x in graph.inputs]
         shapes += [node.op.sizes + node.output.shape for node in graph.nodes]
@@ -99,20 +102,21 @@ class SymbolicTemplate:
     def key_of(self, bucket: Box) -> Hashable:
         return tuple(bucket.ranges[symbol] for symbol in self.used_symbols)
 
-    def fit(self, numbers: DimValues) -> Sizes | None:
-        if not self.fixed.items() <= numbers.items():
+    def fit(self, dims: DimValues) -> Sizes | None:
+        """The values of its symbols. None if these sizes break a guard."""
+        if not self.fixed.items() <= dims.items():
             return None
         values: dict[int, int] = {}
-        for number, symbol in self.symbols.items():
-            size = numbers[number]
+        for dim, symbol in self.symbols.items():
+            size = dims[dim]
             if values.setdefault(symbol, size) != size or not 1 <= size <= LARGEST_SYMBOL:
                 return None
         sizes = Sizes(self.scope, [values[symbol] for symbol in range(len(values))])
         return sizes if sizes.meet_guards() else None
 
 
-class Outcome(NamedTuple):
-    general: SymbolicTemplate | None  # None where no symbol is left
+class Generalised(NamedTuple):
+    template: SymbolicTemplate | None  # None where no symbol is left
     pins: Mapping[DimRef, Pin]
 
 
@@ -123,35 +127,33 @@ def generalise(
     pool: ConstantPool,
     options: Options,
     backends: Backends,
-) -> Outcome:
-    """Makes symbols of the numbers in `names`. Those of one name and one value share a symbol.
+) -> Generalised:
+    """Compiles with symbols for the dimensions in `names`. Equal names and values share one.
 
-    A decoder has `lengths`. Any size of 1 but its caches' is compiled apart, since one token needs
-    other kernels than several do.
+    A decoder has `lengths`. Any size of 1 but its KV caches' is compiled apart, since decode needs
+    other kernels than prefill does.
     """
-    _, numbers = dissect(entry)
-    growing = [number for place in lengths.past if (number := DimRef(*place)) in numbers]
-    least = {number: 2 if growing and number not in growing else 1 for number in names}
+    _, dims = form_and_dims(entry)
+    growing = [dim for place in lengths.past if (dim := DimRef(*place)) in dims]
+    least = {dim: 2 if growing and dim not in growing else 1 for dim in names}
     distinct: dict[tuple[str, int], int] = {}
     # Of two sizes that prove to be related, the earlier stays a symbol.
     symbols = {
-        number: distinct.setdefault((names[number], numbers[number]), len(distinct))
-        for number in sorted(names, key=lambda number: number not in growing)
-        if least[number] <= numbers[number] <= LARGEST_SYMBOL
+        dim: distinct.setdefault((names[dim], dims[dim]), len(distinct))
+        for dim in sorted(names, key=lambda dim: dim not in growing)
+        if least[dim] <= dims[dim] <= LARGEST_SYMBOL
     }
     scope = Scope([name for name, _ in distinct], [size for _, size in distinct])
-    scope.coarse = {symbol for number, symbol in symbols.items() if number in growing}
-    for number, symbol in symbols.items():
-        scope.is_at_least_zero(scope.symbols[symbol] - least[number])
+    scope.coarse = {symbol for dim, symbol in symbols.items() if dim in growing}
+    for dim, symbol in symbols.items():
+        scope.is_at_least_zero(scope.symbols[symbol] - least[dim])
 
-    def size_of(number: DimRef) -> int:
-        return (
-            scope.resolved(scope.symbols[symbols[number]]) if number in symbols else numbers[number]
-        )
+    def size_of(dim: DimRef) -> int:
+        return scope.resolved(scope.symbols[symbols[dim]]) if dim in symbols else dims[dim]
 
-    # Tied to the cache, a mask's length has no buckets of its own.
-    if growing and lengths.new and (new := DimRef(*lengths.new)) in numbers:
-        for total in filter(numbers.__contains__, (DimRef(*place) for place in lengths.total)):
+    # Tied to the KV cache, a mask's length has no buckets of its own.
+    if growing and lengths.new and (new := DimRef(*lengths.new)) in dims:
+        for total in filter(dims.__contains__, (DimRef(*place) for place in lengths.total)):
             if total in symbols:
                 equal(size_of(total), size_of(growing[0]) + size_of(new))
 
@@ -159,12 +161,12 @@ def generalise(
     while not template and len(scope.solved) < len(scope.symbols):
         symbolic = _with_sizes(entry, size_of)
         template = _attempt(symbolic, scope, pool, options, backends)
-    pins = {number: scope.pins[n] for number, n in symbols.items() if n in scope.pins}
+    pins = {dim: scope.pins[n] for dim, n in symbols.items() if n in scope.pins}
     if not template:
-        return Outcome(None, pins)
+        return Generalised(None, pins)
     scope.sealed = True
-    fixed = {number: size for number, size in numbers.items() if number not in symbols}
-    return Outcome(SymbolicTemplate(symbolic, template, scope, symbols, fixed), pins)
+    fixed = {dim: size for dim, size in dims.items() if dim not in symbols}
+    return Generalised(SymbolicTemplate(symbolic, template, scope, symbols, fixed), pins)
 
 
 def _attempt(
@@ -186,7 +188,7 @@ def _attempt(
 
 def _with_sizes(entry: Entry, size_of: Callable[[DimRef], int]) -> Entry:
     def replaced(owner: str | int, item: Signature) -> Signature:
-        if (own := _numbers_of(item)) is None:
+        if (own := _dims_of(item)) is None:
             return item
         sizes = tuple(size_of(DimRef(owner, index)) for index in range(len(own)))
         if isinstance(item, TensorType | CacheType):

@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -26,7 +28,9 @@ def graph_bytes(program: LinkedProgram) -> int:
 
 
 class Binding:
-    """Inputs and outputs are copied to and from the arena, so that one graph serves any caller.
+    """A program with addresses for all its buffers, which launches it eagerly or as a CUDA graph.
+
+    Inputs and outputs are copied to and from the arena, so that one graph serves any caller.
 
     Device tensors that keep coming at the same addresses, as caching allocators make them, get a
     graph of their own that reads and writes them in place. A bucket's program never does, since
@@ -41,7 +45,7 @@ class Binding:
         eager_runs: int,
         invariants: Mapping[int, LoopInvariant],
     ) -> None:
-        """`invariants` hold some of the inputs, by position, in place of the arena."""
+        """`invariants` hold some of a loop body's inputs, by position, in place of the arena."""
         self._invariants, bases = invariants, list(bases)
         self._charges = [device.budget.charge(graph_bytes(program))]
         for position, invariant in invariants.items():
@@ -73,7 +77,7 @@ class Binding:
         extent: Extent | None = None,
         meanwhile: Callable[[], None] | None = None,
     ) -> Sequence[Tensor]:
-        """The results are new tensors, which stay on the device unless `to_host`.
+        """Runs it once. The results are new tensors, which stay on the device unless `to_host`.
 
         `meanwhile` is work for the host, between queueing the program and waiting for it.
         """
@@ -164,3 +168,15 @@ class Binding:
         for graph in filter(None, (self.graph, *self.graphs_in_place.values())):
             graph.close()
         self._charges.clear()
+
+
+Bindings: TypeAlias = WeakKeyDictionary[LinkedProgram, Binding]
+
+
+def unbind(device: Device, bindings: Bindings) -> None:
+    """Closes them all once the device is idle, so that the memory that they use can be freed."""
+    device.await_idle()
+    closing = list(bindings.values())
+    bindings.clear()
+    for binding in closing:
+        binding.close()

@@ -10,8 +10,7 @@ from onnx2cudnn._compile.pipeline import graph_after
 from onnx2cudnn._device import nvtx
 from onnx2cudnn._device.driver import OutOfMemory
 from onnx2cudnn._importer.tracing.segment import Incoming, Segment
-from onnx2cudnn._plan.linking import LinkedProgram
-from onnx2cudnn._runtime.binding import Binding, graph_bytes
+from onnx2cudnn._runtime.binding import Binding, Bindings, graph_bytes, unbind
 from onnx2cudnn._runtime.devices.base import Memory
 from onnx2cudnn._runtime.kv_cache.store import KVCacheStore
 from onnx2cudnn._runtime.kv_cache.writes import WriteFinder
@@ -28,21 +27,30 @@ _LEAST_GROWN_ARENA, _MOST_SPARE = 32 << 20, 256 << 20
 
 
 class Context:
+    """Owns the device memory that runs write to, and binds programs to it."""
+
     def __init__(self, engine: Engine) -> None:
         self.engine, self.device = engine, engine.device
         self._arena: Memory | None = None
-        self._bindings: WeakKeyDictionary[LinkedProgram, Binding] = WeakKeyDictionary()
+        self._bindings: Bindings = WeakKeyDictionary()
         self._invariants: dict[str, LoopInvariant] = {}
         self._stores: WeakSet[KVCacheStore] = WeakSet()
         self._spare_store: KVCacheStore | None = None
         self._write_finders: WeakKeyDictionary[Segment, WriteFinder] = WeakKeyDictionary()
 
     def binding(self, variant: Variant, store: KVCacheStore | None = None) -> Binding:
-        """It holds until another variant is bound, which may move the arena."""
+        """The variant's program at its addresses. Binding another may move the arena, and end it."""
         bindings = store.bindings if store and variant.linked.caches else self._bindings
         if not (binding := bindings.get(variant.linked)):
             binding = bindings[variant.linked] = self._bind(variant, store)
         return binding
+
+    def has_graph(self, variant: Variant, store: KVCacheStore | None) -> bool:
+        """Whether its next run has nothing to upload, bind or build."""
+        bindings = store.bindings if store and variant.linked.caches else self._bindings
+        if binding := bindings.get(variant.linked):
+            return bool(binding.graph or not binding.commands)
+        return not variant.segment.computes
 
     @nvtx.ranged("upload and bind")
     def _bind(self, variant: Variant, store: KVCacheStore | None) -> Binding:
@@ -62,8 +70,7 @@ class Context:
             position: self._invariant(name, program.inputs[position].nbytes)
             for position, name in captured_inputs(variant.entry, variant.segment).items()
         }
-        patience = eager_runs(variant.effort)
-        return Binding(self.device, program, bases, patience, invariants)
+        return Binding(self.device, program, bases, eager_runs(variant.effort), invariants)
 
     def write_finder(self, variant: Variant) -> WriteFinder:
         if not (finder := self._write_finders.get(variant.segment)):
@@ -76,7 +83,7 @@ class Context:
         return finder
 
     def open_store(self) -> KVCacheStore:
-        """The one that was closed last comes with its memory and its CUDA graphs."""
+        """Memory for a state's KV caches. The last one closed is reused, with its CUDA graphs."""
         store, self._spare_store = self._spare_store or KVCacheStore(self.device), None
         self._stores.add(store)
         return store
@@ -114,11 +121,7 @@ class Context:
 
     def _unbind(self) -> None:
         """A CUDA graph holds addresses, so no memory can move while a program is bound."""
-        self.device.await_idle()
-        bindings = list(self._bindings.values())
-        self._bindings.clear()
-        for binding in bindings:
-            binding.close()
+        unbind(self.device, self._bindings)
         for store in self._stores:
             store.unbind()
 

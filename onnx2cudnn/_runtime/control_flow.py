@@ -1,4 +1,4 @@
-"""Loops, which the host drives one iteration at a time, and the blocks that hold them."""
+"""Loop, Scan and the nodes that hold them, which the host drives one iteration at a time."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _TRUE, _TRUE_VECTOR = Constant.of(np.array(True)), Constant.of(np.array([True]))
 
 
 class Host(Protocol):
-    """What driving a loop takes."""
+    """What a loop needs of the executor."""
 
     def run(self, block: Block, live: dict[str, Datum]) -> list[Datum]: ...
 
@@ -38,7 +38,7 @@ class Host(Protocol):
 
 
 def run_stepwise(host: Host, node: OnnxNode, scope: Mapping[str, Datum]) -> list[Datum]:
-    """`scope` holds everything that the node and its blocks read."""
+    """Runs a node of control flow. `scope` holds everything that it and its blocks read."""
     driver, inputs = _Driver(host, node, scope), [scope.get(name) for name in node.inputs]
     if node.op_type == "Loop":
         results = driver.loop(*inputs)
@@ -87,6 +87,8 @@ def _axis_mover(name: str, source: int, target: int) -> Block:
 
 
 class _Driver:
+    """Runs one node of control flow."""
+
     def __init__(self, host: Host, node: OnnxNode, scope: Mapping[str, Datum]) -> None:
         self._host, self._node, self._scope = host, node, dict(scope)
 
@@ -230,7 +232,7 @@ class _Driver:
         return [*map(self._stack, zip(*samples, strict=True))]
 
     def _detached(self, datum: Any) -> Any:
-        """A body may hand back what it was lent: a constant's array, or a row of an input."""
+        """Copies what a body may return without owning: a constant's array, or a row of an input."""
         if isinstance(datum, list):
             return [*map(self._detached, datum)]
         if isinstance(datum, DeviceArray) and isinstance(datum._owner, DeviceArray):

@@ -1,4 +1,4 @@
-"""Finds what a run consists of, given only the types of its inputs."""
+"""Finds and builds the programs of a run, given only the types of its inputs."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from onnx2cudnn._compile.pipeline import Entry
 from onnx2cudnn._device.driver import OutOfMemory
+from onnx2cudnn._importer.model import Block
 from onnx2cudnn._importer.tracing.segment import Signature, Symbolic
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.types import Array
@@ -16,13 +17,23 @@ from onnx2cudnn._runtime.control_flow import Datum
 from onnx2cudnn._runtime.devices.base import Tensor
 from onnx2cudnn._runtime.executor import Executor
 from onnx2cudnn._runtime.kv_cache.store import KVCacheStore
-from onnx2cudnn._runtime.programs.engine import Purpose
+from onnx2cudnn._runtime.programs.policy import Purpose
 from onnx2cudnn._runtime.programs.variants import Variant
 from onnx2cudnn._util.errors import Error, InputError, ModelError, UnsupportedError
 from onnx2cudnn._util.turns import pause
 
-# Made-up data can keep a loop going for ever, so all such loops share this many repetitions.
+# Dummy data can keep a loop going for ever, so all such loops share this many repetitions.
 _MOST_REPETITIONS = 64
+
+
+class DummyInputs(NamedTuple):
+    """The types of a run's inputs, and a way to make such inputs if they are needed."""
+
+    types: Mapping[str, Signature]
+    sample: Callable[[], dict[str, Datum]]
+
+    def entry(self, block: Block) -> Entry:
+        return Entry(block, 0, tuple(self.types.items()))
 
 
 @dataclass
@@ -30,12 +41,12 @@ class RunPath:
     """The segments of a run, each once and in order."""
 
     variants: dict[Entry, Variant] = field(default_factory=dict)
-    # Where made-up inputs led nowhere: the last segment that was reached, and what went wrong.
+    # Where dummy inputs made the run fail: the last segment that was reached, and what went wrong.
     dead_end: tuple[Variant, Error] | None = None
 
 
 class TrackingExecutor(Executor):
-    """A walk that notes its run_path. An `exact` one meets no symbolic sizes."""
+    """Notes the segments that it runs. An `exact` one builds them with no symbolic size."""
 
     def __init__(
         self,
@@ -52,23 +63,43 @@ class TrackingExecutor(Executor):
         engine, variants = self.context.engine, self.run_path.variants
         if entry not in variants:
             variant = engine.variant(entry, symbolic, self._purpose)
-            variants[entry] = engine.exact_twin(variant) if self._exact else variant
+            variants[entry] = engine.at_exact_sizes(variant) if self._exact else variant
         return variants[entry]
 
 
 class WarmUp(TrackingExecutor):
-    """A walk on made-up inputs. It always ends, and is not failed by what their values cause."""
+    """Runs a block on dummy inputs. It always ends, and raises no error that their values cause."""
 
-    def __init__(self, context: Context, purpose: Purpose, exact: bool = False) -> None:
-        super().__init__(context, purpose, exact)
+    def __init__(
+        self,
+        context: Context,
+        purpose: Purpose,
+        exact: bool = False,
+        block: Block | None = None,
+        store: KVCacheStore | None = None,
+    ) -> None:
+        super().__init__(context, purpose, exact, store)
+        self._block = block or context.engine.model.main
         self.first_inputs: dict[Variant, Sequence[Tensor]] = {}
         self._repetitions = 0
-        self._has_guessed = False  # whether a made-up value has decided a shape or a branch
+        self._has_guessed = False  # whether a dummy value has decided a shape or a branch
 
-    def walk(self, sample: dict[str, Datum], to_host: bool = False) -> None:
+    def dry_run(self, inputs: DummyInputs) -> RunPath:
+        """Builds every segment. It runs the block only if there are several, to find the rest."""
+        entry = inputs.entry(self._block)
+        if self.context.with_room(self.variant, entry, ()).segment.end < len(self._block.nodes):
+            self.try_run(inputs.sample())
+        return self.run_path
+
+    @property
+    def has_graphs(self) -> bool:
+        """Whether each program that it has met has its CUDA graph."""
+        return all(self.context.has_graph(x, self._store) for x in self.run_path.variants.values())
+
+    def try_run(self, sample: dict[str, Datum], to_host: bool = False) -> None:
         device, self._repetitions = self.context.device, 0
         try:
-            self.run(self.context.engine.model.main, sample, to_host)
+            self.run(self._block, sample, to_host)
         except (InputError, ModelError, UnsupportedError, OutOfMemory, MemoryError) as error:
             # An InputError is an index or a length out of range, and so always due to the values.
             if not self._has_guessed and not isinstance(error, InputError):
@@ -78,7 +109,8 @@ class WarmUp(TrackingExecutor):
             if unfinished:
                 problem = error if isinstance(error, Error) else Error("out of host memory")
                 self.run_path.dead_end = unfinished[-1], problem.with_traceback(None)
-        device.abandon()
+        finally:
+            device.abandon()
 
     def execute(
         self, variant: Variant, inputs: Sequence[Tensor], to_host: bool
@@ -94,19 +126,3 @@ class WarmUp(TrackingExecutor):
     def may_repeat(self) -> bool:
         self._repetitions += 1
         return self._repetitions <= _MOST_REPETITIONS
-
-
-class DummyInputs(NamedTuple):
-    """The types of a run's inputs, and a way to make such inputs if they are needed."""
-
-    types: Mapping[str, Signature]
-    sample: Callable[[], dict[str, Datum]]
-
-
-def dry_run(context: Context, request: DummyInputs, purpose: Purpose) -> RunPath:
-    """A model that is one segment is not run. Any other is rehearsed on a sample."""
-    warm_up, main = WarmUp(context, purpose), context.engine.model.main
-    first = context.with_room(warm_up.variant, Entry(main, 0, tuple(request.types.items())), ())
-    if first.segment.end < len(main.nodes):
-        warm_up.walk(request.sample())
-    return warm_up.run_path

@@ -24,7 +24,10 @@ _ELSEWHERE = "it is on a GPU, and the session on the CPU; move one of them"
 
 
 class Exchange:
-    """For a session on the CPU. A run ends with one of `finish`, `hand_off` and `abandon`."""
+    """Moves tensors between the caller and a session on the CPU. `CudaExchange` does so for a GPU.
+
+    A run ends with one of `finish`, `hand_off` and `abandon`.
+    """
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -73,7 +76,7 @@ class Exchange:
         return np.empty(type.shape, type.dtype)
 
     def suspected_faults(self) -> Collection[Fault]:
-        """Those that the device has not ruled out in what it downloaded since the last call."""
+        """Whether NaN or infinity may be in what has been downloaded since the last call."""
         return EVERY_FAULT
 
     def finish(self) -> None:
@@ -156,7 +159,7 @@ def exchange_for(device: Device) -> Exchange:
 
 
 def tensors_in(data: Iterable[Any]) -> list[Any]:
-    """With sequences opened."""
+    """The tensors among `data`, and those within its sequences."""
     return [x for datum in data for x in (datum if type(datum) is list else (datum,))]
 
 

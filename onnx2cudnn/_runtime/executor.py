@@ -1,4 +1,4 @@
-"""Walks a block: a segment at a time, with the host's steps in between."""
+"""Runs a block one segment at a time, with branches, loops and reads of sizes on the host."""
 
 from __future__ import annotations
 
@@ -33,12 +33,18 @@ from onnx2cudnn._util.errors import ModelError
 def entry_of(
     block: Block, live: Mapping[str, Datum], position: int = 0, answers: Answers = ()
 ) -> Entry:
+    """The key by which a segment is compiled: where it starts, and the types of what is live."""
     signatures = tuple([(name, _signature(datum)) for name, datum in live.items()])
     return Entry(block, position, signatures, answers)
 
 
 class Executor:
-    """A subclass that watches or changes a walk overrides any public method but `run`."""
+    """The general path, which takes any model and any inputs.
+
+    A subclass that watches or changes a run overrides any public method but `run`.
+    """
+
+    last: Variant  # that of the latest segment
 
     def __init__(self, context: Context, store: KVCacheStore | None = None) -> None:
         self.context, self._store = context, store
@@ -56,7 +62,7 @@ class Executor:
         pool = self.context.engine.model.pool
         while True:
             entry = entry_of(block, live, position, answers)
-            variant = self.context.with_room(self.variant, entry, symbolic)
+            variant = self.last = self.context.with_room(self.variant, entry, symbolic)
             segment, found = variant.segment, _Places(live, variant.sizes, pool)
             position, symbolic = segment.end, segment.symbolic
             finished = position == len(block.nodes)
@@ -108,7 +114,7 @@ class Executor:
         return results
 
     def before_writing(self, variant: Variant, inputs: Sequence[Tensor]) -> None:
-        """Precedes a program that writes into a state's caches. `inputs` leave those out."""
+        """Called before a program writes to KV caches in place. `inputs` leave those out."""
 
     def read(self, datum: Datum) -> Array:
         """DimValues that a shape, a branch or a loop's length depends on."""
@@ -134,7 +140,7 @@ def _signature(datum: Datum) -> Signature:
 
 
 class _Places:
-    """Where a segment's inputs are and, once it has its `results`, what it leaves behind."""
+    """Resolves a segment's places to data: its inputs, and given `results`, its live values."""
 
     def __init__(self, live: Mapping[str, Datum], sizes: Sizes | None, pool: ConstantPool) -> None:
         self._live, self._sizes, self._pool = live, sizes, pool
@@ -165,7 +171,7 @@ class _Places:
         if isinstance(place, CachePlace):
             result = self.results[place.position]
             type = CacheType(place.dtype, result.shape, result.dtype, place.axis)
-            # Of what grew in place there is only a type.
+            # A KV cache that grew in place has no result but its new type.
             return cast(
                 Datum, KVCacheEntry(type, None if isinstance(result, TensorType) else result)
             )

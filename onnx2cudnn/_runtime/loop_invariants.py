@@ -9,7 +9,7 @@ from onnx2cudnn._runtime.devices.base import Device, Tensor
 
 
 def captured_inputs(entry: Entry, segment: Segment) -> dict[int, str]:
-    """Their names, by their positions among the program's inputs."""
+    """The names that a segment reads from an outer scope, by position among its inputs."""
     return {
         position: source.name
         for position, source in enumerate(segment.sources)
@@ -20,7 +20,7 @@ def captured_inputs(entry: Entry, segment: Segment) -> dict[int, str]:
 
 
 class LoopInvariant:
-    """Memory outside the arena, which all programs that capture one name share."""
+    """Memory outside the arena for one such tensor, shared by all programs that read it."""
 
     def __init__(self, device: Device, nbytes: int) -> None:
         self._device, self.memory = device, device.reserve(nbytes)

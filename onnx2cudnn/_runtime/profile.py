@@ -23,11 +23,10 @@ from onnx2cudnn._ir.products import is_8_bit
 from onnx2cudnn._ir.types import FLOAT16, FLOAT32, FLOATS, DType, TensorType
 from onnx2cudnn._plan.choice import Step
 from onnx2cudnn._runtime.context import Context
-from onnx2cudnn._runtime.control_flow import Datum
 from onnx2cudnn._runtime.devices.base import Tensor
 from onnx2cudnn._runtime.devices.cuda import CudaDevice
-from onnx2cudnn._runtime.dry_run import RunPath, WarmUp
-from onnx2cudnn._runtime.programs.engine import Purpose
+from onnx2cudnn._runtime.dry_run import DummyInputs, RunPath, WarmUp
+from onnx2cudnn._runtime.programs.policy import Purpose
 from onnx2cudnn._runtime.programs.variants import Variant
 
 _WINDOW, _RUN_UP = 8, 2  # steps
@@ -38,7 +37,7 @@ _PRODUCT = 8192, 4096, 4096
 
 
 def count_flops(partition: Partition) -> int:
-    """Two for each multiply-add of a product. All else is bound by memory, and counts as none."""
+    """Two for each multiply-add of a GEMM. All else is bound by memory, and counts as none."""
     return sum(map(_flops, partition.anchors))
 
 
@@ -83,17 +82,14 @@ def product_partition(dtype: DType) -> Partition:
 
 
 def profile_run(
-    context: Context, sample: dict[str, Datum]
+    context: Context, inputs: DummyInputs
 ) -> tuple[RunPath, dict[Step, dict[str, float]]]:
     """Tunes each program of a run, and measures its steps on what it was first fed."""
-    warm_up, profiler, measured = (
-        WarmUp(context, Purpose.PREPARE, exact=True),
-        _Profiler(context),
-        {},
-    )
-    warm_up.walk(sample)
-    for variant, inputs in warm_up.first_inputs.items():
-        measured.update(context.with_room(profiler.measure, variant, inputs))
+    warm_up, profiler = WarmUp(context, Purpose.PREPARE, exact=True), _Profiler(context)
+    warm_up.try_run(inputs.sample())
+    measured = {}
+    for variant, fed in warm_up.first_inputs.items():
+        measured.update(context.with_room(profiler.measure, variant, fed))
     return warm_up.run_path, measured
 
 
@@ -124,13 +120,13 @@ class _Profiler:
         between the steps would keep them from overlapping, and whole prefixes are too noisy.
         """
         device, stream = self._device, self._stream
-        invariant = [device.stack([x]) for x in inputs]
+        on_device = [device.stack([x]) for x in inputs]
         binding, scratch = self._context.binding(variant), device.reserve(2)
         feeds = [
             Copy(stream, scratch.address + 1, scratch.address, 1),  # so that no graph is empty
             *(
                 Copy(stream, span.address, tensor._address, tensor._type.nbytes)
-                for span, tensor in zip(binding.inputs, invariant, strict=True)
+                for span, tensor in zip(binding.inputs, on_device, strict=True)
             ),
         ]
         commands: list[Command] = [Series(feeds), *binding.commands]
@@ -157,7 +153,7 @@ class _Profiler:
                         for end in range(first, min(first + _WINDOW, len(commands)) + 1)
                     ]
                     times += self._increments(before, windows, rounds)
-        device.abandon()  # an index out of range is only the made-up inputs' fault
+        device.abandon()  # an index out of range is only the dummy inputs' fault
         return times
 
     def _increments(

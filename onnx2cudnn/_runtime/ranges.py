@@ -1,22 +1,16 @@
-"""Prepares every bucket that ranges of input shapes touch."""
+"""Ranges of input shapes, and the buckets that they touch."""
 
 from __future__ import annotations
 
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 
 from onnx2cudnn._compile.generalise import DimRef, SymbolicTemplate
-from onnx2cudnn._compile.pipeline import Entry
-from onnx2cudnn._ir.dims import Interval, Pin, Sizes, rung_of
+from onnx2cudnn._ir.dims import Interval, Sizes, rung_of
 from onnx2cudnn._ir.types import Shape
 from onnx2cudnn._plan.planner import MOST_BUCKETS
-from onnx2cudnn._runtime.context import Context
-from onnx2cudnn._runtime.dry_run import DummyInputs, WarmUp, dry_run
-from onnx2cudnn._runtime.programs.engine import Purpose
-from onnx2cudnn._runtime.programs.policy import eager_runs
-from onnx2cudnn._util.errors import InputError, ModelError
+from onnx2cudnn._util.errors import InputError
 
 Ranges = Mapping[str, tuple[Interval, ...]]
 Shapes = Mapping[str, Shape]
@@ -30,37 +24,7 @@ def varies(ranges: Ranges) -> bool:
     return any(low != high for axes in ranges.values() for low, high in axes)
 
 
-def cover(
-    context: Context, ranges: Ranges, request_at: Callable[[Shapes], DummyInputs]
-) -> dict[DimRef, Pin]:
-    """Gives what pinned any size that varies. That is compiled for each size as it comes."""
-    engine, templates = context.engine, context.engine.templates
-
-    def entry_at(shapes: Shapes) -> Entry:
-        return Entry(engine.model.main, 0, tuple(request_at(shapes).types.items()))
-
-    fit = templates.fit(largest := entry_at(greatest(ranges)), ())
-    pins = {n: pin for n, pin in fit.pins.items() if len(set(ranges[str(n.owner)][n.place])) > 1}
-    if templates.set_apart(largest, pins):
-        fit = templates.fit(largest, ())
-    corners = list(_corners(fit.template, ranges)) if fit.template else [(greatest(ranges),) * 2]
-    context.with_room(engine.choose_ahead, [entry_at(top) for top, _ in corners])
-    # A later segment has symbols only for sizes that it has seen vary, so each gets a second turn.
-    is_one_segment = fit.template and fit.template.compiled.segment.end == len(largest.block.nodes)
-    for top, bottom in corners * (1 if is_one_segment else 2):
-        run_path = dry_run(context, request_at(top), Purpose.PREPARE_RANGE)
-        if bottom != top:  # a guard may divide a bucket between two templates
-            with suppress(ModelError):  # not every size in a range need suit the model
-                dry_run(context, request_at(bottom), Purpose.PREPARE_RANGE)
-        if engine.selector:  # so that no request has to bind, capture or grow the staging memory
-            effort = next(iter(run_path.variants.values())).effort
-            warm_up, sample = WarmUp(context, Purpose.PREPARE_RANGE), request_at(top).sample()
-            for _ in range(eager_runs(effort) + 1):
-                warm_up.walk(sample, to_host=top == corners[0][0])
-    return pins
-
-
-def _corners(template: SymbolicTemplate, ranges: Ranges) -> Iterator[tuple[Shapes, Shapes]]:
+def bucket_corners(template: SymbolicTemplate, ranges: Ranges) -> Iterator[tuple[Shapes, Shapes]]:
     """The greatest and least shapes of each bucket. The largest is first, and sizes the arena."""
     scope = template.scope
     spans = [(size, size) for size in scope.hints.values]
@@ -73,10 +37,10 @@ def _corners(template: SymbolicTemplate, ranges: Ranges) -> Iterator[tuple[Shape
     def shapes_at(values: tuple[int, ...]) -> Shapes:
         sizes = Sizes(scope, values)
 
-        def size_of(number: DimRef) -> int:
-            if number not in template.symbols:
-                return template.fixed[number]
-            return sizes.of(scope.resolved(scope.symbols[template.symbols[number]]))
+        def size_of(dim: DimRef) -> int:
+            if dim not in template.symbols:
+                return template.fixed[dim]
+            return sizes.of(scope.resolved(scope.symbols[template.symbols[dim]]))
 
         return {
             name: tuple(size_of(DimRef(name, axis)) for axis in range(len(axes)))
@@ -96,7 +60,7 @@ def check_bucket_count(count: int) -> None:
 
 
 def rungs(low: int, high: int, rung_of: Callable[[int], Interval] = rung_of) -> Iterator[Interval]:
-    """From the top down. A size of 0 is compiled apart."""
+    """The buckets of one size that `low..high` touches, largest first. 0 is a bucket of its own."""
     while high >= low:
         start = max(rung_of(high)[0], low) if high else 0
         yield start, high

@@ -1,46 +1,79 @@
-"""Skips the walk, for a model that is one finished program."""
+"""The fast path: where one program was the whole of a run, later runs launch it directly."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from onnx2cudnn._importer.model import Block
 from onnx2cudnn._importer.tracing.segment import Incoming
+from onnx2cudnn._importer.tracing.tables import Table
+from onnx2cudnn._ir.dims import Sizes
+from onnx2cudnn._ir.types import Array
+from onnx2cudnn._plan.linking import Extent
 from onnx2cudnn._runtime.context import Context
-from onnx2cudnn._runtime.control_flow import Datum
 from onnx2cudnn._runtime.devices.base import Tensor
-from onnx2cudnn._runtime.executor import entry_of
-from onnx2cudnn._runtime.programs.engine import Engine
+from onnx2cudnn._runtime.kv_cache.store import KVCacheStore
 from onnx2cudnn._runtime.programs.variants import Variant
 
 
-class Shortcut(NamedTuple):
-    """It serves inputs of the names and types that it was found for."""
+class Replay(NamedTuple):
+    """A program, and how its inputs and outputs map to the model's. It bypasses the executor."""
 
     variant: Variant
-    sources: Sequence[str]  # the input that each of the program's inputs is
-    outputs: Sequence[tuple[str, int]]  # and the program's output that each output is
+    # For each of the program's inputs but its KV caches: an input's name, or a key of `tables`.
+    sources: Sequence[str | int]
+    tables: Mapping[int, Table]  # the inputs that the host computes from sizes
+    outputs: Sequence[tuple[str, int]]  # each name, and its position among the program's results
+
+    def tables_at(self, sizes: Sizes) -> dict[int, Array]:
+        return {key: table.at(sizes) for key, table in self.tables.items()}
+
+    def repeat(self, context: Context, inputs: dict[Any, Any], to_host: bool) -> dict[str, Tensor]:
+        """Runs on inputs of the same names and types as those of the run that it was found in."""
+        variant = self.variant
+        if self.tables and variant.sizes:
+            inputs = inputs | self.tables_at(variant.sizes)
+        return self.run(context, inputs, to_host, variant.extent)
 
     def run(
-        self, context: Context, inputs: Mapping[str, Tensor], to_host: bool
+        self,
+        context: Context,
+        inputs: Mapping[Any, Any],
+        to_host: bool,
+        extent: Extent | None,
+        store: KVCacheStore | None = None,
+        meanwhile: Callable[[], None] | None = None,
     ) -> dict[str, Tensor]:
-        variant, sources, outputs = self
-        fed = [inputs[name] for name in sources]
-        results = context.binding(variant).run(fed, to_host, variant.extent)
+        """Runs at any sizes in the program's bucket. `inputs` hold the tables for those too."""
+        variant, sources, _, outputs = self
+        fed = [inputs[key] for key in sources]
+        results = context.binding(variant, store).run(fed, to_host, extent, meanwhile)
         variant.counter.runs += 1
         return {name: results[at] for name, at in outputs}
 
 
-def find_shortcut(engine: Engine, main: Block, feeds: Mapping[str, Datum]) -> Shortcut | None:
-    """A way to repeat the run just made on `feeds`, if it needs nothing but its program."""
-    variant = engine.cached(entry_of(main, feeds))
-    if not variant or not engine.is_final(variant) or variant.segment.end < len(main.nodes):
+def find_replay(variant: Variant, block: Block, outputs: Sequence[str]) -> Replay | None:
+    """None unless the variant's program alone takes `block`'s inputs to these outputs."""
+    entry, segment, program = variant.entry, variant.segment, variant.linked
+    is_first = entry.block is block and not entry.position and not entry.answers
+    if not (is_first and segment.end == len(block.nodes) and segment.computes):
         return None
-    segment = variant.segment
-    sources = [x.name for x in segment.sources if type(x) is Incoming and x.element is None]
-    places = [(name, at) for name in main.outputs if type(at := segment.live.get(name)) is int]
-    distinct = len({at for _, at in places}) == len(main.outputs) > 0
-    if not distinct or len(sources) < len(segment.sources):
+    # An output that is an input, a constant or another output has to be copied for the caller.
+    places = {name: at for name in outputs if type(at := segment.live.get(name)) is int}
+    if len(set(places.values())) < len(outputs):
         return None
-    return Shortcut(variant, sources, places)
+    caches = {cache.position for cache in program.caches}
+    sources: list[str | int] = []
+    tables: dict[int, Table] = {}
+    for source in (x for position, x in enumerate(segment.sources) if position not in caches):
+        if type(source) is Table:
+            tables[len(sources)] = source
+            sources.append(len(sources))
+        elif type(source) is Incoming and source.element is None:
+            sources.append(source.name)
+        else:  # a random seed, or an element of a sequence
+            return None
+    # What is appended to a KV cache is not among the results.
+    results = [(name, at - sum(x < at for x in program.appended)) for name, at in places.items()]
+    return Replay(variant, sources, tables, results)

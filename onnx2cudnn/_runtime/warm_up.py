@@ -1,140 +1,94 @@
-"""Prepares a decoder for ranges of prompts, and for the generations that follow them."""
+"""Warms up each bucket of ranges of shapes, so that no request has to compile or build a graph."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
+from onnx2cudnn._compile.generalise import DimRef
 from onnx2cudnn._importer.model import Block
 from onnx2cudnn._importer.state.spec import StateSpec
-from onnx2cudnn._ir.dims import Interval, coarse_rung_of
-from onnx2cudnn._ir.types import BOOL, Shape, with_axis
+from onnx2cudnn._ir.dims import Pin
 from onnx2cudnn._runtime.context import Context
-from onnx2cudnn._runtime.decode.state import StateRunner, zeros
-from onnx2cudnn._runtime.dry_run import DummyInputs, TrackingExecutor
-from onnx2cudnn._runtime.executor import Executor, entry_of
-from onnx2cudnn._runtime.kv_cache.store import KVCacheEntry
-from onnx2cudnn._runtime.programs.engine import Purpose
-from onnx2cudnn._runtime.programs.policy import RUNS_UNTIL_CAPTURED
-from onnx2cudnn._runtime.ranges import Ranges, Shapes, check_bucket_count, rungs
-from onnx2cudnn._util.errors import InputError, ModelError
+from onnx2cudnn._runtime.decode.dummies import dummy_steps
+from onnx2cudnn._runtime.decode.state import StateRunner
+from onnx2cudnn._runtime.dry_run import DummyInputs, TrackingExecutor, WarmUp
+from onnx2cudnn._runtime.executor import entry_of
+from onnx2cudnn._runtime.kv_cache.store import KVCacheStore
+from onnx2cudnn._runtime.programs.policy import MOST_EAGER_RUNS, Purpose
+from onnx2cudnn._runtime.ranges import Ranges, Shapes, bucket_corners, greatest
+from onnx2cudnn._util.errors import Error, InputError, ModelError
 
-_TOTAL = object()
-_USUAL_LENGTH = 512  # of a cache, where no range gives it
-
-
-class _Spans:
-    """The sizes that vary on their own, by a name, and which of them count tokens."""
-
-    def __init__(self, spec: StateSpec, ranges: Ranges) -> None:
-        _, new, total = spec.lengths
-        self._names: dict[str, list[Hashable]] = {x.name: [] for x in spec.fed}
-        self.spans: dict[Hashable, Interval] = {}
-        for x in spec.fed:
-            for axis, span in enumerate(ranges[x.name]):
-                size = x.shape[axis] if x.shape else None
-                name = size if isinstance(size, str) else (axis, span)
-                self._names[x.name].append(_TOTAL if (x.name, axis) in total else name)
-            self.spans |= zip(self._names[x.name], ranges[x.name], strict=True)
-        self.new = new and self._names[new[0]][new[1]]
-        self.tokens = self.spans.pop(self.new, (1, 1))
-        totals = [self.spans.pop(_TOTAL)[1]] if total else []
-        pasts = [ranges[x][axis][1] for x, axis in spec.growing.items() if x in ranges]
-        self.total = min(totals, default=max(pasts, default=_USUAL_LENGTH) + self.tokens[1])
-        self.past = max(pasts, default=self.total - 1)
-
-    def steps(self) -> Iterator[tuple[int, int]]:
-        """Counts of new and past tokens at both ends of each bucket, from the largest down."""
-        for fewest, most in rungs(*self.tokens):
-            for low, high in rungs(0, min(self.past, self.total - fewest), coarse_rung_of):
-                count = min(most, self.total - low)
-                yield from dict.fromkeys([(count, min(high, self.total - count)), (fewest, low)])
-
-    def shapes(self, others: Mapping[Hashable, int], count: int, past: int) -> dict[str, Shape]:
-        sizes = {**others, self.new: count, _TOTAL: past + count}
-        return {name: tuple(map(sizes.__getitem__, axes)) for name, axes in self._names.items()}
+_UNSUITED = ModelError, InputError  # not every size in a range need suit the model
 
 
-def cover_generations(
-    context: Context,
-    spec: StateSpec,
-    ranges: Ranges,
-    request_at: Callable[[Shapes], DummyInputs],
+class _Corner(NamedTuple):
+    """Inputs at one end of a bucket. Both ends count, as a guard may split it between templates."""
+
+    inputs: DummyInputs
+    allowed_errors: tuple[type[Error], ...] = ()
+
+
+def warm_up(
+    context: Context, ranges: Ranges, dummies_at: Callable[[Shapes], DummyInputs]
+) -> Mapping[DimRef, Pin]:
+    """Gives the pins, which say why a size that varies is compiled for each value as it comes."""
+    engine, main = context.engine, context.engine.model.main
+    if engine.decoder:
+        _warm_up_decoder(context, engine.decoder, ranges, dummies_at)
+        return {}
+    largest = dummies_at(greatest(ranges)).entry(main)
+    _, template, _, pinned = engine.templates.match(largest, ())
+    pins = {x: pin for x, pin in pinned.items() if len(set(ranges[str(x.owner)][x.place])) > 1}
+    if engine.templates.isolate(largest, pins):
+        template = engine.templates.match(largest, ()).template
+    corners = []
+    for top, bottom in bucket_corners(template, ranges) if template else [(greatest(ranges),) * 2]:
+        corners.append(_Corner(dummies_at(top)))
+        if bottom != top:
+            corners.append(_Corner(dummies_at(bottom), _UNSUITED))
+    _warm_up(context, main, corners)
+    return pins
+
+
+def _warm_up_decoder(
+    context: Context, spec: StateSpec, ranges: Ranges, dummies_at: Callable[[Shapes], DummyInputs]
 ) -> None:
-    """Builds what a state needs. If `ranges` has the caches too, also what a plain run needs."""
-    lengths = _Spans(spec, ranges)
-    steps = list(lengths.steps())
-    ladders = [[high for _, high in rungs(*span)] for span in lengths.spans.values()]
-    settings = [dict(zip(lengths.spans, each, strict=True)) for each in itertools.product(*ladders)]
-    check_bucket_count(len(settings) * -(-len(steps) // 2))
+    """Warms up what a state needs. If `ranges` names the KV caches, also what plain runs need."""
 
-    def fed_at(others: Mapping[Hashable, int], count: int, past: int) -> dict[str, Any]:
-        fed: dict[str, Any] = request_at(lengths.shapes(others, count, past)).sample()
-        flags = (name for name, x in fed.items() if np.size(x) == 1 and x.dtype == BOOL)
-        return fed | {name: np.full_like(fed[name], past > 0) for name in flags}
+    def corners(block: Block, steps: Sequence[dict[str, Any]]) -> list[_Corner]:
+        dummies = (DummyInputs(dict(entry_of(block, x).live), x.copy) for x in steps)
+        return [_Corner(each, _UNSUITED) for each in dummies]
 
+    main = context.engine.model.main
     with closing(StateRunner(context, spec, None)) as runner:
         executor = TrackingExecutor(context, Purpose.PREPARE_RANGE, store=runner.store)
-        plain, stateful = [], []
-        for others in settings:
-            given = {x: ranges[x] for x in spec.constant if x in ranges}
-            constant = request_at({x: tuple(high for _, high in given[x]) for x in given}).sample()
-            prompt = runner.live(
-                fed_at(others, min(lengths.tokens[1], lengths.total), 0) | constant
-            )
-            _, caches = runner.results(executor, prompt)
-            for count, past in steps:
-                fed, held = fed_at(others, count, past), _at_length(spec, caches, past)
-                stateful.append(runner.live(fed | (held if past else constant)))
-                plain.append(runner.live(fed | _dense(held)) | fed)
+        steps = list(dummy_steps(runner, executor, ranges, dummies_at))
         if not spec.growing.keys().isdisjoint(ranges):
-            _rehearse(
-                TrackingExecutor(context, Purpose.PREPARE_RANGE), context.engine.model.main, plain
-            )
-        _rehearse(executor, spec.block, stateful)
+            _warm_up(context, main, corners(main, [plain for plain, _ in steps]))
+        _warm_up(context, spec.block, corners(spec.block, [x for _, x in steps]), runner.store)
 
 
-def longest_step(spec: StateSpec, greatest: Shapes) -> dict[str, Shape]:
-    """The greatest shapes, with the caches cut to what the mask leaves of them."""
-    past, new, total = spec.lengths
-    shapes = dict(greatest)
-    if new and total:
-        left = max(min(shapes[name][axis] for name, axis in total) - shapes[new[0]][new[1]], 0)
-        shapes |= {name: with_axis(shapes[name], axis, left) for name, axis in past}
-    return shapes
-
-
-def _at_length(spec: StateSpec, caches: Mapping[str, Any], past: int) -> dict[str, Any]:
-    """As if so many tokens had come. What a store holds matters to no warm_up."""
-    found = {}
-    for name, x in caches.items():
-        axis = spec.growing.get(name)
-        shape = x.shape if axis is None else with_axis(x.shape, axis, past)
-        is_held = isinstance(x, KVCacheEntry)
-        found[name] = (
-            KVCacheEntry(x.type._replace(shape=shape)) if is_held else zeros(x.dtype, shape)
-        )
-    return found
-
-
-def _dense(caches: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: zeros(x.dtype, x.shape) for name, x in caches.items()}
-
-
-def _rehearse(executor: Executor, block: Block, runs: Sequence[dict[str, Any]]) -> None:
-    """Runs each often enough that no request has to bind or capture it."""
-    context, entries = executor.context, []
-    for live in runs:
-        with suppress(ModelError, InputError):  # not every length need suit the model
-            context.engine.templates.fit(entry := entry_of(block, live), ())
+def _warm_up(
+    context: Context, block: Block, corners: Sequence[_Corner], store: KVCacheStore | None = None
+) -> None:
+    """The largest corner comes first, so that the arena is allocated once."""
+    engine, entries = context.engine, []
+    for corner in corners:
+        with suppress(*corner.allowed_errors):
+            engine.templates.match(entry := corner.inputs.entry(block), ())
             entries.append(entry)
-    context.with_room(context.engine.choose_ahead, entries)
-    for live in runs:
-        with suppress(ModelError, InputError):
-            for _ in range(RUNS_UNTIL_CAPTURED if context.engine.selector else 1):
-                executor.run(block, live)
-        context.device.abandon()
+    context.with_room(engine.build_ahead, entries)
+    # Twice, since a later segment has symbols only for the sizes that it has seen vary.
+    for index, corner in enumerate([*corners, *corners]):
+        executor = WarmUp(context, Purpose.PREPARE_RANGE, block=block, store=store)
+        with suppress(*corner.allowed_errors):
+            executor.dry_run(corner.inputs)
+            # The largest goes to the host in any case, which grows the staging memory.
+            if engine.selector and (index == 0 or not executor.has_graphs):
+                sample = corner.inputs.sample()
+                for _ in range(MOST_EAGER_RUNS + 1):
+                    executor.try_run(sample, to_host=index == 0)
+                    if executor.has_graphs:
+                        break

@@ -30,7 +30,7 @@ class Terms(NamedTuple):
 
 
 def likely_form(model: Model, shapes: Mapping[str, Shape]) -> Form:
-    """What to judge before any request comes. `shapes` are any that are known to suit the model."""
+    """A likely form of request, to check before any comes. `shapes` are known to suit the model."""
     form = []
     for info in model.inputs:
         declared = shapes.get(info.name) or info.shape or (1, _OPEN_SIZE)
@@ -40,7 +40,7 @@ def likely_form(model: Model, shapes: Mapping[str, Shape]) -> Form:
 
 
 class Admission:
-    """A verdict holds only for some sizes, so each new form of request is checked against it."""
+    """Proves rows independent for each new form of request, as a proof holds for some sizes."""
 
     def __init__(self, model: Model, max_batch: int, assume_independent: bool) -> None:
         self._model, self._max_batch, self._assumes = model, max_batch, assume_independent
@@ -50,7 +50,7 @@ class Admission:
         self._lock = threading.Lock()
 
     def judge(self, form: Form, stacklevel: int) -> Terms:
-        """Raises if the model mixes rows of this form."""
+        """How to batch requests of this form. Raises if the model mixes their rows."""
         names = [info.name for info in self._model.inputs]
         types = {
             name: TensorType(dtype, (1, *shape))

@@ -60,7 +60,7 @@ class Batcher:
             raise InputError(f"max_wait_ms is {max_wait_ms!r}; give milliseconds, 0 or more")
         if not isinstance(assume_independent, bool):
             raise InputError(f"assume_independent is {assume_independent!r}; give True or False")
-        session._check_usable()
+        session._lock.check_usable()
         rows.check_declarations(model := session._model)
         self._session, self._admission = session, Admission(model, max_batch, assume_independent)
         form = likely_form(model, greatest(next(iter(session._prepared), {})))
@@ -147,7 +147,7 @@ class Batcher:
             if self._is_closed:
                 raise Error("the batcher is closed; open a new one")
             if not self._pool:
-                self._session._check_usable()
+                self._session._lock.check_usable()
                 self._pool = WorkerPool(self._session, *self._settings)
                 self._finish = weakref.finalize(self, self._pool.abandon)
             return self._pool

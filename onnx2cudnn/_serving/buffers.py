@@ -22,7 +22,7 @@ MOST_BYTES = 512 << 20  # of all batches
 
 
 class HostBuffers:
-    """Large ones are page-locked and used again, so that the bus reads them with no other copy."""
+    """A pool of host buffers. Large ones are pinned, so that they upload with no other copy."""
 
     def __init__(self, gpu: Gpu | None) -> None:
         self._gpu = gpu

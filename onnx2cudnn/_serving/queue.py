@@ -36,7 +36,7 @@ class Batch:
 
 
 class BatchQueue:
-    """Each caller copies its own request into a batch, so that many copies run at once."""
+    """The dynamic batching queue. Each caller copies its request in, so copies run in parallel."""
 
     def __init__(self, buffers: HostBuffers, max_wait_seconds: float, max_queued: int) -> None:
         self._buffers, self._max_queued = buffers, max_queued

@@ -1,4 +1,4 @@
-"""Lets long work share a session with other threads' runs."""
+"""A session's lock, which long work such as tuning lends to other threads' runs."""
 
 from __future__ import annotations
 

@@ -98,8 +98,8 @@ def first(readings: Iterable[Reading | None]) -> Reading | None:
 def trace(session: Session, inputs: Mapping[str, Any], is_wrong: Check) -> Trace:
     """Runs the session's own plans step by step. Branches and shapes follow the device."""
     executor = _ShadowExecutor(context_of(session), is_wrong)
-    with session._in_use():
-        results = executor.run(session._model.main, session._dispatcher.accept(inputs))
+    main, accept = session._model.main, session._dispatcher.accept
+    results = session._lock.call(lambda: executor.run(main, accept(inputs)))
     outputs = flattened({info.name: y for info, y in zip(session.outputs, results, strict=True)})
     return Trace(
         executor.run_path,
@@ -111,7 +111,7 @@ def trace(session: Session, inputs: Mapping[str, Any], is_wrong: Check) -> Trace
 
 
 class _ShadowExecutor(TrackingExecutor):
-    """All tensors between segments stay on the host."""
+    """Runs each step on the device and exactly, and compares. Segments' results go to the host."""
 
     def __init__(self, context: Context, is_wrong: Check) -> None:
         super().__init__(context, exact=True)

@@ -34,7 +34,7 @@ class Element:
 
 @dataclass(frozen=True)
 class Elements:
-    """`worst` takes the greatest `share` of what it is allowed. It is None where all are exact."""
+    """How single elements compare. `worst`, if any, uses the greatest `share` of its tolerance."""
 
     wrong: int = 0
     worst: Element | None = None
@@ -45,7 +45,7 @@ class Elements:
 
 @dataclass(frozen=True)
 class Finding:
-    """`share` is how much of its tolerance the whole, or else the worst element, takes."""
+    """How a tensor compares. `share` is how much tolerance it, or its worst element, uses."""
 
     whole: Difference
     elements: Elements
@@ -55,7 +55,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Tolerance:
-    """`usual` goes with the precision. The others are the user's, or None."""
+    """The limits on error. `usual` goes with the precision, and the others are the user's."""
 
     usual: float
     whole: float | None = None

@@ -23,7 +23,7 @@ from onnx2cudnn._verify.tolerance import Element, Finding, Tolerance
 
 @dataclass(frozen=True)
 class Case:
-    """`model` is the path that `session` was opened from."""
+    """What is verified. `model` is the path that `session` was opened from."""
 
     model: str
     session: Session

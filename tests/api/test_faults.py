@@ -97,7 +97,7 @@ def interrupted_at_call(number):
         gc.enable()
 
 
-@pytest.mark.parametrize("earlier_runs", [0, 1, 4], ids=["building", "capturing", "running"])
+@pytest.mark.parametrize("earlier_runs", [0, 1, 4], ids=["building", "making a graph", "running"])
 def test_an_interrupt_leaves_the_session_usable(device, earlier_runs):
     model = parse("float[4,8] x", "m = MatMul(x, w) y = Softmax(m)", weights="float[8,8] w")
     xs = np.random.default_rng(0).standard_normal((2, 4, 8), np.float32)

@@ -9,6 +9,7 @@ import onnx
 import pytest
 
 from onnx2cudnn import InputError, Session
+from onnx2cudnn._api.preparing import ranges_to_prepare
 from onnx2cudnn._runtime.devices.recording import RecordingDevice
 from tests import inspection, offline
 from tests.decoders import (
@@ -153,6 +154,18 @@ def test_memory_is_flat_over_generations(llama):
         used.append(recorder.device.used_bytes)
     assert len(set(used[1:])) == 1
     assert set(events) == {"replay", "launch"}
+
+
+@pytest.mark.parametrize("prefer", ["fastest", "cudnn"])
+def test_prepared_prefills_and_steps_only_replay_graphs(llama, prefer):
+    recorder = Recorder(llama, precision="fp16", prefer=prefer, tune="off")
+    ranges = {"input_ids": (1, (1, 4)), "attention_mask": (1, (1, 300))}
+    recorder.prepare(ranges_to_prepare(recorder.engine, ranges))
+    runner, seen = recorder.runner(), 0
+    for count in [3, *[4] * 62, *[1] * 10]:
+        events = recorder.advance(runner, feeds(llama, text(1, count), seen))
+        assert set(events) == {"replay", "launch"}
+        seen += count
 
 
 @pytest.mark.parametrize("names_caches", [False, True])

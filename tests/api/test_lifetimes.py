@@ -71,7 +71,7 @@ def test_a_choice_of_outputs_is_forgotten_with_its_programs(monkeypatch):
     monkeypatch.setattr(variants, "_MOST_OF_A_KIND", 4)
     monkeypatch.setattr(templates, "_MOST_FORMS", 4)
     model, choices = many_outputs(5)
-    before, buffers = census(), {"y0": np.empty((3, 16), "f")}  # with a buffer, no shortcut is kept
+    before, buffers = census(), {"y0": np.empty((3, 16), "f")}  # with a buffer, no replay is kept
     with Session(model, device="cpu", tune="off") as session:
         for only in (each for each in choices if "y0" in each):
             session.run(rows(3), only=only, outputs=buffers)

@@ -23,6 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:output 'y' holds:RuntimeWarning"
 BATCH, HEADS, HEAD, CAPACITY = 2, 2, 16, 12
 WIDTH, POISON, NO_WORD = HEADS * HEAD, 7, 99
 _RUNTIME = os.path.dirname(_runtime.__file__)
+_DEVICES = os.path.join(_RUNTIME, "devices")
 _random = np.random.default_rng(0)
 WEIGHTS = {f"w{x}": _random.standard_normal((WIDTH, WIDTH), "f") / 6 for x in "qkv"}
 WORDS = np.vstack([_random.standard_normal((POISON, WIDTH), "f"), np.full((1, WIDTH), np.nan, "f")])
@@ -119,7 +120,8 @@ def interrupted(calls):
 
     def profile(frame, event, _):
         code = frame.f_code
-        if event == "call" and os.path.dirname(code.co_filename) == _RUNTIME:
+        file = code.co_filename
+        if event == "call" and file.startswith(_RUNTIME) and not file.startswith(_DEVICES):
             if not code.co_flags & inspect.CO_GENERATOR and next(counter) == calls:
                 raise Interrupt
 

@@ -1,6 +1,7 @@
 """Models and reports for the report's tests, and measures of its page."""
 
 from onnx2cudnn import Report, Session
+from onnx2cudnn._api.preparing import inspect
 from onnx2cudnn._report.subject import Subject
 from tests import inspection
 from tests.support import parse
@@ -17,7 +18,7 @@ def timed_report(model, microseconds, floor=1, **options):
         ranges = session._resolve(None)
         subject, run_path = (
             Subject.of(inspection.engine_of(session), None, ranges, None),
-            session._inspect(ranges),
+            inspect(inspection.context_of(session), ranges),
         )
         measured = {
             step: {"seconds": us * 1e-6, "flops": 8e9, "bytes": 2e6, "floor_seconds": floor * 1e-6}

@@ -4,18 +4,16 @@ from collections import Counter
 
 import numpy as np
 
+from onnx2cudnn._api import preparing
 from onnx2cudnn._api.dispatch import Dispatcher
 from onnx2cudnn._compile.options import Options
 from onnx2cudnn._importer.loading.loader import load_model
-from onnx2cudnn._ir.types import FLOAT32, TensorType
 from onnx2cudnn._runtime.context import Context
 from onnx2cudnn._runtime.decode.state import StateRunner
 from onnx2cudnn._runtime.devices.recording import RecordingDevice
-from onnx2cudnn._runtime.dry_run import DummyInputs
 from onnx2cudnn._runtime.exchange import Exchange
 from onnx2cudnn._runtime.executor import Executor, entry_of
 from onnx2cudnn._runtime.programs.engine import Engine
-from onnx2cudnn._runtime.ranges import cover
 
 
 def _arrays(inputs):
@@ -37,7 +35,7 @@ class Recorder:
     def run(self, **inputs):
         """Takes shapes, for float32 zeros, or arrays. Gives how many events of each kind it took."""
         self.device.events.clear()
-        self.context.with_room(self._dispatcher.run, _arrays(inputs), None, None)
+        self._dispatcher.run(_arrays(inputs))
         return Counter(event.kind for event in self.device.events)
 
     def run_on_device(self, **tensors):
@@ -57,13 +55,8 @@ class Recorder:
         return [event.subject for event in self.device.events if event.kind == kind]
 
     def variant(self, **inputs):
-        return self.engine.cached(entry_of(self.engine.model.main, _arrays(inputs)))
+        return self.engine.variants.get((entry_of(self.engine.model.main, _arrays(inputs)), ()))
 
-    def prepare(self, ranges, dtype=FLOAT32):
+    def prepare(self, ranges):
         """Takes a least and a greatest size for each axis."""
-
-        def request_at(shapes):
-            types = {name: TensorType(np.dtype(dtype), shape) for name, shape in shapes.items()}
-            return DummyInputs(types, lambda: {n: np.zeros(s, dtype) for n, s in shapes.items()})
-
-        return cover(self.context, ranges, request_at)
+        return preparing.prepare(self.context, ranges)

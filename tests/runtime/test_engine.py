@@ -1,4 +1,4 @@
-"""Selection, linking, promotion and capture, on the recording device."""
+"""Selection, linking, promotion and CUDA graphs, on the recording device."""
 
 import gc
 import threading
@@ -50,7 +50,7 @@ def test_a_first_shape_is_tuned_and_a_later_one_once_it_is_hot():
         timed += recorder.run(image=(5, 1, 8, 8))["time"]
     assert timed and recorder.variant(image=(5, 1, 8, 8)).effort is EFFORTS["quick"]
     assert recorder.run(image=(5, 1, 8, 8))["graph"] == 1
-    # The second shape moved the arena, so the first is bound and captured again.
+    # The second shape moved the arena, so the first is bound again, with a new graph.
     again = [recorder.run(image=(1, 1, 8, 8)) for _ in range(2)]
     assert again == [{"launch": steps}, {"graph": 1, "replay": 1, "launch": steps}]
 
@@ -219,7 +219,7 @@ def test_closing_frees_everything():
     assert recorder.device.used_bytes == 0
 
 
-def test_a_loop_body_is_captured_and_its_rows_are_stacked():
+def test_a_loop_body_gets_a_graph_and_its_rows_are_stacked():
     body = """last, y = Loop(trips, "", x) <body = b (int64 i, bool c, float[4] s) => (bool k, float[4] t, float[4] row) {
         k = Identity(c) t = Tanh(s) row = Neg(t) }>"""
     events = Recorder(parse("float[4] x", body, "last y", trips=6)).run(x=(4,))

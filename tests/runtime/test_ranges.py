@@ -22,7 +22,7 @@ def empty_cache(tmp_path, monkeypatch):
 
 def test_a_prepared_request_only_replays_a_graph():
     recorder, random = Recorder(TEXT, precision="fp16"), np.random.default_rng(0)
-    recorder.prepare(dict.fromkeys(["ids", "mask"], ((1, 5), (3, 20))), np.int64)
+    recorder.prepare(dict.fromkeys(["ids", "mask"], ((1, 5), (3, 20))))
     used = recorder.device.used_bytes
     for batch in range(1, 6):
         for length in range(3, 21):
@@ -34,7 +34,7 @@ def test_memory_stays_flat_past_the_size_of_the_cache():
     recorder, random = Recorder(TEXT, precision="fp16"), np.random.default_rng(0)
     shapes = [(batch, length) for batch in range(1, 33) for length in range(17, 49)]
     used = []
-    for _ in range(4):  # a bucket is captured on its third run
+    for _ in range(4):  # a bucket gets its graph on its third run
         events = [recorder.run(**sentences(random, *shape)) for shape in shapes]
         used.append(recorder.device.used_bytes)
     assert len(set(used)) == 1

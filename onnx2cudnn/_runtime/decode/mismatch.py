@@ -1,4 +1,4 @@
-"""Explains a failed run of a model that has caches, where its inputs disagree with those."""
+"""Explains a decoder's failed run, where its inputs disagree with its KV caches."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from onnx2cudnn._util.errors import Error, InputError
 
 
 def blame_inputs(error: Error, spec: StateSpec, given: Mapping[str, Any]) -> None:
-    """Raises an `InputError` that says so after `error`'s own words, or else returns.
+    """Raises an `InputError` that adds any such mismatch to `error`, or else returns.
 
     Some models take such inputs, so this is no test for a run that has not failed.
     """
@@ -27,7 +27,7 @@ def _mismatches(spec: StateSpec, given: Mapping[str, Any], shapes_fit: bool) -> 
     if pasts and new and (count := size(*new)) is not None:
         past = size(*pasts[0]) or 0
         for name, axis in totals:
-            # Where the graph takes a shorter mask, that is a step back.
+            # Where the graph takes a shorter mask, that drops the last tokens.
             total = size(name, axis)
             if total and (total > past + count or (total < past + count and not shapes_fit)):
                 yield f"{name!r} covers {total} tokens, and {past} are cached and {count} new"
@@ -35,6 +35,6 @@ def _mismatches(spec: StateSpec, given: Mapping[str, Any], shapes_fit: bool) -> 
         if axes.presumed and name not in given:
             yield axes.cannot_tell
         for axis, place in axes.shared.items():
-            held, fed = size(name, axis), size(*place)
-            if held and fed and held != fed:
-                yield f"axis {place[1]} of {place[0]!r} is {fed}, and {name!r} is for {held}"
+            cached, fed = size(name, axis), size(*place)
+            if cached and fed and cached != fed:
+                yield f"axis {place[1]} of {place[0]!r} is {fed}, and {name!r} is for {cached}"

@@ -1,4 +1,4 @@
-"""Takes what a state carries through one run, as a transaction."""
+"""Runs a model on what a state carries, such as KV caches. Each run is a transaction."""
 
 from __future__ import annotations
 
@@ -7,13 +7,11 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from onnx2cudnn._compile.pipeline import Entry
 from onnx2cudnn._importer.state.spec import StateSpec
-from onnx2cudnn._importer.tracing.segment import Symbolic
 from onnx2cudnn._ir.types import BOOL, Array, DType, Shape
 from onnx2cudnn._runtime.context import Context
 from onnx2cudnn._runtime.control_flow import Datum
-from onnx2cudnn._runtime.decode.step import Continuation, can_continue
+from onnx2cudnn._runtime.decode.step import DecodeStep, find_decode_step
 from onnx2cudnn._runtime.devices.base import Tensor
 from onnx2cudnn._runtime.exchange import Exchange, tensors_in
 from onnx2cudnn._runtime.executor import Executor
@@ -26,9 +24,9 @@ from onnx2cudnn._util.errors import InputError
 class Checkpoint(NamedTuple):
     """All that a state is between two runs: what it carries, and how to undo any writes to that."""
 
-    held: Mapping[str, Any]
+    carried: Mapping[str, Any]
     journal: Journal
-    continuation: Continuation | None = None
+    step: DecodeStep | None = None  # the fast path, if the last run has shown one
 
 
 class StateResult(NamedTuple):
@@ -39,15 +37,11 @@ class StateResult(NamedTuple):
 
 
 class _JournallingExecutor(Executor):
-    last: Variant
+    """Tells the journal of each write to a KV cache, before it is made."""
 
     def __init__(self, context: Context, store: KVCacheStore, journal: Journal) -> None:
         super().__init__(context, store)
         self._journal = journal
-
-    def variant(self, entry: Entry, symbolic: Symbolic) -> Variant:
-        self.last = super().variant(entry, symbolic)
-        return self.last
 
     def before_writing(self, variant: Variant, inputs: Sequence[Tensor]) -> None:
         finder = self.context.write_finder(variant)
@@ -56,9 +50,10 @@ class _JournallingExecutor(Executor):
 
 
 class StateRunner:
-    """A run is committed by one assignment, to `checkpoint`.
+    """Holds a state's KV caches and other carried tensors, and runs the model on them.
 
-    One that ends in any other way needs no handler: whatever comes next first rolls it back.
+    A run is committed by one assignment, to `checkpoint`. One that ends in any other way needs no
+    handler: whatever comes next first rolls it back.
     """
 
     def __init__(self, context: Context, spec: StateSpec, capacity: int | None) -> None:
@@ -68,48 +63,50 @@ class StateRunner:
         self.store = context.open_store()
         self.checkpoint = self._checkpoint({}, {})
 
-    def settled(self, fed: Mapping[str, Any]) -> Mapping[str, Any]:
-        """With each flag as a constant, so that a merged decoder's branch needs no segment."""
+    def _with_constant_flags(self, fed: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Makes flags such as `use_cache_branch` constants, so that their `If` folds away."""
         if not self._may_take_flags:
             return fed
         intern = self._context.engine.model.pool.intern
         return {name: intern(x) if _is_flag(x) else x for name, x in fed.items()}
 
-    def resume(self, fed: Mapping[str, Datum], to_host: bool) -> StateResult | None:
-        """The short way, if the last run has shown one that these inputs can take."""
-        held, journal, continuation = self.checkpoint
-        if not continuation:
+    def replay(self, fed: Mapping[str, Datum], to_host: bool) -> StateResult | None:
+        """The fast path. None unless the last run has left a decode step that suits `fed`."""
+        before, journal, step = self.checkpoint
+        if not step:
             return None
         journal.roll_back()
-        if not (found := continuation.run(self.store, journal, self.settled(fed), held, to_host)):
+        if not (
+            found := step.run(self.store, journal, self._with_constant_flags(fed), before, to_host)
+        ):
             return None
         outputs, carried = found
-        self._check_capacity(carried, continuation.examples)
-        return StateResult(outputs, self._checkpoint(carried, journal.new_lengths(), continuation))
+        self._check_capacity(carried, step.representatives)
+        return StateResult(outputs, self._checkpoint(carried, journal.new_lengths(), step))
 
-    def live(self, fed: Mapping[str, Datum]) -> dict[str, Datum]:
+    def all_inputs(self, fed: Mapping[str, Datum]) -> dict[str, Datum]:
         """All of the model's inputs, in its order."""
         model, spec = self._context.engine.model, self.spec
-        known = {**self.checkpoint.held, **self.settled(fed)}
-        known |= {name: self._start(name, fed) for name in spec.axes if name not in known}
+        known = {**self.checkpoint.carried, **self._with_constant_flags(fed)}
+        known |= {name: self._initial(name, fed) for name in spec.axes if name not in known}
         return {x.name: known[x.name] for x in (*model.inputs, *model.defaulted) if x.name in known}
 
-    def walk(self, fed: Mapping[str, Datum], exchange: Exchange, on_device: bool) -> StateResult:
-        """The long way, which takes any inputs."""
-        context, spec, live = self._context, self.spec, self.live(fed)
+    def execute(self, fed: Mapping[str, Datum], exchange: Exchange, on_device: bool) -> StateResult:
+        """The general path, as for a prefill. It takes any inputs."""
+        context, spec, inputs = self._context, self.spec, self.all_inputs(fed)
         journal = self.checkpoint.journal
         journal.roll_back()
         executor = _JournallingExecutor(context, self.store, journal)
         context.engine.before_run()
-        outputs, carried = self.results(executor, live, not on_device)
+        outputs, carried = self.results(executor, inputs, not on_device)
         context.engine.after_run()
-        for name in spec.axes.keys() - fed.keys() - self.checkpoint.held.keys():
-            spec.axes[name].check_start(*(cast(Array, x[name]).shape for x in (live, carried)))
+        for name in spec.axes.keys() - fed.keys() - self.checkpoint.carried.keys():
+            spec.axes[name].check_start(*(cast(Array, x[name]).shape for x in (inputs, carried)))
         self._check_capacity(carried, spec.axes)
-        continuation = None
+        step = None
         stored = all(type(x) is KVCacheEntry and x.content is None for x in carried.values())
-        if stored and can_continue(executor.last, spec):
-            continuation = Continuation(context, executor.last, spec, self.settled(fed))
+        if stored:
+            step = find_decode_step(context, executor.last, spec, self._with_constant_flags(fed))
         # The caller gets no tensor that a state holds, and a state holds none of the caller's.
         shared = set(map(id, tensors_in(fed.values())))
         carried |= {
@@ -117,18 +114,18 @@ class StateRunner:
             for name, x in carried.items()
             if not isinstance(x, KVCacheEntry)
         }
-        shared.update(map(id, live.values()))
+        shared.update(map(id, inputs.values()))
         outputs = {name: exchange.hand_over(y, on_device, shared) for name, y in outputs.items()}
-        return StateResult(outputs, self._checkpoint(carried, journal.new_lengths(), continuation))
+        return StateResult(outputs, self._checkpoint(carried, journal.new_lengths(), step))
 
     def results(
-        self, executor: Executor, live: dict[str, Datum], to_host: bool = False
+        self, executor: Executor, inputs: dict[str, Datum], to_host: bool = False
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """The outputs that are given back, and by their inputs' names those that are carried."""
         spec, block = self.spec, self.spec.block
-        computed = executor.run(block, live, to_host and bool(block.caches))
+        computed = executor.run(block, inputs, to_host and bool(block.caches))
         results: dict[str, Any] = dict(zip(block.outputs, computed, strict=True))
-        carried = {name: live.get(name) for name in (*spec.axes, *spec.constant)}
+        carried = {name: inputs.get(name) for name in (*spec.axes, *spec.constant)}
         for name, result in spec.results.items():
             axes, y = spec.axes.get(name), results[result]
             if not (axes and axes.is_placeholder(y.shape)):
@@ -136,12 +133,13 @@ class StateRunner:
         return {name: results[name] for name in spec.given}, carried
 
     def copy(self) -> StateRunner:
-        """One that goes on from here by itself. Tensors that nothing writes are shared."""
-        held, journal, _ = self.checkpoint
-        journal.roll_back()
+        """An independent state with the same content. Tensors that nothing writes are shared."""
+        before, journal, _ = self.checkpoint
+        with_room = self._context.with_room
+        with_room(journal.roll_back)
         copies = {
-            name: self.store.take_out(name, x) if isinstance(x, KVCacheEntry) else x
-            for name, x in held.items()
+            name: with_room(self.store.take_out, name, x) if isinstance(x, KVCacheEntry) else x
+            for name, x in before.items()
         }
         twin = StateRunner(self._context, self.spec, self.capacity)
         twin.checkpoint = twin._checkpoint(copies, journal.lengths)
@@ -155,9 +153,9 @@ class StateRunner:
         self._context.close_store(self.store)
 
     def _checkpoint(
-        self, held: Mapping[str, Any], lengths: Lengths, continuation: Continuation | None = None
+        self, carried: Mapping[str, Any], lengths: Lengths, step: DecodeStep | None = None
     ) -> Checkpoint:
-        return Checkpoint(held, Journal(self.store, held, lengths), continuation)
+        return Checkpoint(carried, Journal(self.store, carried, lengths), step)
 
     def _check_capacity(self, carried: Mapping[str, Any], names: Collection[str]) -> None:
         if not self.capacity:
@@ -171,14 +169,15 @@ class StateRunner:
                         f"{self.capacity}; reset the state, or give it more"
                     )
 
-    def _start(self, name: str, fed: Mapping[str, Any]) -> Array:
+    def _initial(self, name: str, fed: Mapping[str, Any]) -> Array:
+        """What a carried input is before the first run."""
         if initializer := self.spec.block.constants.get(name):
             return initializer.array
         return zeros(*self.spec.axes[name].first_type(fed))
 
 
 def zeros(dtype: DType, shape: Shape) -> Array:
-    """They take no memory, since a merged decoder's first run is given a cache that it ignores."""
+    """Zeros that take no memory, since a merged decoder's prefill ignores the cache it is given."""
     return np.broadcast_to(np.zeros((), dtype), shape)
 
 

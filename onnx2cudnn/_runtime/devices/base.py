@@ -17,7 +17,7 @@ Tensor: TypeAlias = Array | DeviceArray
 
 
 class Memory(Protocol):
-    """It is freed by `close`, or when nothing refers to it."""
+    """A block of device memory. It is freed by `close`, or when nothing refers to it."""
 
     address: int
     nbytes: int
@@ -26,7 +26,7 @@ class Memory(Protocol):
 
 
 class DeviceGraph(Protocol):
-    """Commands that run as one."""
+    """Commands that are launched as one: on a GPU, a CUDA graph."""
 
     def __call__(self) -> None: ...
 

@@ -37,7 +37,7 @@ from onnx2cudnn.cudnn import _library as cudnn_library
 
 
 class CudaDevice:
-    """Plans are also built and timed on it."""
+    """A GPU with one stream. Plans are also built and timed on it."""
 
     def __init__(self, gpu: Gpu, budget: Budget, screens_for_nan: bool) -> None:
         self.budget = budget

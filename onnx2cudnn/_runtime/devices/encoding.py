@@ -19,7 +19,7 @@ _FAULT = TensorType(INT64, (3,))
 
 
 class Encoder:
-    """It owns the flag, in host memory, on which its kernels report an index out of range."""
+    """Makes commands of plans. It owns the host flag on which kernels report a bad index."""
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream

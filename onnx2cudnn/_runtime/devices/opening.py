@@ -1,4 +1,4 @@
-"""From the name that a user gives to a device."""
+"""Opens the device that a user names."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def started_early(name: str) -> Iterator[None]:
 
 
 def open_device(name: str, options: Options, budget: Budget) -> tuple[Device, str | None]:
-    """Also says why, where the CPU stands in for a GPU."""
+    """The device, and why, if the CPU stands in for a GPU."""
     if name == "cpu":
         return NumpyDevice(budget), None
     try:

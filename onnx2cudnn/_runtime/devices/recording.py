@@ -1,6 +1,6 @@
 """A device that computes nothing. It records its work, and checks each read against the writes.
 
-It takes the GPU's way through selection, linking, promotion and capture, so that all of those can
+It takes the GPU's way through selection, linking, tuning and CUDA graphs, so that all of those can
 be tested where there is no GPU. It has no libraries, so every step is a generated kernel.
 """
 

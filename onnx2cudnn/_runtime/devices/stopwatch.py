@@ -52,7 +52,7 @@ def _agree(result: Array, reference: Array) -> bool:
 
 
 class CudaStopwatch:
-    """Holds scratch memory until `close`."""
+    """The autotuner's timer. It holds scratch memory until `close`."""
 
     def __init__(self, stream: Stream, encoder: Encoder, budget: Budget) -> None:
         self._stream, self._encoder, self._budget = stream, encoder, budget

@@ -15,19 +15,19 @@ Lengths: TypeAlias = dict[frozenset[str], list[int]]
 
 
 class Journal:
-    """What has been written since the last commit, over the caches `held`.
+    """What has been written since the last commit, into the KV caches among `carried`.
 
     A cache is all zeros past each sample's length, since attention reads such rows with a weight of
     zero, and NaN would get through. So a write at that length is undone by clearing it, and only a
-    step back has rows to save. Caches that `lengths` leaves out are taken to be full.
+    rewind has rows to save. Caches that `lengths` leaves out are taken to be full.
     """
 
-    def __init__(self, store: KVCacheStore, held: Mapping[str, Any], lengths: Lengths) -> None:
-        self._store, self._held, self.lengths = store, held, lengths
+    def __init__(self, store: KVCacheStore, carried: Mapping[str, Any], lengths: Lengths) -> None:
+        self._store, self._carried, self.lengths = store, carried, lengths
         self._entries: list[tuple[CacheWrite, Rows | None]] | None = None
 
     def record(self, writes: Sequence[CacheWrite]) -> None:
-        """Precedes every program that writes in place, and clears what a step back drops."""
+        """Logs the writes of the program that is about to run, and clears any tokens they drop."""
         if self._entries is None:
             self._entries = []
         for write in writes:
@@ -42,7 +42,7 @@ class Journal:
         return {write.names: write.ends for write, _ in self._entries or ()}
 
     def roll_back(self) -> None:
-        """It can be interrupted, and called again."""
+        """Undoes the writes. It can be interrupted, and called again."""
         if self._entries is None:
             return
         for write, saved in reversed(self._entries):
@@ -50,7 +50,7 @@ class Journal:
                 self._store.write_rows(saved)
             else:
                 self._store.truncate(self._read(write, until=max(write.ends)), write.starts)
-        for name, x in self._held.items():
+        for name, x in self._carried.items():
             if isinstance(x, KVCacheEntry) and x.content is None:
                 self._store.clear_tail(name, x.type)
         self._entries = None
@@ -68,7 +68,7 @@ class Journal:
         return lengths
 
     def _types(self, write: CacheWrite) -> dict[str, CacheType]:
-        return {name: self._held[name].type for name in write.names}
+        return {name: self._carried[name].type for name in write.names}
 
     def _read(self, write: CacheWrite, until: int) -> Rows:
         return self._store.read_rows(self._types(write), min(write.starts), until)

@@ -1,4 +1,4 @@
-"""The device memory of one state's caches."""
+"""The device memory of one state's KV caches."""
 
 from __future__ import annotations
 
@@ -12,14 +12,13 @@ import numpy as np
 from onnx2cudnn._ir.caches import CacheType
 from onnx2cudnn._ir.types import UINT8, Array, DType, Shape, TensorType
 from onnx2cudnn._plan.launch import WHOLE, Span
-from onnx2cudnn._plan.linking import LinkedProgram
-from onnx2cudnn._runtime.binding import Binding
+from onnx2cudnn._runtime.binding import Bindings, unbind
 from onnx2cudnn._runtime.devices.base import Device, Memory, Tensor
 
 
 @dataclass(eq=False)
 class KVCacheEntry:
-    """A cache between runs. It is in its state's store, unless its bytes are still in `content`.
+    """One KV cache between runs. It lies in its state's store, unless it is still in `content`.
 
     A run that replaces a cache leaves the store alone, so that its failure loses nothing.
     """
@@ -44,7 +43,7 @@ class Rows(NamedTuple):
 
 
 class KVCacheStore:
-    """A block for each cache, by its input's name, and the programs that are bound to those.
+    """A block for each KV cache, by its input's name, and the programs that are bound to those.
 
     A block starts as zeros, since cuDNN's attention reads past a cache's end with weights of zero.
     """
@@ -52,10 +51,10 @@ class KVCacheStore:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._blocks: dict[str, Memory] = {}
-        self.bindings: WeakKeyDictionary[LinkedProgram, Binding] = WeakKeyDictionary()
+        self.bindings: Bindings = WeakKeyDictionary()
 
     def address(self, name: str, nbytes: int) -> int:
-        """Of a block of at least `nbytes`. One that has to grow keeps its content."""
+        """That of a cache's block, of at least `nbytes`. Growing keeps its content."""
         device, old = self._device, self._blocks.get(name)
         if old and old.nbytes >= nbytes:
             return old.address
@@ -69,21 +68,22 @@ class KVCacheStore:
             old.close()
         return new.address
 
-    def take_in(self, name: str, held: KVCacheEntry) -> None:
-        if held.content is not None:
+    def take_in(self, name: str, entry: KVCacheEntry) -> None:
+        """Moves an entry's content into its block, if it is not there yet."""
+        if entry.content is not None:
             self._device.clear(_whole(self._blocks[name]))
-            self._write(self._blocks[name], held.content)
-            held.content = None
+            self._write(self._blocks[name], entry.content)
+            entry.content = None
 
-    def take_out(self, name: str, held: KVCacheEntry) -> KVCacheEntry:
+    def take_out(self, name: str, entry: KVCacheEntry) -> KVCacheEntry:
         """A copy that any store can take in."""
-        if held.content is not None:
-            return KVCacheEntry(held.type, held.content)
-        nbytes = held.type.length * held.type.row_bytes
-        return KVCacheEntry(held.type, self._copy_of(self._blocks[name], nbytes))
+        if entry.content is not None:
+            return KVCacheEntry(entry.type, entry.content)
+        nbytes = entry.type.length * entry.type.row_bytes
+        return KVCacheEntry(entry.type, self._copy_of(self._blocks[name], nbytes))
 
     def read_rows(self, types: Mapping[str, CacheType], first: int, until: int) -> Rows:
-        """Those from `first` up to `until`, as far as each cache reaches."""
+        """Downloads the rows from `first` up to `until`, as far as each cache reaches."""
         caches = {
             name: np.empty((count, type.shape[0], type.row_bytes // type.shape[0]), UINT8)
             for name, type in types.items()
@@ -125,11 +125,7 @@ class KVCacheStore:
         self._device.write(_part(block, 0, nbytes), content)
 
     def unbind(self) -> None:
-        self._device.await_idle()
-        bindings = list(self.bindings.values())
-        self.bindings.clear()
-        for binding in bindings:
-            binding.close()
+        unbind(self._device, self.bindings)
 
     def close(self) -> None:
         self.unbind()

@@ -29,7 +29,7 @@ class CacheWrite(NamedTuple):
 
 
 class WriteFinder:
-    """It serves one graph, and leaves out what is simply appended at a cache's end.
+    """Finds the writes of one graph, apart from those that simply append at a cache's end.
 
     `operands` are the inputs that it needs, by position among those that are not caches.
     """
@@ -53,7 +53,7 @@ class WriteFinder:
         self.operands = {position: x for position, x in enumerate(fed) if x in read}
 
     def writes(self, operands: Sequence[Array], sizes: Sizes | None) -> list[CacheWrite]:
-        """A length that is out of range raises here, before anything is written."""
+        """Evaluates the positions. A length out of range raises here, before any is written."""
         size_of = sizes.of if sizes else int
         known = self._constants | dict(
             zip(self.operands.values(), map(widened, operands), strict=True)

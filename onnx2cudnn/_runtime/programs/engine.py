@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from enum import Enum, auto
 from types import MappingProxyType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -17,7 +17,7 @@ from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.pipeline import Backends, Entry, Template, compile_segment
 from onnx2cudnn._device import nvtx
 from onnx2cudnn._importer.model import Block, Model
-from onnx2cudnn._importer.state.spec import StateSpecs
+from onnx2cudnn._importer.state.spec import StateSpec, StateSpecs
 from onnx2cudnn._importer.tracing.segment import Symbolic
 from onnx2cudnn._ir.constants import ConstantPool
 from onnx2cudnn._ir.dims import Pin, Undecided
@@ -25,7 +25,7 @@ from onnx2cudnn._plan.planner import Built, Planner
 from onnx2cudnn._plan.selection import Progress, Selector
 from onnx2cudnn._plan.work import Sliced, Work, finish
 from onnx2cudnn._runtime.devices.base import Device
-from onnx2cudnn._runtime.programs.policy import Demand, is_hot, policy_for
+from onnx2cudnn._runtime.programs.policy import Decision, Purpose, decide, is_hot
 from onnx2cudnn._runtime.programs.templates import TemplateMatch, Templates
 from onnx2cudnn._runtime.programs.variants import Key, RunCounter, Variant, VariantCache
 from onnx2cudnn._runtime.programs.weights import WeightStore
@@ -34,15 +34,11 @@ from onnx2cudnn._runtime.programs.weights import WeightStore
 _TUNING_SECONDS = 0.01
 
 
-class Purpose(Enum):
-    RUN = auto()
-    INSPECT = auto()  # needs the program that a run would use
-    PREPARE = auto()  # needs the best program
-    PREPARE_RANGE = auto()  # needs the best program for the whole bucket
-
-
 class Engine:
-    """`choices` are those of a compiled model."""
+    """Finds or builds the program for each segment and shape, and tunes hot shapes between runs.
+
+    `choices` are the tuning results of a compiled model.
+    """
 
     def __init__(
         self,
@@ -67,7 +63,8 @@ class Engine:
         self.backends = RankedBackends(device.target, options)
         self.templates = Templates(model, self.state_specs, options, self.backends)
         self._planner = Planner(self.selector, device.target, options)
-        self._policy = policy_for(options.tune, fixed_shapes)
+        self._decide = functools.partial(decide, options.tune, fixed_shapes)
+        self._best = self._decide(Purpose.PREPARE).effort
         self.variants = VariantCache()
         self._counters: WeakKeyDictionary[Block, dict[tuple[int, int], RunCounter]] = (
             WeakKeyDictionary()
@@ -75,25 +72,27 @@ class Engine:
         self._has_run = False
         self._promotion: tuple[Key, Sliced[tuple[Template, Built]]] | None = None
 
-    def cached(self, entry: Entry) -> Variant | None:
-        """For a model's first segment."""
-        return self.variants.get((entry, ()))
+    @property
+    def decoder(self) -> StateSpec | None:
+        """What the model carries between runs, if that includes KV caches."""
+        usual = self.state_specs.usual
+        return usual if usual and usual.growing else None
 
     def is_final(self, variant: Variant) -> bool:
-        """Whether no better one will replace it."""
-        return variant.effort is self._policy.best
+        """Whether it is as well tuned as it will get."""
+        return variant.effort is self._best
 
     def variant(self, entry: Entry, symbolic: Symbolic, purpose: Purpose = Purpose.RUN) -> Variant:
-        """`symbolic` is what the segment before says of the entry's sizes."""
+        """What runs for `entry`. `symbolic` names the sizes that were symbols before it."""
         # With tuning off, a variant may depend on nothing but its key.
         key = entry, symbolic if self.options.tune == "off" else ()
         cached = self.variants.get(key)
-        demand = self._demand(entry, cached, purpose)
-        if cached and self._will_do(cached, demand, purpose):
+        if cached and (purpose is Purpose.RUN or self._will_do(cached, purpose)):
             variant = cached
         else:
+            decision = self._decide(purpose, is_first=not cached and self._is_first(entry, purpose))
             with _collector_paused():
-                variant = self._specialise(entry, symbolic, demand, purpose is not Purpose.RUN)
+                variant = self._specialise(entry, symbolic, decision, purpose is not Purpose.RUN)
             if not (cached and purpose is Purpose.PREPARE_RANGE and self.is_final(cached)):
                 self.variants.keep(key, variant)
         if purpose is Purpose.RUN:
@@ -103,17 +102,17 @@ class Engine:
                 self._promote(key, variant)
         return variant
 
-    def exact_twin(self, variant: Variant) -> Variant:
-        """A variant whose steps have integer sizes, for what follows them one at a time."""
+    def at_exact_sizes(self, variant: Variant) -> Variant:
+        """The same with no symbolic size, for tools that follow a program step by step."""
         return self._exact(variant.entry, variant.effort, True, {}) if variant.template else variant
 
     def _promote(self, key: Key, variant: Variant) -> None:
-        """Starts to tune for its exact sizes. If that fails, it is not tried again."""
-        # A cache passes through each length, in one generation after another.
+        """Starts to tune a hot shape for its exact sizes. If that fails, it is not tried again."""
+        # Not a decode step: every generation passes through each length of the KV cache.
         if not variant.was_hot and not (variant.template and variant.template.scope.coarse):
             variant.was_hot = True
             setting = self.model.pool, self.options, self.backends
-            work = _tuned(key[0], *setting, self._planner, self._policy.best)
+            work = _tuned(key[0], *setting, self._planner, self._best)
             self._promotion = key, Sliced(work)
 
     @property
@@ -137,51 +136,47 @@ class Engine:
     def after_run(self) -> None:
         self._has_run = True
 
-    def choose_ahead(self, entries: Iterable[Entry]) -> None:
-        """Builds side by side what `Purpose.PREPARE_RANGE` is going to need for these."""
-        fits = [self.templates.fit(entry, ()) for entry in entries]
-        buckets = [(template, sizes.bucket) for _, template, sizes, _ in fits if template and sizes]
+    def build_ahead(self, entries: Iterable[Entry]) -> None:
+        """Builds in parallel the plans that these entries' buckets are going to need."""
+        matches = [self.templates.match(entry, ()) for entry in entries]
+        buckets = [
+            (template, sizes.bucket) for _, template, sizes, _ in matches if template and sizes
+        ]
         with suppress(Undecided):
-            self._planner.choose_ahead(buckets, self._policy.best)
-        self.variants.forget_buckets()
+            self._planner.choose_ahead(buckets, self._best)
+        self.variants.forget_buckets()  # they may hold generic programs that are now outdone
 
-    def _demand(self, entry: Entry, cached: Variant | None, purpose: Purpose) -> Demand:
-        if purpose is Purpose.PREPARE_RANGE:
-            return Demand.IN_RANGE
-        # With no GPU nothing is built, so a report may as well show the best.
-        if purpose is Purpose.PREPARE or (
-            purpose is Purpose.INSPECT and not (self.selector or cached)
-        ):
-            return Demand.PREPARED
-        if not (cached or self._has_run or _place(entry) in self._counters.get(entry.block, ())):
-            return Demand.FIRST
-        return Demand.PASSING
+    def _is_first(self, entry: Entry, purpose: Purpose) -> bool:
+        """Whether a new shape counts as the first to come."""
+        if purpose is Purpose.INSPECT and not self.selector:
+            return True  # with no GPU nothing is built, so a report may as well show the best
+        return not self._has_run and _place(entry) not in self._counters.get(entry.block, ())
 
-    def _will_do(self, cached: Variant, demand: Demand, purpose: Purpose) -> bool:
-        if purpose is not Purpose.RUN and not cached.program:
+    def _will_do(self, cached: Variant, purpose: Purpose) -> bool:
+        """Whether a cached variant needs no rebuilding, to be inspected or prepared."""
+        if not cached.program:
             return False
-        in_bucket = self._policy.shares_a_bucket(demand)
-        return demand is Demand.PASSING or (
-            self.is_final(cached) and bool(cached.template) == in_bucket
-        )
+        is_as_decided = bool(cached.template) == self._decide(purpose).in_bucket
+        return purpose is Purpose.INSPECT or (self.is_final(cached) and is_as_decided)
 
     @nvtx.ranged("specialise")
     def _specialise(
-        self, entry: Entry, symbolic: Symbolic, demand: Demand, needs_program: bool
+        self, entry: Entry, symbolic: Symbolic, decision: Decision, needs_program: bool
     ) -> Variant:
-        effort = self._policy.effort_for(demand)
-        if not self._policy.shares_a_bucket(demand):
-            return self._exact(entry, effort, needs_program, {})
-        fit = self.templates.fit(entry, symbolic)
-        variant, pins = self._in_bucket(fit, effort)
-        variant = variant or self._exact(fit.entry, self._policy.passing, needs_program, pins)
+        if not decision.in_bucket:
+            return self._exact(entry, decision.effort, needs_program, {})
+        match = self.templates.match(entry, symbolic)
+        variant, pins = self._in_bucket(match, decision.effort)
+        if not variant:  # it is compiled again for each shape, so it is not tuned
+            untuned = self._decide(Purpose.RUN).effort
+            variant = self._exact(match.entry, untuned, needs_program, pins)
         self.templates.learn(entry, pins)
         return variant
 
     def _in_bucket(
-        self, fit: TemplateMatch, effort: Effort
+        self, match: TemplateMatch, effort: Effort
     ) -> tuple[Variant | None, Mapping[DimRef, Pin]]:
-        entry, template, sizes, pins = fit
+        entry, template, sizes, pins = match
         if not (template and sizes):
             return None, pins
         try:
@@ -232,12 +227,13 @@ def _tuned(
 
 
 def _place(entry: Entry) -> tuple[int, int]:
+    """Identifies a segment within its block, whatever its shapes."""
     return entry.position, len(entry.answers)
 
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Compiling makes many objects, and collecting meanwhile would add a third to its time."""
+    """Pauses the garbage collector, which would add a third to the time of compiling."""
     if not gc.isenabled():  # another thread may have paused it, and may resume it at any moment
         yield
         return

@@ -1,4 +1,4 @@
-"""How much effort a shape gets, and when it is captured. These functions keep no state."""
+"""When a shape is tuned, and when its program gets a CUDA graph. These functions keep no state."""
 
 from __future__ import annotations
 
@@ -13,43 +13,46 @@ from onnx2cudnn._compile.options import Tune
 HOT_RUNS, RECENT_RUNS = 16, 256
 
 
-class Demand(Enum):
-    """How much a shape matters."""
+class Purpose(Enum):
+    """Why a program is asked for."""
 
-    FIRST = auto()  # that of the first run, and for most models the only one
-    PREPARED = auto()
-    IN_RANGE = auto()  # one of a range that is being prepared
-    PASSING = auto()
-
-
-class Policy(NamedTuple):
-    best: Effort
-    passing: Effort
-
-    def effort_for(self, demand: Demand) -> Effort:
-        return self.passing if demand is Demand.PASSING else self.best
-
-    def shares_a_bucket(self, demand: Demand) -> bool:
-        """Whether it runs on its bucket's program, and not on one for its own sizes."""
-        return demand is Demand.IN_RANGE or self.effort_for(demand) is GENERIC
+    RUN = auto()
+    INSPECT = auto()  # to show the program that a run would use
+    PREPARE = auto()  # ahead of runs at these very sizes
+    PREPARE_RANGE = auto()  # ahead of runs at any sizes in the bucket
 
 
-def policy_for(tune: Tune, fixed_shapes: bool) -> Policy:
-    if tune == "off":
-        # Results must not depend on the shapes that came before, so all are built alike.
-        effort = EFFORTS[tune] if fixed_shapes else GENERIC
-        return Policy(effort, effort)
-    return Policy(EFFORTS[tune], GENERIC)
+class Decision(NamedTuple):
+    effort: Effort
+    in_bucket: bool  # whether the program serves a bucket of sizes, and not one exact shape
+
+
+def decide(tune: Tune, fixed_shapes: bool, purpose: Purpose, is_first: bool = False) -> Decision:
+    """How to build a shape's program.
+
+    Tuning is for shapes that are prepared, and for the first to come, which for most models is the
+    only one. Any other shape runs on its bucket's generic program, until it proves hot.
+    """
+    if tune == "off":  # results must not depend on the shapes that came before
+        specialise = fixed_shapes
+    else:
+        specialise = is_first or purpose in (Purpose.PREPARE, Purpose.PREPARE_RANGE)
+    if not specialise:
+        return Decision(GENERIC, in_bucket=True)
+    return Decision(EFFORTS[tune], in_bucket=purpose is Purpose.PREPARE_RANGE)
 
 
 def is_hot(its_runs: Sequence[int]) -> bool:
-    """Takes the numbers of a shape's last runs, among all the runs of its segment."""
+    """Whether a shape is frequent, given the ordinals of its last runs among its segment's."""
     return len(its_runs) >= HOT_RUNS and its_runs[-1] - its_runs[-HOT_RUNS] < RECENT_RUNS
 
 
 def eager_runs(effort: Effort) -> int:
-    """At least one, as libraries load their kernels when they first launch them."""
+    """How often a program is launched step by step, before its CUDA graph is built.
+
+    At least once, as libraries load their kernels when they first launch them.
+    """
     return 1 if effort.specialise else 2
 
 
-RUNS_UNTIL_CAPTURED = eager_runs(GENERIC) + 1
+MOST_EAGER_RUNS = eager_runs(GENERIC)

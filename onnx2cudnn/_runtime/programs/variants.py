@@ -1,4 +1,4 @@
-"""What runs for each entry of a segment, and a bounded cache of those."""
+"""The program that runs a segment at given shapes, and a bounded cache of those."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ _MOST_OF_A_KIND = 512
 
 @dataclass
 class RunCounter:
-    """Counts the runs of one place in the model, whatever their shapes."""
+    """Counts the runs of one segment, whatever their shapes."""
 
     runs: int = 0
 
 
 @dataclass(eq=False)
 class Variant:
-    """What runs for one entry: a program for its exact sizes, or that of a `template` bucket.
+    """A segment at one set of shapes: a program for just those, or a bucket's and its `sizes`.
 
     Generic programs for exact sizes can come by the hundred, and their graphs would make Python's
     collector pause for longer than a run. So on a GPU one keeps its `program` only on request.
@@ -45,9 +45,9 @@ class Variant:
     counter: RunCounter
     pins: Mapping[DimRef, Pin]  # the sizes that could not be symbols
     template: SymbolicTemplate | None = None
-    sizes: Sizes | None = None
+    sizes: Sizes | None = None  # the values of the template's symbols
     recent_runs: deque[int] = field(default_factory=lambda: deque(maxlen=HOT_RUNS))
-    was_hot: bool = False
+    was_hot: bool = False  # whether tuning it has been tried
 
     @cached_property
     def extent(self) -> Extent | None:
@@ -55,7 +55,7 @@ class Variant:
 
 
 class VariantCache:
-    """A bucket's variants take no compiling to make again, so they never evict exact ones."""
+    """An LRU cache. A bucket's variants are cheap to make again, so they evict no exact one."""
 
     def __init__(self) -> None:
         self._exact: OrderedDict[Key, Variant] = OrderedDict()
