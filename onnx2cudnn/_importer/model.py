@@ -1,14 +1,16 @@
-"""A model as loaded: checked, free of protobuf, and not yet tied to input shapes."""
+"""The imported model: a networkx graph of checked ONNX nodes, with no protobuf and no shapes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
+import networkx as nx
 import numpy as np
 
+from onnx2cudnn._importer.dataflow import Boundary, Dataflow
 from onnx2cudnn._ir.constants import Constant, ConstantPool
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.need import Need
@@ -28,7 +30,7 @@ _RANDOM = frozenset(
 
 
 def type_of(item: Any) -> ItemType:
-    """Takes items as they are traced, and as they are run."""
+    """The type of a tensor, sequence or empty optional, whether it is traced or holds data."""
     if isinstance(item, list):
         return tuple(TensorType(x.dtype, x.shape) for x in item)
     return None if item is None else TensorType(item.dtype, item.shape)
@@ -53,42 +55,48 @@ class TensorInfo:
 
 @dataclass(frozen=True, eq=False)
 class OnnxNode:
-    """An absent input or an unused output has the empty name."""
+    """One node of the model, with the function that lowers it to primitives.
 
-    name: str
+    An absent input or an unused output has the empty name.
+    """
+
+    name: str  # unique in the model
     op_type: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     attributes: Mapping[str, Any]
     lower: Callable[[Any, OnnxNode, list[Item]], Sequence[Item]]
-    definition: Definition | None = None  # where `lower` expands it
+    definition: Definition | None = None  # for an op that is lowered by inlining that function
+    shared_name: str | None = None  # its name in the file, where another node took that first
+    blocks: tuple[Block, ...] = field(init=False)  # its subgraphs, or a function's body
+    reads: tuple[str, ...] = field(init=False)  # its inputs and their captures, each once
 
-    @cached_property
-    def blocks(self) -> list[Block]:
-        return [value for value in self.attributes.values() if isinstance(value, Block)]
-
-    @cached_property
-    def reads(self) -> tuple[str, ...]:
-        captured = (name for block in self.blocks for name in block.captures)
-        return tuple(dict.fromkeys((*filter(None, self.inputs), *captured)))
+    def __post_init__(self) -> None:
+        blocks = tuple([x for x in self.attributes.values() if isinstance(x, Block)])
+        captured = [name for block in blocks for name in block.captures]
+        reads = tuple(dict.fromkeys((*filter(None, self.inputs), *captured)))
+        object.__setattr__(self, "blocks", blocks)
+        object.__setattr__(self, "reads", self.inputs if reads == self.inputs else reads)
 
     @cached_property
     def meaning(self) -> Hashable:
-        """Equal for nodes that compute the same from the same inputs."""
+        """A key that is equal for nodes which compute the same from the same inputs."""
         text = repr(self.attributes)  # tells -0.0 from 0.0
         return id(self.lower), text, *self.attributes.values(), *map(bool, self.outputs)
 
-    @cached_property
+    @property
     def is_host_driven(self) -> bool:
         """Whether the host must drive this node, as it holds a loop or a random op.
 
-        An inlined block starts over after each question to the host, and so would draw again.
+        An inlined block starts over after each host read, and so would draw its numbers again.
         """
         inner = (node for block in self.blocks for node in block.nodes)
-        return self.op_type in _LOOPING or any(node.is_host_driven or node._draws for node in inner)
+        return self.op_type in _LOOPING or any(
+            node.is_host_driven or node._is_random for node in inner
+        )
 
     @property
-    def _draws(self) -> bool:
+    def is_random(self) -> bool:
         return self.op_type in _RANDOM or (self.op_type == "Dropout" and len(self.inputs) > 2)
 
     @cached_property
@@ -103,53 +111,103 @@ class OnnxNode:
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """The main graph, a branch, or the body of a loop or function."""
+    """One ONNX graph: the main one, a branch, or the body of a loop or function.
+
+    `nodes` is a topological order of `graph`. A node's *position* is its index there.
+    """
 
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     nodes: tuple[OnnxNode, ...]
-    constants: Mapping[str, Constant]
+    constants: Mapping[str, Constant]  # initializers, and the results of Constant nodes
     declared_outputs: tuple[TensorInfo, ...] = ()
     declared_inputs: tuple[TensorInfo, ...] = ()
-    needs: dict[str, Need] = field(default_factory=dict)  # by name; see `mark_needs`
-    # The names that may stand for a state's cache as it is stored, and the input that each feeds.
+    needs: dict[str, Need] = field(default_factory=dict)  # by tensor; see `mark_needs`
+    # The tensors that may lie in a state's KV cache, and the input that each feeds.
     caches: Mapping[str, str] = field(default_factory=dict)
-    # For the report: the name of the Constant node behind each of `constants` that has one.
+    # The tensor that each Constant node gives, by the node's name. They are not among `nodes`.
     constant_nodes: Mapping[str, str] = field(default_factory=dict)
     pruned_from: Block | None = None
-    # The number of each question that its nodes have asked, which is the same in every trace.
+    # Numbers the places at which a lowering reads data, alike in every trace. See `Tracer`.
     ordinals: dict[tuple[int, ...], int] = field(default_factory=dict)
+
+    @cached_property
+    def graph(self) -> Dataflow:
+        """The nodes and their tensors, with what subgraphs capture. Constants have no edges."""
+        graph, inputs, constants = Dataflow(), set(self.inputs), self.constants
+        graph.producers = producers = {y: node for node in self.nodes for y in node.outputs if y}
+
+        def edges_to(reader: object, names: Iterable[str]) -> Iterator[Any]:
+            grouped: dict[OnnxNode | None, list[str]] = {}
+            for name in names:
+                if name in inputs or name not in constants:
+                    grouped.setdefault(producers.get(name), []).append(name)
+            for node, group in grouped.items():
+                tensors = tuple(group)
+                shared = node.outputs if node and node.outputs == tensors else tensors
+                yield node or Boundary.INPUTS, reader, {"tensors": shared}
+
+        graph.add_nodes_from((Boundary.INPUTS, *self.nodes, Boundary.OUTPUTS))
+        graph.add_edges_from(edge for node in self.nodes for edge in edges_to(node, node.reads))
+        graph.add_edges_from(edges_to(Boundary.OUTPUTS, dict.fromkeys(self.outputs)))
+        return graph
+
+    def producer(self, name: str) -> OnnxNode | None:
+        """The node that gives a tensor. None for an input, a constant or a captured one."""
+        return self.graph.producers.get(name)
+
+    def readers(self, name: str) -> list[OnnxNode]:
+        """The nodes that read a tensor which is not a constant, in order."""
+        edges = self.graph.succ[self.producer(name) or Boundary.INPUTS].items()
+        return [x for x, edge in edges if isinstance(x, OnnxNode) and name in edge["tensors"]]
+
+    def nodes_behind(
+        self, names: Iterable[str], given: frozenset[str] = frozenset()
+    ) -> list[OnnxNode]:
+        """The nodes that it takes to compute `names`, in order, if the `given` are at hand."""
+
+        def is_needed(reader: object, producer: object) -> bool:
+            return not given.issuperset(self.graph.succ[producer][reader]["tensors"])
+
+        backwards = nx.reverse_view(self.graph)
+        if given:
+            backwards = nx.subgraph_view(backwards, filter_edge=is_needed)
+        ends = [node for name in names if name not in given and (node := self.producer(name))]
+        needed = {node for layer in nx.bfs_layers(backwards, ends) for node in layer}
+        return [node for node in self.nodes if node in needed]
+
+    @cached_property
+    def loops_or_draws(self) -> bool:
+        """Whether it holds a loop or a random op, at any depth."""
+        return any(node.is_host_driven or node.is_random for node in self.nodes)
 
     @property
     def whole(self) -> Block:
+        """The block that this one was pruned from, or itself."""
         return self.pruned_from or self
 
     def pruned(self, outputs: Collection[str]) -> Block:
-        """With only these outputs, and the nodes that they need."""
-        needed, nodes = set(outputs), []
-        for node in reversed(self.nodes):
-            if not needed.isdisjoint(node.outputs):
-                needed.update(node.reads)
-                nodes.append(node)
+        """A block with only these outputs, and the nodes that they need."""
         return replace(
             self,
             outputs=tuple(name for name in self.outputs if name in outputs),
             declared_outputs=tuple(y for y in self.declared_outputs if y.name in outputs),
-            nodes=tuple(reversed(nodes)),
+            nodes=tuple(self.nodes_behind(outputs)),
             pruned_from=self,
         )
 
     @cached_property
     def last_read(self) -> dict[str, int]:
-        """The position of the last node that reads each name; past the end for an output."""
-        reads = {name: i for i, node in enumerate(self.nodes) for name in node.reads}
-        return reads | dict.fromkeys(self.outputs, len(self.nodes))
+        """Liveness: the position of each tensor's last reader, or past the end for an output."""
+        positions = {vertex: position for position, vertex in enumerate(self.graph, -1)}
+        edges = (each for _, readers in self.graph.adjacency() for each in readers.items())
+        return {name: positions[reader] for reader, edge in edges for name in edge["tensors"]}
 
     @cached_property
     def captures(self) -> tuple[str, ...]:
-        """The names that it reads from the graphs around it."""
-        own = {*self.inputs, *self.constants, *(n for node in self.nodes for n in node.outputs)}
-        return tuple(name for name in self.last_read if name not in own)
+        """The tensors that it reads from the graphs around it."""
+        edges, own = self.graph.succ[Boundary.INPUTS].values(), set(self.inputs)
+        return tuple({name: None for edge in edges for name in edge["tensors"] if name not in own})
 
 
 @dataclass(frozen=True)
@@ -168,7 +226,7 @@ class Metadata:
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """`defaulted` lists the inputs that have an initializer, and so need not be fed."""
+    """A loaded model. `defaulted` are the inputs that have an initializer, and need not be fed."""
 
     inputs: tuple[TensorInfo, ...]
     defaulted: tuple[TensorInfo, ...]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.graph import Node, Value
-from onnx2cudnn._report.nodes import ModelNode
+from onnx2cudnn._report.graph import ModelNode
 from onnx2cudnn._report.stretch import Stretch
 
 

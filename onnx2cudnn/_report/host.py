@@ -7,14 +7,14 @@ from typing import Any
 
 from onnx2cudnn._importer.model import OnnxNode
 from onnx2cudnn._importer.tracing.segment import Incoming
-from onnx2cudnn._report.nodes import ModelNodes
+from onnx2cudnn._report.graph import ModelGraph
 from onnx2cudnn._report.phrases import some
 from onnx2cudnn._report.run import HostStep
 
 _BRANCHES = "then_branch", "else_branch"
 
 
-def host_entry(step: HostStep, nodes: ModelNodes) -> dict[str, Any]:
+def host_entry(step: HostStep, nodes: ModelGraph) -> dict[str, Any]:
     path = step.question.path
     node = path[-1]
     reason, waits = _answering(step, nodes) if step.after.question else _driving(node, nodes)
@@ -36,7 +36,7 @@ def host_entry(step: HostStep, nodes: ModelNodes) -> dict[str, Any]:
     }
 
 
-def _answering(step: HostStep, nodes: ModelNodes) -> tuple[str, bool]:
+def _answering(step: HostStep, nodes: ModelGraph) -> tuple[str, bool]:
     """The reason, and whether the numbers come from the GPU."""
     (*_, node), inputs = step.question
     variant, main = step.after.variant, nodes.main
@@ -51,9 +51,9 @@ def _answering(step: HostStep, nodes: ModelNodes) -> tuple[str, bool]:
     return f"the host reads {'the input ' if is_fed else ''}{names} {purpose}", not is_fed
 
 
-def _driving(node: OnnxNode, nodes: ModelNodes) -> tuple[str, bool]:
+def _driving(node: OnnxNode, nodes: ModelGraph) -> tuple[str, bool]:
     def are_computed(names: Sequence[str]) -> bool:
-        return any(writer.fate not in ("constant", "input") for writer in nodes.writers_of(names))
+        return any(x.fate not in ("constant", "input") for x in nodes.producers(node, names))
 
     if node.op_type == "If":
         reason = "the host chooses the branch, as one holds a loop or a random op"
@@ -68,6 +68,5 @@ def _driving(node: OnnxNode, nodes: ModelNodes) -> tuple[str, bool]:
 def _tests_a_condition(loop: OnnxNode) -> bool:
     """Whether the body works out when to stop, rather than hand its condition on."""
     body = loop.attributes["body"]
-    writers = {name: node for node in body.nodes for name in node.outputs}
-    writer = writers.get(body.outputs[0]) if body.outputs else None
+    writer = body.producer(body.outputs[0]) if body.outputs else None
     return writer is not None and not {*body.inputs[1:2], *body.constants} >= set(writer.reads)

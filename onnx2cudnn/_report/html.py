@@ -97,7 +97,7 @@ def _nodes(run: Run, report: Record) -> list[dict[str, Any]]:
             "op_type": node.op_type,
             "fate": node.fate,
             "partitions": ids,
-            "sources": [source.index for source in node.sources],
+            "sources": [source.index for source in run.nodes.sources(node)],
             "results": [[str(name), str(type or "")] for name, type in node.results.items()],
         }
         for node, ids in zip(nodes, within, strict=True)

@@ -1,9 +1,11 @@
-"""What runs at each inference, and why."""
+"""The public `Report`, and its forms: text, JSON, a page and a networkx graph."""
 
 from __future__ import annotations
 
 from functools import cached_property
 from typing import Any
+
+import networkx as nx
 
 from onnx2cudnn._report import arena
 from onnx2cudnn._report.findings import findings
@@ -18,7 +20,7 @@ _FORMAT = 1
 
 
 class Report:
-    """Prints as text. `to_dict` gives the same in full, ready for JSON, and `to_html` a page."""
+    """What runs at each inference, on which backend, and why. It prints as text."""
 
     __module__ = "onnx2cudnn"
 
@@ -30,6 +32,7 @@ class Report:
         return Run(self._run_path)
 
     def to_dict(self) -> dict[str, Any]:
+        """The whole report, ready for JSON."""
         subject, run = self._subject, self._run
         partitions = entries(run, subject.predicted, self._measured)
         return {
@@ -40,6 +43,14 @@ class Report:
             "memory": arena.memory(run),
             "peak": arena.peak(arena.buffers(run), len(partitions)),
         }
+
+    def to_networkx(self) -> nx.DiGraph[str]:
+        """The model's ONNX nodes by name, each with its `op_type`, `partitions` and `parent`.
+
+        An edge has `tensors`, the names of those that it carries. Each call gives a new graph.
+        """
+        run = self._run
+        return run.nodes.to_networkx(entries(run, self._subject.predicted, self._measured))
 
     def to_html(self, title: str | None = None) -> str:
         """One page with the graph, the arena and any times. It needs no other file or network."""

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from onnx2cudnn._plan.program import Program
-from onnx2cudnn._report.nodes import ModelNodes, Question
+from onnx2cudnn._report.graph import ModelGraph
+from onnx2cudnn._report.nodes import Question
 from onnx2cudnn._report.stretch import Stretch
 from onnx2cudnn._runtime.dry_run import RunPath
 from onnx2cudnn._runtime.programs.variants import Variant
@@ -25,7 +26,7 @@ class Run:
 
     def __init__(self, run_path: RunPath) -> None:
         self.variants = list(run_path.variants.values())
-        self.nodes = ModelNodes(self.variants[0].entry.block)
+        self.nodes = ModelGraph(self.variants[0].entry.block)
         self.parts: list[Stretch | HostStep] = []
         stopped, problem = run_path.dead_end or (None, None)
         distinct: dict[Program | None, Variant] = {}

@@ -11,7 +11,8 @@ from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.graph import Graph, Node, Value
 from onnx2cudnn._ir.types import Shape, TensorType
-from onnx2cudnn._report.nodes import ModelNode, ModelNodes
+from onnx2cudnn._report.graph import ModelGraph, ModelNode
+from onnx2cudnn._report.nodes import follow
 from onnx2cudnn._report.phrases import some
 from onnx2cudnn._runtime.programs.variants import Variant
 
@@ -19,11 +20,11 @@ from onnx2cudnn._runtime.programs.variants import Variant
 class Stretch:
     """Its steps are the report's partitions from `first_id` on."""
 
-    def __init__(self, variant: Variant, nodes: ModelNodes, first_id: int) -> None:
+    def __init__(self, variant: Variant, nodes: ModelGraph, first_id: int) -> None:
         assert variant.program
         self.variant, self.program, self.first_id = variant, variant.program, first_id
-        self.named, self.question = nodes.follow(variant)
-        self._main = nodes.main
+        self.named, self.question = follow(variant, nodes)
+        self._model = nodes
         for node in Graph(self.program.inputs, self.program.outputs).nodes:
             for joined in self.origins(node) if isinstance(node.op, ops.Join) else ():
                 if joined.primitives == {"concat"}:
@@ -63,7 +64,9 @@ class Stretch:
         roles = {"host" for place in segment.questions.values() if place in positions}
         for name, place in segment.live.items():
             if any(each in positions for each in (place if isinstance(place, list) else [place])):
-                roles.add("output" if block is self._main and name in block.outputs else "later")
+                roles.add(
+                    "output" if block is self._model.main and name in block.outputs else "later"
+                )
         return roles
 
     def name_of(self, y: Value) -> str:
@@ -83,7 +86,7 @@ class Stretch:
         if any(last.name in reader.origins for reader, _ in self.reads_of(y)) or not last.results:
             return f"temporary of {last.name}"
         # Merged nodes, such as attention's three projections, share one buffer.
-        inner = {source for node in origins for source in node.sources}
+        inner = {source for node in origins for source in self._model.sources(node)}
         merged = [x for x in origins if x.op_type == last.op_type and x not in inner] or [last]
         type = TensorType(y.dtype, self.shape(y))
         return some([_result_like(type, node) for node in merged if node.results], 1)

@@ -84,8 +84,7 @@ def _declared(info: TensorInfo) -> dict[str, Any]:
 
 
 def _output(info: TensorInfo, run: Run) -> dict[str, Any]:
-    writer = run.nodes.writers.get(info.name)
-    if writer and (found := writer.results.get(info.name)):
+    if found := run.nodes.output_type(info.name):
         return _declared(info) | {"dtype": str(found.dtype), "shape": list(found.shape)}
     return _declared(info) | {"shape": None}
 

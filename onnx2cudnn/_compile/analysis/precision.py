@@ -57,6 +57,8 @@ def resolve_kept_nodes(options: Options, main: Block) -> Options:
         hint = f"did you mean {close[0]!r}?" if close else "`report --json` lists the names"
         raise InputError(f"there is no node {name!r} to keep in fp32\n  {hint}")
     for node in nodes:
+        if node.shared_name in options.keep_fp32:
+            kept.add(node.name)
         if node.name in kept:
             kept.update(inner.name for block in node.blocks for inner in block.nodes)
     return dataclasses.replace(options, keep_fp32=tuple(kept))

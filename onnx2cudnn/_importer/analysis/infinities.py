@@ -23,13 +23,17 @@ _ENDING = frozenset(
 def names_that_may_be_infinite(block: Block, given: Iterable[str] = ()) -> set[str]:
     """Those that a mask, a logarithm or a division leads to. `given` are such names outside."""
     found = set(given)
-    roots = {name for node in block.nodes if node.op_type == "Sqrt" for name in node.outputs}
     for node in block.nodes:
-        is_norm = node.op_type in ("Div", "Reciprocal") and node.inputs[-1] in roots
-        if not (is_norm or node.op_type in _ENDING):
+        if not (node.op_type in _ENDING or _divides_by_root(node, block)):
             found.update(name for name in node.reads if _is_mask(block.constants.get(name)))
             found.update(_infinite_outputs(node, block, found))
     return found.union(name for name in block.outputs if _is_mask(block.constants.get(name)))
+
+
+def _divides_by_root(node: OnnxNode, block: Block) -> bool:
+    """Whether it is the division of a norm that is spelled out."""
+    divisor = block.producer(node.inputs[-1]) if node.op_type in ("Div", "Reciprocal") else None
+    return divisor is not None and divisor.op_type == "Sqrt"
 
 
 def _infinite_outputs(node: OnnxNode, block: Block, found: set[str]) -> Iterable[str]:

@@ -59,7 +59,7 @@ def _appended(body: Block) -> list[int]:
 def _grows_into(block: Block, name: str | None) -> int | None:
     """The position of the output that `name` becomes, if it is only appended to on the way."""
     while name:
-        readers = [node for node in block.nodes if name in node.reads]
+        readers = block.readers(name)
         if len(readers) + block.outputs.count(name) != 1:
             break
         if not readers:

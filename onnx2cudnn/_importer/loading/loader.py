@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -43,7 +43,7 @@ def load_model(source: files.ModelSource) -> Model:
     opsets = _opsets(proto.opset_import)
     require(opsets, "the model names no opset; it may be cut off")
     loader.check_size(proto.graph)
-    main = loader.graph(with_scan_output_types(proto).graph, _Context(opsets))
+    main = loader.graph(with_scan_output_types(proto).graph, _Context(opsets), is_main=True)
     inputs = main.declared_inputs
     loader.raise_problems()
     if main.captures:
@@ -87,17 +87,42 @@ def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
 
 @dataclass(frozen=True)
 class _Context:
+    """What the nodes of a graph inherit from those around it."""
+
     opsets: Mapping[str, int]
     arguments: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # of a function call
     prefix: str = ""
+    names: dict[str, int] = dataclasses.field(default_factory=dict)  # how many nodes asked for each
 
     def inside(self, node_name: str, **changes: Any) -> _Context:
         return dataclasses.replace(self, prefix=f"{node_name}/", **changes)
 
+    def name_nodes(self, protos: Sequence[onnx.NodeProto]) -> list[tuple[str, str | None]]:
+        """A unique name for each node, and the name that it asked for, if another has that.
+
+        ONNX leaves names optional and lets them repeat. A name in the file beats a made-up one.
+        """
+        names: list[tuple[str, str | None]] = [
+            (f"{self.prefix}{x.name or f'{x.op_type}_{i}'}", None) for i, x in enumerate(protos)
+        ]
+        repeats = []
+        for index in sorted(range(len(names)), key=lambda i: not protos[i].name):
+            if (name := names[index][0]) in self.names:
+                repeats.append(index)
+            else:
+                self.names[name] = 1
+        for index in repeats:
+            unique = shared = names[index][0]
+            while unique in self.names:
+                self.names[shared] += 1
+                unique = f"{shared}#{self.names[shared]}"
+            self.names[unique], names[index] = 1, (unique, shared)
+        return names
+
 
 @dataclass(frozen=True)
 class _Expansion:
-    """Lowers an op through ONNX's own definition of it, which may depend on input types."""
+    """Lowers an op by inlining the function that ONNX defines it as, for its input types."""
 
     definition: Definition
 
@@ -112,10 +137,11 @@ class _Loader:
         self.pool = ConstantPool()
         self._functions = {(_domain(f.domain), f.name, f.overload): f for f in functions}
         self._file = file
+        self._shared = dict[str, str]().setdefault  # protobuf makes a new string at each access
         self._problems: dict[str, list[str]] = {}
 
     def check_size(self, graph: onnx.GraphProto) -> None:
-        """Counts before it expands, as a few functions can stand for billions of nodes."""
+        """Counts nodes before functions are expanded, as a few can stand for billions."""
 
         @functools.cache
         def called(key: tuple[str, str, str], depth: int) -> int:
@@ -180,9 +206,9 @@ class _Loader:
             )
         return TensorInfo(info.name, dtype, shape, "sequence" if sequence else "tensor", optional)
 
-    def graph(self, graph: onnx.GraphProto, context: _Context) -> Block:
-        constants, notes = {}, quirks.unread_strings(graph)
-        for tensor in (tensor for tensor in graph.initializer if tensor.name not in notes):
+    def graph(self, graph: onnx.GraphProto, context: _Context, is_main: bool = False) -> Block:
+        constants, unread = {}, quirks.unread_strings(graph)
+        for tensor in (tensor for tensor in graph.initializer if tensor.name not in unread):
             with self._noting_problems(f"initializer '{tensor.name}'"):
                 array = files.read_tensor(tensor, self._file)
                 constants[tensor.name] = self._constant(array)
@@ -191,36 +217,35 @@ class _Loader:
                 array = files.read_sparse_tensor(sparse, self._file)
                 constants[sparse.values.name] = self._constant(array)
         outputs = tuple(self.describe(x, "output") for x in graph.output)
-        inputs, names = tuple(x.name for x in graph.input), tuple(x.name for x in outputs)
-        kept = ((i, node) for i, node in enumerate(graph.node) if notes.isdisjoint(node.output))
-        nodes, named = self._nodes(kept, context, inputs, constants)
-        declared = tuple(self.describe(x, "input") for x in graph.input)
-        return Block(inputs, names, nodes, constants, outputs, declared, constant_nodes=named)
-
-    def _subgraph(self, graph: onnx.GraphProto, context: _Context) -> Block:
-        """IR version 3 lists initializers as inputs, here too, where nothing can feed them."""
-        block = self.graph(graph, context)
-        fed = tuple(x for x in block.declared_inputs if x.name not in block.constants)
-        return dataclasses.replace(block, inputs=tuple(x.name for x in fed), declared_inputs=fed)
+        # IR version 3 lists initializers as inputs, even in a subgraph, where nothing feeds them.
+        fed = [x for x in graph.input if is_main or x.name not in constants]
+        inputs, names = tuple(x.name for x in fed), tuple(x.name for x in outputs)
+        nodes, named = self._nodes(graph.node, context, inputs, constants, unread)
+        declared = tuple(self.describe(x, "input") for x in fed)
+        block = Block(inputs, names, nodes, constants, outputs, declared, constant_nodes=named)
+        return _sorted(block)
 
     def _constant(self, array: Array) -> Constant:
         return self.pool.intern(array) if array.nbytes <= 512 else Constant.of(array)
 
     def _nodes(
         self,
-        protos: Iterable[tuple[int, onnx.NodeProto]],
+        protos: Sequence[onnx.NodeProto],
         context: _Context,
         inputs: Collection[str],
         constants: dict[str, Constant],
+        unread: Set[str] = frozenset(),
     ) -> tuple[tuple[OnnxNode, ...], dict[str, str]]:
-        """The nodes that compute, in order, and the names of the others, which join `constants`."""
-        nodes = []
-        for index, proto in protos:
-            name = f"{context.prefix}{proto.name or f'{proto.op_type}_{index}'}"
+        """The nodes that compute, and the tensor of each Constant node, which joins `constants`."""
+        nodes, named = [], {}
+        for proto, (name, shared) in zip(protos, context.name_nodes(protos), strict=True):
+            if unread and not unread.isdisjoint(proto.output):
+                named[name] = proto.output[0]
+                continue
             qualified = ".".join(filter(None, (_domain(str(proto.domain)), str(proto.op_type))))
             topic = "" if quirks.is_for_one_machine(proto) else f"{qualified}: "
             with self._noting_problems(f"node '{name}'", topic):
-                nodes.append(self._node(proto, name, context))
+                nodes.append(self._node(proto, name, shared, context))
         # Constant nodes join the initializers, so that tracing another shape skips them.
         tracer = Tracer(self.pool)
         for node in (node for node in nodes if node.op_type == "Constant" and not self._problems):
@@ -232,12 +257,13 @@ class _Loader:
             else:
                 require(name not in inputs, f"'{name}' is defined twice")
                 constants[name] = constant
-        computed = [node for node in nodes if node.op_type != "Constant"]
-        named = {y: node.name for node in nodes if node.op_type == "Constant" for y in node.outputs}
-        return tuple(_in_dependency_order(computed, {*inputs, *constants})), named
+            named[node.name] = name
+        return tuple(node for node in nodes if node.op_type != "Constant"), named
 
-    def _node(self, proto: onnx.NodeProto, name: str, context: _Context) -> OnnxNode:
-        domain, inputs = _domain(proto.domain), list(proto.input)
+    def _node(
+        self, proto: onnx.NodeProto, name: str, shared: str | None, context: _Context
+    ) -> OnnxNode:
+        domain, inputs = _domain(proto.domain), [self._shared(x, x) for x in proto.input]
         while inputs and not inputs[-1]:
             inputs.pop()
         attributes = {
@@ -249,9 +275,12 @@ class _Loader:
         }
         lower = self._lowering(proto, name, inputs, attributes, context)
         op_type = f"{domain}.{proto.op_type}" if domain else proto.op_type
+        op_type = self._shared(op_type, op_type)
         definition = lower.definition if isinstance(lower, _Expansion) else None
-        outputs = tuple(proto.output)
-        return OnnxNode(name, op_type, tuple(inputs), outputs, attributes, lower, definition)
+        outputs = tuple([self._shared(y, y) for y in proto.output])
+        return OnnxNode(
+            name, op_type, tuple(inputs), outputs, attributes, lower, definition, shared
+        )
 
     def _lowering(
         self,
@@ -298,8 +327,8 @@ class _Loader:
         inner = context.inside(caller, opsets=opsets, arguments={**arguments, **attributes})
         constants: dict[str, Constant] = {}
         inputs, outputs = tuple(function.input), tuple(function.output)
-        nodes, named = self._nodes(enumerate(function.node), inner, inputs, constants)
-        return Block(inputs, outputs, nodes, constants, constant_nodes=named)
+        nodes, named = self._nodes(function.node, inner, inputs, constants)
+        return _sorted(Block(inputs, outputs, nodes, constants, constant_nodes=named))
 
     def _definer(
         self,
@@ -325,7 +354,8 @@ class _Loader:
         @functools.lru_cache(64)
         def definition(types: tuple[ItemType, ...]) -> Block:
             function = function_body(schema, context.opsets[""], template, types)
-            body = self._function(function, caller, {**defaults, **attributes}, context)
+            fresh = dataclasses.replace(context, names={})  # for the same names with any types
+            body = self._function(function, caller, {**defaults, **attributes}, fresh)
             self.raise_problems()
             return body
 
@@ -334,7 +364,7 @@ class _Loader:
     def _attribute(self, attribute: AttributeProto, context: _Context) -> Any:
         match attribute.type:
             case AttributeProto.GRAPH:
-                return self._subgraph(attribute.g, context)
+                return self.graph(attribute.g, context)
             case AttributeProto.TENSOR:
                 return self._constant(files.read_tensor(attribute.t, self._file))
             case AttributeProto.SPARSE_TENSOR:
@@ -355,27 +385,21 @@ class _Loader:
         raise UnsupportedError(f"attribute '{attribute.name}' has a type that is not supported")
 
 
-def _in_dependency_order(nodes: list[OnnxNode], defined: Collection[str]) -> list[OnnxNode]:
-    """Keeps the file's order where it is valid, as some tools write nodes out of order."""
-    producers: dict[str, int] = {}
-    for position, node in enumerate(nodes):
-        for name in filter(None, node.outputs):
-            require(name not in producers and name not in defined, f"'{name}' is defined twice")
-            producers[name] = position
-    edges = [
-        (producers[name], position)
-        for position, node in enumerate(nodes)
-        for name in node.reads
-        if name in producers
-    ]
-    if all(source < target for source, target in edges):
-        return nodes
-    dag = nx.DiGraph(edges)
-    dag.add_nodes_from(range(len(nodes)))
-    if not nx.is_directed_acyclic_graph(dag):
-        cycle = _some([str(nodes[source]) for source, *_ in nx.find_cycle(dag)])
+def _sorted(block: Block) -> Block:
+    """`block` with its nodes in topological order: that of the file, where it is valid."""
+    defined = {*block.inputs, *block.constants}
+    for name in (name for node in block.nodes for name in node.outputs if name):
+        require(name not in defined, f"'{name}' is defined twice")
+        defined.add(name)
+    graph = block.graph
+    positions = {vertex: position for position, vertex in enumerate(graph)}
+    if all(positions[x] < positions[y] for x, readers in graph.adjacency() for y in readers):
+        return block
+    if not nx.is_directed_acyclic_graph(graph):
+        cycle = _some([str(node) for node, *_ in nx.find_cycle(graph)])
         raise ModelError(f"the graph has a cycle through {cycle}")
-    return [nodes[position] for position in nx.lexicographical_topological_sort(dag)]
+    order = nx.lexicographical_topological_sort(graph, positions.__getitem__)
+    return dataclasses.replace(block, nodes=tuple(x for x in order if isinstance(x, OnnxNode)))
 
 
 def _some(places: list[str], most: int = 4) -> str:

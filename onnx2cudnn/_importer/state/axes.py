@@ -101,16 +101,13 @@ def _is_made_by_one_branch(main: Block, output: str, past: str) -> bool:
         constant = branch.constants.get(result) or main.constants.get(result)
         if not constant or constant.size:
             read = branch.pruned([given]).captures
-            if past not in (*read, *main.pruned(read).last_read):
+            if past not in read and not any(past in x.reads for x in main.nodes_behind(read)):
                 return True
     return False
 
 
 def _producer(block: Block, name: str) -> tuple[OnnxNode | None, str]:
     """The node that gives `name`, identities and casts aside, and what it calls that."""
-    for node in reversed(block.nodes):
-        if name in node.outputs:
-            if node.op_type not in ("Identity", "Cast"):
-                return node, name
-            name = node.inputs[0]
-    return None, name
+    while (node := block.producer(name)) and node.op_type in ("Identity", "Cast"):
+        name = node.inputs[0]
+    return node, name

@@ -81,17 +81,16 @@ class StateSpec:
 
     def _with_keeps(self, main: Block, sources: Mapping[str, str]) -> Block:
         """Each follows its producer at once, so that both are in one segment."""
-        producers = {name: node for node in main.nodes for name in node.outputs}
         following: dict[OnnxNode | None, list[OnnxNode]] = defaultdict(list)
-        readers = {x: node for node in main.nodes if node.op_type != "Shape" for x in node.reads}
         for x, y in sources.items():
+            readers = (node for node in reversed(main.readers(x)) if node.op_type != "Shape")
             attributes = {
                 "axis": self.growing.get(x, 0),
                 "axes": self.axes.get(x),
-                "is_last_reader": readers.get(x) is producers.get(y),
+                "is_last_reader": next(readers, None) is main.producer(y),
             }
             keep = OnnxNode(y, "Keep", (y, x), (self.results[x],), attributes, _keep)
-            following[producers.get(y)].append(keep)
+            following[main.producer(y)].append(keep)
         nodes = [each for node in main.nodes for each in (node, *following[node])]
         return dataclasses.replace(
             main,

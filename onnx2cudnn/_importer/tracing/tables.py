@@ -63,6 +63,12 @@ def _listed(*numbers: int) -> Sequence[int]:
     return numbers
 
 
+def progression(first: float, step: float, count: int, dtype: DType) -> Any:
+    """The elements of ONNX's `Range`, computed in `dtype`."""
+    start, delta = (np.asarray(n).astype(dtype) for n in (first, step))
+    return start + np.arange(count).astype(dtype) * delta
+
+
 def as_elements(array: Array) -> Array | None:
     """Python's own integers, or None unless `array` holds only whole numbers."""
     if array.dtype not in _EXACT_BELOW:

@@ -1,8 +1,9 @@
 """Lowers a block's nodes to primitives for given input types.
 
 Tracing goes as far as it can without knowing any data. Where a lowering needs a tensor's numbers,
-the segment ends and asks for them, and the next segment starts at the same node with the answers.
-What the node had computed is computed again, unless it was `retained`.
+the segment ends, as at a graph break in TorchDynamo. Such a tensor is a *question*, and what the
+host reads from it is an *answer*. The next segment starts at the same node, with the answers. What
+the node had computed is computed again, unless it was `retained`.
 """
 
 from __future__ import annotations
@@ -39,6 +40,9 @@ from onnx2cudnn._util.turns import pause
 _RETAINED = "(retained) "
 
 
+_NO_BLOCK = Block((), (), (), {})
+
+
 class Restart(Exception):
     """A symbol has been solved, and the segment must be traced again without it."""
 
@@ -62,15 +66,24 @@ def _output_needs(
 
 
 class Tracer(Builder):
-    """The builder that lowerings get. `symbols` are those of its inputs' sizes, if any."""
+    """The builder that lowerings get. `symbols` are those of its inputs' sizes, if any.
+
+    An analysis follows a trace by subclassing it. These are the methods to override:
+
+    - `lower_node`, `inline` and `emit_all`, to see each node, body and primitive.
+    - `input_for`, `empty` and `random_key`, to see each value that no primitive gives.
+    - `results_of`, to replace a node's lowering.
+    - `known_symbolically`, `pin_sizes` and `materialised`, to go on where a compiled trace would
+      end its segment or pin a size.
+    """
 
     def __init__(self, pool: ConstantPool, symbols: Scope | None = None) -> None:
         super().__init__(pool)
         self._symbols, self._solved = symbols, len(symbols.solved) if symbols else 0
-        self._tables: dict[Value, Table] = {}
+        self.tables: dict[Value, Table] = {}  # the inputs that the host computes from sizes
         self._table_values: dict[Table, Value] = {}
-        self.scope: dict[str, Item] = {}
-        self._block: Block | None = None
+        self.block = _NO_BLOCK  # the one that is being lowered
+        self.scope: dict[str, Item] = {}  # its tensors so far, by name
         self._answers: dict[int, Constant | Table] = {}
         # Where a question arises: the way to its node, and what that node has asked or inlined.
         # A plain count would depend on what folds, which differs between symbols and integers.
@@ -79,26 +92,26 @@ class Tracer(Builder):
         self._ordinals: dict[tuple[int, ...], int] = {}
         self._revealed: dict[Value, Value] = {}
         self._retained: dict[str, Value] = {}
-        self._node: OnnxNode | None = None
+        self.node: OnnxNode | None = None  # being lowered; after an error, the one that raised it
         self._draws: dict[Value, Draw] = {}
         self._empties: set[Value] = set()
 
     def random_key(self) -> Value:
         """A uint64 scalar that differs from run to run."""
-        assert self._node
+        assert self.node
         key = Value(Draw.TYPE)
-        self._draws[key] = Draw(self._node.generator)
+        self._draws[key] = Draw(self.node.generator)
         return key
 
     def table(self, type: TensorType, function: Callable[..., Any], *arguments: Hashable) -> Value:
         """`function(*arguments)`. Where those are symbolic, the host computes it for each run."""
         if not is_symbolic(arguments):
             return self.constant(np.asarray(function(*arguments)).astype(type.dtype, copy=False))
-        return self._input(Table(type, function, arguments))
+        return self.input_for(Table(type, function, arguments))
 
     def literal(self, data: Any, dtype: DType) -> Value:
         if self._symbols and is_symbolic((elements := np.asarray(data, object)).flat):
-            return self._input(Table.listing(elements, dtype))
+            return self.input_for(Table.listing(elements, dtype))
         return self.constant(data, dtype)
 
     def positions(self, shape: Shape, axis: int, dtype: DType = INT64) -> Value:
@@ -106,30 +119,31 @@ class Tracer(Builder):
         return self.along(self.table(TensorType(dtype, (size,)), np.arange, size), axis, len(shape))
 
     def emit_all(self, op: ops.Op, *inputs: Value) -> Sequence[Value]:
-        if self._tables and (folded := self._folded(op, inputs)):
+        if self.tables and (folded := self._folded(op, inputs)):
             return (folded,)
         if self._empties and not self._empties.isdisjoint(inputs):
             types = op.results(*(x.type for x in inputs))
             if not any(type.size for type in types):
                 return [*map(self.empty, types)]
-            inputs = tuple(map(self._pinned_if_empty, inputs))
+            inputs = tuple(map(self.materialised, inputs))
         return super().emit_all(op, *inputs)
 
     def empty(self, type: TensorType) -> Value:
-        """As a constant it would pin its other sizes. So it is none until something needs it."""
+        """A tensor with no elements. With symbolic sizes it is no constant until `materialised`."""
         if not is_symbolic(type.shape):
             return super().empty(type)
         self._empties.add(x := Value(type))
         return x
 
-    def _pinned_if_empty(self, x: Value) -> Value:
+    def materialised(self, x: Value) -> Value:
+        """`x` as a program can read it: an empty tensor becomes a constant, pinning its sizes."""
         return super().empty(x.type) if x in self._empties else x
 
     def _folded(self, op: ops.Op, inputs: Sequence[Value]) -> Value | None:
-        """The result of shape arithmetic on symbolic sizes."""
-        if not any(x in self._tables for x in inputs) or is_symbolic(op.sizes):
+        """Folds shape arithmetic on symbolic sizes. None where the op is anything else."""
+        if not any(x in self.tables for x in inputs) or is_symbolic(op.sizes):
             return None
-        operands = [elements for x in inputs if (elements := self._elements(x)) is not None]
+        operands = [elements for x in inputs if (elements := self.elements_of(x)) is not None]
         if len(operands) < len(inputs):
             return None
         result, *others = op.results(*(x.type for x in inputs))
@@ -138,10 +152,11 @@ class Tracer(Builder):
         elements = tables.fold(op, operands, result)
         return None if elements is None else self.literal(elements, result.dtype)
 
-    def _elements(self, x: Value) -> Array | None:
+    def elements_of(self, x: Value) -> Array | None:
+        """The ints and `Dim`s in a small tensor such as a shape, if tracing knows them."""
         if isinstance(x, Constant):
             return tables.as_elements(x.array) if x.size <= tables.MOST_FOLDED else None
-        return self._tables[x].elements if x in self._tables else None
+        return self.tables[x].elements if x in self.tables else None
 
     def known(self, *values: Value) -> list[Array]:
         """The numbers in `values`. Asking for several at once saves trips to the host."""
@@ -158,8 +173,8 @@ class Tracer(Builder):
             known = value
             ordinal = self._ordinals.setdefault((*self._route, turn), len(self._ordinals))
             if answer := self._answers.get(ordinal):
-                known = self._revealed[value] = self._input(answer)
-            array = known.array if isinstance(known, Constant) else self._elements(known)
+                known = self._revealed[value] = self.input_for(answer)
+            array = known.array if isinstance(known, Constant) else self.elements_of(known)
             if array is None:
                 questions[ordinal] = value
             else:
@@ -182,8 +197,8 @@ class Tracer(Builder):
         """Lowers a branch or a function's body in place."""
         inner = {name: self._lookup(name) for name in block.captures}
         inner |= zip(block.inputs, arguments, strict=False)
-        outer = self.scope, self._block, self.lineage
-        self.scope, self._block = inner, block
+        outer = self.scope, self.block, self.lineage
+        self.scope, self.block = inner, block
         route, turn = self._route, self._asked
         try:
             for position, node in enumerate(block.nodes):
@@ -191,14 +206,15 @@ class Tracer(Builder):
                 self.lower_node(node, outer[2])
             return tuple(map(self._lookup, block.outputs))
         finally:
-            self.scope, self._block, self.lineage = outer
+            self.scope, self.block, self.lineage = outer
             self._route, self._asked = route, turn + 1
 
     def trace(
         self, block: Block, positions: range, live: Mapping[str, Signature], answers: Answers
     ) -> tuple[Graph, Segment]:
-        self._block, self._answers, self._ordinals = block, dict(answers), block.ordinals
-        incoming = {x: at for x, at in self._declare(live) if self._is_fed(x)}
+        """Lowers the nodes at `positions`, up to the first that needs the host."""
+        self.block, self._answers, self._ordinals = block, dict(answers), block.ordinals
+        incoming = {x: at for x, at in self._declare(live) if self.is_data(x)}
         self._retained = {
             name: cast(Value, x) for name, x in self.scope.items() if name.startswith(_RETAINED)
         }
@@ -226,10 +242,10 @@ class Tracer(Builder):
             if isinstance(value, Cache):
                 if block.caches.get(name) != block.caches[incoming[value].name]:
                     value = self.emit(ops.Copy(), value)
-            value = value if value in incoming else self._pinned_if_empty(value)
+            value = value if value in incoming else self.materialised(value)
             if isinstance(value, Constant):
                 return value
-            found = incoming.get(value) or self._tables.get(value)
+            found = incoming.get(value) or self.tables.get(value)
             return found or outputs.setdefault(value, len(outputs))
 
         def locate(name: str, item: Item) -> Place | list[Place] | None:
@@ -243,15 +259,16 @@ class Tracer(Builder):
         asked = {ordinal: place(value) for ordinal, value in questions.items()}
         graph = Graph((), outputs=list(outputs))
         graph.output_needs = _output_needs(block, places, asked, len(outputs))
-        fed: dict[Value, Incoming | Draw | Table] = {**incoming, **self._draws, **self._tables}
+        fed: dict[Value, Incoming | Draw | Table] = {**incoming, **self._draws, **self.tables}
         graph.inputs = tuple(value for value in fed if value in graph.readers)
         sources = tuple(fed[value] for value in graph.inputs)
         answered = tuple(self._answers.items())
         symbolic = tuple(self._symbolic_sizes(later))
         return graph, Segment(bool(outputs), sources, places, end, answered, asked, symbolic)
 
-    def _is_fed(self, x: Value) -> bool:
-        return not isinstance(x, Constant) and x not in self._tables
+    def is_data(self, x: Value) -> bool:
+        """Whether `x` is neither a constant nor known from sizes."""
+        return not isinstance(x, Constant) and x not in self.tables
 
     def _symbolic_sizes(self, live: Mapping[str, Item]) -> Iterator[tuple[str, int, str]]:
         for name, x in live.items() if self._symbols else ():
@@ -261,35 +278,36 @@ class Tracer(Builder):
 
     def _sizes_in(self, x: Value) -> Sequence[Any]:
         """The elements of a shape, or else the shape of a tensor."""
-        elements = self._tables[x].elements if x in self._tables else None
+        elements = self.tables[x].elements if x in self.tables else None
         return x.shape if elements is None else list(elements.flat)
 
     def _declare(self, live: Mapping[str, Signature]) -> Iterator[tuple[Value, Incoming]]:
         for name, signature in live.items():
             if isinstance(signature, TensorType | CacheType | Constant | Table):
-                self.scope[name] = value = self._input(signature)
+                self.scope[name] = value = self.input_for(signature)
                 yield value, Incoming(name, None)
             elif signature is None:
                 self.scope[name] = None
             else:
-                self.scope[name] = values = [self._input(element) for element in signature]
+                self.scope[name] = values = [self.input_for(element) for element in signature]
                 yield from ((value, Incoming(name, i)) for i, value in enumerate(values))
 
-    def _input(self, signature: TensorType | CacheType | Constant | Table) -> Value:
+    def input_for(self, signature: TensorType | CacheType | Constant | Table) -> Value:
+        """The value that stands for something which the segment is given."""
         if isinstance(signature, Constant):
             return signature
         if isinstance(signature, CacheType):
             return Cache(signature)
         if isinstance(signature, Table):
             if signature not in self._table_values:
-                value = self._table_values[signature] = self._input(signature.type)
-                self._tables[value] = signature
+                value = self._table_values[signature] = self.input_for(signature.type)
+                self.tables[value] = signature
             return self._table_values[signature]
         limits.check_tensor(signature.shape)
         return Value(signature) if signature.size else self.empty(signature)
 
     def _forget_answers(self) -> None:
-        """Answers belong to one node, but a named value that it learned stays known."""
+        """Drops a finished node's answers. A named tensor that the host read stays a constant."""
         if self._revealed:
             for name, item in self.scope.items():
                 if isinstance(item, Value) and item in self._revealed:
@@ -299,12 +317,12 @@ class Tracer(Builder):
     def _lookup(self, name: str) -> Item:
         if name in self.scope or not name:
             return self.scope.get(name)
-        assert self._block
-        return self._block.constants.get(name)
+        return self.block.constants.get(name)
 
     def lower_node(self, node: OnnxNode, callers: Lineage) -> None:
+        """Lowers one node, and puts its results in `scope`."""
         pause()
-        self.lineage, self._node = (*callers, node.name), node
+        caller, self.node, self.lineage = self.node, node, (*callers, node.name)
         items = [*map(self._lookup, node.inputs)]
         if self._symbols:
             results = self._symbolic_results(node, items, self._symbols)
@@ -312,36 +330,38 @@ class Tracer(Builder):
             results = self._checked_results(node, items)
         self.scope |= zip(node.outputs, results, strict=False)
         self.scope.pop("", None)
+        self.node = caller
 
     def _symbolic_results(
         self, node: OnnxNode, items: list[Item], symbols: Scope
     ) -> Sequence[Item]:
-        """A node that fails on symbols may yet suit the integers at hand."""
+        """Lowers a node. If that fails, pins its symbols, since it may yet suit integers."""
         symbols.cause = node.name
         try:
             results = self._checked_results(node, items)
         except Error as error:
             if len(symbols.solved) == self._solved:
-                symbols.pin(self._symbols_of(items), str(error).removeprefix(f"{node}: "))
+                symbols.pin(self.symbols_of(items), str(error).removeprefix(f"{node}: "))
             if len(symbols.solved) == self._solved:
                 raise
         if len(symbols.solved) != self._solved:
             raise Restart
         return results
 
-    def _symbols_of(self, items: Sequence[Item]) -> set[int]:
+    def symbols_of(self, items: Sequence[Item]) -> set[int]:
+        """The symbols in the shapes of `items`, and in the elements of any that are shapes."""
         values = (x for item in items for x in (item if isinstance(item, list) else [item]) if x)
         return symbols_in(n for x in values for n in (*x.shape, *self._sizes_in(x)))
 
     def pin_sizes(self, items: Sequence[Item]) -> None:
-        """For a lowering that cannot take symbolic sizes."""
-        if self._symbols and (numbers := self._symbols_of(items)):
+        """Restarts the trace with integers for the symbols in `items`, if they have any."""
+        if self._symbols and (numbers := self.symbols_of(items)):
             self._symbols.pin(numbers, "it takes no symbolic sizes")
             raise Restart
 
     def _checked_results(self, node: OnnxNode, items: list[Item]) -> Sequence[Item]:
         try:
-            results = self._results(node, items)
+            results = self.results_of(node, items)
             require(not any(node.outputs[len(results) :]), "it names too many outputs")
         except Error as error:
             raise type(error)(f"{node}: {error}") from None
@@ -351,8 +371,8 @@ class Tracer(Builder):
             raise UnsupportedError(f"{node}: it needs a constant too large for memory") from None
         return results
 
-    def _results(self, node: OnnxNode, items: list[Item]) -> Sequence[Item]:
-        """Most of a transformer's nodes are shape arithmetic, the same in every layer."""
+    def results_of(self, node: OnnxNode, items: list[Item]) -> Sequence[Item]:
+        """Calls a node's lowering. Constant results are memoised, as every layer repeats them."""
         if node.blocks or not all(type(item) is Constant for item in items):
             return node.lower(self, node, items)
         key = node.meaning, *cast(list[Constant], items)

@@ -11,8 +11,7 @@ from functools import reduce
 import numpy as np
 
 from onnx2cudnn._compile.analysis.independence.facts import Integers, RowCount, ratio
-from onnx2cudnn._importer.lowerings.onnx.constants import _progression
-from onnx2cudnn._importer.tracing.tables import Table
+from onnx2cudnn._importer.tracing.tables import Table, progression
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.graph import Node
@@ -43,9 +42,9 @@ def of_table(table: Table, count: RowCount) -> Integers | None:
         return None
     if table.is_listing:
         return _fitted(_hull([_of_size(x, count) for x in table.arguments]), dtype, count)  # type: ignore[arg-type]
-    if table.function not in (np.arange, _progression):
+    if table.function not in (np.arange, progression):
         return None
-    first, step = table.arguments[:2] if table.function is _progression else (0, 1)
+    first, step = table.arguments[:2] if table.function is progression else (0, 1)
     (length,) = table.type.shape
     if (start := _of_size(first, count)) is None or count.affects(step):  # type: ignore[arg-type]
         return None

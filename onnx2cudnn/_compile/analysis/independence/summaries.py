@@ -33,14 +33,12 @@ class ModelTracer(FactTracer):
     """Takes a node's results from its summary, if it has one, and otherwise from its lowering."""
 
     def lower_node(self, node: OnnxNode, callers: Lineage) -> None:
-        caller, self.node = self.node, node
         try:
             super().lower_node(node, callers)
         finally:
-            self.note_guards()
-        self.node = caller
+            self.note_guards(node)
 
-    def _results(self, node: OnnxNode, items: list[Item]) -> Sequence[Item]:
+    def results_of(self, node: OnnxNode, items: list[Item]) -> Sequence[Item]:
         if node.op_type in _LOOPS:
             return _LOOPS[node.op_type](self, node, items)
         if node.op_type in _BATCHED and self._has_rows(items):
@@ -49,7 +47,7 @@ class ModelTracer(FactTracer):
             pieces = cast(list[Value], items)
             if not any(x.size for x in pieces):  # caches before the first token
                 return [_empty_concatenation(self, pieces, node.attributes["axis"])]
-        results = super()._results(node, items)
+        results = super().results_of(node, items)
         if node.op_type in ("ArgMin", "ArgMax"):
             x, y = cast(Value, items[0]), cast(Value, results[0])
             self.bound(y, 0, x.shape[x.axis(node.attributes.get("axis", 0))] - 1)

@@ -46,13 +46,15 @@ def _without_bounds(fact: Fact, dtype: DType) -> Fact:
 
 
 class FactTracer(Tracer):
-    """Its facts hold for any count of rows from 1 to `most` that meets the scope's guards."""
+    """A tracer that derives a `Fact` for each value.
+
+    Its facts hold for any count of rows from 1 to `most` that meets the scope's guards.
+    """
 
     def __init__(self, count: RowCount, most: int, causes: dict[Guard, str]) -> None:
         """`causes` receives the node that made each guard."""
         super().__init__(ConstantPool(), count.size.scope)
         self.count, self._most, self._causes = count, most, causes
-        self.node: OnnxNode | None = None
         self.inputs: dict[Value, str] = {}
         self.preconditions: list[Precondition] = []
         self._facts: dict[Value, Fact] = {}
@@ -76,7 +78,7 @@ class FactTracer(Tracer):
 
     def assume_in_own_row(self, index: Value, rows: Rows, span: int) -> bool:
         """True where the host can check that cheaply: from integers among the model's inputs."""
-        formula = Formula.of(index, self._tables, self.inputs)
+        formula = Formula.of(index, self.tables, self.inputs)
         if not formula or self.inputs.keys().isdisjoint(formula.sources):
             return False
         if not all(integers.of_type(x.dtype) for x in formula.graph.readers):
@@ -94,11 +96,12 @@ class FactTracer(Tracer):
             raise Stopped(fact._replace(reason=f"{fact.reason}, and that decides {self.node}"))
         self.stop("takes a way that depends on data, or on the count of rows")
 
-    def note_guards(self) -> None:
+    def note_guards(self, node: OnnxNode | None) -> None:
+        """Names `node` as the cause of the guards that have none yet."""
         for guard in reversed(self.count.size.scope.guards):
             if guard in self._causes:
                 break
-            self._causes[guard] = str(self.node)
+            self._causes[guard] = str(node)
 
     def emit_all(self, op: ops.Op, *inputs: Value) -> Sequence[Value]:
         results = super().emit_all(op, *inputs)
@@ -114,11 +117,11 @@ class FactTracer(Tracer):
         self._facts[x] = Separable(self.count.broadcast_rows(type.shape))
         return x
 
-    def _pinned_if_empty(self, x: Value) -> Value:
+    def materialised(self, x: Value) -> Value:
         return x  # nothing is compiled, so it need not become a constant
 
     def pin_sizes(self, items: Sequence[Item]) -> None:
-        if self.count.symbol in self._symbols_of(items):
+        if self.count.symbol in self.symbols_of(items):
             self.stop("needs the count of rows as an integer, and has no rule of its own")
         super().pin_sizes(items)
 
@@ -127,8 +130,8 @@ class FactTracer(Tracer):
         self._facts[key] = Dependence(Certainty.UNKNOWN, str(self.node), "draws random numbers")
         return key
 
-    def _input(self, signature: Any) -> Value:
-        x = super()._input(signature)
+    def input_for(self, signature: Any) -> Value:
+        x = super().input_for(signature)
         if isinstance(signature, Table) and x not in self._facts:
             self._facts[x] = self._fact_of_table(signature)
         return x
@@ -158,14 +161,14 @@ class FactTracer(Tracer):
     def _numbers_in(self, x: Value) -> Array:
         if isinstance(x, Constant):
             return x.array
-        if (elements := self._elements(x)) is not None:
+        if (elements := self.elements_of(x)) is not None:
             return elements
-        if not (formula := Formula.of(x, self._tables, {})):
+        if not (formula := Formula.of(x, self.tables, {})):
             if self.node and self.node.op_type == "If":
                 self.stop_at_condition(x)
             self.stop("needs a shape or a count that depends on data")
         sizes: list[Hashable] = [size for node in formula.graph.nodes for size in node.op.sizes]
-        sizes += [size for leaf in formula.sources for size in self._tables[leaf].arguments]
+        sizes += [size for leaf in formula.sources for size in self.tables[leaf].arguments]
         if others := symbols_in(sizes) - {self.count.symbol}:
             self.count.size.scope.pin(others, "it computes a shape from the size")
             raise Restart

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import math
-from typing import Any
-
-import numpy as np
 
 from onnx2cudnn._importer.lowerings.registry import Dims, Floats, Ints, Scalar, lowers
 from onnx2cudnn._importer.reading.files import element_type
+from onnx2cudnn._importer.tracing.tables import progression
 from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir import limits
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.dims import equal, is_symbolic
 from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._ir.types import FLOAT32, INT64, INTEGERS, NARROW_FLOATS, DType, TensorType, require
+from onnx2cudnn._ir.types import FLOAT32, INT64, INTEGERS, NARROW_FLOATS, TensorType, require
 
 
 @lowers("Constant")
@@ -66,12 +64,7 @@ def arange(b: Tracer, start: Scalar, limit: Scalar, delta: Scalar, *, stash_type
     count = max(0, -((first - last) // step) if whole else math.ceil((last - first) / step))
     limits.check_table(count)
     exact = element_type(stash_type) if dtype in NARROW_FLOATS else dtype
-    return b.table(TensorType(dtype, (count,)), _progression, first, step, count, exact)
-
-
-def _progression(first: float, step: float, count: int, dtype: DType) -> Any:
-    start, delta = (np.asarray(n).astype(dtype) for n in (first, step))
-    return start + np.arange(count).astype(dtype) * delta
+    return b.table(TensorType(dtype, (count,)), progression, first, step, count, exact)
 
 
 @lowers("EyeLike")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import cast
 
 from onnx2cudnn._importer.lowerings.registry import lowers
 from onnx2cudnn._importer.model import Block
@@ -53,7 +52,7 @@ def gradient(
     require(len(inputs) == len(xs + zs), "it needs one input for each of xs and zs")
     # Traced on stand-ins, so that constants do not fold and equal inputs stay apart.
     stand_ins = [Value(x.type) for x in inputs]
-    (result,) = b.inline(_ancestry(cast(Block, b._block), xs + zs, y), stand_ins)
+    (result,) = b.inline(_ancestry(b.block, xs + zs, y), stand_ins)
     if not isinstance(result, Value) or result.dtype not in FLOATS:
         raise ModelError(f"'{y}' is not a tensor of floats")
     nodes, varying = Graph(stand_ins, [result]).nodes, set(stand_ins[: len(xs)])
@@ -103,12 +102,8 @@ def _backwards(
 
 def _ancestry(block: Block, inputs: tuple[str, ...], output: str) -> Block:
     """The part of `block` that computes `output` from `inputs`."""
-    needed, nodes = {output}, []
-    for node in reversed(block.nodes):
-        if needed.intersection(node.outputs).difference(inputs):
-            nodes.append(node)
-            needed.update(node.reads)
-    part = Block(inputs, (output,), tuple(reversed(nodes)), block.constants)
+    nodes = block.nodes_behind([output], given=frozenset(inputs))
+    part = Block(inputs, (output,), tuple(nodes), block.constants)
     if part.captures:
         raise ModelError(
             f"'{output}' also depends on '{part.captures[0]}', which is in neither xs nor zs"
