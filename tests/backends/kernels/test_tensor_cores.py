@@ -168,12 +168,12 @@ def every_form(tuned):
             walks = t.tiles(work.problem) > t.clusters
             features = {
                 (t[:3], t.multicast, walks),
-                (t.columns,),
-                (t.split, t.consumers, t.resident, 0),
+                (t.tile_n,),
+                (t.split_k, t.consumers, t.resident, 0),
             }
             if t.patch:
-                features = {("patch", t[:2]), ("patch", t.depth, t.resident, t.multicast, walks)}
-                features.add(("patch", t.split > 1, t.consumers > 1))
+                features = {("patch", t[:2]), ("patch", t.tile_k, t.resident, t.multicast, walks)}
+                features.add(("patch", t.split_k > 1, t.consumers > 1))
             if features - seen:
                 seen |= features
                 chosen.append(wgmma.generator.generate(tuned, work, t))

@@ -78,11 +78,11 @@ template <class T> T fn_pow(T x, T y) {
 
 // Within a few units in the last place wherever the result is not negligible.
 constexpr float LOG2_E = 1.4426950408889634f;
-inline float power_of_two(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+inline float exp2_approx(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 inline float reciprocal(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 inline float quick_exp(float x) { return __expf(x); }
 inline double quick_exp(double x) { return exp(x); }
-inline float fn_sigmoid(float x) { return reciprocal(1.f + power_of_two(x * -LOG2_E)); }
+inline float fn_sigmoid(float x) { return reciprocal(1.f + exp2_approx(x * -LOG2_E)); }
 inline double fn_sigmoid(double x) { return 1 / (1 + exp(-x)); }
 
 UNARY(relu, fn_max(x, T(0)))

@@ -163,7 +163,7 @@ class Lanes:
             for natural in reversed(ops.pointwise.GELU_LOGIT):
                 coefficient = -natural / math.log(2)
                 logit = f"({logit} * ({x} * {x}) + {coefficient}f)" if logit else f"{coefficient}f"
-            expression = f"{x} * reciprocal(1.f + power_of_two({x} * {logit}))"
+            expression = f"{x} * reciprocal(1.f + exp2_approx({x} * {logit}))"
         elif op.name == "checked_index":
             expression = f"checked_index({', '.join(operands)}, {self.source.fault()})"
         else:

@@ -73,14 +73,14 @@ void store(const T (&from)[N], Stored* to, Index stride) {
   EACH(i, N) to[i * stride] = Stored(from[i]);
 }
 
-// Lets the next kernel start, and load its weights, before this one ends.
+// Programmatic dependent launch: lets the next kernel start, and load its weights, before this one ends.
 inline void admit_successor() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-// Waits for the results of the kernel ahead, and so of all before that.
+// Waits for the results of the previous kernel, and so of all before that.
 inline void await_predecessor() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -42,22 +42,22 @@ class Problem(NamedTuple):
     out_width: int
     height: int = 1
     out_height: int = 1
-    taps_across: int = 1
-    stride_down: int = 1
-    stride_across: int = 1
-    dilation_down: int = 1
-    dilation_across: int = 1
+    taps_w: int = 1
+    stride_h: int = 1
+    stride_w: int = 1
+    dilation_h: int = 1
+    dilation_w: int = 1
     pad_top: int = 0
     pad_left: int = 0
     padded: bool = False
     interleaved: int = 1
     groups: int = 1
-    is_volume: bool = False
+    is_3d: bool = False
     depth: int = 1
     out_depth: int = 1
-    taps_down: int = 1
-    stride_deep: int = 1
-    dilation_deep: int = 1
+    taps_h: int = 1
+    stride_d: int = 1
+    dilation_d: int = 1
     pad_front: int = 0
     is_transposed: bool = False
 
@@ -67,7 +67,7 @@ class Problem(NamedTuple):
             self.k == self.channels
             and self.width == self.out_width == self.m
             and self.height == self.groups == 1
-            and not self.is_volume
+            and not self.is_3d
             and not self.padded
         )
 
@@ -76,7 +76,7 @@ def flat_problem(problem: Problem | Declined) -> Problem | Declined:
     """For the kernels on mma, which gather windows themselves."""
     if isinstance(problem, Problem) and problem.groups > 1:
         return Declined(f"the convolution has {problem.groups} groups")
-    if isinstance(problem, Problem) and problem.is_volume:
+    if isinstance(problem, Problem) and problem.is_3d:
         return Declined("the convolution has 3 spatial axes")
     return problem
 
@@ -176,20 +176,20 @@ def _convolution(op: ops.Conv, x: Value, outputs: int) -> Problem | Declined:
     )
     return Problem(
         *(m, n, k, channels, pitch, width, out_width, height, out_height),
-        taps_down=window.size[1],
-        taps_across=window.size[2],
-        stride_deep=window.strides[0],
-        stride_down=window.strides[1],
-        stride_across=window.strides[2],
-        dilation_deep=window.dilations[0],
-        dilation_down=window.dilations[1],
-        dilation_across=window.dilations[2],
+        taps_h=window.size[1],
+        taps_w=window.size[2],
+        stride_d=window.strides[0],
+        stride_h=window.strides[1],
+        stride_w=window.strides[2],
+        dilation_d=window.dilations[0],
+        dilation_h=window.dilations[1],
+        dilation_w=window.dilations[2],
         pad_front=window.before[0],
         pad_top=window.before[1],
         pad_left=window.before[2],
         padded=any(window.before + window.after),
         groups=op.groups,
-        is_volume=rank == 3,
+        is_3d=rank == 3,
         depth=depth,
         out_depth=out_depth,
     )

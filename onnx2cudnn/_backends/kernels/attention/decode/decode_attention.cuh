@@ -16,7 +16,7 @@ struct Partial {
 
   // Makes `highest` the peak.
   void rescale(float highest) {
-    float shrink = power_of_two((peak - highest) * LOG2_E);
+    float shrink = exp2_approx((peak - highest) * LOG2_E);
     peak = highest, total *= shrink;
     EACH(i, 8) sums[i] *= shrink;
   }
@@ -44,7 +44,7 @@ struct Parts {
     Merged all = {peak[0][head], 0, 0};
     EACH(part, PARTS) all.peak = fmaxf(all.peak, peak[part][head]);
     EACH(part, PARTS) {
-      float shrink = power_of_two((peak[part][head] - all.peak) * LOG2_E);
+      float shrink = exp2_approx((peak[part][head] - all.peak) * LOG2_E);
       all.total += total[part][head] * shrink, all.sum += sums[part][head][column] * shrink;
     }
     return all;
@@ -114,7 +114,7 @@ void attend_one_query(Heads<const T> q, Heads<const T> k, Heads<const T> v, Head
       // Weigh.
       partial.rescale(highest);
       EACH(i, DEPTH) {
-        float weight = power_of_two((scores[head][i] - highest) * LOG2_E);
+        float weight = exp2_approx((scores[head][i] - highest) * LOG2_E);
         partial.total += weight;
         EACH(j, 8) partial.sums[j] += weight * float(value_rows[i].lane[j]);
       }

@@ -24,7 +24,7 @@ void fetch_tile(T (&tile)[TILE][PITCH], const T* first, i64 row_stride, int rows
     int chunk = round * THREADS + threadIdx.x, row = chunk / CHUNKS, column = chunk % CHUNKS * CHUNK<T>;
     if (row >= TILE) break;
     bool inside = row < rows && column < WIDTH;
-    start_copy<16>(&tile[row][column], inside ? first + row * row_stride + column : first, inside);
+    cp_async<16>(&tile[row][column], inside ? first + row * row_stride + column : first, inside);
   }
 }
 
@@ -35,9 +35,9 @@ void score_tile(float (&scores)[TILE / 8][4], const u32 (&query)[STEPS][4],
   EACH(group, TILE / 16) if (start + group * 16 < end) EACH(step, STEPS) {
     u32 fragments[4];
     int key = group * 16 + lane / 16 * 8 + lane % 8;
-    load_matrices<false>(fragments, &tiles[stage][key][(step * 2 + lane / 8 % 2) * CHUNK<T>]);
-    multiply_add(Arithmetic(), scores[group * 2], query[step], fragments[0], fragments[1]);
-    multiply_add(Arithmetic(), scores[group * 2 + 1], query[step], fragments[2], fragments[3]);
+    ldmatrix<false>(fragments, &tiles[stage][key][(step * 2 + lane / 8 % 2) * CHUNK<T>]);
+    mma_sync(Arithmetic(), scores[group * 2], query[step], fragments[0], fragments[1]);
+    mma_sync(Arithmetic(), scores[group * 2 + 1], query[step], fragments[2], fragments[3]);
   }
 }
 
@@ -49,9 +49,9 @@ void mix_group(float (&sums)[OCTETS][4], const float (*weights)[4], const T (*va
     EACH(i, 4) packed[i] = pack(T(), weights[i / 2][i % 2 * 2], weights[i / 2][i % 2 * 2 + 1]);
     EACH(step, OCTETS / 2) {
       u32 fragments[4];
-      load_matrices<true>(fragments, &values[lane % 16][step * 16 + lane / 16 * 8]);
-      multiply_add(T(), sums[step * 2], packed, fragments[0], fragments[1]);
-      multiply_add(T(), sums[step * 2 + 1], packed, fragments[2], fragments[3]);
+      ldmatrix<true>(fragments, &values[lane % 16][step * 16 + lane / 16 * 8]);
+      mma_sync(T(), sums[step * 2], packed, fragments[0], fragments[1]);
+      mma_sync(T(), sums[step * 2 + 1], packed, fragments[2], fragments[3]);
     }
   } else {
     // The instruction wants terms four apart. Any order sums alike, so a thread keeps its two keys.
@@ -60,7 +60,7 @@ void mix_group(float (&sums)[OCTETS][4], const float (*weights)[4], const T (*va
       EACH(i, 4) own[i] = __float_as_uint(weights[eight][i % 2 * 2 + i / 2]);
       const T(*rows)[PITCH] = values + eight * 8 + lane % 4 * 2;
       EACH(octet, OCTETS)
-        multiply_add(Arithmetic(), sums[octet], own, __float_as_uint(rows[0][octet * 8 + lane / 4]),
+        mma_sync(Arithmetic(), sums[octet], own, __float_as_uint(rows[0][octet * 8 + lane / 4]),
                      __float_as_uint(rows[1][octet * 8 + lane / 4]));
     }
   }
@@ -72,14 +72,14 @@ void online_softmax(float (&scores)[KEY_OCTETS][4], float (&sums)[VALUE_OCTETS][
                     float highest, float& peak, float& total) {
   EACH(i, 2) highest = fmaxf(highest, __shfl_xor_sync(~0u, highest, 1 << i));
 
-  float shrink = power_of_two((peak - highest) * LOG2_E);
+  float shrink = exp2_approx((peak - highest) * LOG2_E);
   peak = highest;
   total *= shrink;
   EACH(octet, VALUE_OCTETS) EACH(i, 2) sums[octet][half * 2 + i] *= shrink;
 
   EACH(octet, KEY_OCTETS) EACH(i, 2) {
     float& score = scores[octet][half * 2 + i];
-    total += score = power_of_two((score - highest) * LOG2_E);
+    total += score = exp2_approx((score - highest) * LOG2_E);
   }
 }
 
@@ -109,7 +109,7 @@ void attend(Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<const fl
                                    keys - start);
     fetch_tile<VALUE_WIDTH, THREADS>(value_tiles[stage], v.at(batch, key_head, start), v.row_stride,
                                      keys - start);
-    commit_copies();
+    cp_async_commit();
   };
   fetch_keys_and_values(0);
   if constexpr (MASK == Mask::with_spans) {
@@ -129,7 +129,7 @@ void attend(Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<const fl
 
   float sums[VALUE_STEPS * STEP / 8][4] = {}, peak[2] = {-INF, -INF}, total[2] = {};
   for (int start = 0; start < end; start += TILE) {
-    await_copies<0>();
+    cp_async_wait_and_sync<0>();
     if (start + TILE < end) fetch_keys_and_values(start + TILE);
     if (warp_start >= queries) continue;
     int stage = start / TILE % 2;

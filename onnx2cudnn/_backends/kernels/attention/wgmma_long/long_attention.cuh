@@ -65,15 +65,15 @@ struct LongAttention : Form {
   void run(const TensorMap& q, Heads<const int> spans, const TensorMap& out) {
     const Barrier queries_loaded = loaded<false>(2 * STAGES);
     if (threadIdx.x <= 2 * STAGES) {
-      loaded<false>(threadIdx.x).start(1);
+      loaded<false>(threadIdx.x).init(1);
       *count_of<false>(threadIdx.x) = 0;
       q.prefetch(), k.prefetch(), v.prefetch();
     }
-    publish_barriers<1>();
+    fence_barrier_init<1>();
     await_predecessor();
 
-    if (warp == 0 && elected()) {
-      queries_loaded.arrive_expecting(KEY_PANELS * QUERY_PANEL_BYTES);
+    if (warp == 0 && elect_one()) {
+      queries_loaded.arrive_expect_tx(KEY_PANELS * QUERY_PANEL_BYTES);
       EACH(panel, KEY_PANELS)
         tma_load(base + panel * QUERY_PANEL_BYTES, q, queries_loaded, panel * PANEL, block_top, head, batch);
       fetch<false>(0), fetch<true>(0);
@@ -83,7 +83,7 @@ struct LongAttention : Form {
       unmasked = common_span<16>(spans, batch, head, top, QUERIES, KEYS).x;
       tiles = ceil_div(common_span<ROWS>(spans, batch, head, block_top, QUERIES, KEYS).y, TILE);
     }
-    if (warp == 0 && elected())
+    if (warp == 0 && elect_one())
       for (int tile = 1; tile < min(STAGES, tiles); ++tile) fetch<false>(tile), fetch<true>(tile);
     __syncwarp();
 
@@ -120,7 +120,7 @@ struct LongAttention : Form {
       start_mixing(sums, weights, tile - 1);
       finish<false, 1>(scores, tile);
       exponentiate(scores, rows, tile);
-      pin(scores);
+      fence_operands(scores);
       finish<true, 0>(sums, tile - 1);
       prepare_mixing(weights, sums, scores, rows);
     }
@@ -146,7 +146,7 @@ struct LongAttention : Form {
   void fetch(u32 tile) const {
     constexpr int PANELS = VALUES ? VALUE_PANELS : KEY_PANELS;
     const Barrier done = loaded<VALUES>(tile % STAGES);
-    done.arrive_expecting(PANELS * PANEL_BYTES);
+    done.arrive_expect_tx(PANELS * PANEL_BYTES);
     EACH(panel, PANELS)
       tma_load(stage_of<VALUES>(tile) + panel * PANEL_BYTES, VALUES ? v : k, done, panel * PANEL,
                tile * TILE, head / Form::HEADS_PER_KEY, batch);
@@ -156,9 +156,9 @@ struct LongAttention : Form {
   template <bool VALUES, int PENDING, int N>
   void finish(float (&product)[N], u32 tile) const {
     wgmma_wait<PENDING>();
-    pin(product);
-    if (int(tile) + STAGES < tiles && elected())
-      if (count_up(shared_address(count_of<VALUES>(tile % STAGES)), WARPS)) fetch<VALUES>(tile + STAGES);
+    fence_operands(product);
+    if (int(tile) + STAGES < tiles && elect_one())
+      if (is_last_arrival(shared_address(count_of<VALUES>(tile % STAGES)), WARPS)) fetch<VALUES>(tile + STAGES);
     __syncwarp();
   }
 
@@ -183,7 +183,7 @@ struct LongAttention : Form {
       weights[i / 4][i % 4] = pack(T(), scores[i * 2], scores[i * 2 + 1]);
       ASM("" : "+r"(weights[i / 4][i % 4]) :);  // written before wgmma's fence, not after
     }
-    pin(sums);
+    fence_operands(sums);
   }
 
   void start_mixing(Sums& sums, const Weights& weights, u32 tile) const {
@@ -228,7 +228,7 @@ struct LongAttention : Form {
       float peak = fmaxf(highest[0], highest[1]);
       EACH(i, 2) peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, 1 << i));
       peak = fmaxf(rows.peak[half], __fmul_rn(peak, unit));
-      rows.shrink[half] = power_of_two((rows.peak[half] - peak) * LOG2_E);
+      rows.shrink[half] = exp2_approx((rows.peak[half] - peak) * LOG2_E);
       rows.total[half] *= rows.shrink[half];
       rows.peak[half] = peak;
       slope[half] = unit * LOG2_E, offset[half] = -peak * LOG2_E;
@@ -241,7 +241,7 @@ struct LongAttention : Form {
     }
     EACH(i, TILE / 2) {
       const int half = i / 2 % 2;
-      rows.total[half] += scores[i] = power_of_two(scores[i] * slope[half] + offset[half]);
+      rows.total[half] += scores[i] = exp2_approx(scores[i] * slope[half] + offset[half]);
     }
   }
 
@@ -257,11 +257,11 @@ struct LongAttention : Form {
       u32 pairs[4];
       EACH(i, 4)
         pairs[i] = pack(T(), sums[step * 8 + i * 2] * factor[i % 2], sums[step * 8 + i * 2 + 1] * factor[i % 2]);
-      store_fragments(pairs, staged + step / STEPS_PER_PANEL * QUERY_PANEL_BYTES +
+      stmatrix(pairs, staged + step / STEPS_PER_PANEL * QUERY_PANEL_BYTES +
                                  fragment_row<PITCH>(step % STEPS_PER_PANEL));
     }
-    publish_to_tma();
-    if (elected()) {
+    tma_store_fence();
+    if (elect_one()) {
       EACH(panel, VALUE_PANELS) tma_store(staged + panel * QUERY_PANEL_BYTES, out, panel * PANEL, top, head, batch);
       tma_store_wait<0>();
     }

@@ -43,13 +43,13 @@ struct ShortAttention : Form {
   void run(Heads<const T> q, const TensorMap& k, const TensorMap& v, Heads<const float> mask,
            const TensorMap& out) const {
     if (threadIdx.x < 2) {
-      keys_loaded[threadIdx.x].start(1);
+      keys_loaded[threadIdx.x].init(1);
       k.prefetch(), v.prefetch(), out.prefetch();
     }
-    publish_barriers<1>();
+    fence_barrier_init<1>();
     await_predecessor();
 
-    if (warp == 0 && elected()) fetch_keys_and_values(k, v);
+    if (warp == 0 && elect_one()) fetch_keys_and_values(k, v);
     Queries queries;
     fetch_queries(queries, q, first);
     if (MASKED)
@@ -76,9 +76,9 @@ struct ShortAttention : Form {
   }
 
   void fetch_keys_and_values(const TensorMap& k, const TensorMap& v) const {
-    keys_loaded.arrive_expecting(KEY_BYTES);
+    keys_loaded.arrive_expect_tx(KEY_BYTES);
     tma_load(keys, k, keys_loaded, 0, 0, head / Form::HEADS_PER_KEY, batch);
-    values_loaded.arrive_expecting(KEY_BYTES);
+    values_loaded.arrive_expect_tx(KEY_BYTES);
     tma_load(values, v, values_loaded, 0, 0, head / Form::HEADS_PER_KEY, batch);
   }
 
@@ -97,7 +97,7 @@ struct ShortAttention : Form {
       Form::score(scores, queries[step], matrix_descriptor<ROW_BYTES>(keys) + step * 2, step > 0);
     wgmma_commit();
     wgmma_wait<0>();
-    pin(scores);
+    fence_operands(scores);
   }
 
   // Also finds each row's peak. With no mask to add, the scale is left to `exponentiate`.
@@ -118,7 +118,7 @@ struct ShortAttention : Form {
     EACH(i, GROUPS * 4) {
       float both[2];
       EACH(j, 2) {
-        both[j] = power_of_two((scores[i * 2 + j] - peak[i % 2]) * ((MASKED ? 1 : scale) * LOG2_E));
+        both[j] = exp2_approx((scores[i * 2 + j] - peak[i % 2]) * ((MASKED ? 1 : scale) * LOG2_E));
         total[i % 2] += both[j];
       }
       weights[i / 4][i % 4] = pack(T(), both[0], both[1]);
@@ -141,7 +141,7 @@ struct ShortAttention : Form {
       factor[half] = row_factor<EmptyRows(Form::EMPTY)>(total[half], peak[half]);
     }
     wgmma_wait<0>();
-    pin(sums);
+    fence_operands(sums);
   }
 
   void store_results(const TensorMap& out, const Sums& sums, const float (&factor)[2],
@@ -153,10 +153,10 @@ struct ShortAttention : Form {
       EACH(i, 4)
         pairs[i] = pack(T(), sums[piece * 8 + i * 2] * factor[i % 2],
                         sums[piece * 8 + i * 2 + 1] * factor[i % 2]);
-      store_fragments(pairs, staged + fragment_row<ROW_BYTES>(piece));
+      stmatrix(pairs, staged + fragment_row<ROW_BYTES>(piece));
     }
-    publish_to_tma();
-    if (elected()) tma_store(staged, out, 0, top + warp * 16, head, batch);
+    tma_store_fence();
+    if (elect_one()) tma_store(staged, out, 0, top + warp * 16, head, batch);
   }
 };
 

@@ -38,15 +38,15 @@ class Tiling(NamedTuple):
 def tilings(p: Problem, target: Target) -> list[Tiling]:
     """Those that fit in shared memory, likeliest first."""
     across = -(-p.out_width // -(-p.out_width // _WIDEST))
-    patch_columns = (across - 1) * p.stride_across + (p.taps_across - 1) * p.dilation_across + 1
-    taps_down, columns = p.k // 4 // p.taps_across, 32 if p.n <= 32 else 64
+    patch_columns = (across - 1) * p.stride_w + (p.taps_w - 1) * p.dilation_w + 1
+    taps_h, columns = p.k // 4 // p.taps_w, 32 if p.n <= 32 else 64
     enough = _BLOCKS_TO_FILL_AN_H100 * target.multiprocessors / H100.multiprocessors
     found, budget = set(), shared_budget(target)
     for rows, slabs, most in itertools.product((1, 2, 4, 8), (1, 2), (4, 8)):
         down = min(rows, p.out_height)
         shares = -(-down * across // (16 * slabs))
         warps = -(-shares // -(-shares // most))
-        patch_rows = (down - 1) * p.stride_down + (taps_down - 1) * p.dilation_down + 1
+        patch_rows = (down - 1) * p.stride_h + (taps_h - 1) * p.dilation_h + 1
         found.add(Tiling(down, across, columns, slabs, warps, patch_rows, patch_columns))
 
     def unlikeliness(t: Tiling) -> tuple[float, ...]:

@@ -13,7 +13,7 @@
 // takes one tap of each.
 
 #define MULTIPLY_CODES(T, name)                                                       \
-  inline void multiply_add(T, int (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {       \
+  inline void mma_sync(T, int (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {       \
     asm volatile("mma.sync.aligned.m16n8k32.row.col.s32." name ".s8.s32"              \
         " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                      \
         : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])                              \
@@ -53,17 +53,17 @@ struct Stem : Tiling {
     fetch_weights(static_cast<const Pixel*>(w));
     await_predecessor();
     fetch_patch(x);
-    commit_copies();
+    cp_async_commit();
 
     // How far this thread's tap of each quad lies from a window's corner.
     const u32 lane = threadIdx.x % 32;
     u32 shifts[STEPS * QUADS];
     EACH(quad, STEPS * QUADS) {
       const u32 tap = quad * 4 + lane % 4;
-      shifts[quad] = tap / P::TAPS_ACROSS * P::DILATION_DOWN * PITCH +
-                     tap % P::TAPS_ACROSS * P::DILATION_ACROSS;
+      shifts[quad] = tap / P::TAPS_W * P::DILATION_H * PITCH +
+                     tap % P::TAPS_W * P::DILATION_W;
     }
-    await_copies<0>();
+    cp_async_wait_and_sync<0>();
 
     NO_UNROLL for (u32 first = threadIdx.x / 32 * SLABS * 16; first < DOWN * ACROSS;
                    first += WARPS * SLABS * 16) {
@@ -83,18 +83,18 @@ struct Stem : Tiling {
       const u32 fragment = n / 32 * 4 + n % 8 / 2, column = n % 32 / 8 * 2 + n % 2;
       const bool inside = tap < TAPS && first_column + n < P::N;
       uint4& pair = weights[tap / 4 / QUADS][fragment / 2][column * 4 + tap % 4];
-      start_copy<sizeof(Pixel)>(reinterpret_cast<Pixel*>(&pair) + fragment % 2 * QUADS + tap / 4 % QUADS,
+      cp_async<sizeof(Pixel)>(reinterpret_cast<Pixel*>(&pair) + fragment % 2 * QUADS + tap / 4 % QUADS,
                                 w + (inside ? (first_column + n) * TAPS + tap : 0), inside);
     }
   }
 
   void fetch_patch(const T* x) const {
     _Pragma("unroll 4") for (u32 i = threadIdx.x; i < PATCH_PIXELS; i += THREADS) {
-      const u32 row = top * P::STRIDE_DOWN - P::PAD_TOP + i / PITCH;
-      const u32 column = left * P::STRIDE_ACROSS - P::PAD_LEFT + i % PITCH;
+      const u32 row = top * P::STRIDE_H - P::PAD_TOP + i / PITCH;
+      const u32 column = left * P::STRIDE_W - P::PAD_LEFT + i % PITCH;
       const bool inside = row < P::HEIGHT && column < P::WIDTH;
       const T* pixel = x + (inside ? ((image * P::HEIGHT + row) * P::WIDTH + column) * 4 : 0);
-      start_copy<sizeof(Pixel)>(patch + i, pixel, inside);
+      cp_async<sizeof(Pixel)>(patch + i, pixel, inside);
     }
   }
 
@@ -103,7 +103,7 @@ struct Stem : Tiling {
     EACH(i, SLABS * 2) {
       const u32 pixel = min(first + i * 8 + lane / 4, DOWN * ACROSS - 1u);
       corners[i] =
-          patch + pixel / ACROSS * P::STRIDE_DOWN * PITCH + pixel % ACROSS * P::STRIDE_ACROSS;
+          patch + pixel / ACROSS * P::STRIDE_H * PITCH + pixel % ACROSS * P::STRIDE_W;
     }
   }
 
@@ -120,8 +120,8 @@ struct Stem : Tiling {
       EACH(j, COLUMNS / 16) {
         const uint4 pair = weights[step][j][lane];
         EACH(slab, SLABS) {
-          multiply_add(T(), sums[slab][j * 2], inputs[slab], pair.x, pair.y);
-          multiply_add(T(), sums[slab][j * 2 + 1], inputs[slab], pair.z, pair.w);
+          mma_sync(T(), sums[slab][j * 2], inputs[slab], pair.x, pair.y);
+          mma_sync(T(), sums[slab][j * 2 + 1], inputs[slab], pair.z, pair.w);
         }
       }
     }

@@ -18,7 +18,7 @@ inline u32 to_tf32(u32 bits) {
   return bits;
 }
 
-inline void multiply_add(f32, float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+inline void mma_sync(f32, float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
       " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
@@ -86,7 +86,7 @@ struct Matvec {
         EACH(part, PARTS) EACH(i, COUNT) {
           const Fragment w = Weights::part(arriving[slot][i], part);
           const Fragment a = Tiling::STAGED ? inputs[at][part] : Weights::reordered(inputs[at][part]);
-          EACH(odd, 2) multiply_add(T(), partial[i][odd], a.lane, w.lane[odd], w.lane[odd + 2]);
+          EACH(odd, 2) mma_sync(T(), partial[i][odd], a.lane, w.lane[odd], w.lane[odd + 2]);
         }
         if constexpr (STEPS > DEPTH) fetch(arriving[slot], start + slot + DEPTH);
       }

@@ -86,8 +86,8 @@ struct Gemm : Tiling {
     auto& [top, left, corner] = windows;
     EACH(round, INPUT_ROUNDS) {
       u32 m = min(first_row + round * ROWS_AT_ONCE + own_row, P::M - 1);
-      top[round] = int(m / P::OUT_WIDTH % P::OUT_HEIGHT) * P::STRIDE_DOWN - P::PAD_TOP;
-      left[round] = int(m % P::OUT_WIDTH) * P::STRIDE_ACROSS - P::PAD_LEFT;
+      top[round] = int(m / P::OUT_WIDTH % P::OUT_HEIGHT) * P::STRIDE_H - P::PAD_TOP;
+      left[round] = int(m % P::OUT_WIDTH) * P::STRIDE_W - P::PAD_LEFT;
       int image = m / (P::OUT_WIDTH * P::OUT_HEIGHT);
       corner[round] = ((image * P::HEIGHT + top[round]) * P::WIDTH + left[round]) * P::PIXEL_STRIDE;
     }
@@ -97,8 +97,8 @@ struct Gemm : Tiling {
     constexpr bool SEVERAL_TAPS = P::K > P::CHANNELS;
     auto& [top, left, corner] = windows;
     u32 k = (rank * STEPS + step) * DEPTH + own_k, tap = SEVERAL_TAPS ? k / P::CHANNELS : 0;
-    int dy = tap / P::TAPS_ACROSS * P::DILATION_DOWN;
-    int dx = tap % P::TAPS_ACROSS * P::DILATION_ACROSS;
+    int dy = tap / P::TAPS_W * P::DILATION_H;
+    int dx = tap % P::TAPS_W * P::DILATION_W;
     int shift = (dy * P::WIDTH + dx) * P::PIXEL_STRIDE + k - tap * P::CHANNELS;
 
     EACH(round, INPUT_ROUNDS) {
@@ -107,7 +107,7 @@ struct Gemm : Tiling {
           k < P::K && first_row + row < P::M &&
           (!P::PADDED || (u32(top[round] + dy) < P::HEIGHT && u32(left[round] + dx) < P::WIDTH));
       if (ROWS % ROWS_AT_ONCE == 0 || row < ROWS)
-        start_copy<CHUNK * 2, SEVERAL_TAPS>(&stages[step % BUFFERS][row][own_k],
+        cp_async<CHUNK * 2, SEVERAL_TAPS>(&stages[step % BUFFERS][row][own_k],
                                             x + (inside ? corner[round] + shift : 0), inside);
     }
   }
@@ -121,7 +121,7 @@ struct Gemm : Tiling {
       u32 channel = n % P::INTERLEAVED * (P::N / P::INTERLEAVED) + n / P::INTERLEAVED;
       bool inside = k < P::K && n < P::N;
       if (COLUMNS % ROWS_AT_ONCE == 0 || row < COLUMNS)
-        start_copy<CHUNK * 2, MANY_TILES>(&stages[step % BUFFERS][ROWS + row][own_k],
+        cp_async<CHUNK * 2, MANY_TILES>(&stages[step % BUFFERS][ROWS + row][own_k],
                                           w + (inside ? channel * P::K + k : 0), inside);
     }
   }
@@ -132,7 +132,7 @@ struct Gemm : Tiling {
     await_predecessor();
     EACH(step, STAGES - 1) {
       if (step < STEPS) fetch_inputs(windows, step);
-      commit_copies();
+      cp_async_commit();
     }
   }
 
@@ -144,26 +144,26 @@ struct Gemm : Tiling {
 
     Sums sums = {};
     NO_UNROLL for (int step = 0; step < STEPS; ++step) {
-      await_copies<STAGES - 2>();
+      cp_async_wait_and_sync<STAGES - 2>();
       if (int ahead = step + STAGES - 1; ahead < STEPS) {
         fetch_weights(ahead);
         fetch_inputs(windows, ahead);
       }
-      commit_copies();
+      cp_async_commit();
 
       const auto stage = stages[step % BUFFERS];
       EACH(slice, DEPTH / 16) {
         u32 inputs[WARP_ROWS / 16][4], weights[WARP_COLUMNS / 16][4];
         EACH(i, WARP_ROWS / 16) {
           int row = warp_row + i * 16 + lane % 16;
-          load_matrices<false>(inputs[i], &stage[row][slice * 16 + lane / 16 * 8]);
+          ldmatrix<false>(inputs[i], &stage[row][slice * 16 + lane / 16 * 8]);
         }
         EACH(j, WARP_COLUMNS / 16) {
           int row = ROWS + warp_column + j * 16 + lane / 16 * 8 + lane % 8;
-          load_matrices<false>(weights[j], &stage[row][slice * 16 + lane / 8 % 2 * 8]);
+          ldmatrix<false>(weights[j], &stage[row][slice * 16 + lane / 8 % 2 * 8]);
         }
         EACH(i, WARP_ROWS / 16) EACH(j, WARP_COLUMNS / 8)
-          multiply_add(T(), sums[i][j], inputs[i], weights[j / 2][j % 2 * 2],
+          mma_sync(T(), sums[i][j], inputs[i], weights[j / 2][j % 2 * 2],
                        weights[j / 2][j % 2 * 2 + 1]);
       }
     }

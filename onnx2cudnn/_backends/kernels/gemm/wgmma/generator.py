@@ -35,6 +35,11 @@ from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.products import is_8_bit
 from onnx2cudnn._ir.types import FLOAT32, NARROW_FLOATS
 
+_HEADERS = (
+    *("phases", "pixel_map", "config", "tile_scheduler", "pipeline"),
+    *("producer", "mainloop", "split_k", "epilogue", "gemm"),
+)
+# Roughly what an op of the epilogue costs for each output, where that is more than one.
 _INSTRUCTIONS = {"gelu": 14, "gelu_tanh": 14, "silu": 14, "sigmoid": 14, "tanh": 20, "erf": 25}
 _INSTRUCTIONS |= {"quantize": 3, "dequantize": 2}
 
@@ -62,19 +67,19 @@ def work_of(request: Request) -> Work | Declined:
             f"{problem.channels} channels are not a multiple of the {16 // size} that TMA needs"
         )
     problem = in_16_bit_words(partition)
-    result_bytes = _result_bytes(partition, problem)
-    if not (result_bytes or is_8_bit(node)):
+    out_bytes = _out_bytes(partition, problem)
+    if not (out_bytes or is_8_bit(node)):
         return Declined("the epilogue stores another type or layout than the GEMM gives")
     if not (problem.is_matrix or suits_tma(window_of(convolution_of(node)))):
         return Declined("the window's extent, padding or stride is beyond TMA")
     cost = 2 + sum(_INSTRUCTIONS.get(later.op.name, 1) for later in partition.epilogue)
-    has_residual = _residual(partition, result_bytes) is not None
+    has_residual = _residual(partition, out_bytes) is not None
     needs_patches = problem.is_transposed and math.prod(node.output.shape[2:-1]) > 1
     products = len(partition.anchors)
-    return Work(problem, has_residual, cost, request.target, result_bytes, needs_patches, products)
+    return Work(problem, has_residual, cost, request.target, out_bytes, needs_patches, products)
 
 
-def _result_bytes(partition: Partition, problem: Problem) -> int:
+def _out_bytes(partition: Partition, problem: Problem) -> int:
     """The size of a result's element, or 0 where TMA cannot store the results."""
     result = partition.outputs[0]
     dtype = result.layout.dtype
@@ -93,34 +98,34 @@ def _pitch(x: Value, node: Node) -> int | None:
 
 def _input_map(node: Node, p: Problem, tiling: Tiling) -> TensorMap:
     if p.is_matrix:
-        return TensorMap((p.k, p.m), (p.pixel_stride,), (tiling.depth, tiling.rows))
+        return TensorMap((p.k, p.m), (p.pixel_stride,), (tiling.tile_k, tiling.tile_m))
     conv = convolution_of(node)
     window, images = window_of(conv), node.output.shape[0]
     spatial = (p.width, p.height, p.depth)[: 3 if tiling.patch else window.rank]
     strides = tuple(itertools.accumulate(spatial, operator.mul, initial=p.pixel_stride))
     if tiling.patch:
-        box = tiling.depth, *tiling.patch_size(p), 1, 1
+        box = tiling.tile_k, *tiling.patch_size(p), 1, 1
         return TensorMap((p.channels, *spatial, images), strides, box)
     if conv.groups > 1:
         images, strides = p.groups, (*strides[:-1], p.channels)
     lower = tuple(-n for n in window.before)
     upper = tuple(n - k + 1 for n, k in zip(window.after, window.extent, strict=True))
     windows = Windows(lower[::-1], upper[::-1], window.strides[::-1])
-    return TensorMap((p.channels, *spatial, images), strides, (tiling.depth, tiling.rows), windows)
+    return TensorMap((p.channels, *spatial, images), strides, (tiling.tile_k, tiling.tile_m), windows)
 
 
 def _weight_map(node: Node, work: Work, tiling: Tiling) -> TensorMap:
     p = work.problem
     taps = 1 if isinstance(node.op, ops.MatMul) else math.prod(node.inputs[1].shape[2:])
     sizes = p.channels, taps, node.output.shape[channel_axis(node)]
-    box = tiling.depth, 1, tiling.columns // (work.products * tiling.multicast)
+    box = tiling.tile_k, 1, tiling.tile_n // (work.products * tiling.multicast)
     return TensorMap(sizes, (p.channels, taps * p.channels), box)
 
 
 def _result_map(x: Value, node: Node, work: Work, tiling: Tiling) -> TensorMap:
     p, pitch = work.problem, _pitch(x, node)
     assert pitch
-    words, box = (n * x.layout.dtype.itemsize // 2 for n in (p.n // work.products, tiling.box))
+    words, box = (n * x.layout.dtype.itemsize // 2 for n in (p.n // work.products, tiling.box_n))
     if p.is_transposed:
         return phases.result_map(node, p, pitch, words, box, tiling.patch)
     if tiling.patch:
@@ -132,17 +137,17 @@ def _result_map(x: Value, node: Node, work: Work, tiling: Tiling) -> TensorMap:
     return TensorMap((words, p.m), (pitch,), (box, 16))
 
 
-def _residual(partition: Partition, result_bytes: int) -> Value | None:
+def _residual(partition: Partition, out_bytes: int) -> Value | None:
     """An operand of the epilogue that TMA can fetch into the buffers of the results."""
     dtype = partition.outputs[0].layout.dtype
     for x in (x for node in partition.epilogue for x in node.inputs if x in partition.inputs):
-        fits = x.layout.dtype.itemsize == 1 if result_bytes == 1 else x.layout.dtype == dtype
-        if result_bytes and fits and _pitch(x, partition.nodes[0]):
+        fits = x.layout.dtype.itemsize == 1 if out_bytes == 1 else x.layout.dtype == dtype
+        if out_bytes and fits and _pitch(x, partition.nodes[0]):
             return x
     return None
 
 
-def _sums_and_bias(partition: Partition, product: Node) -> tuple[Value, Value | None]:
+def _accumulator_and_bias(partition: Partition, product: Node) -> tuple[Value, Value | None]:
     """What its sums come to. They start from a vector, if the epilogue only adds that to them."""
     y = product.output
     match [later for later in partition.epilogue for x in later.inputs if x is y]:
@@ -163,23 +168,23 @@ def _write_bias(source: Source, biases: Sequence[Value | None]) -> None:
 
 
 def _write_epilogue(
-    source: Source, work: Work, sums: Sequence[Value], residual: Value | None
+    source: Source, work: Work, accumulated: Sequence[Value], residual: Value | None
 ) -> None:
     """Takes pairs of sums. It gives floats or codes for TMA to store, or else stores them."""
     result = source.partition.outputs[0]
-    parameters = "Index m, Index n, const auto& sums, const auto& residual"
+    parameters = "Index m, Index n, const auto& acc, const auto& residual"
     with source.block(f"auto epilogue = [&]({parameters})", "};"):
         lanes = lanes_at_result(source, 2)
-        lanes.known |= {y: f"sums[{number}]" for number, y in enumerate(sums)}
-        if residual and work.result_bytes == 2:
+        lanes.known |= {y: f"acc[{number}]" for number, y in enumerate(accumulated)}
+        if residual and work.out_bytes == 2:
             lanes.known[residual] = "residual"
         elif residual:
             lanes.known[residual] = lanes.declare(register_type(residual))
             stored = f"reinterpret_cast<const {c_type(residual.layout.dtype)}*>(&residual)"
             source.line(f"load({lanes.known[residual]}, {stored});")
-        if work.result_bytes == 2:
+        if work.out_bytes == 2:
             source.line("return float2{{{0}[0], {0}[1]}};".format(lanes.get(result)))
-        elif work.result_bytes:
+        elif work.out_bytes:
             codes = lanes.storable(result)
             source.line(f"Vector<{c_type(result.layout.dtype)}, 2> pair;")
             source.line(f"store({codes}, pair.lane);")
@@ -199,7 +204,7 @@ def _tensor_maps(source: Source, work: Work, tiling: Tiling, residual: Value | N
     inputs = factor(node.inputs[0], _input_map(node, work.problem, tiling))
     weights = (f"&{factor(each.inputs[1], _weight_map(each, work, tiling))}" for each in products)
     maps = [inputs, f"{{{', '.join(weights)}}}"]
-    if work.result_bytes:
+    if work.out_bytes:
         for x in (result, residual or result):
             maps.append(source.tensor_map(x, _result_map(x, node, work, tiling)))
     else:
@@ -209,30 +214,30 @@ def _tensor_maps(source: Source, work: Work, tiling: Tiling, residual: Value | N
 
 def generate(partition: Partition, work: Work, tiling: Tiling) -> Kernel:
     node, p = partition.nodes[0], work.problem
-    own_headers = (f"gemm/wgmma/{name}" for name in ("phases", "rows", "gemm"))
+    own_headers = (f"gemm/wgmma/{name}" for name in _HEADERS)
     source = Source(partition, True, "codegen/mma", "codegen/hopper", *own_headers)
     (x, w), y, result = node.inputs, node.output, partition.outputs[0]
-    residual = _residual(partition, work.result_bytes)
+    residual = _residual(partition, work.out_bytes)
     source.constants("Problem", p._asdict() | phases.constants(node))
     more = {
         "registers": tiling.registers,
         "im2col": not p.is_matrix,
         "residual": work.residual,
-        "result_bytes": work.result_bytes,
+        "out_bytes": work.out_bytes,
         "products": work.products,
         "band": band(work, tiling),
         "is_tf32": is_tf32(node),
     }
     if x.layout.dtype.itemsize != 2:
-        multiply = wgmma.other_width_instruction("multiply_add", tiling.columns, x.dtype, w.dtype)
+        multiply = wgmma.other_width_instruction("wgmma", tiling.tile_n, x.dtype, w.dtype)
     else:
-        multiply = wgmma.instruction("multiply_add", tiling.columns, c_type(y.layout.dtype))
+        multiply = wgmma.instruction("wgmma", tiling.tile_n, c_type(y.layout.dtype))
     source.constants(
-        "Tiling", tiling._asdict() | more, f"using Sum = {register_type(y)}; {multiply}"
+        "Tiling", tiling._asdict() | more, f"using Acc = {register_type(y)}; {multiply}"
     )
-    started = [_sums_and_bias(partition, product) for product in partition.anchors]
+    started = [_accumulator_and_bias(partition, product) for product in partition.anchors]
     _write_bias(source, [bias for _, bias in started])
-    _write_epilogue(source, work, [sums for sums, _ in started], residual)
+    _write_epilogue(source, work, [y for y, _ in started], residual)
 
     if p.is_transposed:
         inputs_adjacent = Layout.dense(w.layout.dtype, w.shape, (*range(1, w.rank), 0))
@@ -240,13 +245,13 @@ def generate(partition: Partition, work: Work, tiling: Tiling) -> Kernel:
     arguments = _tensor_maps(source, work, tiling, residual)
     kind = c_type(result.layout.dtype)
     source.line("extern __shared__ __align__(1024) char shared[];")
-    members = f"{{}}, shared, {source.setting('backwards')}"
+    members = f"shared, {source.setting('backwards')}"
     source.line(f"Gemm<Problem, Tiling, {kind}>{{{members}}}.run({arguments}, bias, epilogue);")
-    cluster = tiling.multicast * tiling.split
+    cluster = tiling.multicast * tiling.split_k
     kernel = source.finish(
         f"wgmma, {tiling}",
-        f"{'patch_' if tiling.patch else ''}{tiling.rows}x{tiling.columns}"
-        + (f"_splitk{tiling.split}" if tiling.split > 1 else ""),
+        f"{'patch_' if tiling.patch else ''}{tiling.tile_m}x{tiling.tile_n}"
+        + (f"_splitk{tiling.split_k}" if tiling.split_k > 1 else ""),
         tiling.clusters * cluster,
         tiling.threads,
         tiling.shared_bytes,

@@ -7,7 +7,7 @@ from onnx2cudnn._device.tensor_map import TensorMap
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.graph import Node
 
-_AXES = "deep", "down", "across"
+_AXES = "d", "h", "w"
 
 
 def _window(node: Node) -> ops.Window:
@@ -19,7 +19,7 @@ def _window(node: Node) -> ops.Window:
 
 def constants(node: Node) -> dict[str, int]:
     window = _window(node)
-    fields = {"phases": window.strides, "filter": window.size, "cut": window.before}
+    fields = {"phases": window.strides, "filter": window.size, "crop": window.before}
     return {
         f"{name}_{axis}": number
         for name, numbers in fields.items()

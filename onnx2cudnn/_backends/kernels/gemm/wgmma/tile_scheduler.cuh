@@ -1,0 +1,38 @@
+// A static persistent tile scheduler: cluster c takes tiles c, c + CLUSTERS, and so on.
+//
+// The blocks of a cluster either take MULTICAST adjacent tiles along M, which share their weights, or
+// SPLIT_K parts of one tile. Tiles are rasterised in bands, so that weights are reused from L2: first
+// along M for BAND tiles, then along N, and then band by band.
+
+template <class C>
+struct TileScheduler {
+  static constexpr int TILES_M = ceil_div(C::Pixels::ROWS, C::TILE_M * C::MULTICAST);
+  static constexpr int TILES_N_PER_GROUP = ceil_div(C::OUT_N, C::OUT_TILE_N);
+  static constexpr int TILES_N = C::P::GROUPS * TILES_N_PER_GROUP, TILES = TILES_M * TILES_N;
+  static constexpr int CLUSTER_SIZE = C::MULTICAST * C::SPLIT_K, STRIDE = C::CLUSTERS;
+
+  const int backwards;  // reverses M, to start on the rows that the previous kernel left in L2
+  const int rank = blockIdx.x % CLUSTER_SIZE, first_index = blockIdx.x / CLUSTER_SIZE;
+  const int first_k_tile = C::SPLIT_K > 1 ? rank * C::K_TILES : 0;
+
+  // This block's share of the tile numbered `index`.
+  Tile tile(u32 index) const { return {m_of(index), n_of(index), group_of(index)}; }
+
+  static u32 band_start(u32 index) { return index / (C::BAND * TILES_N) * C::BAND; }
+  static u32 band_height(u32 index) { return TILES_M % C::BAND ? min(C::BAND, TILES_M - band_start(index)) : C::BAND; }
+
+  int m_of(u32 index) const {
+    const int forwards = band_start(index) + index % (C::BAND * TILES_N) % band_height(index);
+    const int tile_m = backwards ? TILES_M - 1 - forwards : forwards;
+    return (tile_m * C::MULTICAST + rank % C::MULTICAST) * C::TILE_M;
+  }
+
+  // Counts through all groups. It never changes for a block where TILES_N divides the stride.
+  u32 tile_n_of(u32 index) const {
+    if (C::BAND == 1 && STRIDE % TILES_N == 0) return u32(first_index) % TILES_N;
+    return index % (C::BAND * TILES_N) / band_height(index);
+  }
+
+  int group_of(u32 index) const { return C::P::GROUPS > 1 ? tile_n_of(index) / TILES_N_PER_GROUP : 0; }
+  int n_of(u32 index) const { return (tile_n_of(index) - group_of(index) * TILES_N_PER_GROUP) * C::OUT_TILE_N; }
+};
