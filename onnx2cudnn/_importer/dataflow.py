@@ -46,7 +46,7 @@ class Dataflow(nx.DiGraph):  # type: ignore[type-arg]
     producers: Mapping[str, Any]
     _NO_ATTRIBUTES: ClassVar[dict[str, Any]] = {}
 
-    edge_attr_dict_factory: Any = Edge
+    edge_attr_dict_factory: ClassVar[Any] = Edge
 
-    def node_attr_dict_factory(self) -> dict[str, Any]:  # type: ignore[override]
+    def node_attr_dict_factory(self) -> dict[str, Any]:
         return self._NO_ATTRIBUTES

@@ -92,7 +92,7 @@ class OnnxNode:
         """
         inner = (node for block in self.blocks for node in block.nodes)
         return self.op_type in _LOOPING or any(
-            node.is_host_driven or node._is_random for node in inner
+            node.is_host_driven or node.is_random for node in inner
         )
 
     @property
@@ -169,7 +169,7 @@ class Block:
         def is_needed(reader: object, producer: object) -> bool:
             return not given.issuperset(self.graph.succ[producer][reader]["tensors"])
 
-        backwards = nx.reverse_view(self.graph)
+        backwards = self.graph.reverse(copy=False)
         if given:
             backwards = nx.subgraph_view(backwards, filter_edge=is_needed)
         ends = [node for name in names if name not in given and (node := self.producer(name))]

@@ -71,8 +71,8 @@ class ModelGraph:
 
     def producers(self, node: OnnxNode, names: Collection[str]) -> list[ModelNode]:
         """The nodes that give these operands of `node`."""
-        edges = self._graph.in_edges(self.of(node), data="read_as")
-        return [source for source, _, read in edges if any(name in names for name in read)]
+        edges = self._graph.pred[self.of(node)].items()
+        return [x for x, edge in edges if any(name in names for name in edge["read_as"])]
 
     def output_type(self, name: str) -> TensorType | None:
         """The type of one of the model's outputs, if the run shows it."""
@@ -97,9 +97,9 @@ class ModelGraph:
         graph: nx.DiGraph[str] = nx.DiGraph()
         for node, parent in own.items():
             graph.add_node(node.name, op_type=node.op_type, partitions=[], parent=parent)
-        for source, target, tensors in self._graph.edges(data="tensors"):
+        for source, target, edge in self._graph.edges(data=True):
             if source in own and target in own:
-                graph.add_edge(source.name, target.name, tensors=[*map(str, tensors)])
+                graph.add_edge(source.name, target.name, tensors=[*map(str, edge["tensors"])])
         for partition in partitions:
             for name in partition["nodes"]:
                 # The nodes of the function that ONNX defines an op as count for that op.

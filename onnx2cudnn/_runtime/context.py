@@ -39,7 +39,7 @@ class Context:
         self._write_finders: WeakKeyDictionary[Segment, WriteFinder] = WeakKeyDictionary()
 
     def binding(self, variant: Variant, store: KVCacheStore | None = None) -> Binding:
-        """The variant's program at its addresses. Binding another may move the arena, and end it."""
+        """The variant's program at its addresses. It lasts until another moves the arena."""
         bindings = store.bindings if store and variant.linked.caches else self._bindings
         if not (binding := bindings.get(variant.linked)):
             binding = bindings[variant.linked] = self._bind(variant, store)

@@ -232,7 +232,7 @@ class _Driver:
         return [*map(self._stack, zip(*samples, strict=True))]
 
     def _detached(self, datum: Any) -> Any:
-        """Copies what a body may return without owning: a constant's array, or a row of an input."""
+        """Copies what a body may return without owning: a constant, or a row of an input."""
         if isinstance(datum, list):
             return [*map(self._detached, datum)]
         if isinstance(datum, DeviceArray) and isinstance(datum._owner, DeviceArray):

@@ -1,4 +1,4 @@
-// What the attention kernels share.
+// How attention's kernels read their operands and masks.
 
 // A [batch, head, row, column] tensor whose columns are adjacent.
 template <class T>
@@ -14,15 +14,7 @@ struct Heads {
 template <class T>
 u32 word_at(const T* first) { return *reinterpret_cast<const u32*>(first); }
 
-enum class EmptyRows { impossible, zero };
 constexpr float HIDDEN = -0x1p120f;  // in a mask, a key with no weight
-
-// What a row's weighted sum is multiplied by, given its total weight and its highest score.
-template <EmptyRows EMPTY>
-float row_factor(float total, float peak) {
-  if (EMPTY == EmptyRows::zero && peak == HIDDEN) return 0.f;
-  return reciprocal(total);
-}
 
 enum class Mask { none, dense, with_spans };
 

@@ -10,6 +10,8 @@ from onnx2cudnn._ir.declined import Declined
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.types import NARROW_FLOATS
 
+HEADERS = "attention/heads", "attention/softmax"
+
 
 def heads_of(source: Source, x: Value) -> str:
     qualifier = "" if x in source.partition.outputs else "const "
@@ -29,7 +31,7 @@ def heads_map(source: Source, x: Value, columns: int, rows: int) -> str:
 
 
 def empty_rows_code(op: ops.Attention) -> int:
-    """As `EmptyRows` in heads.cuh numbers it."""
+    """As `EmptyRows` in softmax.cuh numbers it."""
     return (None, "zero").index(op.empty_rows)
 
 

@@ -1,4 +1,4 @@
-"""Writes out Hopper's matrix instruction, which names each of its sums."""
+"""Writes out Hopper's matrix instruction, which names each register of its accumulator."""
 
 from onnx2cudnn._ir.types import FLOAT8S, FLOAT32, DType
 
@@ -9,12 +9,12 @@ _PTX_TYPES["float32"] = "tf32"
 def instruction(
     name: str, columns: int, kind: str, a_in_registers: bool = False, b_by_rows: bool = False
 ) -> str:
-    """A static member `name(sums, a, b, adds)`. Unless it `adds`, it overwrites the sums.
+    """A static member `name(acc, a, b, adds)`. Unless it `adds`, it overwrites `acc`.
 
     `b` is a descriptor, and so is `a` by default. K is innermost in both, unless `b_by_rows`.
     """
     count = columns // 2
-    sums = [f'"+f"(d[{i}])' for i in range(count)]
+    acc = [f'"+f"(d[{i}])' for i in range(count)]
     a = [f'"r"(a[{i}])' for i in range(4)] if a_in_registers else ['"l"(a)']
     *slots, b, adds = (f"%{i}" for i in range(count + len(a) + 2))
     d, first = ",".join(slots[:count]), ",".join(slots[count:])
@@ -26,15 +26,15 @@ def instruction(
     parameter = "const u32 (&a)[4]" if a_in_registers else "u64 a"
     return (
         f"static void {name}(float (&d)[{count}], {parameter}, u64 b, int adds = 1) {{\n"
-        f'  asm volatile("{text}" : {",".join(sums)} : {",".join(a)}, "l"(b), "r"(adds));\n}}\n'
+        f'  asm volatile("{text}" : {",".join(acc)} : {",".join(a)}, "l"(b), "r"(adds));\n}}\n'
     )
 
 
 def other_width_instruction(name: str, columns: int, a: DType, b: DType) -> str:
-    """As `instruction`, for terms of 8 bits or TF32. Integers have integer sums."""
+    """As `instruction`, for terms of 8 bits or TF32. Integers accumulate in int32."""
     count, is_float, terms = columns // 2, a in (*FLOAT8S, FLOAT32), 32 // a.itemsize
     total, register, scales = ("f32", "f", ", 1, 1") if is_float else ("s32", "r", "")
-    sums = ",".join(f'"+{register}"(d[{i}])' for i in range(count))
+    acc = ",".join(f'"+{register}"(d[{i}])' for i in range(count))
     slots = ",".join(f"%{i}" for i in range(count))
     text = (
         f"wgmma.mma_async.sync.aligned.m64n{columns}k{terms}.{total}"
@@ -43,5 +43,5 @@ def other_width_instruction(name: str, columns: int, a: DType, b: DType) -> str:
     )
     return (
         f"static void {name}({'float' if is_float else 'int'} (&d)[{count}], u64 a, u64 b) {{\n"
-        f'  asm volatile("{text}" : {sums} : "l"(a), "l"(b));\n}}\n'
+        f'  asm volatile("{text}" : {acc} : "l"(a), "l"(b));\n}}\n'
     )

@@ -1,15 +1,12 @@
-"""A convolution or a matrix multiplication as a GEMM, and the epilogue of its sums."""
+"""Describes a convolution or a matrix multiplication as an implicit GEMM."""
 
 from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from onnx2cudnn._backends.family import NEEDS_EXACT_SIZES, Request
-from onnx2cudnn._backends.kernels.codegen.lanes import Lanes, place, runs
-from onnx2cudnn._backends.kernels.codegen.source import Source, register_type
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device.target import Target
 from onnx2cudnn._ir import ops
@@ -129,7 +126,7 @@ def window_of(op: ops.Conv) -> ops.Window:
 
 
 def convolution_of(node: Node) -> ops.Conv:
-    """A transposed convolution's is that of its first phase, as `gemm_wgmma/phases.cuh` says."""
+    """A transposed convolution's is that of its first phase, as `wgmma/phases.cuh` says."""
     if isinstance(node.op, ops.Conv):
         return node.op
     assert isinstance(node.op, ops.ConvTranspose)
@@ -217,30 +214,3 @@ def is_memory_bound(request: Request) -> bool:
 def shared_budget(target: Target) -> int:
     """The shared memory that one block of a kernel on mma may take."""
     return min(_MODEST_SHARED_BYTES, target.shared_bytes)
-
-
-def channel_axis(node: Node) -> int:
-    return node.output.rank - 1 if isinstance(node.op, ops.MatMul) else 1
-
-
-def lanes_at_result(source: Source, width: int) -> Lanes:
-    """The lanes from row `m` and column `n` of the GEMM on."""
-    partition = source.partition
-    y, axis = partition.nodes[0].output, channel_axis(partition.nodes[0])
-    coordinates = ["n" if i == axis else "0" for i in range(y.rank)]
-    rows = runs(y.shape, (i for i in range(y.rank) if i != axis), partition.epilogue_operands)
-    place(source, coordinates, "m", rows, 1)
-    return Lanes(source, coordinates, axis, width)
-
-
-def call(source: Source, function: str, problem: Problem, tiling: Mapping[str, int]) -> None:
-    """Calls a kernel that hands its sums to the epilogue eight channels at a time."""
-    node = source.partition.nodes[0]
-    source.constants("Problem", problem._asdict())
-    source.constants("Tiling", tiling, f"using Sum = {register_type(node.output)};")
-    with source.block("auto epilogue = [&](Index m, Index n, Tiling::Sum (&sums)[8])", "};"):
-        lanes = lanes_at_result(source, 8)
-        lanes.known[node.output] = "sums"
-        lanes.store(source.partition.outputs[0])
-    x, w = map(source.pointer, node.inputs)
-    source.line(f"{function}<Problem, Tiling>({x}, {w}, {source.block_index}, epilogue);")

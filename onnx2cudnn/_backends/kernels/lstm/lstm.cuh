@@ -11,12 +11,12 @@
 //            `--------- unit 0 --------'  `--------- unit 1 --------'
 
 template <int HIDDEN, class T>
-void store_with_biases(float (&sums)[8], const T* biases, int n, T* to) {
+void store_with_biases(float (&acc)[8], const T* biases, int n, T* to) {
   EACH(i, 8) {
     const T* bias = biases + i % 4 * HIDDEN + (n + i) / 4;
-    sums[i] += float(bias[0]) + float(bias[4 * HIDDEN]);
+    acc[i] += float(bias[0]) + float(bias[4 * HIDDEN]);
   }
-  store(sums, to);
+  store(acc, to);
 }
 
 inline void advance_cells(const float (&recurrent)[8], const float (&projected)[8], float (&c)[2],
@@ -51,9 +51,9 @@ struct Lstm : Layer {
 
   template <class Problem, class Tiling>
   void project_inputs(const T* x) const {
-    auto epilogue = [&](i64 m, int n, float (&sums)[8]) {
+    auto epilogue = [&](i64 m, int n, float (&acc)[8]) {
       const T* biases = weights + DIRECTIONS * MATRICES + direction * 8 * HIDDEN;
-      store_with_biases<HIDDEN>(sums, biases, n, projected(direction, 0) + m * 4 * HIDDEN + n);
+      store_with_biases<HIDDEN>(acc, biases, n, projected(direction, 0) + m * 4 * HIDDEN + n);
     };
     gemm<Problem, Tiling>(x, weights + direction * MATRICES, block, epilogue);
   }
@@ -65,14 +65,14 @@ struct Lstm : Layer {
     const int time = direction ? STEPS - 1 - step : step;
     const T* previous = (step ? hidden(step - 1) : first_h) + direction * BATCH * HIDDEN;
 
-    auto epilogue = [&](int m, int n, float (&sums)[8]) {
+    auto epilogue = [&](int m, int n, float (&acc)[8]) {
       const int unit = (direction * BATCH + m) * HIDDEN + n / 4;
       float inputs[8], c[2], h[2];
       load(inputs, projected(direction, time) + m * 4 * HIDDEN + n);
       if (step) load(c, cells() + unit);
       else load(c, first_c + unit);
 
-      advance_cells(sums, inputs, c, h);
+      advance_cells(acc, inputs, c, h);
 
       store(h, y + (i64(time * BATCH + m) * DIRECTIONS + direction) * HIDDEN + n / 4);
       if (step == STEPS - 1) store(h, last_h + unit), store(c, last_c + unit);

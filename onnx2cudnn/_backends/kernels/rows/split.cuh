@@ -10,7 +10,7 @@
 
 template <class T>
 struct Summary {
-  T centre;  // a mean, a softmax's peak, or a reduction's result
+  T centre;  // a mean, a softmax's maximum, or a reduction's result
   T spread;  // the sum of squares or of exponentials about it, and in a row's the final factor
   T count;   // of elements
 };
@@ -74,10 +74,10 @@ struct Parts {
 
   // A part that is wholly masked adds nothing, though its own sum is NaN.
   Summary<T> softmax() const {
-    T peak = reduced(-INF, [](T a, T b) { return fn_max(a, b); });
+    T row_max = reduced(-INF, [](T a, T b) { return fn_max(a, b); });
     T total = sum([=](Summary<T> part) {
-      return part.centre == -INF ? T(0) : part.spread * quick_exp(part.centre - peak);
+      return part.centre == -INF ? T(0) : part.spread * quick_exp(part.centre - row_max);
     });
-    return {peak, 1 / total};
+    return {row_max, 1 / total};
   }
 };

@@ -101,7 +101,7 @@ class SplitRows:
             fields = [team.combine(combining_function(op))]
         else:
             team.hold()
-            fields = [peak := team.combine("max"), team.combine("add", exponential(peak))]
+            fields = [row_max := team.combine("max"), team.combine("add", exponential(row_max))]
         slot = f"{team.row_number} * {source.size(self.parts)} + {team.part}"
         with source.block(f"if ({team.member} == 0) EACH(l, {team.row_lanes})"):
             source.line(f"{self._part_summaries(source)}[{slot}] = {{{', '.join(fields)}}};")

@@ -15,8 +15,8 @@ def combining_function(op: ops.Reduce) -> str:
     return {"sum": "add", "mean": "add", "prod": "mul"}.get(op.function, op.function)
 
 
-def exponential(peak: str) -> Callable[[str], str]:
-    return lambda x: f"quick_exp({x} - {peak})"
+def exponential(row_max: str) -> Callable[[str], str]:
+    return lambda x: f"quick_exp({x} - {row_max})"
 
 
 def squared_distance(mean: str) -> Callable[[str], str]:
@@ -24,7 +24,7 @@ def squared_distance(mean: str) -> Callable[[str], str]:
 
 
 def store_normalised(team: Team, centre: str, factor: str) -> None:
-    """Finishes a softmax or a norm and its epilogue, given each row's peak or mean."""
+    """Finishes a softmax or a norm and its epilogue, given each row's maximum or mean."""
     partition = team.source.partition
     node = partition.anchor
     assert node
@@ -83,15 +83,15 @@ class WholeRows:
     def _row_max(self) -> None:
         team = self.team
         team.hold()
-        peak = team.combine("max")
+        row_max = team.combine("max")
         with team.elements() as lanes:
-            lanes.known[self._node.output] = lanes.declare(team.kind, peak)
+            lanes.known[self._node.output] = lanes.declare(team.kind, row_max)
             for y in self._source.partition.outputs:
                 lanes.store(y)
 
     def _softmax(self) -> tuple[str, str]:
-        peak = self.team.combine("max")
-        return peak, self.team.per_row(f"1 / {self.team.combine('add', exponential(peak))}")
+        row_max = self.team.combine("max")
+        return row_max, self.team.per_row(f"1 / {self.team.combine('add', exponential(row_max))}")
 
     def _norm(self) -> tuple[str, str]:
         op, team, source = self._op, self.team, self._source

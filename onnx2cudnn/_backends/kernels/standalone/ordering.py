@@ -142,7 +142,7 @@ def list_kept(partition: Partition, specialised: bool) -> Kernel:
     add = "[](i64 a, i64 b) { return a + b; }"
     source.line(f"team_combine<{THREADS}, 1, {THREADS}>(start, {add});")
     own = source.unravel(source.let("blockIdx.x"), rows)
-    # A program may be rehearsed on numbers that do not add up to its count.
+    # A program may be warmed up on numbers that do not add up to its count.
     room = f"{source.size(y.shape[0])} - start[0]"
     count = source.let(f"min({element(source, kept, [*own, '0'])}, {room})")
     with source.block(f"for (Index i = threadIdx.x; i < {count}; i += {THREADS})"):

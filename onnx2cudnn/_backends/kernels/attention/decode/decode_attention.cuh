@@ -1,4 +1,4 @@
-// Attention for one query. It reads each key and value once, so it needs no tensor cores.
+// Flash-Decoding: attention for one query. It reads each key and value once, so it needs no tensor cores.
 //
 //                       the keys of one head, among the SPLIT blocks of a cluster
 //                     +-----------------------+-----------------------+--  --+
@@ -10,42 +10,41 @@
 // A team takes DEPTH keys at a time, eight columns to a thread, for HEADS queries that share them.
 // It keeps an online softmax. Those merge within a warp, within a block, and then in block 0.
 
-// A softmax over some of the keys: its highest score, and weights and sums that are relative to it.
-struct Partial {
-  float peak = -3e38f, total = 0, sums[8] = {};
+// Attention over some of the keys, with this thread's eight columns of its accumulator.
+struct Partial : OnlineSoftmax {
+  float acc[8] = {};
 
-  // Makes `highest` the peak.
-  void rescale(float highest) {
-    float shrink = exp2_approx((peak - highest) * LOG2_E);
-    peak = highest, total *= shrink;
-    EACH(i, 8) sums[i] *= shrink;
+  void rescale_all(float new_max) {
+    const float correction = rescale(new_max);
+    EACH(i, 8) acc[i] *= correction;
   }
 
   template <int TEAM>
   void merge_within_warp() {
-    float highest = peak;
-    UNROLL for (int gap = TEAM; gap < 32; gap *= 2) highest = fmaxf(highest, __shfl_xor_sync(~0u, highest, gap));
-    rescale(highest);
-    UNROLL for (int gap = TEAM; gap < 32; gap *= 2) {
-      total += __shfl_xor_sync(~0u, total, gap);
-      EACH(i, 8) sums[i] += __shfl_xor_sync(~0u, sums[i], gap);
-    }
+    rescale_all(max_across_lanes<TEAM, 32>(row_max));
+    row_sum = sum_across_lanes<TEAM, 32>(row_sum);
+    EACH(i, 8) acc[i] = sum_across_lanes<TEAM, 32>(acc[i]);
   }
 };
 
-// The partial softmaxes of several warps or blocks, in shared memory.
+// The partial results of several warps or blocks, in shared memory.
 template <int PARTS, int HEADS, int WIDTH>
 struct Parts {
-  float peak[PARTS][HEADS], total[PARTS][HEADS], sums[PARTS][HEADS][WIDTH];
+  float row_max[PARTS][HEADS], row_sum[PARTS][HEADS], acc[PARTS][HEADS][WIDTH];
 
-  struct Merged { float peak, total, sum; };
+  struct Merged { OnlineSoftmax softmax; float acc; };
+
+  void set(int part, int head, const OnlineSoftmax& softmax) {
+    row_max[part][head] = softmax.row_max, row_sum[part][head] = softmax.row_sum;
+  }
 
   Merged merged(int head, int column) const {
-    Merged all = {peak[0][head], 0, 0};
-    EACH(part, PARTS) all.peak = fmaxf(all.peak, peak[part][head]);
+    Merged all = {{row_max[0][head]}, 0};
+    EACH(part, PARTS) all.softmax.row_max = fmaxf(all.softmax.row_max, row_max[part][head]);
     EACH(part, PARTS) {
-      float shrink = exp2_approx((peak[part][head] - all.peak) * LOG2_E);
-      all.total += total[part][head] * shrink, all.sum += sums[part][head][column] * shrink;
+      const float correction = all.softmax.weight_of(row_max[part][head]);
+      all.softmax.count(row_sum[part][head] * correction);
+      all.acc += acc[part][head][column] * correction;
     }
     return all;
   }
@@ -104,19 +103,18 @@ void attend_one_query(Heads<const T> q, Heads<const T> k, Heads<const T> v, Head
     EACH(head, HEADS) {
       // Score.
       Partial& partial = partials[head];
-      float highest = partial.peak;
+      float new_max = partial.row_max;
       EACH(i, DEPTH) {
         float product = 0;
         EACH(j, 8) product += float(query[head].lane[j]) * float(key_rows[i].lane[j]);
-        UNROLL for (int gap = 1; gap < TEAM; gap *= 2) product += __shfl_xor_sync(~0u, product, gap);
-        highest = fmaxf(highest, scores[head][i] += product * scale);
+        scores[head][i] += sum_across_lanes<1, TEAM>(product) * scale;
+        new_max = fmaxf(new_max, scores[head][i]);
       }
       // Weigh.
-      partial.rescale(highest);
+      partial.rescale_all(new_max);
       EACH(i, DEPTH) {
-        float weight = exp2_approx((scores[head][i] - highest) * LOG2_E);
-        partial.total += weight;
-        EACH(j, 8) partial.sums[j] += weight * float(value_rows[i].lane[j]);
+        const float weight = partial.add(scores[head][i]);
+        EACH(j, 8) partial.acc[j] += weight * float(value_rows[i].lane[j]);
       }
     }
   }
@@ -126,16 +124,16 @@ void attend_one_query(Heads<const T> q, Heads<const T> k, Heads<const T> v, Head
     Partial& partial = partials[head];
     partial.merge_within_warp<TEAM>();
     if (int warp = threadIdx.x / 32; threadIdx.x % 32 < TEAM && has_value) {
-      if (column == 0) warps.peak[warp][head] = partial.peak, warps.total[warp][head] = partial.total;
-      EACH(j, 8) warps.sums[warp][head][column + j] = partial.sums[j];
+      if (column == 0) warps.set(warp, head, partial);
+      EACH(j, 8) warps.acc[warp][head][column + j] = partial.acc[j];
     }
   }
   __syncthreads();
 
   auto store_merged = [&](const auto& parts) {
     for (int at = threadIdx.x; at < HEADS * WIDTH; at += WARPS * 32) {
-      auto [peak, total, sum] = parts.merged(at / WIDTH, at % WIDTH);
-      out.at(batch, first_head + at / WIDTH, 0)[at % WIDTH] = T(sum * row_factor<EMPTY>(total, peak));
+      const auto [softmax, acc] = parts.merged(at / WIDTH, at % WIDTH);
+      out.at(batch, first_head + at / WIDTH, 0)[at % WIDTH] = T(acc * softmax.template normaliser<EMPTY>());
     }
   };
   if constexpr (SPLIT == 1) {
@@ -146,9 +144,9 @@ void attend_one_query(Heads<const T> q, Heads<const T> k, Heads<const T> v, Head
     auto* gathered = in_first_block(&blocks);
     for (int at = threadIdx.x; at < HEADS * WIDTH; at += WARPS * 32) {
       int head = at / WIDTH;
-      auto [peak, total, sum] = warps.merged(head, at % WIDTH);
-      gathered->sums[part][head][at % WIDTH] = sum;
-      if (at % WIDTH == 0) gathered->peak[part][head] = peak, gathered->total[part][head] = total;
+      const auto [softmax, acc] = warps.merged(head, at % WIDTH);
+      gathered->acc[part][head][at % WIDTH] = acc;
+      if (at % WIDTH == 0) gathered->set(part, head, softmax);
     }
     asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
     if (part == 0) store_merged(blocks);

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnx2cudnn._backends.kernel import Kernel
-from onnx2cudnn._backends.kernels.attention.heads import heads_of
+from onnx2cudnn._backends.kernels.attention.heads import HEADERS, heads_of
 from onnx2cudnn._backends.kernels.codegen.source import Source
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device.target import Target
@@ -11,11 +11,11 @@ from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.types import FLOAT32
 
 _WARPS, _KEYS_IN_FLIGHT = 8, 4
-_MOST_SUMS = 512  # of one block, which passes them through shared memory
+_MOST_ACCUMULATORS = 512  # of one block, which passes them through shared memory
 
 
 def generate(partition: Partition, specialised: bool, target: Target) -> Kernel:
-    headers = "attention/heads", "attention/decode/decode_attention"
+    headers = *HEADERS, "attention/decode/decode_attention"
     node, source = partition.nodes[0], Source(partition, specialised, *headers)
     op, (q, k, v, *mask) = node.op, node.inputs
     assert isinstance(op, ops.Attention)
@@ -36,7 +36,7 @@ def generate(partition: Partition, specialised: bool, target: Target) -> Kernel:
             type(heads_per_key) is int
             and heads_per_key % count == 0
             and all_heads >= count * target.multiprocessors
-            and count * value_width <= _MOST_SUMS
+            and count * value_width <= _MOST_ACCUMULATORS
         )
     )
 

@@ -1,16 +1,15 @@
-// Attention with an online softmax on mma.sync. Lengths are arguments, so any shape runs at once.
+// FlashAttention-2 on mma.sync. Lengths are arguments, so any shape runs at once.
 //
 //                        TILE keys at a time ->                 VALUE_WIDTH
 //                     +--------+--------+--------+             +---------+
-//    warp 0, 16 rows  | scores |        |        |             |  sums   |
+//    warp 0, 16 rows  | scores |        |        |             |   acc   |
 //    warp 1           |        |        |        |  x values   |         |
 //    ...              |        |        |        |             |         |
 //                     +--------+--------+--------+             +---------+
 //
 // A block takes 16 queries of one head for each of its WARPS, and cp.async loads the next tile of
-// keys and values while it works on one. Whenever a row's highest score rises, what it has summed
-// so far shrinks to match. Of its warp's rows, a thread holds `lane / 4` and the one 8 below it,
-// which are its two halves; and of every eight columns, the two from `lane % 4 * 2`.
+// keys and values while it works on one. Of its warp's rows, a thread holds `lane / 4` and the one 8
+// below it, which are its two halves; and of every eight columns, the two from `lane % 4 * 2`.
 
 // The elements in 16 bytes. One instruction takes a step of two such chunks.
 template <class T>
@@ -30,8 +29,8 @@ void fetch_tile(T (&tile)[TILE][PITCH], const T* first, i64 row_stride, int rows
 
 // scores += queries x keys, for the groups of 16 keys from `start` that begin before `end`.
 template <class Arithmetic, class T, int TILE, int PITCH, int STEPS>
-void score_tile(float (&scores)[TILE / 8][4], const u32 (&query)[STEPS][4],
-                const T (&tiles)[2][TILE][PITCH], int stage, int start, int end, int lane) {
+void qk_gemm(float (&scores)[TILE / 8][4], const u32 (&query)[STEPS][4],
+             const T (&tiles)[2][TILE][PITCH], int stage, int start, int end, int lane) {
   EACH(group, TILE / 16) if (start + group * 16 < end) EACH(step, STEPS) {
     u32 fragments[4];
     int key = group * 16 + lane / 16 * 8 + lane % 8;
@@ -41,45 +40,28 @@ void score_tile(float (&scores)[TILE / 8][4], const u32 (&query)[STEPS][4],
   }
 }
 
-// sums += weights x values, for a group of 16 keys.
+// acc += weights x values, for a group of 16 keys.
 template <class Arithmetic, class T, int PITCH, int OCTETS>
-void mix_group(float (&sums)[OCTETS][4], const float (*weights)[4], const T (*values)[PITCH], int lane) {
+void pv_gemm(float (&acc)[OCTETS][4], const float (*weights)[4], const T (*values)[PITCH], int lane) {
   if constexpr (sizeof(T) == 2) {
     u32 packed[4];
     EACH(i, 4) packed[i] = pack(T(), weights[i / 2][i % 2 * 2], weights[i / 2][i % 2 * 2 + 1]);
     EACH(step, OCTETS / 2) {
       u32 fragments[4];
       ldmatrix<true>(fragments, &values[lane % 16][step * 16 + lane / 16 * 8]);
-      mma_sync(T(), sums[step * 2], packed, fragments[0], fragments[1]);
-      mma_sync(T(), sums[step * 2 + 1], packed, fragments[2], fragments[3]);
+      mma_sync(T(), acc[step * 2], packed, fragments[0], fragments[1]);
+      mma_sync(T(), acc[step * 2 + 1], packed, fragments[2], fragments[3]);
     }
   } else {
-    // The instruction wants terms four apart. Any order sums alike, so a thread keeps its two keys.
+    // The instruction wants terms four apart. Any order adds up alike, so a thread keeps its two keys.
     EACH(eight, 2) {
       u32 own[4];
       EACH(i, 4) own[i] = __float_as_uint(weights[eight][i % 2 * 2 + i / 2]);
       const T(*rows)[PITCH] = values + eight * 8 + lane % 4 * 2;
       EACH(octet, OCTETS)
-        mma_sync(Arithmetic(), sums[octet], own, __float_as_uint(rows[0][octet * 8 + lane / 4]),
-                     __float_as_uint(rows[1][octet * 8 + lane / 4]));
+        mma_sync(Arithmetic(), acc[octet], own, __float_as_uint(rows[0][octet * 8 + lane / 4]),
+                 __float_as_uint(rows[1][octet * 8 + lane / 4]));
     }
-  }
-}
-
-// Turns one half's scores into weights, given the row's `highest` score so far.
-template <int KEY_OCTETS, int VALUE_OCTETS>
-void online_softmax(float (&scores)[KEY_OCTETS][4], float (&sums)[VALUE_OCTETS][4], int half,
-                    float highest, float& peak, float& total) {
-  EACH(i, 2) highest = fmaxf(highest, __shfl_xor_sync(~0u, highest, 1 << i));
-
-  float shrink = exp2_approx((peak - highest) * LOG2_E);
-  peak = highest;
-  total *= shrink;
-  EACH(octet, VALUE_OCTETS) EACH(i, 2) sums[octet][half * 2 + i] *= shrink;
-
-  EACH(octet, KEY_OCTETS) EACH(i, 2) {
-    float& score = scores[octet][half * 2 + i];
-    total += score = exp2_approx((score - highest) * LOG2_E);
   }
 }
 
@@ -127,7 +109,8 @@ void attend(Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<const fl
     query[step][i] = column < KEY_WIDTH ? word_at(word) : 0;
   }
 
-  float sums[VALUE_STEPS * STEP / 8][4] = {}, peak[2] = {-INF, -INF}, total[2] = {};
+  float acc[VALUE_STEPS * STEP / 8][4] = {};
+  OnlineSoftmax softmax[2];
   for (int start = 0; start < end; start += TILE) {
     cp_async_wait_and_sync<0>();
     if (start + TILE < end) fetch_keys_and_values(start + TILE);
@@ -135,34 +118,37 @@ void attend(Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<const fl
     int stage = start / TILE % 2;
 
     float scores[TILE / 8][4] = {};
-    score_tile<Arithmetic>(scores, query, key_tiles, stage, start, end, lane);
+    qk_gemm<Arithmetic>(scores, query, key_tiles, stage, start, end, lane);
 
     bool ragged = CAUSAL || start + TILE > keys;
     bool masked = MASK == Mask::dense || (MASK == Mask::with_spans && start + TILE > unmasked);
     EACH(half, 2) {
       // Scale and mask.
       const float* mask_row = masked ? mask.at(batch, head, rows[half]) : nullptr;
-      float highest = peak[half];
+      float new_max = softmax[half].row_max;
       EACH(octet, TILE / 8) EACH(i, 2) {
         int key = start + octet * 8 + pair + i;
         float& score = scores[octet][half * 2 + i];
         score = score * scale + (masked ? mask_row[ragged ? min(key, keys - 1) : key] : 0.f);
         if (ragged && (key >= keys || (CAUSAL && key > rows[half]))) score = -INF;
-        highest = fmaxf(highest, score);
+        new_max = fmaxf(new_max, score);
       }
-      online_softmax(scores, sums, half, highest, peak[half], total[half]);
+
+      // Turn the scores into weights.
+      const float correction = softmax[half].rescale(max_across_lanes(new_max));
+      EACH(octet, VALUE_STEPS * STEP / 8) EACH(i, 2) acc[octet][half * 2 + i] *= correction;
+      EACH(octet, TILE / 8) EACH(i, 2) scores[octet][half * 2 + i] = softmax[half].add(scores[octet][half * 2 + i]);
     }
 
     EACH(group, TILE / 16) if (start + group * 16 < end)
-      mix_group<Arithmetic>(sums, &scores[group * 2], &value_tiles[stage][group * 16], lane);
+      pv_gemm<Arithmetic>(acc, &scores[group * 2], &value_tiles[stage][group * 16], lane);
   }
 
   // Normalise and store.
   EACH(half, 2) {
-    EACH(i, 2) total[half] += __shfl_xor_sync(~0u, total[half], 1 << i);
-    float factor = row_factor<EMPTY>(total[half], peak[half]);
+    const float factor = softmax[half].normaliser_of_quad<EMPTY>();
     if (warp_start + lane / 4 + half * 8 < queries) EACH(octet, VALUE_WIDTH / 8) {
-      const float results[2] = {sums[octet][half * 2] * factor, sums[octet][half * 2 + 1] * factor};
+      const float results[2] = {acc[octet][half * 2] * factor, acc[octet][half * 2 + 1] * factor};
       store(results, out.at(batch, head, rows[half]) + octet * 8 + pair);
     }
   }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from onnx2cudnn._backends.kernel import Kernel
-from onnx2cudnn._backends.kernels.attention.heads import heads_of, masks_of
+from onnx2cudnn._backends.kernels.attention.heads import HEADERS, heads_of, masks_of
 from onnx2cudnn._backends.kernels.codegen.source import Source, c_type
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._ir import ops
@@ -22,10 +22,8 @@ def warp_counts(node: Node, specialised: bool) -> list[int]:
 
 
 def generate(partition: Partition, specialised: bool, warps: int) -> Kernel:
-    node, source = (
-        partition.nodes[0],
-        Source(partition, specialised, "codegen/mma", "attention/heads", "attention/mma/attention"),
-    )
+    node = partition.nodes[0]
+    source = Source(partition, specialised, "codegen/mma", *HEADERS, "attention/mma/attention")
     op, (q, k, v, *mask) = node.op, node.inputs
     assert isinstance(op, ops.Attention)
     batch, heads, queries, _ = q.shape
@@ -53,10 +51,8 @@ def generate(partition: Partition, specialised: bool, warps: int) -> Kernel:
 
 def empty_row_filler(partition: Partition, specialised: bool) -> Kernel:
     """Follows cuDNN's attention, which sees a finite mask and so averages over hidden keys."""
-    node, source = (
-        partition.nodes[0],
-        Source(partition, specialised, "attention/heads", "attention/mma/empty_rows"),
-    )
+    node = partition.nodes[0]
+    source = Source(partition, specialised, "attention/heads", "attention/mma/empty_rows")
     mask, y = node.inputs[3], node.output
     sizes = map(source.size, (*mask.shape[:3], *y.shape[:3], mask.shape[3], y.shape[3]))
     arguments = ", ".join((heads_of(source, mask), heads_of(source, y), *sizes))

@@ -6,7 +6,12 @@ import itertools
 from typing import NamedTuple
 
 from onnx2cudnn._backends.kernel import Kernel
-from onnx2cudnn._backends.kernels.attention.heads import empty_rows_code, heads_map, masks_of
+from onnx2cudnn._backends.kernels.attention.heads import (
+    HEADERS,
+    empty_rows_code,
+    heads_map,
+    masks_of,
+)
 from onnx2cudnn._backends.kernels.codegen import wgmma
 from onnx2cudnn._backends.kernels.codegen.source import Source, c_type
 from onnx2cudnn._compile.partition.partition import Partition
@@ -16,7 +21,7 @@ from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.types import FLOAT32, round_up
 
 _STAGES = 2
-_SPARE_REGISTERS = 32  # what a thread needs beside its scores, weights and sums
+_SPARE_REGISTERS = 32  # what a thread needs beside its scores, weights and accumulators
 # Warpgroups in a block, and blocks on a multiprocessor.
 _ARRANGEMENTS = (2, 2), (3, 1), (1, 3), (2, 1)
 
@@ -83,12 +88,7 @@ def _lies_in_pairs(mask: Value) -> bool:
 def generate(partition: Partition, tiling: Tiling, target: Target) -> Kernel:
     node, op = partition.nodes[0], partition.nodes[0].op
     assert isinstance(op, ops.Attention)
-    headers = (
-        "codegen/mma",
-        "codegen/hopper",
-        "attention/heads",
-        "attention/wgmma_long/long_attention",
-    )
+    headers = "codegen/mma", "codegen/hopper", *HEADERS, "attention/wgmma_long/long_attention"
     source = Source(partition, True, *headers)
     (q, k, v, *masks), y, panel = node.inputs, node.output, _panel(node)
     (batch, heads, queries, width), kind = q.shape, c_type(y.layout.dtype)
@@ -108,10 +108,10 @@ def generate(partition: Partition, tiling: Tiling, target: Target) -> Kernel:
         "mask_in_pairs": bool(masks) and _lies_in_pairs(masks[0]),
         "empty": empty_rows_code(op),
     }
-    score = wgmma.instruction("score", tiling.tile, kind)
+    qk = wgmma.instruction("qk_wgmma", tiling.tile, kind)
     columns = round_up(v.shape[3], 16)
-    mix = wgmma.instruction("mix", columns, kind, a_in_registers=True, b_by_rows=True)
-    source.constants("Form", form | tiling._asdict(), score + mix)
+    pv = wgmma.instruction("pv_wgmma", columns, kind, a_in_registers=True, b_by_rows=True)
+    source.constants("Form", form | tiling._asdict(), qk + pv)
 
     mask, spans = masks_of(source, node)
     keys, values = (heads_map(source, x, panel, tiling.tile) for x in (k, v))

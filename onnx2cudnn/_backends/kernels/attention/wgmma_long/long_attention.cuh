@@ -1,8 +1,8 @@
-// Attention with an online softmax on wgmma and TMA. It skips the keys that a mask hides.
+// Attention on wgmma and TMA, after FlashAttention-3. It skips the keys that a mask hides.
 //
 //                       TILE keys at a time ->                  VALUE_WIDTH
 //                    +--------+--------+- - - - +               +---------+
-//    warpgroup 0, 64 | plain  | masked |        |               |  sums   |
+//    warpgroup 0, 64 | plain  | masked |        |               |   acc   |
 //    warpgroup 1     | scores | scores | hidden |   x values    |         |
 //    ...             |        |        |        |               |         |
 //                    +--------+--------+- - - - +               +---------+
@@ -37,12 +37,12 @@ struct LongAttention : Form {
 
   using Scores = float[TILE / 2];
   using Weights = u32[TILE / 16][4];
-  using Sums = float[VALUE_STEPS * 8];
+  using Accumulators = float[VALUE_STEPS * 8];
 
-  // Of a thread's two rows: the highest score so far, the weights' total, and what the last rise of
-  // the peak leaves of earlier weights.
+  // A thread's two rows, and the corrections that their accumulators have yet to get.
   struct Rows {
-    float peak[2] = {-0x1p127f, -0x1p127f}, total[2] = {}, shrink[2];
+    OnlineSoftmax softmax[2];
+    float correction[2];
   };
 
   char* const shared;
@@ -87,45 +87,45 @@ struct LongAttention : Form {
       for (int tile = 1; tile < min(STAGES, tiles); ++tile) fetch<false>(tile), fetch<true>(tile);
     __syncwarp();
 
-    Sums sums = {};
+    Accumulators acc = {};
     Rows rows;
     queries_loaded.wait(0);
-    if constexpr (Form::OVERLAP) sweep_overlapped(sums, rows);
-    else sweep(sums, rows);
-    store_results(out, sums, rows);
+    if constexpr (Form::OVERLAP) mainloop_overlapped(acc, rows);
+    else mainloop(acc, rows);
+    store_results(out, acc, rows);
   }
 
-  void sweep(Sums& sums, Rows& rows) const {
+  void mainloop(Accumulators& acc, Rows& rows) const {
     NO_UNROLL for (int tile = 0; tile < tiles; ++tile) {
       Scores scores;
       Weights weights;
-      start_scoring(scores, tile);
+      start_qk_gemm(scores, tile);
       finish<false, 0>(scores, tile);
-      exponentiate(scores, rows, tile);
-      prepare_mixing(weights, sums, scores, rows);
-      start_mixing(sums, weights, tile);
-      finish<true, 0>(sums, tile);
+      softmax_step(scores, rows, tile);
+      prepare_pv_gemm(weights, acc, scores, rows);
+      start_pv_gemm(acc, weights, tile);
+      finish<true, 0>(acc, tile);
     }
   }
 
-  void sweep_overlapped(Sums& sums, Rows& rows) const {
+  void mainloop_overlapped(Accumulators& acc, Rows& rows) const {
     Scores scores;
     Weights weights;
-    start_scoring(scores, 0);
+    start_qk_gemm(scores, 0);
     finish<false, 0>(scores, 0);
-    exponentiate(scores, rows, 0);
-    prepare_mixing(weights, sums, scores, rows);
+    softmax_step(scores, rows, 0);
+    prepare_pv_gemm(weights, acc, scores, rows);
     NO_UNROLL for (int tile = 1; tile < tiles; ++tile) {
-      start_scoring(scores, tile);
-      start_mixing(sums, weights, tile - 1);
+      start_qk_gemm(scores, tile);
+      start_pv_gemm(acc, weights, tile - 1);
       finish<false, 1>(scores, tile);
-      exponentiate(scores, rows, tile);
+      softmax_step(scores, rows, tile);
       fence_operands(scores);
-      finish<true, 0>(sums, tile - 1);
-      prepare_mixing(weights, sums, scores, rows);
+      finish<true, 0>(acc, tile - 1);
+      prepare_pv_gemm(weights, acc, scores, rows);
     }
-    start_mixing(sums, weights, tiles - 1);
-    finish<true, 0>(sums, tiles - 1);
+    start_pv_gemm(acc, weights, tiles - 1);
+    finish<true, 0>(acc, tiles - 1);
   }
 
   // ---- The two rings: that of the VALUES, or else that of the keys ----
@@ -164,33 +164,33 @@ struct LongAttention : Form {
 
   // ---- Products ----
 
-  void start_scoring(Scores& scores, u32 tile) const {
+  void start_qk_gemm(Scores& scores, u32 tile) const {
     const u64 queries = matrix_descriptor<PITCH>(base + warp / 4 * 64 * PITCH);
     const u64 keys = matrix_descriptor<PITCH>(stage_of<false>(tile));
     loaded<false>(tile % STAGES).wait(tile / STAGES % 2);
     wgmma_fence();
     EACH(step, KEY_STEPS) {
       const int panel = step / STEPS_PER_PANEL, within = step % STEPS_PER_PANEL * 2;
-      Form::score(scores, queries + panel * QUERY_PANEL_BYTES / 16 + within,
-                  keys + panel * PANEL_BYTES / 16 + within, step > 0);
+      Form::qk_wgmma(scores, queries + panel * QUERY_PANEL_BYTES / 16 + within,
+                     keys + panel * PANEL_BYTES / 16 + within, step > 0);
     }
     wgmma_commit();
   }
 
-  void prepare_mixing(Weights& weights, Sums& sums, const Scores& scores, const Rows& rows) const {
-    EACH(i, VALUE_STEPS * 8) sums[i] *= rows.shrink[i / 2 % 2];
+  void prepare_pv_gemm(Weights& weights, Accumulators& acc, const Scores& scores, const Rows& rows) const {
+    EACH(i, VALUE_STEPS * 8) acc[i] *= rows.correction[i / 2 % 2];
     EACH(i, TILE / 4) {
       weights[i / 4][i % 4] = pack(T(), scores[i * 2], scores[i * 2 + 1]);
       ASM("" : "+r"(weights[i / 4][i % 4]) :);  // written before wgmma's fence, not after
     }
-    fence_operands(sums);
+    fence_operands(acc);
   }
 
-  void start_mixing(Sums& sums, const Weights& weights, u32 tile) const {
+  void start_pv_gemm(Accumulators& acc, const Weights& weights, u32 tile) const {
     const u64 values = matrix_descriptor<PITCH, 8 * PITCH, PANEL_BYTES>(stage_of<true>(tile));
     loaded<true>(tile % STAGES).wait(tile / STAGES % 2);
     wgmma_fence();
-    EACH(group, TILE / 16) Form::mix(sums, weights[group], values + group * PITCH);
+    EACH(group, TILE / 16) Form::pv_wgmma(acc, weights[group], values + group * PITCH);
     wgmma_commit();
   }
 
@@ -219,46 +219,40 @@ struct LongAttention : Form {
     return masked ? 1 : scale;
   }
 
-  void exponentiate(Scores& scores, Rows& rows, int tile) const {
+  void softmax_step(Scores& scores, Rows& rows, int tile) const {
     const float unit = mask_scores(scores, tile * TILE);
+    auto& softmax = rows.softmax;
     float slope[2], offset[2];
     EACH(half, 2) {
-      float highest[2] = {scores[half * 2], scores[half * 2 + 1]};
-      EACH(octet, TILE / 8) EACH(i, 2) highest[i] = fmaxf(highest[i], scores[octet * 4 + half * 2 + i]);
-      float peak = fmaxf(highest[0], highest[1]);
-      EACH(i, 2) peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, 1 << i));
-      peak = fmaxf(rows.peak[half], __fmul_rn(peak, unit));
-      rows.shrink[half] = exp2_approx((rows.peak[half] - peak) * LOG2_E);
-      rows.total[half] *= rows.shrink[half];
-      rows.peak[half] = peak;
-      slope[half] = unit * LOG2_E, offset[half] = -peak * LOG2_E;
+      float maxima[2] = {scores[half * 2], scores[half * 2 + 1]};
+      EACH(octet, TILE / 8) EACH(i, 2) maxima[i] = fmaxf(maxima[i], scores[octet * 4 + half * 2 + i]);
+      const float tile_max = __fmul_rn(max_across_lanes(fmaxf(maxima[0], maxima[1])), unit);
+      rows.correction[half] = softmax[half].rescale(fmaxf(softmax[half].row_max, tile_max));
+      slope[half] = unit * LOG2_E, offset[half] = -softmax[half].row_max * LOG2_E;
     }
 
     // One multiply-add gives each exponent, unless the rounding of its offset would show.
-    if (__any_sync(~0u, fmaxf(fabsf(rows.peak[0]), fabsf(rows.peak[1])) > 1024)) {
-      EACH(i, TILE / 2) scores[i] = __fmul_rn(scores[i], unit) - rows.peak[i / 2 % 2];
+    if (__any_sync(~0u, fmaxf(fabsf(softmax[0].row_max), fabsf(softmax[1].row_max)) > 1024)) {
+      EACH(i, TILE / 2) scores[i] = __fmul_rn(scores[i], unit) - softmax[i / 2 % 2].row_max;
       EACH(half, 2) slope[half] = LOG2_E, offset[half] = 0;
     }
     EACH(i, TILE / 2) {
       const int half = i / 2 % 2;
-      rows.total[half] += scores[i] = exp2_approx(scores[i] * slope[half] + offset[half]);
+      scores[i] = softmax[half].count(exp2_approx(scores[i] * slope[half] + offset[half]));
     }
   }
 
   // A warp's results leave from where its queries were.
-  void store_results(const TensorMap& out, const Sums& sums, Rows& rows) const {
+  void store_results(const TensorMap& out, const Accumulators& acc, Rows& rows) const {
     float factor[2];
-    EACH(half, 2) {
-      EACH(i, 2) rows.total[half] += __shfl_xor_sync(~0u, rows.total[half], 1 << i);
-      factor[half] = row_factor<EmptyRows(Form::EMPTY)>(rows.total[half], rows.peak[half]);
-    }
+    EACH(half, 2) factor[half] = rows.softmax[half].template normaliser_of_quad<EmptyRows(Form::EMPTY)>();
     const u32 staged = base + warp * 16 * PITCH;
     EACH(step, VALUE_STEPS) {
       u32 pairs[4];
       EACH(i, 4)
-        pairs[i] = pack(T(), sums[step * 8 + i * 2] * factor[i % 2], sums[step * 8 + i * 2 + 1] * factor[i % 2]);
+        pairs[i] = pack(T(), acc[step * 8 + i * 2] * factor[i % 2], acc[step * 8 + i * 2 + 1] * factor[i % 2]);
       stmatrix(pairs, staged + step / STEPS_PER_PANEL * QUERY_PANEL_BYTES +
-                                 fragment_row<PITCH>(step % STEPS_PER_PANEL));
+                          fragment_row<PITCH>(step % STEPS_PER_PANEL));
     }
     tma_store_fence();
     if (elect_one()) {

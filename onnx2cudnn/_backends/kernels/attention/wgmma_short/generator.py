@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 from onnx2cudnn._backends.kernel import Kernel
-from onnx2cudnn._backends.kernels.attention.heads import empty_rows_code, heads_map, heads_of
+from onnx2cudnn._backends.kernels.attention.heads import (
+    HEADERS,
+    empty_rows_code,
+    heads_map,
+    heads_of,
+)
 from onnx2cudnn._backends.kernels.codegen import wgmma
 from onnx2cudnn._backends.kernels.codegen.source import Source, c_type
 from onnx2cudnn._compile.partition.partition import Partition
@@ -15,14 +20,8 @@ def generate(partition: Partition, tiles: int) -> Kernel:
     """A block takes `tiles` tiles of 64 queries in turn."""
     node, op = partition.nodes[0], partition.nodes[0].op
     assert isinstance(op, ops.Attention)
-    source = Source(
-        partition,
-        True,
-        "codegen/mma",
-        "codegen/hopper",
-        "attention/heads",
-        "attention/wgmma_short/short_attention",
-    )
+    headers = "codegen/mma", "codegen/hopper", *HEADERS, "attention/wgmma_short/short_attention"
+    source = Source(partition, True, *headers)
     (q, k, v, *mask), kind = node.inputs, c_type(node.output.layout.dtype)
     batch, heads, queries, width = q.shape
     pitch, keys = round_up(width, 32), round_up(k.shape[2], 16)
@@ -38,9 +37,9 @@ def generate(partition: Partition, tiles: int) -> Kernel:
         "masked": bool(mask),
         "empty": empty_rows_code(op),
     }
-    score = wgmma.instruction("score", keys, kind, a_in_registers=True)
-    mix = wgmma.instruction("mix", pitch, kind, a_in_registers=True, b_by_rows=True)
-    source.constants("Form", form, score + mix)
+    qk = wgmma.instruction("qk_wgmma", keys, kind, a_in_registers=True)
+    pv = wgmma.instruction("pv_wgmma", pitch, kind, a_in_registers=True, b_by_rows=True)
+    source.constants("Form", form, qk + pv)
 
     arguments = (
         heads_of(source, q),

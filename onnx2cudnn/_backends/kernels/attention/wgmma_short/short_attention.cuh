@@ -4,7 +4,7 @@
 //                          all KEYS                           WIDTH
 //                     +----------------+                   +--------+
 //    warp 0, 16 rows  |                |                   |        |
-//    ...              |     scores     |   x values   ->   |  sums  |   one tile of 64 queries
+//    ...              |     scores     |   x values   ->   |  acc   |   one tile of 64 queries
 //    warp 3           |                |                   |        |
 //                     +----------------+                   +--------+
 //
@@ -23,7 +23,7 @@ struct ShortAttention : Form {
   using Queries = u32[PITCH / 16][4];
   using Scores = float[GROUPS * 8];
   using Weights = u32[GROUPS][4];
-  using Sums = float[PITCH / 2];
+  using Accumulators = float[PITCH / 2];
 
   char* const shared;
   const u32 block;
@@ -59,18 +59,18 @@ struct ShortAttention : Form {
     const int end = min(first + 64 * TILES, QUERIES);
     NO_UNROLL for (int top = first; top < end; top += 64) {
       Scores scores;
-      score_keys(scores, queries);
+      qk_gemm(scores, queries);
       if (TILES > 1 && top + 64 < end) fetch_queries(queries, q, top + 64);
 
-      float peak[2] = {-INF, -INF}, total[2] = {};
+      OnlineSoftmax softmax[2];
       Weights weights;
-      mask_scores(scores, peak, top);
-      exponentiate(weights, total, scores, peak);
+      mask_scores(scores, softmax, top);
+      exponentiate(weights, softmax, scores);
 
-      Sums sums;
+      Accumulators acc;
       float factor[2];
-      mix_values(sums, factor, weights, total, peak);
-      store_results(out, sums, factor, top);
+      pv_gemm(acc, factor, weights, softmax);
+      store_results(out, acc, factor, top);
     }
     tma_store_wait<0>();
   }
@@ -90,69 +90,58 @@ struct ShortAttention : Form {
     }
   }
 
-  void score_keys(Scores& scores, const Queries& queries) const {
+  void qk_gemm(Scores& scores, const Queries& queries) const {
     keys_loaded.wait(0);
     wgmma_fence();
     EACH(step, PITCH / 16)
-      Form::score(scores, queries[step], matrix_descriptor<ROW_BYTES>(keys) + step * 2, step > 0);
+      Form::qk_wgmma(scores, queries[step], matrix_descriptor<ROW_BYTES>(keys) + step * 2, step > 0);
     wgmma_commit();
     wgmma_wait<0>();
     fence_operands(scores);
   }
 
-  // Also finds each row's peak. With no mask to add, the scale is left to `exponentiate`.
-  void mask_scores(Scores& scores, float (&peak)[2], int top) const {
+  // Also finds each row's maximum. With no mask to add, the scale is left to `exponentiate`.
+  void mask_scores(Scores& scores, OnlineSoftmax (&softmax)[2], int top) const {
     EACH(i, GROUPS * 8) {
       const int key = i / 4 * 8 + pair + i % 2, half = i / 2 % 2;
       if (MASKED) scores[i] = scores[i] * scale + bias[key];
       if (i / 4 * 8 + 8 > KEYS && key >= KEYS) scores[i] = -INF;
       if (Form::CAUSAL && key > top + warp * 16 + half * 8 + lane / 4) scores[i] = -INF;
-      peak[half] = fmaxf(peak[half], scores[i]);
+      softmax[half].row_max = fmaxf(softmax[half].row_max, scores[i]);
     }
-    EACH(half, 2) EACH(i, 2)
-      peak[half] = fmaxf(peak[half], __shfl_xor_sync(~0u, peak[half], 1 << i));
+    EACH(half, 2) softmax[half].row_max = max_across_lanes(softmax[half].row_max);
   }
 
-  void exponentiate(Weights& weights, float (&total)[2], const Scores& scores,
-                    const float (&peak)[2]) const {
+  void exponentiate(Weights& weights, OnlineSoftmax (&softmax)[2], const Scores& scores) const {
     EACH(i, GROUPS * 4) {
       float both[2];
-      EACH(j, 2) {
-        both[j] = exp2_approx((scores[i * 2 + j] - peak[i % 2]) * ((MASKED ? 1 : scale) * LOG2_E));
-        total[i % 2] += both[j];
-      }
+      EACH(j, 2) both[j] = softmax[i % 2].add(scores[i * 2 + j], MASKED ? 1 : scale);
       weights[i / 4][i % 4] = pack(T(), both[0], both[1]);
       ASM("" : "+r"(weights[i / 4][i % 4]) :);  // written before wgmma's fence, not after
     }
   }
 
   // Each row's normalising factor is worked out while the tensor cores multiply.
-  void mix_values(Sums& sums, float (&factor)[2], const Weights& weights, float (&total)[2],
-                  const float (&peak)[2]) const {
+  void pv_gemm(Accumulators& acc, float (&factor)[2], const Weights& weights, OnlineSoftmax (&softmax)[2]) const {
     values_loaded.wait(0);
     wgmma_fence();
     EACH(group, GROUPS)
-      Form::mix(sums, weights[group], matrix_descriptor<ROW_BYTES>(values) + group * ROW_BYTES,
-                group > 0);
+      Form::pv_wgmma(acc, weights[group], matrix_descriptor<ROW_BYTES>(values) + group * ROW_BYTES, group > 0);
     wgmma_commit();
 
-    EACH(half, 2) {
-      EACH(i, 2) total[half] += __shfl_xor_sync(~0u, total[half], 1 << i);
-      factor[half] = row_factor<EmptyRows(Form::EMPTY)>(total[half], peak[half]);
-    }
+    EACH(half, 2) factor[half] = softmax[half].template normaliser_of_quad<EmptyRows(Form::EMPTY)>();
     wgmma_wait<0>();
-    fence_operands(sums);
+    fence_operands(acc);
   }
 
-  void store_results(const TensorMap& out, const Sums& sums, const float (&factor)[2],
-                     int top) const {
+  void store_results(const TensorMap& out, const Accumulators& acc, const float (&factor)[2], int top) const {
     tma_store_wait<0>();
     __syncwarp();
     EACH(piece, PITCH / 16) {
       u32 pairs[4];
       EACH(i, 4)
-        pairs[i] = pack(T(), sums[piece * 8 + i * 2] * factor[i % 2],
-                        sums[piece * 8 + i * 2 + 1] * factor[i % 2]);
+        pairs[i] = pack(T(), acc[piece * 8 + i * 2] * factor[i % 2],
+                        acc[piece * 8 + i * 2 + 1] * factor[i % 2]);
       stmatrix(pairs, staged + fragment_row<ROW_BYTES>(piece));
     }
     tma_store_fence();

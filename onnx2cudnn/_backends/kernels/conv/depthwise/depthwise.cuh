@@ -25,10 +25,10 @@ struct Taps {
 // `x` is one channels-last image, and `w` is [tap row, tap column, channel]. Both already point at
 // the first channel. `top` and `left` are where the tile's first window starts.
 template <class Down, class Across, int ROWS, int COLUMNS, int N, class T, class Index>
-void depthwise(float (&sums)[ROWS][COLUMNS][N], const T* x, const T* w, int top, int left,
+void depthwise(float (&acc)[ROWS][COLUMNS][N], const T* x, const T* w, int top, int left,
                int height, int width, Index channels) {
   constexpr int SPAN = Across::span(COLUMNS);
-  EACH(row, ROWS) EACH(column, COLUMNS) EACH(i, N) sums[row][column][i] = 0;
+  EACH(row, ROWS) EACH(column, COLUMNS) EACH(i, N) acc[row][column][i] = 0;
 
   EACH(dy, Down::span(ROWS)) {
     // Loading under a predicate, with no branch, lets all of a tile's loads be in flight together.
@@ -50,7 +50,7 @@ void depthwise(float (&sums)[ROWS][COLUMNS][N], const T* x, const T* w, int top,
         load(weights, w + (reach / Down::DILATION * Across::SIZE + tap) * channels);
         EACH(column, COLUMNS) EACH(i, N) {
           float input = inputs[column * Across::STRIDE + tap * Across::DILATION].lane[i];
-          sums[row][column][i] += input * weights[i];
+          acc[row][column][i] += input * weights[i];
         }
       }
     }
@@ -59,7 +59,7 @@ void depthwise(float (&sums)[ROWS][COLUMNS][N], const T* x, const T* w, int top,
 
 // The same for one channel and a strip of `rows` x COLUMNS outputs, with no dilation. The weights
 // stay in registers, and the loop in the instruction cache. Each step reads STRIDE lines, and hands
-// one row to `epilogue(row, sums)`. This awaits the kernel ahead.
+// one row to `epilogue(row, acc)`. This awaits the kernel ahead.
 template <class Down, class Across, int COLUMNS, class T, class Index, class Epilogue>
 void sweep(const T* x, const T* w, int top, int left, int height, int width, Index channels,
            int rows, Epilogue epilogue) {
@@ -105,17 +105,17 @@ void sweep(const T* x, const T* w, int top, int left, int height, int width, Ind
 
   // Stage 3: they add to the unfinished rows, which lie by their age in steps. A row's first
   // multiply-add also moves it up a place.
-  float sums[OLDEST + 1][COLUMNS] = {};
+  float acc[OLDEST + 1][COLUMNS] = {};
   auto advance = [&](int step, bool adds) {
     EACH(younger, OLDEST + 1) {
       const int age = OLDEST - younger;
-      EACH(column, COLUMNS) sums[age][column] = age ? sums[age - 1][column] : 0;
+      EACH(column, COLUMNS) acc[age][column] = age ? acc[age - 1][column] : 0;
       EACH(dy, STRIDE) if (adds && age * STRIDE + dy < Down::SIZE)
         EACH(dx, Across::SIZE) EACH(column, COLUMNS)
-          sums[age][column] +=
+          acc[age][column] +=
               inputs[dy][column * Across::STRIDE + dx] * weights[age * STRIDE + dy][dx];
     }
-    if (step >= OLDEST) epilogue(step - OLDEST, sums[OLDEST]);
+    if (step >= OLDEST) epilogue(step - OLDEST, acc[OLDEST]);
   };
 
   int step = min(max(-top, 0) / STRIDE, OLDEST);  // those before would add only padding

@@ -157,14 +157,14 @@ def generate(partition: Partition, specialised: bool, tile: Tile) -> Kernel:
     label = "depthwise, {}x{}x{} results a thread".format(*tile)
     blocks = -(-math.prod(counts) // tile.threads)
     if tile.swept:
-        sweep = f"sweep<{axes}, {tile.columns}>({arguments}, {tile.rows}, [&](int row, auto& sums)"
+        sweep = f"sweep<{axes}, {tile.columns}>({arguments}, {tile.rows}, [&](int row, auto& acc)"
         with source.block(sweep, "});"), source.block(f"EACH(column, {tile.columns})"):
-            store("sums[column]")
+            store("acc[column]")
         label += ", a row at a time"
         variant = f"depthwise_sweep_{tile.rows}x{tile.columns}"
         return source.finish(label, variant, blocks, tile.threads, awaits=False, blocks_at_once=1)
-    source.line("float sums[{}][{}][{}];".format(*tile))
-    source.line(f"depthwise<{axes}>(sums, {arguments});")
+    source.line("float acc[{}][{}][{}];".format(*tile))
+    source.line(f"depthwise<{axes}>(acc, {arguments});")
     with source.block(f"EACH(row, {tile.rows}) EACH(column, {tile.columns})"):
-        store("sums[row][column][l]")
+        store("acc[row][column][l]")
     return source.finish(label, "depthwise_{}x{}x{}".format(*tile), blocks, tile.threads)

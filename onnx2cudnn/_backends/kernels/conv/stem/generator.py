@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.codegen.source import Source
-from onnx2cudnn._backends.kernels.gemm.problem import Problem, call, shared_budget
+from onnx2cudnn._backends.kernels.gemm.epilogue import call
+from onnx2cudnn._backends.kernels.gemm.problem import Problem, shared_budget
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device.target import H100, Target
 

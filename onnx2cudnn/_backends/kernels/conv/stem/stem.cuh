@@ -36,8 +36,8 @@ struct Stem : Tiling {
 
   using Pixel = Vector<u32, WORDS>;
   using Fragments = uint4[COLUMNS / 16][32];  // one step's weights, for each lane
-  using Sum = typename Tiling::Sum;
-  using Sums = Sum[SLABS][COLUMNS / 8][4];
+  using Acc = typename Tiling::Acc;
+  using Accumulators = Acc[SLABS][COLUMNS / 8][4];
 
   Fragments* const weights;
   const u32 block;
@@ -69,9 +69,9 @@ struct Stem : Tiling {
                    first += WARPS * SLABS * 16) {
       const Pixel* corners[SLABS * 2];
       find_windows(corners, first, lane);
-      Sums sums = {};
-      multiply(sums, corners, shifts, lane);
-      finish(sums, first, lane, epilogue);
+      Accumulators acc = {};
+      multiply(acc, corners, shifts, lane);
+      finish(acc, first, lane, epilogue);
     }
   }
 
@@ -107,7 +107,7 @@ struct Stem : Tiling {
     }
   }
 
-  void multiply(Sums& sums, const Pixel* (&corners)[SLABS * 2], const u32 (&shifts)[STEPS * QUADS],
+  void multiply(Accumulators& acc, const Pixel* (&corners)[SLABS * 2], const u32 (&shifts)[STEPS * QUADS],
                 u32 lane) const {
     EACH(step, STEPS) {
       u32 inputs[SLABS][4];
@@ -120,28 +120,28 @@ struct Stem : Tiling {
       EACH(j, COLUMNS / 16) {
         const uint4 pair = weights[step][j][lane];
         EACH(slab, SLABS) {
-          mma_sync(T(), sums[slab][j * 2], inputs[slab], pair.x, pair.y);
-          mma_sync(T(), sums[slab][j * 2 + 1], inputs[slab], pair.z, pair.w);
+          mma_sync(T(), acc[slab][j * 2], inputs[slab], pair.x, pair.y);
+          mma_sync(T(), acc[slab][j * 2 + 1], inputs[slab], pair.z, pair.w);
         }
       }
     }
   }
 
   template <class Epilogue>
-  void finish(const Sums& sums, u32 first, u32 lane, Epilogue& epilogue) const {
+  void finish(const Accumulators& acc, u32 first, u32 lane, Epilogue& epilogue) const {
     EACH(i, SLABS * 2) EACH(group, COLUMNS / 32) {
       const u32 pixel = first + i * 8 + lane / 4;
       const u32 row = top + pixel / ACROSS, column = left + pixel % ACROSS;
       const u32 n = first_column + group * 32 + lane % 4 * 8;
-      Sum total[8];
-      EACH(j, 8) total[j] = sums[i / 2][group * 4 + j / 2][i % 2 * 2 + j % 2];
+      Acc total[8];
+      EACH(j, 8) total[j] = acc[i / 2][group * 4 + j / 2][i % 2 * 2 + j % 2];
       if (pixel < DOWN * ACROSS && row < P::OUT_HEIGHT && column < P::OUT_WIDTH && n < P::N)
         epilogue((image * P::OUT_HEIGHT + row) * P::OUT_WIDTH + column, n, total);
     }
   }
 };
 
-// Calls `epilogue(m, n, sums)` for eight channels from n on. This awaits the kernel ahead.
+// Calls `epilogue(m, n, acc)` for eight channels from n on. This awaits the kernel ahead.
 template <class Problem, class Tiling, class T, class Epilogue>
 void stem(const T* x, const void* w, u32 block, Epilogue epilogue) {
   using Kernel = Stem<Problem, Tiling, T>;

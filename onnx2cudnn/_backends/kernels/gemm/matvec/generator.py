@@ -104,9 +104,9 @@ def generate(partition: Partition, tiling: Tiling) -> Kernel:
         first = "normalised"
     else:
         first, pitch = source.pointer(x), row_pitch(x)
-    source.line(f"float sums[{len(products)}][2];")
-    with source.block(f"if (matvec.multiply(sums, {first}, {pitch}, {source.size(rows)}))"):
-        lanes.known |= {product.output: f"sums[{i}]" for i, product in enumerate(products)}
+    source.line(f"float acc[{len(products)}][2];")
+    with source.block(f"if (matvec.multiply(acc, {first}, {pitch}, {source.size(rows)}))"):
+        lanes.known |= {product.output: f"acc[{i}]" for i, product in enumerate(products)}
         lanes.store(partition.outputs[-1])
     blocks = -(-n // (_COLUMNS * tiling.warps // tiling.split))
     label, variant = f"matvec, split {tiling.split}", f"matvec_splitk{tiling.split}"

@@ -42,7 +42,7 @@ struct Matvec {
   Weights weights[COUNT];
   Terms arriving[DEPTH][COUNT];
 
-  // This thread's two sums are those of `row`, from `column` on.
+  // This thread's two accumulators are those of `row`, from `column` on.
   int row() const { return lane / 4; }
   int column() const { return tile * 8 + lane % 4 * 2; }
 
@@ -70,8 +70,8 @@ struct Matvec {
     }
   }
 
-  // Gives whether this thread has got whole sums, for the epilogue.
-  bool multiply(float (&sums)[COUNT][2], const T* x, int pitch, int rows) {
+  // Gives whether this thread has got whole accumulators, for the epilogue.
+  bool multiply(float (&acc)[COUNT][2], const T* x, int pitch, int rows) {
     float partial[COUNT][2][4] = {};
     const Fragment* terms = reinterpret_cast<const Fragment*>(x + row() * pitch + first_term);
     Fragment inputs[AHEAD][PARTS] = {};
@@ -91,16 +91,16 @@ struct Matvec {
         if constexpr (STEPS > DEPTH) fetch(arriving[slot], start + slot + DEPTH);
       }
     }
-    EACH(i, COUNT) EACH(j, 2) sums[i][j] = partial[i][0][j] + partial[i][1][2 + j];
-    if constexpr (SPLIT > 1) add_up_parts(sums);
+    EACH(i, COUNT) EACH(j, 2) acc[i][j] = partial[i][0][j] + partial[i][1][2 + j];
+    if constexpr (SPLIT > 1) add_up_parts(acc);
     return warp % SPLIT == 0 && row() < rows && tile == wanted_tile;
   }
 
-  void add_up_parts(float (&sums)[COUNT][2]) const {
+  void add_up_parts(float (&acc)[COUNT][2]) const {
     __shared__ float parts[WARPS][COUNT][2][32];
-    EACH(i, COUNT) EACH(j, 2) parts[warp][i][j][lane] = sums[i][j];
+    EACH(i, COUNT) EACH(j, 2) parts[warp][i][j][lane] = acc[i][j];
     __syncthreads();
     if (warp % SPLIT == 0)
-      EACH(other, SPLIT - 1) EACH(i, COUNT) EACH(j, 2) sums[i][j] += parts[warp + 1 + other][i][j][lane];
+      EACH(other, SPLIT - 1) EACH(i, COUNT) EACH(j, 2) acc[i][j] += parts[warp + 1 + other][i][j][lane];
   }
 };

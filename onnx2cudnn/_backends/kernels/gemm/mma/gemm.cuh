@@ -38,7 +38,7 @@ struct Gemm : Tiling {
   // Eight elements of padding keep neighbouring rows in different banks.
   using Stage = T[ROWS + COLUMNS][DEPTH + 8];
   using Partials = float[OWNED][COLUMNS + 8];
-  using Sums = float[WARP_ROWS / 16][WARP_COLUMNS / 8][4];
+  using Accumulators = float[WARP_ROWS / 16][WARP_COLUMNS / 8][4];
 
   // Where the windows start, for the rows that one thread copies.
   struct Windows {
@@ -136,13 +136,13 @@ struct Gemm : Tiling {
     }
   }
 
-  // Leaves the sums in `partials`.
+  // Leaves the accumulators in `partials`.
   void mainloop(const Windows& windows) const {
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     const int warp_row = warp / WARPS_ACROSS * WARP_ROWS;
     const int warp_column = warp % WARPS_ACROSS * WARP_COLUMNS;
 
-    Sums sums = {};
+    Accumulators acc = {};
     NO_UNROLL for (int step = 0; step < STEPS; ++step) {
       cp_async_wait_and_sync<STAGES - 2>();
       if (int ahead = step + STAGES - 1; ahead < STEPS) {
@@ -163,22 +163,22 @@ struct Gemm : Tiling {
           ldmatrix<false>(weights[j], &stage[row][slice * 16 + lane / 8 % 2 * 8]);
         }
         EACH(i, WARP_ROWS / 16) EACH(j, WARP_COLUMNS / 8)
-          mma_sync(T(), sums[i][j], inputs[i], weights[j / 2][j % 2 * 2],
+          mma_sync(T(), acc[i][j], inputs[i], weights[j / 2][j % 2 * 2],
                        weights[j / 2][j % 2 * 2 + 1]);
       }
     }
-    exchange(sums, warp_row, warp_column, lane);
+    exchange(acc, warp_row, warp_column, lane);
   }
 
-  // Writes the sums to the shared memory of the block that owns their row.
-  void exchange(const Sums& sums, int warp_row, int warp_column, int lane) const {
+  // Writes the accumulators to the shared memory of the block that owns their row.
+  void exchange(const Accumulators& acc, int warp_row, int warp_column, int lane) const {
     if constexpr (SPLIT > 1) asm volatile("barrier.cluster.wait.aligned;");
     else __syncthreads();
 
     EACH(i, WARP_ROWS / 16) EACH(half, 2) EACH(j, WARP_COLUMNS / 8) {
       int row = warp_row + i * 16 + half * 8 + lane / 4;
       float* slot = &partials[rank][row % OWNED][warp_column + j * 8 + lane % 4 * 2];
-      float low = sums[i][j][half * 2], high = sums[i][j][half * 2 + 1];
+      float low = acc[i][j][half * 2], high = acc[i][j][half * 2 + 1];
       if constexpr (SPLIT > 1) {
         u32 remote;
         asm("mapa.shared::cluster.u32 %0, %1, %2;"
@@ -197,7 +197,7 @@ struct Gemm : Tiling {
   }
 };
 
-// Calls `epilogue(m, n, sums)` for eight channels from n on. This awaits the kernel ahead.
+// Calls `epilogue(m, n, acc)` for eight channels from n on. This awaits the kernel ahead.
 template <class Problem, class Tiling, class T, class Epilogue>
 void gemm(const T* x, const T* w, u32 block, Epilogue epilogue) {
   using Kernel = Gemm<Problem, Tiling, T>;

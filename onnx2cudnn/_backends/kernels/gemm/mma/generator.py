@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.codegen.source import Source
+from onnx2cudnn._backends.kernels.gemm.epilogue import call
 from onnx2cudnn._backends.kernels.gemm.mma.tiling import Tiling
-from onnx2cudnn._backends.kernels.gemm.problem import Problem, call
+from onnx2cudnn._backends.kernels.gemm.problem import Problem
 from onnx2cudnn._compile.partition.partition import Partition
 
 

@@ -13,12 +13,11 @@ from onnx2cudnn._backends.fixed_epilogue import is_vector_along
 from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.codegen import wgmma
 from onnx2cudnn._backends.kernels.codegen.source import Source, c_type, register_type
+from onnx2cudnn._backends.kernels.gemm.epilogue import channel_axis, lanes_at_result
 from onnx2cudnn._backends.kernels.gemm.problem import (
     Problem,
-    channel_axis,
     convolution_of,
     in_16_bit_words,
-    lanes_at_result,
     problem_of,
     problem_of_node,
     window_of,
@@ -111,7 +110,9 @@ def _input_map(node: Node, p: Problem, tiling: Tiling) -> TensorMap:
     lower = tuple(-n for n in window.before)
     upper = tuple(n - k + 1 for n, k in zip(window.after, window.extent, strict=True))
     windows = Windows(lower[::-1], upper[::-1], window.strides[::-1])
-    return TensorMap((p.channels, *spatial, images), strides, (tiling.tile_k, tiling.tile_m), windows)
+    return TensorMap(
+        (p.channels, *spatial, images), strides, (tiling.tile_k, tiling.tile_m), windows
+    )
 
 
 def _weight_map(node: Node, work: Work, tiling: Tiling) -> TensorMap:
@@ -148,7 +149,7 @@ def _residual(partition: Partition, out_bytes: int) -> Value | None:
 
 
 def _accumulator_and_bias(partition: Partition, product: Node) -> tuple[Value, Value | None]:
-    """What its sums come to. They start from a vector, if the epilogue only adds that to them."""
+    """What the accumulators hold in the end. They start from a bias, if that is all it adds."""
     y = product.output
     match [later for later in partition.epilogue for x in later.inputs if x is y]:
         case [add] if add.op.name == "add" and not is_8_bit(product):
@@ -170,7 +171,7 @@ def _write_bias(source: Source, biases: Sequence[Value | None]) -> None:
 def _write_epilogue(
     source: Source, work: Work, accumulated: Sequence[Value], residual: Value | None
 ) -> None:
-    """Takes pairs of sums. It gives floats or codes for TMA to store, or else stores them."""
+    """Takes pairs of accumulators, and gives floats or codes for TMA to store, or stores them."""
     result = source.partition.outputs[0]
     parameters = "Index m, Index n, const auto& acc, const auto& residual"
     with source.block(f"auto epilogue = [&]({parameters})", "};"):

@@ -12,7 +12,7 @@ from onnx2cudnn._backends.kernels.gemm.problem import Problem
 from onnx2cudnn._device.target import Target
 from onnx2cudnn._ir.types import round_up
 
-_SPARE_REGISTERS = 40  # what a thread needs beside its sums
+_SPARE_REGISTERS = 40  # what a thread needs beside its accumulators
 _MOST_TAPS = 49  # in a patch, whose instructions are all written out
 _LARGEST_BOX = 256  # that TMA moves, along any axis
 _TILE_NS = (32, 64, 96, 128, 160, 192, 256)
@@ -30,7 +30,7 @@ _ARRANGEMENTS = (
 
 
 class Work(NamedTuple):
-    """A problem, what follows its sums, and the GPU that runs it."""
+    """A problem, what follows its accumulators, and the GPU that runs it."""
 
     problem: Problem
     residual: bool
@@ -186,7 +186,11 @@ def _outlines(work: Work) -> Iterator[Tiling]:
                 yield plain._replace(
                     resident=True, clusters=work.target.multiprocessors // tiles_n * tiles_n
                 )
-            if p.m > plain.tile_m and k_tiles * plain.taps(p) > 2 and work.target.largest_cluster > 1:
+            if (
+                p.m > plain.tile_m
+                and k_tiles * plain.taps(p) > 2
+                and work.target.largest_cluster > 1
+            ):
                 paired = plain._replace(multicast=2)
                 yield paired._replace(
                     clusters=min(paired.tiles(p), work.target.multiprocessors // 2)
