@@ -1,1 +1,1 @@
-"""From an ONNX file to partitions: import, passes and partitioning. It needs no device."""
+"""From an imported model to partitions: analyses, passes and partitioning. It needs no device."""

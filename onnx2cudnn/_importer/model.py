@@ -169,7 +169,7 @@ class Block:
         def is_needed(reader: object, producer: object) -> bool:
             return not given.issuperset(self.graph.succ[producer][reader]["tensors"])
 
-        backwards = self.graph.reverse(copy=False)
+        backwards: nx.DiGraph[Any] = self.graph.reverse(copy=False)
         if given:
             backwards = nx.subgraph_view(backwards, filter_edge=is_needed)
         ends = [node for name in names if name not in given and (node := self.producer(name))]

@@ -1,4 +1,4 @@
-"""Brings equivalent spellings to one form."""
+"""Algebraic simplifications: identities, and ops that undo each other or merge."""
 
 from __future__ import annotations
 

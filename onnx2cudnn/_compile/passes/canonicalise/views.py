@@ -1,4 +1,4 @@
-"""Brings a chain of reshapes and transposes to one form, which needs one copy at the most.
+"""Canonicalises a chain of reshapes and transposes, so that it needs at most one copy.
 
     x  ->  split into factors  ->  transpose  ->  merge
 

@@ -1,4 +1,4 @@
-"""Brings each quantised form to one: float ops between a quantize and a dequantize."""
+"""Canonicalises quantised ops to QDQ: float ops between a quantize and a dequantize."""
 
 from __future__ import annotations
 
