@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -29,9 +30,14 @@ def placement(request):
     return request.param
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not has_gpu():
-        pytest.skip("needs a GPU")
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not has_gpu():
+            item.add_marker(pytest.mark.skip("needs a GPU"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk over all the tests and their models
 
 
 @pytest.hookimpl(wrapper=True)

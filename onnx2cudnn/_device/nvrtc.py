@@ -61,16 +61,17 @@ def compile_for(source: str, architecture: int) -> bytes:
     return _compile(source, f"compute_{max(older)}", "PTX")
 
 
-def compile_cubin(source: str, architecture: int) -> bytes:
+def compile_cubin(source: str, architecture: int, *flags: str) -> bytes:
     # The suffix enables wgmma, which no later GPU has.
-    return _compile(source, "sm_90a" if architecture == _HOPPER else f"sm_{architecture}", "CUBIN")
+    name = "sm_90a" if architecture == _HOPPER else f"sm_{architecture}"
+    return _compile(source, name, "CUBIN", *flags)
 
 
-def _compile(source: str, architecture: str, form: Literal["CUBIN", "PTX"]) -> bytes:
-    key = f"{form} {architecture} nvrtc {nvrtc_version()}\n{source}"
+def _compile(source: str, architecture: str, form: Literal["CUBIN", "PTX"], *flags: str) -> bytes:
+    key = f"{' '.join((form, architecture, *flags))} nvrtc {nvrtc_version()}\n{source}"
     if image := disk_cache.load(key):
         return image
-    options = f"-arch={architecture}".encode(), *_OPTIONS
+    options = f"-arch={architecture}".encode(), *_OPTIONS, *map(str.encode, flags)
     program = c_void_p()
     _call("nvrtcCreateProgram", byref(program), source.encode(), b"kernel.cu", 0, None, None)
     try:

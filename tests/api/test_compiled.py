@@ -25,7 +25,7 @@ from tests.support import (
     random_inputs,
 )
 
-FORMAT_1 = ROOT / "tests" / "session" / "format-1.o2c"
+FORMAT_1 = ROOT / "tests" / "api" / "format-1.o2c"
 MODEL = parse(
     "float[n,128] x",
     "m = MatMul(x, w) s = Add(m, b) y = Relu(s)",
@@ -146,17 +146,14 @@ def test_a_model_that_the_first_release_tuned_still_opens(device):
     assert_close(got, onnxruntime_session(model).run(None, inputs), 4e-3)
 
 
-def test_the_kernels_that_the_first_release_chose_are_not_tuned_again(tmp_path, monkeypatch):
+def test_the_choices_of_the_first_release_are_made_again(tmp_path, monkeypatch):
     monkeypatch.setenv("ONNX2CUDNN_CACHE_DIR", str(tmp_path))
     (_, manifest, model), device = tuned_by_the_first_release(), RecordingDevice()
     device.identity, choices = manifest["target"], manifest["choices"]
     recorder = Recorder(model, device, choices, precision="fp16")
     recorder.run(x=(2, 16, 16, 16))
     in_use = recorder.engine.selector.saved.bundle()
-    kernels = [key for key, choice in choices.items() if "'kernel'" in choice["way"]]
-    assert in_use.keys() == choices.keys()
-    assert [in_use[key]["plans"] for key in kernels] == [choices[key]["plans"] for key in kernels]
-    assert recorder.engine.selector.saved.newly_made == len(choices) - len(kernels)
+    assert recorder.engine.selector.saved.newly_made == len(in_use) == len(choices)
 
 
 def with_manifest(content, change):

@@ -80,7 +80,7 @@ def test_a_kernel_compiles_past_any_damage(folder, damage):
 def test_racing_processes_read_whole_entries_or_none(folder):
     script = """
 import sys
-from onnx2cudnn import _cache
+from onnx2cudnn._util import disk_cache
 sys.stdin.read()
 for turn in range(200):
     disk_cache.store("key", sys.argv[1].encode() * 100_000)

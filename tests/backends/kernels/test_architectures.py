@@ -132,9 +132,18 @@ def kernels_of(family, target):
     return list({each.code: each for last in found for each in (*last.earlier, last)}.values())
 
 
-def resources(kernel, target):
+def oldest_alike(kernel, architecture):
+    """The oldest architecture whose preprocessor gives the same code. A later one takes its PTX."""
+    if architecture == H100.architecture:  # whose own instructions no later one has
+        return architecture
+    steps = {int(n) // 10 for n in re.findall(r"__CUDA_ARCH__ >= (\d+)", kernel.code)}
+    oldest = max(n for n in (75, *steps) if n <= architecture)
+    return 100 if oldest == H100.architecture else oldest
+
+
+def resources(kernel, architecture):
     """Its static shared memory in bytes, and its registers for each thread."""
-    cubin = ELFFile(io.BytesIO(compile_cubin(kernel.code, target.architecture)))
+    cubin = ELFFile(io.BytesIO(compile_cubin(kernel.code, architecture)))
     shared = cubin.get_section_by_name(f".nv.shared.{kernel.name}")
     info = cubin.get_section_by_name(".nv.info").data()
     count = info.index(b"\x04\x2f\x08\x00") + 8  # past EIATTR_REGCOUNT and the function's symbol
@@ -149,8 +158,10 @@ def test_every_variant_compiles_and_fits(family, target):
     needs_ampere = family.name in ("stem", "gemm_mma", "attention", "lstm", *DECODING)
     offered = target.has_wgmma if needs_hopper else target.has_async_mma or not needs_ampere
     assert bool(kernels) == offered
+    # The likeliest is compiled for this very GPU.
+    others = (oldest_alike(kernel, target.architecture) for kernel in kernels[1:])
     with ThreadPoolExecutor(2) as threads:
-        used = threads.map(functools.partial(resources, target=target), kernels)
+        used = threads.map(resources, kernels, (target.architecture, *others))
     # From Hopper on, the driver's own kilobyte counts in the static size.
     reserved = 1 << 10 if target.has_clusters else 0
     for kernel, (static_bytes, registers) in zip(kernels, used, strict=True):
