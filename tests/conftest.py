@@ -9,7 +9,7 @@ os.environ.setdefault(
     "ONNX2CUDNN_CACHE_DIR", os.path.join(tempfile.gettempdir(), f"onnx2cudnn-tests-{os.getuid()}")
 )
 
-from tests import offline  # noqa: E402
+from tests import compiling, offline  # noqa: E402
 from tests.support import has_gpu  # noqa: E402
 
 
@@ -28,6 +28,12 @@ def device(request):
 def placement(request):
     """A session's arguments, for a scenario that must hold on cuDNN as on generated kernels."""
     return request.param
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _every_kernel_compiles():
+    yield
+    compiling.finish()
 
 
 def pytest_collection_modifyitems(items):

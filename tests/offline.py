@@ -3,7 +3,6 @@
 import ctypes
 import dataclasses
 import functools
-import re
 from pathlib import Path
 
 from onnx2cudnn._backends.candidates import rank
@@ -12,19 +11,14 @@ from onnx2cudnn._backends.effort import EFFORTS, GENERIC
 from onnx2cudnn._backends.family import Request
 from onnx2cudnn._backends.ranking import Priority
 from onnx2cudnn._compile.options import Options
-from onnx2cudnn._device.nvrtc import compile_cubin
 from onnx2cudnn._device.target import H100
 from onnx2cudnn._plan.prefix import at_capacity
-from onnx2cudnn._util import disk_cache
 from onnx2cudnn.cudnn import _engines, _library
+from tests import compiling
 from tests.inspection import engine_of, programs
 
 # Why cuDNN could not be asked, for each time that a test wanted to. That test shows as skipped.
 unasked = []
-# A size, a scalar's bits, and a prefetch of weights.
-_RUN_TIME_NUMBERS = re.compile(
-    r"(?<=Index\()-?\d+(?=\))|0x[0-9a-f]+(?=ull\))|(?<=  prefetch\(p\d, )\d+"
-)
 
 
 @functools.cache
@@ -74,21 +68,10 @@ def kernel_sources(session, efforts=(EFFORTS["off"], GENERIC)):
     }
 
 
-def assert_compiles(source):
-    """Once for all sources that differ only in numbers which cannot be errors.
-
-    Only wgmma's accumulators cannot spill, so no other kernel needs the whole optimiser to fail.
-    """
-    if not disk_cache.load(key := f"compiles: {_RUN_TIME_NUMBERS.sub('', source)}"):
-        flags = [] if "wgmma.mma_async" in source else ["--Ofast-compile=mid"]
-        assert compile_cubin(source, H100.architecture, *flags).startswith(b"\x7fELF")
-        disk_cache.store(key, b"yes")
-
-
 def compile_kernels(session, efforts=(EFFORTS["off"], GENERIC)):
     sources = kernel_sources(session, efforts)
     for source in sources:
-        assert_compiles(source)
+        compiling.submit(source)
     return len(sources)
 
 

@@ -17,7 +17,7 @@ from onnx.reference import ReferenceEvaluator
 
 from onnx2cudnn import DeviceError, Error, Session
 from onnx2cudnn._runtime import control_flow
-from tests import offline
+from tests import compiling, offline
 from tests.fuzzing.differential import distance
 from tests.support import onnxruntime_session, with_open_shapes
 
@@ -91,6 +91,7 @@ def judge_variant(content, inputs, device, open_shapes=False):
             outputs = session.run({x.name: inputs.get(x.name) for x in session.inputs})
             if device == "cpu":
                 offline.compile_kernels(session)
+                compiling.finish()
                 offline.ask_cudnn(session)
     except DeviceError:
         raise

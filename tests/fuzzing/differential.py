@@ -10,7 +10,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from onnx2cudnn import InputError, Session
-from tests import offline
+from tests import compiling, offline
 from tests.support import TOLERANCES, onnxruntime_session, relative_error, with_open_shapes
 
 # How far one rounding can move a value: relative to it, and near zero. Float32's is four
@@ -37,6 +37,7 @@ def build_offline(case, **build):
         for inputs in (case.inputs, *case.later_inputs):
             session.run(inputs)
         offline.compile_kernels(session)
+        compiling.finish()
         offline.ask_cudnn(session)
     return "built"
 

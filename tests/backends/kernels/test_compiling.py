@@ -10,6 +10,7 @@ from onnx2cudnn import DeviceError
 from onnx2cudnn._device import nvrtc
 from onnx2cudnn._device.gpu import open_gpu
 from onnx2cudnn._device.kernel import Function
+from tests import compiling
 from tests.support import call
 
 SOURCE = 'extern "C" __global__ void __launch_bounds__(64) fill(int* x) { x[threadIdx.x] = 1; }'
@@ -30,6 +31,14 @@ def cuda_12_nvrtc():
         if (path := Path(entry, "nvidia/cuda_nvrtc/lib/libnvrtc.so.12")).exists():
             return path
     pytest.skip("needs nvidia-cuda-nvrtc-cu12")
+
+
+def test_a_bad_kernel_in_a_batch_names_its_test():
+    compiling.finish()
+    for body in (SOURCE, SOURCE.replace("= 1;", '= 1; asm("no.such.op;");')):
+        compiling.submit(f"using Index = int;\n{body}")
+    with pytest.raises(DeviceError, match="test_a_bad_kernel_in_a_batch"):
+        compiling.finish()
 
 
 def test_a_known_gpu_gets_machine_code():
