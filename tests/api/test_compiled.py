@@ -204,7 +204,7 @@ def test_damage_anywhere_is_a_model_error_or_harmless():
 @pytest.mark.parametrize(
     "spoil",
     [
-        lambda entry: entry | {"backend": "one that is gone"},
+        lambda entry: entry | {"family": "one that is gone"},
         lambda entry: entry | {"plans": [plan | {"engine": "another"} for plan in entry["plans"]]},
         lambda entry: entry | {"plans": [plan | {"recipe": 999} for plan in entry["plans"]]},
         lambda entry: entry | {"plans": [plan | {"recipe": [{}]} for plan in entry["plans"]]},

@@ -1,5 +1,6 @@
 """The other graphs that tuning gives cuDNN for one partition."""
 
+import numpy as np
 import pytest
 
 from onnx2cudnn import Session
@@ -11,7 +12,7 @@ from onnx2cudnn._plan.choice import Step
 from onnx2cudnn.cudnn import _engines
 from tests import inspection, offline
 from tests.backends.kernels.test_tensor_cores import conv, matmul
-from tests.support import TOLERANCES, assert_close, onnxruntime_session, random_inputs
+from tests.support import TOLERANCES, assert_close, onnxruntime_session, parse, random_inputs
 
 DEPTHWISE = conv("4,96,14,14", "96,1,7,7", "group=96, pads=[3,3,3,3]", "y = Identity(c)")
 CASES = {
@@ -52,7 +53,7 @@ def test_each_is_right_and_can_be_restored(name):
         with device:
             library = device.libraries["cudnn"]
             recipes = [plan.recipe() for plan in library.build(request)]
-            respelled = [x for x in recipes if x["quick_gelu"] or x["ask_for_compiled"]]
+            respelled = [x for x in recipes if any(x["spelling"].values())]
             plans = [library.restore(request, recipe) for recipe in respelled]
         assert plans
         others = [other for other in inspection.steps(session) if other is not step]
@@ -66,3 +67,16 @@ def test_a_depthwise_convolution_is_also_timed_without_its_bias():
     with Session(DEPTHWISE, device="cpu", **OPTIONS) as session:
         _, request = product_of(session)
     assert [each.length for each in rank(request).rounds[0]] == [2, 1]
+
+
+@pytest.mark.parametrize("precision", ["tf32", "fp16"])
+@pytest.mark.parametrize("before", ["Identity(x)", "MatMul(x, w)"])
+def test_softplus_keeps_both_its_tails(device, before, precision):
+    model = parse("float[8,32] x", f"m = {before} y = Softplus(m)", w=np.eye(32, dtype="f"))
+    x = np.float32([*range(-80, 80), *range(80, 176)]).reshape(8, 32)
+    with Session(model, device=device, **OPTIONS | {"precision": precision}) as session:
+        y = session.run({"x": x})["y"]
+        assert [step.backend for step in inspection.steps(session)][-1] == "cudnn"
+        if device == "cpu":
+            offline.ask_cudnn(session)
+    np.testing.assert_allclose(y, np.logaddexp(x, 0), 2e-3, 1e-6 * (precision == "fp16"))

@@ -86,7 +86,7 @@ def test_every_variant_that_tuning_may_pick_is_right(model):
     with Session(model, device="cuda", precision="fp16", tune="off") as session:
         session.report()
         own, target = inspection.steps(session), inspection.engine_of(session).device.target
-        (tuned,) = (step for step in own if step.partition.anchor)
+        *_, tuned = (step for step in own if step.partition.anchor)
         kernels = offline.variants(tuned.partition, EFFORTS["full"], target)
         assert len(kernels) > 1
         for kernel in kernels:

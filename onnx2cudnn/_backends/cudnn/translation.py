@@ -15,7 +15,16 @@ from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.layout import Layout, channels_last
 from onnx2cudnn._ir.products import matrix_strides
-from onnx2cudnn._ir.types import FLOAT8S, INT32, DType, Shape, extremes, with_axis, with_rank
+from onnx2cudnn._ir.types import (
+    FLOAT8S,
+    FLOAT16,
+    INT32,
+    DType,
+    Shape,
+    extremes,
+    with_axis,
+    with_rank,
+)
 from onnx2cudnn.cudnn._settings import ARITHMETIC
 from onnx2cudnn.cudnn._tensor import packed_strides
 
@@ -91,9 +100,21 @@ class Translation:
             return self.graph.pointwise(name, *operands)
         if node.op.name in GATED and self.quick_gate:
             return self._gated(node.op.name, *operands)
+        if node.op.name == "softplus":
+            return self._softplus(*operands)
         if node.op.name.endswith("_gradient"):
             return self.graph.activation_gradient(name, *operands)
         return self.graph.activation(name, *operands)
+
+    def _softplus(self, x: cudnn.Tensor) -> cudnn.Tensor:
+        """cuDNN's is log(1 + exp(x)), which overflows from 89 up and is 0 below -17."""
+        graph = self.graph
+        exponent = graph.pointwise("neg", graph.pointwise("abs", x))
+        rest = graph.activation("softplus", exponent)
+        if any(y.layout.dtype != FLOAT16 for y in self._partition.outputs):
+            e = graph.pointwise("exp", exponent)  # log(1 + e) is between e - e * e / 2 and e
+            rest = graph.pointwise("min", graph.pointwise("max", rest, (e * -0.5 + 1.0) * e), e)
+        return rest + graph.activation("relu", x)
 
     def _gated(self, name: str, x: cudnn.Tensor) -> cudnn.Tensor:
         """x * sigmoid(logit) as h + h * tanh(logit / 2), with h = x / 2.
