@@ -133,7 +133,10 @@ class Block:
 
     @cached_property
     def graph(self) -> Dataflow:
-        """The nodes and their tensors, with what subgraphs capture. Constants have no edges."""
+        """The nodes and their tensors, with what subgraphs capture. Constants have no edges.
+
+        It is built when first needed. A model may have thousands of bodies that are only inlined.
+        """
         graph, inputs, constants = Dataflow(), set(self.inputs), self.constants
         graph.producers = producers = {y: node for node in self.nodes for y in node.outputs if y}
 
@@ -206,8 +209,9 @@ class Block:
     @cached_property
     def captures(self) -> tuple[str, ...]:
         """The tensors that it reads from the graphs around it."""
-        edges, own = self.graph.succ[Boundary.INPUTS].values(), set(self.inputs)
-        return tuple({name: None for edge in edges for name in edge["tensors"] if name not in own})
+        own = {*self.inputs, *self.constants, *(y for node in self.nodes for y in node.outputs)}
+        read = (*(name for node in self.nodes for name in node.reads), *self.outputs)
+        return tuple({name: None for name in read if name not in own})
 
 
 @dataclass(frozen=True)

@@ -387,14 +387,17 @@ class _Loader:
 
 def _sorted(block: Block) -> Block:
     """`block` with its nodes in topological order: that of the file, where it is valid."""
-    defined = {*block.inputs, *block.constants}
-    for name in (name for node in block.nodes for name in node.outputs if name):
-        require(name not in defined, f"'{name}' is defined twice")
-        defined.add(name)
+    defined, read, is_sorted = {*block.inputs, *block.constants}, set[str](), True
+    for node in block.nodes:
+        read.update(node.reads)
+        for name in filter(None, node.outputs):
+            require(name not in defined, f"'{name}' is defined twice")
+            defined.add(name)
+            is_sorted &= name not in read
+    if is_sorted:
+        return block
     graph = block.graph
     positions = {vertex: position for position, vertex in enumerate(graph)}
-    if all(positions[x] < positions[y] for x, readers in graph.adjacency() for y in readers):
-        return block
     if not nx.is_directed_acyclic_graph(graph):
         cycle = _some([str(node) for node, *_ in nx.find_cycle(graph)])
         raise ModelError(f"the graph has a cycle through {cycle}")
