@@ -6,6 +6,7 @@
     python -m tools.fuzz views    # reshapes, transposes and rolls between layers
     python -m tools.fuzz ops      # each op on constant, strided and retyped operands
     python -m tools.fuzz sizes    # graphs and ops at many sizes on one session
+    python -m tools.fuzz attention # masks, windows, caps and sinks, at series of shapes
     python -m tools.fuzz quantised # networks from ONNX Runtime's quantisers
     python -m tools.fuzz batches  # what the independence analysis says of graphs, on the CPU
     python -m tools.fuzz models   # damaged models, on the CPU
@@ -76,6 +77,17 @@ def quantised_trial(seed, options):
     return case.form, repr(case), partial(quantised.compare, case, options.device, options.prefer)
 
 
+def attention_trial(seed, options):
+    from tests.fuzzing import attention
+
+    case = attention.from_seed(seed)
+    return (
+        case.spelling,
+        repr(case),
+        partial(attention.compare, case, options.device, options.prefer),
+    )
+
+
 def batches_trial(seed, options):
     from tests.fuzzing import batched
 
@@ -98,6 +110,7 @@ TRIALS = {
     "views": partial(graph_trial, views=True),
     "ops": op_trial,
     "sizes": sizes_trial,
+    "attention": attention_trial,
     "quantised": quantised_trial,
     "batches": batches_trial,
     "models": file_trial,
@@ -219,7 +232,7 @@ def main():
         if complaint:
             failed.append(seed)
             again = f"{options.kind} --device {options.device} --first {seed} --count 1"
-            if options.kind in ("graphs", "plans", "views", "sizes", "quantised"):
+            if options.kind in ("graphs", "plans", "views", "sizes", "attention", "quantised"):
                 again += f" --prefer {options.prefer} --steps {options.steps}"
             print(f"\n{verdict}: python -m tools.fuzz {again}")
             print(description, complaint, sep="\n", flush=True)

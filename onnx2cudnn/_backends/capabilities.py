@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnx2cudnn._backends.kernels.attention import append, key_spans, mma
+from onnx2cudnn._backends.kernels.attention import append, key_spans, mma, wgmma_long
 from onnx2cudnn._backends.kernels.conv import depthwise, stem
 from onnx2cudnn._backends.kernels.gemm import wgmma
 from onnx2cudnn._backends.kernels.gemm.matvec.matching import MOST_ROWS
@@ -62,8 +62,14 @@ class RankedBackends:
         return None if stem.takes_codes(op, w, weights) else wgmma.why_not_this_shape(op, weights)
 
     def reads_true_sizes(self, node: Node) -> bool:
-        has_kernel = isinstance(node.op, ops.Attention) or not depthwise.why_not_this_shape(node)
-        return has_kernel and not self._on_cudnn
+        if isinstance(node.op, ops.Attention):
+            return not (self._on_cudnn and node.op.suits_cudnn)
+        return not (self._on_cudnn or depthwise.why_not_this_shape(node))
 
-    def skips_hidden_keys(self, keys: int) -> bool:
-        return not self._on_cudnn and key_spans.repays_the_search(keys)
+    def takes_raw_mask(self, keys: int, varies_by_query: bool) -> bool:
+        # Without wgmma, cuDNN is a close rival wherever the mask is small enough to store.
+        is_large = varies_by_query and key_spans.repays_the_search(keys)
+        return not self._on_cudnn and (is_large or wgmma_long.FAMILY in self._families)
+
+    def skips_hidden_keys(self, op: ops.Attention, keys: int) -> bool:
+        return not (self._on_cudnn and op.suits_cudnn) and key_spans.repays_the_search(keys)

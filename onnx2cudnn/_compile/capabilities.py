@@ -37,5 +37,8 @@ class Capabilities(Protocol):
         Any other runs on a static plan, whose operands must be padded to their bucket.
         """
 
-    def skips_hidden_keys(self, keys: int) -> bool:
-        """Whether attention over so many keys gains by knowing which of them its mask hides."""
+    def takes_raw_mask(self, keys: int, varies_by_query: bool) -> bool:
+        """Whether attention with such a mask is left to kernels that need no preparation of it."""
+
+    def skips_hidden_keys(self, op: ops.Attention, keys: int) -> bool:
+        """Whether attention over so many keys gains by knowing the structure of its mask."""

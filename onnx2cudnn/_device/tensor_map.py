@@ -41,6 +41,7 @@ class TensorMap(NamedTuple):
     box: Shape
     windows: Windows | None = None
     rounds_to_tf32: bool = False
+    origin: int = 0  # where its coordinates start, in elements from the tensor's address
 
     def encoded(self, address: int) -> bytes:
         kind, width = ("TFLOAT32", 2) if self.rounds_to_tf32 else ("UINT16", 1)
@@ -48,7 +49,7 @@ class TensorMap(NamedTuple):
         tensor = (
             getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
             len(sizes),
-            address,
+            address + self.origin * _ITEM_BYTES,
             [cu.cuuint64_t(size) for size in sizes],
             [cu.cuuint64_t(stride * _ITEM_BYTES) for stride in self.strides],
         )

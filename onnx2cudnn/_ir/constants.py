@@ -13,7 +13,7 @@ import numpy as np
 from onnx2cudnn._ir import limits
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.layout import Layout
-from onnx2cudnn._ir.ops import Op
+from onnx2cudnn._ir.ops import Elementwise, Op
 from onnx2cudnn._ir.types import Array, TensorType, widened
 
 T = TypeVar("T")
@@ -22,6 +22,7 @@ T = TypeVar("T")
 _SMALL = 64
 # A longer chain of pending computations is evaluated, which bounds the recursion of `array`.
 _DEEPEST_RECIPE = 32
+_MOST_EXAMINED = 1 << 24  # elements of a table that only broadcasting has made large
 _MOST_CACHED = 256  # results of one function
 
 
@@ -30,9 +31,12 @@ class Constant(Value):
 
     A recipe is evaluated on demand and its result is not kept, so a folded weight takes no host
     memory once it is on the device, and naming it again for another input shape costs nothing.
+
+    One `is_vast` if it is a huge function of small operands, such as a long causal mask. A pass
+    that would look at its elements only on the chance of a shortcut leaves it alone.
     """
 
-    __slots__ = ("_data", "_depth", "_facts", "_recipe")
+    __slots__ = ("_data", "_depth", "_facts", "_recipe", "is_vast")
 
     def __init__(self, type: TensorType, content: Array | tuple[Op, Sequence[Constant]]) -> None:
         super().__init__(type)
@@ -43,6 +47,12 @@ class Constant(Value):
             (None, content) if isinstance(content, tuple) else (content, None)
         )
         self._depth: int = 1 + max(x._depth for x in self._recipe[1]) if self._recipe else 0
+        op, operands = self._recipe or (None, ())
+        self.is_vast: bool = (
+            isinstance(op, Elementwise)
+            and self.size > _MOST_EXAMINED
+            and (any(x.is_vast for x in operands) or all(x.size < self.size for x in operands))
+        )
         if self._depth > _DEEPEST_RECIPE:
             self._data, self._depth = self.array, 0
 
@@ -152,7 +162,8 @@ def uniform_value(array: Array) -> Any:
 
 
 def is_filled_with(value: Value, number: float) -> bool:
-    return isinstance(value, Constant) and value.fact(uniform_value) == number
+    """False may also mean that it would take too long to tell."""
+    return isinstance(value, Constant) and not value.is_vast and value.fact(uniform_value) == number
 
 
 def scalar(value: Value) -> Any:

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests import inspection, offline
-from tests.fuzzing import generated, quantised, rearranged, resizing
+from tests.fuzzing import attention, generated, quantised, rearranged, resizing
 from tests.fuzzing.differential import build_offline, compare, distance, open_session
 from tests.support import TOLERANCES, parse, random_inputs
 
@@ -126,3 +126,12 @@ def test_networks_that_rearrange_their_tokens(placement, first):
 @pytest.mark.parametrize("seed", range(30))
 def test_quantised_networks(placement, seed):
     quantised.compare(quantised.from_seed(seed), **placement)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_attention_with_any_structure(placement, seed):
+    case, is_offline = attention.from_seed(seed), placement["device"] == "cpu"
+    if is_offline and seed % 2:
+        attention.compare(case, "cpu", "cudnn", compiles=seed < 12)
+    verdict = attention.compare(case, **placement, compiles=is_offline and seed < 12)
+    assert verdict == "fused" or (placement["prefer"], case.precision) == ("cudnn", "tf32")

@@ -43,8 +43,8 @@ def test_the_report_has_the_documented_form(device):
         (attention(width=264), {}, "heads are 264 wide"),
         (attention(outputs="y p"), {}, "something else reads the attention weights"),
         (attention(axis=2), {}, "it does not normalise over the keys alone"),
-        (attention("Tanh(s)"), {}, "its scores come from a tanh"),
-        (attention("Mul(s, m)"), {}, "a mul of the scores is neither a positive scale nor a mask"),
+        (attention("Sigmoid(s)"), {}, "its scores come from a sigmoid"),
+        (attention("Mul(s, m)"), {}, "a mul of the scores is no positive scale, cap or mask"),
         (attention("Where(seen, s, small)"), {}, "values that would still carry weight"),
         (attention(weights="Mul(p, m)"), {}, "a mul comes between it and the values"),
     ],
@@ -145,7 +145,7 @@ def test_a_result_that_is_written_over_its_operand_counts_once():
 
 
 def test_what_prepares_a_mask_is_a_helper_of_its_attention():
-    steps = partitions(attention("Add(s, m)"), precision="fp16")
+    steps = partitions(attention("Add(s, m)"), precision="fp16", prefer="cudnn")
     mask, fused = (next(x for x in steps if op in x["ops"]) for op in ("where", "attention"))
     assert (mask["helper"], fused["helper"], fused["kind"]) == (True, False, "attention")
     assert mask["node"] == fused["node"] == "Softmax_3"

@@ -290,7 +290,12 @@ def _norm_objection(partition: Partition, exact: bool) -> str | None:
 
 
 def _attention_objection(partition: Partition, exact: bool) -> str | None:
-    q, k, v, *mask = partition.nodes[0].inputs
+    op, (q, k, v, *mask) = partition.nodes[0].op, partition.nodes[0].inputs
+    assert isinstance(op, ops.Attention)
+    if op.cap or op.has_sinks:
+        return "a cap on scores, and sinks, run only on generated kernels"
+    if op.raw_mask:
+        return "cuDNN needs a mask stored and prepared, and generated kernels take it as it comes"
     if q.layout.dtype == FLOAT32:
         return "cuDNN's attention takes only 16-bit floats"
     if len({q, k, v}) < 3:

@@ -145,4 +145,6 @@ def _narrow_values(
     operands = {x.root for node in products for x in tensor_core_operands(node)}
     fed = (x for x in operands if x.node and not tensor_core_operands(x.node) and only_feeds(x))
     fitting = (x for x in activations if facts[x].range is Range.FITS)
-    return results.union(x for x in (*fitting, *fed) if x not in needs)
+    attentions = (node for node in graph.nodes if isinstance(node.op, ops.Attention))
+    masks = {x.root for node in attentions for x in node.inputs[3:]}  # which are added to scores
+    return results.union(x for x in (*fitting, *fed) if x not in needs and x not in masks)

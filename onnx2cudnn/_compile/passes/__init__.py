@@ -65,7 +65,7 @@ def run_passes(
 
     # Key spans describe the mask that the kernel reads, which is the padded one.
     graph = pad_to_bucket(graph, pool, backends)
-    graph = attention.add_key_spans(graph, pool, backends)
+    graph = attention.structure_masks(graph, pool, backends)
     yield "halo", graph
 
     # The passes above know only float products, and 8-bit kernels need their padded shapes.

@@ -1,5 +1,6 @@
 """The primitives. Each has a type rule and a meaning in NumPy."""
 
+from onnx2cudnn._ir.ops.attention import Attention, Expression, KeySpans
 from onnx2cudnn._ir.ops.base import Op
 from onnx2cudnn._ir.ops.caches import Append, Keep
 from onnx2cudnn._ir.ops.movement import (
@@ -15,7 +16,7 @@ from onnx2cudnn._ir.ops.movement import (
 )
 from onnx2cudnn._ir.ops.ordering import ArgSort, Cumulative, ListKept, Suppress, Top
 from onnx2cudnn._ir.ops.pointwise import Cast, Copy, Elementwise, Pointwise
-from onnx2cudnn._ir.ops.products import Attention, KeySpans, MatMul
+from onnx2cudnn._ir.ops.products import MatMul
 from onnx2cudnn._ir.ops.quantised import Dequantize, DynamicQuantize, Quantize, Unpack
 from onnx2cudnn._ir.ops.recurrent import Recurrent
 from onnx2cudnn._ir.ops.rows import Norm, NormWithStatistics, Reduce, RowMax, RowOp, Softmax
@@ -37,6 +38,7 @@ __all__ = [
     "DynamicQuantize",
     "Elementwise",
     "Expand",
+    "Expression",
     "Gather",
     "GatherElements",
     "Interpolate",

@@ -155,7 +155,12 @@ def test_a_bias_for_each_head(device):
 
 @pytest.mark.parametrize(
     "scores",
-    [f"{SCALED} s = Tanh(t)", f"{SCALED} s = Mul(t, gain)", f"{SCALED} s = Where(keep, t, zero)"],
+    [
+        f"{SCALED} s = Sigmoid(t)",
+        f"{SCALED} u = Add(t, gain) s = Tanh(u)",
+        f"{SCALED} s = Mul(t, gain)",
+        f"{SCALED} s = Where(keep, t, zero)",
+    ],
 )
 def test_near_misses_stay_unfused_and_right(device, scores):
     model = attention(scores, inputs=", float[20] gain, bool[20] keep")
@@ -237,10 +242,9 @@ def test_a_constant_mask_of_one_element(device):
         ("g = Tanh(bias) u = Transpose<perm=[0,2,1]>(g) s = Add(t, u)", "float[4,20,20] bias"),
     ],
 )
-def test_the_keys_of_a_mask_are_adjacent_in_memory(device, scores, inputs):
-    """The kernels take that for granted, though the NumPy executor follows any strides."""
+def test_the_keys_of_a_mask_are_adjacent_for_cudnn(device, scores, inputs):
     model = attention(f"{SCALED} {scores}", inputs=f", {inputs}", fill=LOWEST)
-    with onnx2cudnn.Session(model, device="cpu", precision="fp16") as session:
+    with onnx2cudnn.Session(model, device="cpu", precision="fp16", prefer="cudnn") as session:
         session.run(random_inputs(model))
         (step,) = (s for s in inspection.steps(session) if s.partition.kind == "attention")
     assert step.partition.anchor.inputs[3].layout.strides[3] == 1
@@ -372,7 +376,9 @@ def test_a_mask_that_overflows_hides_its_whole_row(device, queries, weights):
     check_fused(model, device, keep=padding(20, range(9), []))
 
 
-def test_one_kernel_makes_and_prepares_a_mask(device):
+@pytest.mark.parametrize(("prefer", "is_prepared"), [("fastest", False), ("cudnn", True)])
+def test_one_kernel_makes_a_mask_and_prepares_it_for_cudnn(prefer, is_prepared):
     model = attention(f"{SCALED} {MASKS['additive']}", inputs=", bool[2,1,1,20] keep", fill=LOWEST)
-    (step,) = (step for step in check(model, device, "fp16") if "row_max" in step)
-    assert step.startswith("cast") and step.endswith("where")
+    steps = partitions(model, precision="fp16", prefer=prefer)
+    (ops,) = (step["ops"] for step in steps if {"cast", "row_max"} & {*step["ops"]})
+    assert ops[0] == "cast" and ("row_max" in ops) == is_prepared

@@ -1,16 +1,26 @@
-"""Hands attention's operands to its kernels."""
+"""Hands attention's operands to its kernels: its heads, its sizes and its score modifications."""
 
 from __future__ import annotations
 
-from onnx2cudnn._backends.family import NEEDS_EXACT_SIZES, Request
+from collections.abc import Sequence
+
+from onnx2cudnn._backends.family import Request
+from onnx2cudnn._backends.kernels.codegen.lanes import Lanes
 from onnx2cudnn._backends.kernels.codegen.source import Source, c_type
+from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device.tensor_map import TensorMap
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.declined import Declined
+from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.graph import Node, Value
-from onnx2cudnn._ir.types import NARROW_FLOATS
+from onnx2cudnn._ir.types import FLOAT32, NARROW_FLOATS
 
-HEADERS = "attention/heads", "attention/softmax"
+HEADERS = "attention/heads", "attention/softmax", "attention/score_mod"
+HOPPER_HEADERS = "codegen/mma", "codegen/hopper", *HEADERS, "attention/ragged"
+
+_POSITION = "batch", "head", "row", "key"
+_SHIFT = 8  # elements: the stride of a ragged map's third axis
+_LARGEST_QUICK_CAP = 256  # the quick tanh is off by 2e-7 of the cap, however small the score
 
 
 def heads_of(source: Source, x: Value) -> str:
@@ -19,29 +29,83 @@ def heads_of(source: Source, x: Value) -> str:
     return f"Heads<{qualifier}{c_type(x.layout.dtype)}>{{{source.pointer(x)}, {strides}}}"
 
 
-def masks_of(source: Source, attention: Node) -> list[str]:
-    """The mask and its spans, each empty where there is none."""
-    return [*(heads_of(source, x) for x in attention.inputs[3:]), "{}", "{}"][:2]
+def sizes_of(source: Source, keys: int | None = None) -> str:
+    q, k, *_ = source.partition.nodes[0].inputs
+    sizes = q.shape[1], q.shape[1] // k.shape[1], q.shape[2], keys or k.shape[2]
+    return f"Sizes{{{', '.join(f'int({source.size(size)})' for size in sizes)}}}"
 
 
-def heads_map(source: Source, x: Value, columns: int, rows: int) -> str:
-    """For TMA to move boxes of one head."""
-    strides = tuple(stride or 8 for stride in x.layout.strides[2::-1])
-    return source.tensor_map(x, TensorMap(x.shape[::-1], strides, (columns, rows, 1, 1)))
+def write_function(
+    source: Source, name: str, expression: ops.Expression, operands: Sequence[Value], width: int = 1
+) -> str:
+    """Writes a lambda that gives the expression at `width` adjacent keys. With no operands, 0."""
+    position = ", ".join(f"Index {axis}" for axis in _POSITION)
+    with source.block(f"auto {name} = [&](float (&result)[{width}], {position})", "};"):
+        lanes, terms = Lanes(source, _POSITION, 3, width), list(operands)
+        for op, taken in expression.steps:
+            terms.append(term := Node(op, [terms[i] for i in taken]).output)
+            lanes.known[term] = lanes.compute(term)
+        lanes.assign("result", f"{lanes.get(terms[-1])}[l]" if terms else "0")
+    return name
 
 
-def empty_rows_code(op: ops.Attention) -> int:
-    """As `EmptyRows` in softmax.cuh numbers it."""
-    return (None, "zero").index(op.empty_rows)
+def score_mod(source: Source, mask_lanes: int = 1) -> str:
+    """A `ScoreMod`, as score_mod.cuh has it."""
+    (node,) = source.partition.nodes
+    op = node.op
+    assert isinstance(op, ops.Attention)
+    *_, mask, spans, sinks = op.operands(node.inputs)
+    form = {
+        "causal": op.causal,
+        "capped": op.cap != 0,
+        "exact_cap": op.cap > _LARGEST_QUICK_CAP or node.output.layout.dtype == FLOAT32,
+        "masked": bool(mask),
+        "mask_lanes": mask_lanes,
+        "raw_mask": op.raw_mask,
+        "has_spans": op.has_spans,
+        "has_sinks": op.has_sinks,
+        "zeroes_empty_rows": op.empty_rows == "zero",
+    }
+    source.constants("ScoreForm", form)
+    arguments = (
+        write_function(source, "mask", op.mask, mask, mask_lanes),
+        write_function(source, "sink", ops.Expression(), [sinks] if sinks else []),
+        heads_of(source, spans) if spans else "{}",
+        *(source.number(x, FLOAT32) for x in (op.scale, op.cap)),
+    )
+    return f"score_mod<ScoreForm>({', '.join(arguments)})"
+
+
+def mask_varies_by_query(node: Node) -> bool:
+    assert isinstance(node.op, ops.Attention)
+    return any(x.rank and x.shape[2] != 1 for x in node.op.operands(node.inputs).mask)
+
+
+def ragged_heads(source: Source, x: Value, columns: int, rows: int) -> str:
+    """A `RaggedHeads`, as ragged.cuh has it, for boxes of so many columns and rows."""
+    size, most, pitch = source.size, source.partition.most(x.shape[2]), _pitch(source.partition, x)
+    sizes, box = (x.shape[3], most, 1 << 31), (columns, rows, 1)
+    map = source.tensor_map(x, TensorMap(sizes, (pitch, _SHIFT), box, origin=-most * pitch))
+    numbers = (
+        f"{size(most)} - {size(x.shape[2])}",
+        f"{size(x.shape[2])} * {size(pitch // _SHIFT)}",
+        *(f"{size(stride)} / {_SHIFT}" for stride in x.layout.strides[:2]),
+    )
+    return f"RaggedHeads{{{map}, {', '.join(f'int({number})' for number in numbers)}}}"
+
+
+def _pitch(partition: Partition, x: Value) -> int:
+    pitch = x.layout.strides[2]
+    return (partition.bucket.settled(pitch) if partition.bucket else pitch) or _SHIFT
 
 
 def why_not_on_wgmma(request: Request) -> Declined | None:
-    node = request.partition.nodes[0]
+    (node,) = request.partition.nodes
     assert isinstance(node.op, ops.Attention)
-    if not request.effort.specialise:
-        return NEEDS_EXACT_SIZES
     if node.output.layout.dtype not in NARROW_FLOATS:
         return Declined("it multiplies only 16-bit floats")
     if not node.op.scale > 0:
         return Declined("the scale is not positive")
+    if is_symbolic(_pitch(request.partition, x) for x in (*node.inputs[:3], node.output)):
+        return Declined("the distance from one row to the next varies, and TMA needs it fixed")
     return None

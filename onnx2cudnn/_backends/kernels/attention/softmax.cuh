@@ -18,11 +18,10 @@ float sum_across_lanes(float x) {
   return x;
 }
 
-enum class EmptyRows { impossible, zero };  // what a row that sees no key gives
-
 // One row's state. `row_sum` counts only the weights that this thread has made.
 struct OnlineSoftmax {
-  float row_max = -0x1p127f, row_sum = 0;  // finite, so that a tile of -inf alone makes no NaN
+  // The lowest finite float, so that a tile of -inf alone makes no NaN.
+  float row_max = -0x1.fffffep127f, row_sum = 0;
 
   // exp(score - row_max). Both may still lack a positive `scale`.
   float weight_of(float score, float scale = 1) const { return exp2_approx((score - row_max) * (scale * LOG2_E)); }
@@ -40,14 +39,6 @@ struct OnlineSoftmax {
   float add(float score, float scale = 1) { return count(weight_of(score, scale)); }
   float count(float weight) { return row_sum += weight, weight; }
 
-  // What the finished accumulator is multiplied by, once `row_sum` is the whole row's.
-  template <EmptyRows EMPTY>
-  float normaliser() const { return EMPTY == EmptyRows::zero && row_max == HIDDEN ? 0.f : reciprocal(row_sum); }
-
-  // The same, for a row that a quad shares.
-  template <EmptyRows EMPTY>
-  float normaliser_of_quad() {
-    row_sum = sum_across_lanes(row_sum);
-    return normaliser<EMPTY>();
-  }
+  // The whole row's state, where a quad has shared it.
+  OnlineSoftmax across_quad() const { return {row_max, sum_across_lanes(row_sum)}; }
 };

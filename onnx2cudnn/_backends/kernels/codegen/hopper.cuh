@@ -104,6 +104,11 @@ inline void tma_store(u32 from, const TensorMap& map, int x, int y) {
       ::"l"(&map), "r"(from), "r"(x), "r"(y));
 }
 
+inline void tma_store(u32 from, const TensorMap& map, int x, int y, int z) {
+  ASM("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1]; cp.async.bulk.commit_group;"
+      ::"l"(&map), "r"(from), "r"(x), "r"(y), "r"(z));
+}
+
 inline void tma_store(u32 from, const TensorMap& map, int x, int y, int z, int w) {
   ASM("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1]; cp.async.bulk.commit_group;"
       ::"l"(&map), "r"(from), "r"(x), "r"(y), "r"(z), "r"(w));

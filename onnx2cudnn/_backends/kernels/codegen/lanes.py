@@ -95,7 +95,7 @@ class Lanes:
     def get(self, value: Value) -> str:
         if value not in self.known:
             if value.node in self.source.partition.nodes:
-                self.known[value] = self._compute(value)
+                self.known[value] = self.compute(value)
             else:
                 extra = len(self.coordinates) - value.rank
                 axis = None if self.axis is None or self.axis < extra else self.axis - extra
@@ -143,7 +143,8 @@ class Lanes:
             return address
         return f"{address}, {step if step in (0, 1) else size(step)}"
 
-    def _compute(self, value: Value) -> str:
+    def compute(self, value: Value) -> str:
+        """Applies the pointwise op that gives `value`."""
         assert value.node
         op, operands = value.node.op, [f"{self.get(x)}[l]" for x in value.node.inputs]
         if isinstance(op, ops.Cast):

@@ -8,7 +8,7 @@ import math
 from onnx2cudnn._compile.analysis.matching import either_order, equal_orders, operands, scaled
 from onnx2cudnn._compile.passes.rewriter import Rewriter, rule
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.constants import Constant, is_filled_with, scalar, uniform_value
+from onnx2cudnn._ir.constants import Constant, is_filled_with, scalar
 from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.ops.pointwise import FUNCTIONS
@@ -48,7 +48,9 @@ def broadcast_last(b: Rewriter, node: Node) -> Value | None:
     y, inputs = node.output, [x.source if isinstance(x.op, ops.Expand) else x for x in node.inputs]
     if broadcast((), *(x.shape for x in inputs if not isinstance(x, Constant))) != y.shape:
         for i, x in enumerate(inputs):
-            if isinstance(x, Constant) and x.size > 1 and x.fact(_compact_shape) != x.shape:
+            if not isinstance(x, Constant) or x.size <= 1 or x.is_vast:
+                continue
+            if x.fact(_compact_shape) != x.shape:
                 inputs[i] = b.emit(
                     ops.Slice((0,) * x.rank, (1,) * x.rank, x.fact(_compact_shape)), x
                 )
@@ -59,8 +61,9 @@ def broadcast_last(b: Rewriter, node: Node) -> Value | None:
 def known_choice(b: Rewriter, node: Node) -> Value | None:
     """where(true, x, y)  ->  x"""
     condition, x, y = node.inputs
-    if isinstance(condition, Constant) and (always := condition.fact(uniform_value)) is not None:
-        return b.expand(x if always else y, node.output.shape)
+    for always, chosen in ((True, x), (False, y)):
+        if is_filled_with(condition, always):
+            return b.expand(chosen, node.output.shape)
     return None
 
 

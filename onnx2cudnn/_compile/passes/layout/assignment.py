@@ -192,6 +192,8 @@ class _Assigner:
 
     def _operand(self, node: Node, x: Value) -> Value:
         if isinstance(node.op, ops.Attention | ops.KeySpans):  # a mask is read with keys adjacent
+            if isinstance(x, Constant) and not x.rank:
+                return x
             mask = self._new.get(x)
             if mask and (mask.layout.strides[-1] == 1 or mask.shape[-1] == 1):
                 return mask

@@ -14,6 +14,8 @@ from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import BOOL, FLOAT32, FLOAT64, FLOATS, INT64, require
 from onnx2cudnn._util.errors import ModelError
 
+_WIDEST_WINDOW = 1 << 62  # so that its edges do not overflow
+
 
 def split_heads(b: Tracer, x: Value, count: int | None) -> Value:
     """`[batch, length, heads * width]` as `[batch, heads, length, width]`."""
@@ -67,6 +69,37 @@ def _bias(b: Tracer, mask: Value | None, visible: list[Value], keys: int) -> Val
     return bias
 
 
+def attend(
+    b: Tracer,
+    q: Value,
+    k: Value,
+    v: Value,
+    bias: Value | None,
+    scale: float | None,
+    cap: float,
+    sinks: Value | None = None,
+    in_float64: bool = False,
+) -> tuple[Value, tuple[Value, ...]]:
+    """The result, and the scores as they are scaled, capped, masked and made into weights.
+
+    A query that sees no key gives zeros. A sink is one more score, whose value is zero.
+    """
+    heads, count = q.shape[1], k.shape[2]
+    keys = b.move_axis(_repeat_heads(b, k, heads), 2, 3)
+    raw = b.mul(b.widen(b.matmul(q, keys)), q.shape[3] ** -0.5 if scale is None else scale)
+    capped = b.mul(b.apply("tanh", b.div(raw, cap)), cap) if cap else raw
+    logits = scores = biased(b, capped, bias)
+    if sinks:
+        logits = b.concat([scores, b.expand(b.cast(sinks, scores.dtype), (*q.shape[:3], 1))], 3)
+    weights = b.emit(ops.Softmax((3,)), b.cast(logits, FLOAT64) if in_float64 else logits)
+    if sinks:
+        weights = b.narrow(weights, 3, 0, count)
+    elif bias:
+        weights = b.where(b.apply("equal", b.reduce("max", bias, [-1]), -math.inf), 0, weights)
+    y = b.matmul(b.cast(weights, v.dtype), _repeat_heads(b, v, heads))
+    return b.cast(y, q.dtype), (raw, capped, scores, weights)
+
+
 @lowers("Attention", since=24)
 def attention(
     b: Tracer,
@@ -103,24 +136,16 @@ def attention(
         lengths = b.along(lengths, 0, 4)
         visible.append(b.apply("less", key, lengths))
         offset = b.sub(lengths, shape[2])
-    ahead = b.sub(key, b.add(b.positions(shape, 2), offset))
+    place = b.add(b.positions(shape, 2), offset)
     if is_causal or right_window_size >= 0:
-        visible.append(b.apply("less_equal", ahead, 0 if is_causal else right_window_size))
+        last = place if is_causal else b.add(place, min(right_window_size, _WIDEST_WINDOW))
+        visible.append(b.apply("less_equal", key, last))
     if left_window_size >= 0:
-        visible.append(b.apply("less_equal", -left_window_size, ahead))
+        first = b.sub(place, min(left_window_size, _WIDEST_WINDOW))
+        visible.append(b.apply("less_equal", first, key))
     bias = _bias(b, mask, visible, shape[3])
-
-    keys = b.move_axis(_repeat_heads(b, k, shape[1]), 2, 3)
-    raw = b.mul(b.widen(b.matmul(q, keys)), q.shape[3] ** -0.5 if scale is None else scale)
-    capped = b.mul(b.apply("tanh", b.div(raw, softcap)), softcap) if softcap else raw
-    scores = biased(b, capped, bias)
-    weights = b.emit(
-        ops.Softmax((3,)), b.cast(scores, FLOAT64) if softmax_precision == 11 else scores
-    )
-    if bias:
-        weights = b.where(b.apply("equal", b.reduce("max", bias, [-1]), -math.inf), 0, weights)
-    y = b.cast(b.matmul(b.cast(weights, v.dtype), _repeat_heads(b, v, shape[1])), dtype)
-    shown = b.cast((raw, capped, scores, weights)[qk_matmul_output_mode], dtype)
+    y, stages = attend(b, q, k, v, bias, scale, softcap, in_float64=softmax_precision == 11)
+    shown = b.cast(stages[qk_matmul_output_mode], dtype)
     return join_heads(b, y) if joined else y, k, v, shown
 
 

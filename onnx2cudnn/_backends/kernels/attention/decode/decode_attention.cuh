@@ -63,16 +63,16 @@ Vector<T, 8> eight_at(const T* first, bool present) {
   return present ? *reinterpret_cast<const Vector<T, 8>*>(first) : Vector<T, 8>{};
 }
 
-template <class Form, EmptyRows EMPTY, class T>
-void attend_one_query(Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<const float> mask,
-                      Heads<T> out, int heads, int heads_per_key, int keys, float scale) {
+template <class Form, class T, class Mod>
+void attend_one_query(Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<T> out, Sizes sizes, Mod mod) {
+  const int heads = sizes.heads, keys = sizes.keys;
   constexpr int TEAM = Form::TEAM, WARPS = Form::WARPS, DEPTH = Form::DEPTH, HEADS = Form::HEADS;
   constexpr int SPLIT = Form::SPLIT, WIDTH = Form::VALUE_WIDTH, TEAMS = WARPS * 32 / TEAM;
   __shared__ Parts<WARPS, HEADS, WIDTH> warps;
   __shared__ Parts<SPLIT, HEADS, WIDTH> blocks;
 
   int part = blockIdx.x % SPLIT, first_head = blockIdx.x / SPLIT * HEADS % heads;
-  int batch = blockIdx.x / SPLIT * HEADS / heads, key_head = first_head / heads_per_key;
+  int batch = blockIdx.x / SPLIT * HEADS / heads, key_head = first_head / sizes.heads_per_key;
   int team = threadIdx.x / TEAM, column = threadIdx.x % TEAM * 8;
   int share = (keys + SPLIT - 1) / SPLIT, begin = part * share, end = min(keys, begin + share);
   bool has_key = column < Form::KEY_WIDTH, has_value = column < WIDTH;
@@ -98,7 +98,7 @@ void attend_one_query(Heads<const T> q, Heads<const T> k, Heads<const T> v, Head
       key_rows[i] = eight_at(k.at(batch, key_head, key) + column, key < end && has_key);
       value_rows[i] = eight_at(v.at(batch, key_head, key) + column, key < end && has_value);
       EACH(head, HEADS)
-        scores[head][i] = key >= end ? -INF : Form::MASKED ? mask.at(batch, first_head + head, 0)[key] : 0;
+        scores[head][i] = key >= end ? -INF : mod.mask_at(batch, first_head + head, 0, key);
     }
     EACH(head, HEADS) {
       // Score.
@@ -107,7 +107,7 @@ void attend_one_query(Heads<const T> q, Heads<const T> k, Heads<const T> v, Head
       EACH(i, DEPTH) {
         float product = 0;
         EACH(j, 8) product += float(query[head].lane[j]) * float(key_rows[i].lane[j]);
-        scores[head][i] += sum_across_lanes<1, TEAM>(product) * scale;
+        scores[head][i] += mod.scaled(sum_across_lanes<1, TEAM>(product));
         new_max = fmaxf(new_max, scores[head][i]);
       }
       // Weigh.
@@ -133,7 +133,8 @@ void attend_one_query(Heads<const T> q, Heads<const T> k, Heads<const T> v, Head
   auto store_merged = [&](const auto& parts) {
     for (int at = threadIdx.x; at < HEADS * WIDTH; at += WARPS * 32) {
       const auto [softmax, acc] = parts.merged(at / WIDTH, at % WIDTH);
-      out.at(batch, first_head + at / WIDTH, 0)[at % WIDTH] = T(acc * softmax.template normaliser<EMPTY>());
+      const int head = first_head + at / WIDTH;
+      out.at(batch, head, 0)[at % WIDTH] = T(acc * mod.normaliser(softmax, batch, head, 0));
     }
   };
   if constexpr (SPLIT == 1) {

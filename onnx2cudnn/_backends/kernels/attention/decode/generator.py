@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from onnx2cudnn._backends.kernel import Kernel
-from onnx2cudnn._backends.kernels.attention.heads import HEADERS, heads_of
+from onnx2cudnn._backends.kernels.attention.heads import HEADERS, heads_of, score_mod, sizes_of
 from onnx2cudnn._backends.kernels.codegen.source import Source
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device.target import Target
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.types import FLOAT32
 
 _WARPS, _KEYS_IN_FLIGHT = 8, 4
 _MOST_ACCUMULATORS = 512  # of one block, which passes them through shared memory
@@ -17,7 +16,7 @@ _MOST_ACCUMULATORS = 512  # of one block, which passes them through shared memor
 def generate(partition: Partition, specialised: bool, target: Target) -> Kernel:
     headers = *HEADERS, "attention/decode/decode_attention"
     node, source = partition.nodes[0], Source(partition, specialised, *headers)
-    op, (q, k, v, *mask) = node.op, node.inputs
+    op, (q, k, v) = node.op, node.inputs[:3]
     assert isinstance(op, ops.Attention)
     (batch, heads, _, key_width), (_, key_heads, keys, value_width) = q.shape, v.shape
     keys, heads_per_key = 1 if op.causal else keys, heads // key_heads
@@ -40,18 +39,12 @@ def generate(partition: Partition, specialised: bool, target: Target) -> Kernel:
         )
     )
 
-    form = {"key_width": key_width, "value_width": value_width, "masked": bool(mask)}
+    form = {"key_width": key_width, "value_width": value_width}
     tiling = {"team": team, "warps": _WARPS, "depth": _KEYS_IN_FLIGHT}
     source.constants("Form", form | tiling | {"heads": together, "split": split})
-    arguments = [
-        *(heads_of(source, x) for x in (q, k, v)),
-        heads_of(source, mask[0]) if mask else "{}",
-        heads_of(source, node.output),
-        *map(source.size, (heads, heads_per_key, keys)),
-        source.number(op.scale, FLOAT32),
-    ]
-    empty = f"EmptyRows::{op.empty_rows or 'impossible'}"
-    source.line(f"attend_one_query<Form, {empty}>({', '.join(arguments)});")
+    tensors = (heads_of(source, x) for x in (q, k, v, node.output))
+    arguments = *tensors, sizes_of(source, keys), score_mod(source)
+    source.line(f"attend_one_query<Form>({', '.join(arguments)});")
     blocks = batch * (heads // together) * split
     variant = f"decode_split{split}"
     return source.finish("attention, one query", variant, blocks, 32 * _WARPS, 0, split, False)

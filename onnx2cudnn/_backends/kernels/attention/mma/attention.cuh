@@ -65,11 +65,9 @@ void pv_gemm(float (&acc)[OCTETS][4], const float (*weights)[4], const T (*value
   }
 }
 
-template <class Arithmetic, int KEY_WIDTH, int VALUE_WIDTH, int WARPS, bool CAUSAL, Mask MASK,
-          EmptyRows EMPTY, class T>
-void attend(Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<const float> mask,
-            Heads<const int> spans, Heads<T> out, int heads, int heads_per_key, int queries, int keys,
-            float scale) {
+template <class Arithmetic, int KEY_WIDTH, int VALUE_WIDTH, int WARPS, class T, class Mod>
+void attend(Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<T> out, Sizes sizes, Mod mod) {
+  const int heads = sizes.heads, queries = sizes.queries, keys = sizes.keys;
   constexpr int STEP = 2 * CHUNK<T>;
   constexpr int KEY_STEPS = ceil_div(KEY_WIDTH, STEP), VALUE_STEPS = ceil_div(VALUE_WIDTH, STEP);
   constexpr int TILE = KEY_STEPS + VALUE_STEPS <= 8 ? 64 : KEY_STEPS + VALUE_STEPS <= 16 ? 32 : 16;
@@ -81,23 +79,21 @@ void attend(Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<const fl
   int blocks = (queries + ROWS - 1) / ROWS, lane = threadIdx.x % 32, pair = lane % 4 * 2;
   int head = blockIdx.x / blocks % heads, batch = blockIdx.x / blocks / heads;
   // Later rows see more keys, so their blocks start first.
-  int block = CAUSAL || MASK == Mask::with_spans ? blocks - 1 - blockIdx.x % blocks : blockIdx.x % blocks;
+  int block = Mod::CAUSAL || Mod::HAS_SPANS ? blocks - 1 - blockIdx.x % blocks : blockIdx.x % blocks;
   int block_start = block * ROWS, warp_start = block_start + threadIdx.x / 32 * 16;
-  int end = CAUSAL ? min(keys, block_start + ROWS) : keys, unmasked = 0;
+  const Span visible = mod.template visible_keys<ROWS>(batch, head, block_start, queries, keys);
+  const int begin = visible.begin / TILE * TILE, end = visible.end;
 
   auto fetch_keys_and_values = [&](int start) {
-    int stage = start / TILE % 2, key_head = head / heads_per_key;
+    int stage = start / TILE % 2, key_head = head / sizes.heads_per_key;
     fetch_tile<KEY_WIDTH, THREADS>(key_tiles[stage], k.at(batch, key_head, start), k.row_stride,
                                    keys - start);
     fetch_tile<VALUE_WIDTH, THREADS>(value_tiles[stage], v.at(batch, key_head, start), v.row_stride,
                                      keys - start);
     cp_async_commit();
   };
-  fetch_keys_and_values(0);
-  if constexpr (MASK == Mask::with_spans) {
-    unmasked = common_span<16>(spans, batch, head, warp_start, queries, keys).x;
-    end = common_span<ROWS>(spans, batch, head, block_start, queries, keys).y;
-  }
+  fetch_keys_and_values(begin);
+  const Span plain = mod.plain_keys(batch, head, warp_start, queries, keys);
 
   // The queries stay in registers.
   int rows[2];
@@ -111,7 +107,7 @@ void attend(Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<const fl
 
   float acc[VALUE_STEPS * STEP / 8][4] = {};
   OnlineSoftmax softmax[2];
-  for (int start = 0; start < end; start += TILE) {
+  for (int start = begin; start < end; start += TILE) {
     cp_async_wait_and_sync<0>();
     if (start + TILE < end) fetch_keys_and_values(start + TILE);
     if (warp_start >= queries) continue;
@@ -120,17 +116,18 @@ void attend(Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<const fl
     float scores[TILE / 8][4] = {};
     qk_gemm<Arithmetic>(scores, query, key_tiles, stage, start, end, lane);
 
-    bool ragged = CAUSAL || start + TILE > keys;
-    bool masked = MASK == Mask::dense || (MASK == Mask::with_spans && start + TILE > unmasked);
+    const bool ragged = Mod::CAUSAL || start + TILE > keys;
+    const bool masked = mod.masks_any(plain, start, min(start + TILE, keys));
+    EACH(octet, TILE / 8) EACH(i, 4) scores[octet][i] = mod.scaled(scores[octet][i]);
+    if (masked) EACH(octet, TILE / 8) EACH(i, 4)
+      scores[octet][i] += mod.mask_at(batch, head, rows[i / 2], min(start + octet * 8 + pair + i % 2, keys - 1));
+
     EACH(half, 2) {
-      // Scale and mask.
-      const float* mask_row = masked ? mask.at(batch, head, rows[half]) : nullptr;
       float new_max = softmax[half].row_max;
       EACH(octet, TILE / 8) EACH(i, 2) {
         int key = start + octet * 8 + pair + i;
         float& score = scores[octet][half * 2 + i];
-        score = score * scale + (masked ? mask_row[ragged ? min(key, keys - 1) : key] : 0.f);
-        if (ragged && (key >= keys || (CAUSAL && key > rows[half]))) score = -INF;
+        if (ragged && (key >= keys || (Mod::CAUSAL && key > rows[half]))) score = -INF;
         new_max = fmaxf(new_max, score);
       }
 
@@ -146,7 +143,7 @@ void attend(Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<const fl
 
   // Normalise and store.
   EACH(half, 2) {
-    const float factor = softmax[half].normaliser_of_quad<EMPTY>();
+    const float factor = mod.normaliser(softmax[half].across_quad(), batch, head, rows[half]);
     if (warp_start + lane / 4 + half * 8 < queries) EACH(octet, VALUE_WIDTH / 8) {
       const float results[2] = {acc[octet][half * 2] * factor, acc[octet][half * 2 + 1] * factor};
       store(results, out.at(batch, head, rows[half]) + octet * 8 + pair);

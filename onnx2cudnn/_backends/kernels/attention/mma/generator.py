@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 
 from onnx2cudnn._backends.kernel import Kernel
-from onnx2cudnn._backends.kernels.attention.heads import HEADERS, heads_of, masks_of
+from onnx2cudnn._backends.kernels.attention.heads import HEADERS, heads_of, score_mod, sizes_of
 from onnx2cudnn._backends.kernels.codegen.source import Source, c_type
 from onnx2cudnn._compile.partition.partition import Partition
-from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.graph import Node
 from onnx2cudnn._ir.types import FLOAT32
 
@@ -24,8 +23,7 @@ def warp_counts(node: Node, specialised: bool) -> list[int]:
 def generate(partition: Partition, specialised: bool, warps: int) -> Kernel:
     node = partition.nodes[0]
     source = Source(partition, specialised, "codegen/mma", *HEADERS, "attention/mma/attention")
-    op, (q, k, v, *mask) = node.op, node.inputs
-    assert isinstance(op, ops.Attention)
+    q, k, v = node.inputs[:3]
     batch, heads, queries, _ = q.shape
     arithmetic = "tf32x3" if partition.exact else "tf32"
     form = (
@@ -33,17 +31,9 @@ def generate(partition: Partition, specialised: bool, warps: int) -> Kernel:
         q.shape[3],
         v.shape[3],
         warps,
-        int(op.causal),
-        f"Mask::{('none', 'dense', 'with_spans')[len(mask)]}",
-        f"EmptyRows::{op.empty_rows or 'impossible'}",
     )
-    arguments = [
-        *(heads_of(source, x) for x in (q, k, v)),
-        *masks_of(source, node),
-        heads_of(source, node.output),
-        *map(source.size, (heads, heads // k.shape[1], queries, k.shape[2])),
-        source.number(op.scale, FLOAT32),
-    ]
+    tensors = (heads_of(source, x) for x in (q, k, v, node.output))
+    arguments = *tensors, sizes_of(source), score_mod(source)
     source.line(f"attend<{', '.join(map(str, form))}>({', '.join(arguments)});")
     blocks = batch * heads * -(-queries // (16 * warps))
     return source.finish(f"attention, {warps} warps", f"mma_{16 * warps}", blocks, 32 * warps)

@@ -13,17 +13,21 @@ from onnx2cudnn._ir.declined import Declined
 def supports(request: Request) -> Declined | None:
     if declined := why_not_on_wgmma(request):
         return declined
-    if request.partition.nodes[0].output.shape[2] == 1:
+    if request.partition.most(request.partition.nodes[0].output.shape[2]) == 1:
         return Declined("there is only one query")
     return None
 
 
 def variants(request: Request) -> list[Kernel]:
     partition, target = request.partition, request.target
-    ranked = tilings(partition.nodes[0], target)[: request.effort.candidates]
-    return [generate(partition, tiling, target) for tiling in ranked]
+    ranked = tilings(partition, target)[: request.effort.candidates]
+    return [generate(partition, request.effort.specialise, tiling, target) for tiling in ranked]
 
 
 FAMILY = Family(
-    name="long_attention", anchors=(ops.Attention,), supports=supports, variants=variants
+    name="long_attention",
+    anchors=(ops.Attention,),
+    supports=supports,
+    variants=variants,
+    sized=True,
 )

@@ -7,18 +7,20 @@ from typing import NamedTuple
 
 from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.attention.heads import (
-    HEADERS,
-    empty_rows_code,
-    heads_map,
-    masks_of,
+    HOPPER_HEADERS,
+    mask_varies_by_query,
+    ragged_heads,
+    score_mod,
+    sizes_of,
 )
 from onnx2cudnn._backends.kernels.codegen import wgmma
 from onnx2cudnn._backends.kernels.codegen.source import Source, c_type
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device.target import Target
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.graph import Node, Value
-from onnx2cudnn._ir.types import FLOAT32, round_up
+from onnx2cudnn._ir.dims import known_factor
+from onnx2cudnn._ir.graph import Node
+from onnx2cudnn._ir.types import round_up
 
 _STAGES = 2
 _SPARE_REGISTERS = 32  # what a thread needs beside its scores, weights and accumulators
@@ -54,9 +56,12 @@ def _fits(node: Node, t: Tiling, target: Target) -> bool:
     return needed <= registers and _shared_bytes(node, t) <= shared
 
 
-def tilings(node: Node, target: Target) -> list[Tiling]:
+def tilings(partition: Partition, target: Target) -> list[Tiling]:
     """Likeliest first."""
-    (batch, heads, queries, _), keys = node.output.shape, node.inputs[1].shape[2]
+    (node,) = partition.nodes
+    batch, heads, queries, keys = map(
+        partition.most, (*node.output.shape[:3], node.inputs[1].shape[2])
+    )
 
     def estimate(t: Tiling) -> float:
         at_once = t.warpgroups * t.blocks_at_once
@@ -72,53 +77,45 @@ def tilings(node: Node, target: Target) -> list[Tiling]:
     return sorted((t for t in found if _fits(node, t, target)), key=estimate)
 
 
-def _heads_at_once(node: Node, target: Target) -> int:
+def _heads_at_once(partition: Partition, target: Target) -> int:
     """As many as leave their keys and values in L2, so that the longest blocks of all go first."""
+    (node,) = partition.nodes
+    assert isinstance(node.op, ops.Attention)
+    if not (node.op.causal or mask_varies_by_query(node)):
+        return 1
     q, k, v = node.inputs[:3]
-    count = q.shape[0] * q.shape[1]
-    most = target.l2_bytes // 4 * count // (2 * (k.size + v.size))
-    return max(n for n in range(1, max(min(most, count), 1) + 1) if count % n == 0)
+    count, stored = q.shape[0] * q.shape[1], 2 * partition.most(k.size + v.size)
+    most, factor = target.l2_bytes // 4 * partition.most(count) // stored, known_factor(count)
+    return max(n for n in range(1, max(min(most, factor), 1) + 1) if factor % n == 0)
 
 
-def _lies_in_pairs(mask: Value) -> bool:
-    *outer, _ = mask.layout.strides
-    return mask.layout.alignment >= 8 and not any(n % 2 for n in (*outer, mask.shape[3]))
-
-
-def generate(partition: Partition, tiling: Tiling, target: Target) -> Kernel:
-    node, op = partition.nodes[0], partition.nodes[0].op
-    assert isinstance(op, ops.Attention)
-    headers = "codegen/mma", "codegen/hopper", *HEADERS, "attention/wgmma_long/long_attention"
-    source = Source(partition, True, *headers)
-    (q, k, v, *masks), y, panel = node.inputs, node.output, _panel(node)
+def generate(partition: Partition, specialised: bool, tiling: Tiling, target: Target) -> Kernel:
+    (node,) = partition.nodes
+    source = Source(partition, specialised, *HOPPER_HEADERS, "attention/wgmma_long/long_attention")
+    (q, k, v), y, panel = node.inputs[:3], node.output, _panel(node)
     (batch, heads, queries, width), kind = q.shape, c_type(y.layout.dtype)
-    rows, is_triangular = 64 * tiling.warpgroups, op.causal or (masks and masks[0].shape[2] > 1)
+    rows, keys = 64 * tiling.warpgroups, k.shape[2] if specialised else 1
     form = {
-        "heads": heads,
-        "heads_per_key": heads // k.shape[1],
-        "heads_at_once": _heads_at_once(node, target) if is_triangular else 1,
-        "queries": queries,
-        "keys": k.shape[2],
         "key_width": width,
         "value_width": v.shape[3],
         "panel": panel,
         "stages": _STAGES,
-        "causal": op.causal,
-        "mask": len(masks),
-        "mask_in_pairs": bool(masks) and _lies_in_pairs(masks[0]),
-        "empty": empty_rows_code(op),
+        "whole_tiles": keys % tiling.tile == 0,
     }
     qk = wgmma.instruction("qk_wgmma", tiling.tile, kind)
     columns = round_up(v.shape[3], 16)
     pv = wgmma.instruction("pv_wgmma", columns, kind, a_in_registers=True, b_by_rows=True)
     source.constants("Form", form | tiling._asdict(), qk + pv)
 
-    mask, spans = masks_of(source, node)
-    keys, values = (heads_map(source, x, panel, tiling.tile) for x in (k, v))
-    members = "{}", "shared", keys, values, mask, source.number(op.scale, FLOAT32)
-    arguments = heads_map(source, q, panel, rows), spans, heads_map(source, y, panel, 16)
-    source.line("extern __shared__ __align__(1024) char shared[];")
-    source.line(f"LongAttention<Form, {kind}>{{{', '.join(members)}}}.run({', '.join(arguments)});")
+    arguments = (
+        ragged_heads(source, q, panel, rows),
+        *(ragged_heads(source, x, panel, tiling.tile) for x in (k, v)),
+        ragged_heads(source, y, panel, 16),
+        sizes_of(source),
+        source.size(_heads_at_once(partition, target)),
+        score_mod(source, mask_lanes=2 if keys % 2 == 0 else 1),
+    )
+    source.line(f"attend_in_tiles<Form, {kind}>({', '.join(arguments)});")
     return source.finish(
         f"attention on wgmma, {tiling}",
         f"wgmma_{rows}x{tiling.tile}",

@@ -15,13 +15,11 @@
 // product of the tile before, which takes more registers. Of its warp's 16 rows, a thread holds
 // `lane / 4` and the one 8 below it, which are its two halves; and of every eight columns, a `pair`.
 
-template <class Form, class T>
+template <class Form, class T, class Mod>
 struct LongAttention : Form {
-  using Form::QUERIES, Form::KEYS, Form::HEADS, Form::WARPGROUPS, Form::TILE, Form::STAGES;
-  using Form::PANEL, Form::CAUSAL, Form::HEADS_AT_ONCE;
+  using Form::WARPGROUPS, Form::TILE, Form::STAGES, Form::PANEL;
 
-  static constexpr Mask MASK = Mask(Form::MASK);
-  static constexpr int ROWS = WARPGROUPS * 64, WARPS = WARPGROUPS * 4, BLOCKS = ceil_div(QUERIES, ROWS);
+  static constexpr int ROWS = WARPGROUPS * 64, WARPS = WARPGROUPS * 4;
   static constexpr int KEY_STEPS = ceil_div(Form::KEY_WIDTH, 16);
   static constexpr int VALUE_STEPS = ceil_div(Form::VALUE_WIDTH, 16);
   static constexpr int KEY_PANELS = ceil_div(Form::KEY_WIDTH, PANEL);
@@ -46,28 +44,30 @@ struct LongAttention : Form {
   };
 
   char* const shared;
-  const TensorMap &k, &v;
-  const Heads<const float> mask;
-  const float scale;
+  const RaggedHeads k, v;
+  const Sizes sizes;
+  const u32 heads_at_once;
+  const Mod mod;
   const u32 base = shared_address(shared);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   const int lane = threadIdx.x % 32, pair = lane % 4 * 2;
 
-  // Later queries see more keys, so among HEADS_AT_ONCE their blocks start first.
-  const u32 place = blockIdx.x % (HEADS_AT_ONCE * BLOCKS);
-  const u32 head_number = blockIdx.x / (HEADS_AT_ONCE * BLOCKS) * HEADS_AT_ONCE + place % HEADS_AT_ONCE;
-  const int head = head_number % HEADS, batch = head_number / HEADS;
-  const int block_top = (BLOCKS - 1 - place / HEADS_AT_ONCE) * ROWS, top = block_top + warp * 16;
+  // Later queries see more keys, so among `heads_at_once` their blocks start first.
+  const u32 blocks = ceil_div(sizes.queries, ROWS), place = blockIdx.x % (heads_at_once * blocks);
+  const u32 head_number = blockIdx.x / (heads_at_once * blocks) * heads_at_once + place % heads_at_once;
+  const int head = head_number % sizes.heads, batch = head_number / sizes.heads;
+  const int key_head = u32(head) / sizes.heads_per_key;
+  const int block_top = (blocks - 1 - place / heads_at_once) * ROWS, top = block_top + warp * 16;
 
-  int tiles = ceil_div(CAUSAL ? min(KEYS, block_top + ROWS) : KEYS, TILE);
-  int unmasked = 0;  // the leading keys to which this warp's rows of the mask add nothing
+  int first_key, tiles;  // that the block reads
+  Span plain;            // for this warp
 
-  void run(const TensorMap& q, Heads<const int> spans, const TensorMap& out) {
+  void run(RaggedHeads q, RaggedHeads out) {
     const Barrier queries_loaded = loaded<false>(2 * STAGES);
     if (threadIdx.x <= 2 * STAGES) {
       loaded<false>(threadIdx.x).init(1);
       *count_of<false>(threadIdx.x) = 0;
-      q.prefetch(), k.prefetch(), v.prefetch();
+      q.map.prefetch(), k.map.prefetch(), v.map.prefetch();
     }
     fence_barrier_init<1>();
     await_predecessor();
@@ -75,17 +75,15 @@ struct LongAttention : Form {
     if (warp == 0 && elect_one()) {
       queries_loaded.arrive_expect_tx(KEY_PANELS * QUERY_PANEL_BYTES);
       EACH(panel, KEY_PANELS)
-        tma_load(base + panel * QUERY_PANEL_BYTES, q, queries_loaded, panel * PANEL, block_top, head, batch);
-      fetch<false>(0), fetch<true>(0);
+        q.load(base + panel * QUERY_PANEL_BYTES, queries_loaded, batch, head, block_top, panel * PANEL);
     }
     __syncwarp();
-    if constexpr (MASK == Mask::with_spans) {
-      unmasked = common_span<16>(spans, batch, head, top, QUERIES, KEYS).x;
-      tiles = ceil_div(common_span<ROWS>(spans, batch, head, block_top, QUERIES, KEYS).y, TILE);
-    }
+    const Span visible = mod.template visible_keys<ROWS>(batch, head, block_top, sizes.queries, sizes.keys);
+    first_key = u32(visible.begin) / TILE * TILE, tiles = ceil_div(visible.end - first_key, TILE);
     if (warp == 0 && elect_one())
-      for (int tile = 1; tile < min(STAGES, tiles); ++tile) fetch<false>(tile), fetch<true>(tile);
+      EACH(tile, STAGES) if (tile == 0 || tile < tiles) fetch<false>(tile), fetch<true>(tile);
     __syncwarp();
+    plain = mod.plain_keys(batch, head, top, sizes.queries, sizes.keys);
 
     Accumulators acc = {};
     Rows rows;
@@ -148,8 +146,8 @@ struct LongAttention : Form {
     const Barrier done = loaded<VALUES>(tile % STAGES);
     done.arrive_expect_tx(PANELS * PANEL_BYTES);
     EACH(panel, PANELS)
-      tma_load(stage_of<VALUES>(tile) + panel * PANEL_BYTES, VALUES ? v : k, done, panel * PANEL,
-               tile * TILE, head / Form::HEADS_PER_KEY, batch);
+      (VALUES ? v : k).load(stage_of<VALUES>(tile) + panel * PANEL_BYTES, done, batch, key_head,
+                            first_key + tile * TILE, panel * PANEL);
   }
 
   // Waits for a product that has PENDING others behind it, and gives up its stage.
@@ -196,31 +194,35 @@ struct LongAttention : Form {
 
   // ---- Softmax ----
 
+  int row_of(int half) const { return min(top + half * 8 + lane / 4, sizes.queries - 1); }
+
   // Gives the factor that the scores still lack.
   float mask_scores(Scores& scores, int start) const {
-    const bool masked = MASK != Mask::none && min(start + TILE, KEYS) > unmasked;
-    if (masked) EACH(half, 2) {
-      const float* row = mask.at(batch, head, min(top + half * 8 + lane / 4, QUERIES - 1));
-      EACH(octet, TILE / 8) {
-        const int key = start + octet * 8 + pair;
-        float bias[2];
-        if constexpr (Form::MASK_IN_PAIRS) load(bias, row + (KEYS % TILE ? min(key, KEYS - 2) : key));
-        else EACH(i, 2) bias[i] = row[min(key + i, KEYS - 1)];
-        EACH(i, 2) {
-          float& score = scores[octet * 4 + half * 2 + i];
-          score = score * scale + bias[i];
-        }
+    constexpr int LANES = Mod::MASK_LANES;
+    const int keys = sizes.keys;
+    const bool is_whole = Form::WHOLE_TILES || start + TILE <= keys;
+    const float unit = Mod::CAPPED ? 1 : mod.scale;
+    if (Mod::CAPPED) EACH(i, TILE / 2) scores[i] = mod.scaled(scores[i]);
+
+    const bool masked = mod.masks_any(plain, start, min(start + TILE, keys));
+    if (masked) EACH(octet, TILE / 8) EACH(part, 2 / LANES) EACH(half, 2) {
+      const int key = start + octet * 8 + pair + part;
+      float bias[LANES];
+      mod.mask(bias, batch, head, row_of(half), Form::WHOLE_TILES ? key : min(key, keys - LANES));
+      EACH(i, LANES) {
+        float& score = scores[octet * 4 + half * 2 + part + i];
+        score = score * unit + bias[i];
       }
     }
-    if ((KEYS % TILE && start + TILE > KEYS) || (CAUSAL && start + TILE - 1 > top)) EACH(half, 2) {
-      const int last = (CAUSAL ? min(top + half * 8 + lane / 4, KEYS - 1) : KEYS - 1) - start - pair;
+    if (!is_whole || (Mod::CAUSAL && start + TILE - 1 > top)) EACH(half, 2) {
+      const int last = (Mod::CAUSAL ? min(top + half * 8 + lane / 4, keys - 1) : keys - 1) - start - pair;
       EACH(octet, TILE / 8) EACH(i, 2) if (octet * 8 + i > last) scores[octet * 4 + half * 2 + i] = -INF;
     }
-    return masked ? 1 : scale;
+    return masked ? 1 : unit;
   }
 
   void softmax_step(Scores& scores, Rows& rows, int tile) const {
-    const float unit = mask_scores(scores, tile * TILE);
+    const float unit = mask_scores(scores, first_key + tile * TILE);
     auto& softmax = rows.softmax;
     float slope[2], offset[2];
     EACH(half, 2) {
@@ -243,9 +245,9 @@ struct LongAttention : Form {
   }
 
   // A warp's results leave from where its queries were.
-  void store_results(const TensorMap& out, const Accumulators& acc, Rows& rows) const {
+  void store_results(RaggedHeads out, const Accumulators& acc, Rows& rows) const {
     float factor[2];
-    EACH(half, 2) factor[half] = rows.softmax[half].template normaliser_of_quad<EmptyRows(Form::EMPTY)>();
+    EACH(half, 2) factor[half] = mod.normaliser(rows.softmax[half].across_quad(), batch, head, row_of(half));
     const u32 staged = base + warp * 16 * PITCH;
     EACH(step, VALUE_STEPS) {
       u32 pairs[4];
@@ -256,8 +258,16 @@ struct LongAttention : Form {
     }
     tma_store_fence();
     if (elect_one()) {
-      EACH(panel, VALUE_PANELS) tma_store(staged + panel * QUERY_PANEL_BYTES, out, panel * PANEL, top, head, batch);
+      EACH(panel, VALUE_PANELS) out.store(staged + panel * QUERY_PANEL_BYTES, batch, head, top, panel * PANEL);
       tma_store_wait<0>();
     }
   }
 };
+
+// This awaits the kernel ahead.
+template <class Form, class T, class Mod>
+void attend_in_tiles(RaggedHeads q, RaggedHeads k, RaggedHeads v, RaggedHeads out, Sizes sizes, u32 heads_at_once,
+                     Mod mod) {
+  extern __shared__ __align__(1024) char shared[];
+  LongAttention<Form, T, Mod>{{}, shared, k, v, sizes, heads_at_once, mod}.run(q, out);
+}

@@ -6,41 +6,46 @@ import math
 
 from onnx2cudnn._backends.family import Family, Request
 from onnx2cudnn._backends.kernel import Kernel
-from onnx2cudnn._backends.kernels.attention.heads import why_not_on_wgmma
-from onnx2cudnn._backends.kernels.attention.wgmma_short.generator import generate
+from onnx2cudnn._backends.kernels.attention.heads import mask_varies_by_query, why_not_on_wgmma
+from onnx2cudnn._backends.kernels.attention.wgmma_short.generator import KEY_COUNTS, generate
 from onnx2cudnn._device.target import H100
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.declined import Declined
 
-_MOST_KEYS = 256
 _WIDEST_HEAD = 64
 _BLOCKS_TO_FILL_AN_H100 = 400
 
 
 def supports(request: Request) -> Declined | None:
-    q, k, v, *mask = request.partition.nodes[0].inputs
+    (node,) = request.partition.nodes
+    q, k, v = node.inputs[:3]
     if declined := why_not_on_wgmma(request):
         return declined
-    if k.shape[2] > _MOST_KEYS:
-        return Declined(f"a row of {k.shape[2]} scores would not fit in registers")
+    if (keys := request.partition.most(k.shape[2])) > KEY_COUNTS[-1]:
+        return Declined(f"a row of {keys} scores would not fit in registers")
     if q.shape[3] != v.shape[3]:
         return Declined("queries and values differ in width")
     if q.shape[3] > _WIDEST_HEAD:
         return Declined(f"heads are wider than {_WIDEST_HEAD}")
-    if mask and mask[0].layout.strides[2]:
+    if mask_varies_by_query(node):
         return Declined("the mask differs from query to query")
     return None
 
 
 def variants(request: Request) -> list[Kernel]:
-    batch, heads, queries, _ = request.partition.nodes[0].output.shape
+    partition, effort = request.partition, request.effort
+    batch, heads, queries, _ = map(partition.most, partition.nodes[0].output.shape)
     tiles = -(-queries // 64)
     enough = _BLOCKS_TO_FILL_AN_H100 * request.target.multiprocessors / H100.multiprocessors
     counts = {1, min(2, tiles), min(4, tiles)}
     ranked = sorted(counts, key=lambda n: abs(math.log(batch * heads * tiles / n / enough)))
-    return [generate(request.partition, count) for count in ranked[: request.effort.candidates]]
+    return [generate(partition, effort.specialise, n) for n in ranked[: effort.candidates]]
 
 
 FAMILY = Family(
-    name="short_attention", anchors=(ops.Attention,), supports=supports, variants=variants
+    name="short_attention",
+    anchors=(ops.Attention,),
+    supports=supports,
+    variants=variants,
+    sized=True,
 )

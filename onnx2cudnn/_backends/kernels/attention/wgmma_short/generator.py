@@ -4,51 +4,52 @@ from __future__ import annotations
 
 from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.attention.heads import (
-    HEADERS,
-    empty_rows_code,
-    heads_map,
+    HOPPER_HEADERS,
     heads_of,
+    ragged_heads,
+    score_mod,
+    sizes_of,
 )
 from onnx2cudnn._backends.kernels.codegen import wgmma
 from onnx2cudnn._backends.kernels.codegen.source import Source, c_type
 from onnx2cudnn._compile.partition.partition import Partition
-from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.types import FLOAT32, round_up
+from onnx2cudnn._ir.dims import is_symbolic
+from onnx2cudnn._ir.types import round_up
+
+# Where the count of keys varies, one kernel serves each stretch between these.
+KEY_COUNTS = 0, 32, 64, 96, 128, 192, 256
 
 
-def generate(partition: Partition, tiles: int) -> Kernel:
+def _least_and_most_keys(partition: Partition, specialised: bool) -> tuple[int, int]:
+    keys = partition.nodes[0].inputs[1].shape[2]
+    if specialised or (partition.bucket and not is_symbolic([keys])):
+        return keys, round_up(keys, 16)
+    least, most = partition.bucket.interval(keys) if partition.bucket else (keys, keys)
+    return max(n for n in KEY_COUNTS if n < max(least, 1)), min(n for n in KEY_COUNTS if n >= most)
+
+
+def generate(partition: Partition, specialised: bool, tiles: int) -> Kernel:
     """A block takes `tiles` tiles of 64 queries in turn."""
-    node, op = partition.nodes[0], partition.nodes[0].op
-    assert isinstance(op, ops.Attention)
-    headers = "codegen/mma", "codegen/hopper", *HEADERS, "attention/wgmma_short/short_attention"
-    source = Source(partition, True, *headers)
-    (q, k, v, *mask), kind = node.inputs, c_type(node.output.layout.dtype)
+    (node,) = partition.nodes
+    source = Source(
+        partition, specialised, *HOPPER_HEADERS, "attention/wgmma_short/short_attention"
+    )
+    (q, k, v), kind = node.inputs[:3], c_type(node.output.layout.dtype)
     batch, heads, queries, width = q.shape
-    pitch, keys = round_up(width, 32), round_up(k.shape[2], 16)
-    form = {
-        "heads": heads,
-        "heads_per_key": heads // k.shape[1],
-        "queries": queries,
-        "keys": k.shape[2],
-        "width": width,
-        "pitch": pitch,
-        "tiles": tiles,
-        "causal": op.causal,
-        "masked": bool(mask),
-        "empty": empty_rows_code(op),
-    }
+    pitch, (least, keys) = round_up(width, 32), _least_and_most_keys(partition, specialised)
+    form = {"least_keys": least, "most_keys": keys, "width": width, "pitch": pitch, "tiles": tiles}
     qk = wgmma.instruction("qk_wgmma", keys, kind, a_in_registers=True)
     pv = wgmma.instruction("pv_wgmma", pitch, kind, a_in_registers=True, b_by_rows=True)
     source.constants("Form", form, qk + pv)
 
     arguments = (
         heads_of(source, q),
-        heads_map(source, k, pitch, keys),
-        heads_map(source, v, pitch, keys),
-        heads_of(source, mask[0]) if mask else "{}",
-        heads_map(source, node.output, pitch, 16),
+        ragged_heads(source, k, pitch, keys),
+        ragged_heads(source, v, pitch, keys),
+        ragged_heads(source, node.output, pitch, 16),
         source.block_index,
-        source.number(op.scale, FLOAT32),
+        sizes_of(source),
+        score_mod(source),
     )
     source.line(f"attend_at_once<Form>({', '.join(arguments)});")
     return source.finish(

@@ -1,7 +1,7 @@
 // Attention on wgmma, over keys so few that a whole row of scores fits in registers, and nothing is
 // rescaled. The mask, if any, is the same for every query.
 //
-//                          all KEYS                           WIDTH
+//                          all keys                           WIDTH
 //                     +----------------+                   +--------+
 //    warp 0, 16 rows  |                |                   |        |
 //    ...              |     scores     |   x values   ->   |  acc   |   one tile of 64 queries
@@ -12,11 +12,13 @@
 // head's queries in turn. Neighbouring blocks hide its waits. Of its warp's rows, a thread holds
 // `lane / 4` and the one 8 below it, which are its two halves; and of every eight columns, a `pair`.
 
-template <class Form, class T>
+template <class Form, class T, class Mod>
 struct ShortAttention : Form {
-  using Form::KEYS, Form::QUERIES, Form::PITCH, Form::TILES, Form::MASKED;
+  using Form::PITCH, Form::TILES;
 
-  static constexpr int GROUPS = ceil_div(KEYS, 16), BLOCKS = ceil_div(QUERIES, 64 * TILES);
+  static constexpr int GROUPS = Form::MOST_KEYS / 16;
+  // Otherwise the scale is left to `exponentiate`.
+  static constexpr bool SCALES_FIRST = Mod::MASKED || Mod::CAPPED || Mod::HAS_SINKS;
   static constexpr int ROW_BYTES = PITCH * 2, BOX_BYTES = 16 * ROW_BYTES;
   static constexpr int KEY_BYTES = GROUPS * BOX_BYTES;
 
@@ -27,7 +29,8 @@ struct ShortAttention : Form {
 
   char* const shared;
   const u32 block;
-  const float scale;
+  const Sizes sizes;
+  const Mod mod;
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   const int lane = threadIdx.x % 32, pair = lane % 4 * 2;
 
@@ -37,14 +40,14 @@ struct ShortAttention : Form {
   float* const bias = reinterpret_cast<float*>(shared + 2 * KEY_BYTES + 4 * BOX_BYTES);
   const Barrier keys_loaded{shared_address(bias + GROUPS * 16)}, values_loaded = keys_loaded[1];
 
-  const int first = block % BLOCKS * 64 * TILES;
-  const int head = block / BLOCKS % Form::HEADS, batch = block / BLOCKS / Form::HEADS;
+  const u32 blocks = ceil_div(sizes.queries, 64 * TILES);
+  const int first = block % blocks * 64 * TILES;
+  const int head = block / blocks % sizes.heads, batch = block / blocks / sizes.heads;
 
-  void run(Heads<const T> q, const TensorMap& k, const TensorMap& v, Heads<const float> mask,
-           const TensorMap& out) const {
+  void run(Heads<const T> q, RaggedHeads k, RaggedHeads v, RaggedHeads out) const {
     if (threadIdx.x < 2) {
       keys_loaded[threadIdx.x].init(1);
-      k.prefetch(), v.prefetch(), out.prefetch();
+      k.map.prefetch(), v.map.prefetch(), out.map.prefetch();
     }
     fence_barrier_init<1>();
     await_predecessor();
@@ -52,11 +55,11 @@ struct ShortAttention : Form {
     if (warp == 0 && elect_one()) fetch_keys_and_values(k, v);
     Queries queries;
     fetch_queries(queries, q, first);
-    if (MASKED)
-      for (int key = threadIdx.x; key < KEYS; key += 128) bias[key] = mask.at(batch, head, 0)[key];
+    if (Mod::MASKED)
+      for (int key = threadIdx.x; key < sizes.keys; key += 128) bias[key] = mod.mask_at(batch, head, 0, key);
     __syncthreads();
 
-    const int end = min(first + 64 * TILES, QUERIES);
+    const int end = min(first + 64 * TILES, sizes.queries);
     NO_UNROLL for (int top = first; top < end; top += 64) {
       Scores scores;
       qk_gemm(scores, queries);
@@ -69,22 +72,22 @@ struct ShortAttention : Form {
 
       Accumulators acc;
       float factor[2];
-      pv_gemm(acc, factor, weights, softmax);
+      pv_gemm(acc, factor, weights, softmax, top);
       store_results(out, acc, factor, top);
     }
     tma_store_wait<0>();
   }
 
-  void fetch_keys_and_values(const TensorMap& k, const TensorMap& v) const {
+  void fetch_keys_and_values(RaggedHeads k, RaggedHeads v) const {
     keys_loaded.arrive_expect_tx(KEY_BYTES);
-    tma_load(keys, k, keys_loaded, 0, 0, head / Form::HEADS_PER_KEY, batch);
+    k.load(keys, keys_loaded, batch, head / sizes.heads_per_key, 0, 0);
     values_loaded.arrive_expect_tx(KEY_BYTES);
-    tma_load(values, v, values_loaded, 0, 0, head / Form::HEADS_PER_KEY, batch);
+    v.load(values, values_loaded, batch, head / sizes.heads_per_key, 0, 0);
   }
 
   void fetch_queries(Queries& queries, const Heads<const T>& q, int top) const {
     EACH(step, PITCH / 16) EACH(i, 4) {
-      const int row = min(top + warp * 16 + i % 2 * 8 + lane / 4, QUERIES - 1);
+      const int row = min(top + warp * 16 + i % 2 * 8 + lane / 4, sizes.queries - 1);
       const int column = step * 16 + i / 2 * 8;
       queries[step][i] = column < Form::WIDTH ? word_at(q.at(batch, head, row) + column + pair) : 0;
     }
@@ -100,13 +103,14 @@ struct ShortAttention : Form {
     fence_operands(scores);
   }
 
-  // Also finds each row's maximum. With no mask to add, the scale is left to `exponentiate`.
+  // Also finds each row's maximum.
   void mask_scores(Scores& scores, OnlineSoftmax (&softmax)[2], int top) const {
     EACH(i, GROUPS * 8) {
       const int key = i / 4 * 8 + pair + i % 2, half = i / 2 % 2;
-      if (MASKED) scores[i] = scores[i] * scale + bias[key];
-      if (i / 4 * 8 + 8 > KEYS && key >= KEYS) scores[i] = -INF;
-      if (Form::CAUSAL && key > top + warp * 16 + half * 8 + lane / 4) scores[i] = -INF;
+      if (SCALES_FIRST) scores[i] = mod.scaled(scores[i]);
+      if (Mod::MASKED) scores[i] += bias[key];
+      if (i / 4 * 8 + 8 > Form::LEAST_KEYS && key >= sizes.keys) scores[i] = -INF;
+      if (Mod::CAUSAL && key > top + warp * 16 + half * 8 + lane / 4) scores[i] = -INF;
       softmax[half].row_max = fmaxf(softmax[half].row_max, scores[i]);
     }
     EACH(half, 2) softmax[half].row_max = max_across_lanes(softmax[half].row_max);
@@ -115,26 +119,30 @@ struct ShortAttention : Form {
   void exponentiate(Weights& weights, OnlineSoftmax (&softmax)[2], const Scores& scores) const {
     EACH(i, GROUPS * 4) {
       float both[2];
-      EACH(j, 2) both[j] = softmax[i % 2].add(scores[i * 2 + j], MASKED ? 1 : scale);
+      EACH(j, 2) both[j] = softmax[i % 2].add(scores[i * 2 + j], SCALES_FIRST ? 1 : mod.scale);
       weights[i / 4][i % 4] = pack(T(), both[0], both[1]);
       ASM("" : "+r"(weights[i / 4][i % 4]) :);  // written before wgmma's fence, not after
     }
   }
 
   // Each row's normalising factor is worked out while the tensor cores multiply.
-  void pv_gemm(Accumulators& acc, float (&factor)[2], const Weights& weights, OnlineSoftmax (&softmax)[2]) const {
+  void pv_gemm(Accumulators& acc, float (&factor)[2], const Weights& weights, OnlineSoftmax (&softmax)[2],
+               int top) const {
     values_loaded.wait(0);
     wgmma_fence();
     EACH(group, GROUPS)
       Form::pv_wgmma(acc, weights[group], matrix_descriptor<ROW_BYTES>(values) + group * ROW_BYTES, group > 0);
     wgmma_commit();
 
-    EACH(half, 2) factor[half] = softmax[half].template normaliser_of_quad<EmptyRows(Form::EMPTY)>();
+    EACH(half, 2) {
+      const int row = min(top + warp * 16 + half * 8 + lane / 4, sizes.queries - 1);
+      factor[half] = mod.normaliser(softmax[half].across_quad(), batch, head, row);
+    }
     wgmma_wait<0>();
     fence_operands(acc);
   }
 
-  void store_results(const TensorMap& out, const Accumulators& acc, const float (&factor)[2], int top) const {
+  void store_results(RaggedHeads out, const Accumulators& acc, const float (&factor)[2], int top) const {
     tma_store_wait<0>();
     __syncwarp();
     EACH(piece, PITCH / 16) {
@@ -145,14 +153,13 @@ struct ShortAttention : Form {
       stmatrix(pairs, staged + fragment_row<ROW_BYTES>(piece));
     }
     tma_store_fence();
-    if (elect_one()) tma_store(staged, out, 0, top + warp * 16, head, batch);
+    if (elect_one()) out.store(staged, batch, head, top + warp * 16, 0);
   }
 };
 
 // This awaits the kernel ahead.
-template <class Form, class T>
-void attend_at_once(Heads<const T> q, const TensorMap& k, const TensorMap& v,
-                    Heads<const float> mask, const TensorMap& out, u32 block, float scale) {
+template <class Form, class T, class Mod>
+void attend_at_once(Heads<const T> q, RaggedHeads k, RaggedHeads v, RaggedHeads out, u32 block, Sizes sizes, Mod mod) {
   extern __shared__ __align__(1024) char shared[];
-  ShortAttention<Form, T>{{}, shared, block, scale}.run(q, k, v, mask, out);
+  ShortAttention<Form, T, Mod>{{}, shared, block, sizes, mod}.run(q, k, v, out);
 }

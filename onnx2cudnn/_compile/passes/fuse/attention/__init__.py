@@ -1,6 +1,6 @@
 """Fuses attention, however a model spells it."""
 
 from onnx2cudnn._compile.passes.fuse.attention.recognition import rules
-from onnx2cudnn._compile.passes.fuse.attention.spans import add_key_spans
+from onnx2cudnn._compile.passes.fuse.attention.structure import structure_masks
 
-__all__ = ["add_key_spans", "rules"]
+__all__ = ["rules", "structure_masks"]

@@ -1,4 +1,4 @@
-"""Restates the mask that a graph adds to its scores as one that every fused kernel takes."""
+"""Restates the mask that a graph adds to its scores as one that cuDNN takes."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from onnx2cudnn._compile.passes.rewriter import Rewriter
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, magnitude
 from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._ir.types import FLOATS, Array, largest_finite
+from onnx2cudnn._ir.types import FLOAT32, FLOATS, NARROW_FLOATS, Array, largest_finite, widened
 
 # How a graph finds the rows that see no key, in order to zero them.
 Guard: TypeAlias = Literal["isnan", "mask"] | None
@@ -70,6 +70,23 @@ def is_finite_mask(mask: Value) -> bool:
         return x in known
 
     return is_finite(mask, _MOST_STEPS)
+
+
+def only_hides(mask: Value, depth: int = _MOST_STEPS) -> bool:
+    """Whether `mask` is sure to hold neither NaN nor +inf, which would spoil a whole row."""
+    if isinstance(mask, Constant):
+        return mask.fact(_is_below_infinity)
+    if depth and mask.node and isinstance(mask.op, ops.View):
+        return only_hides(mask.source, depth - 1)
+    if depth and mask.node and mask.node.op.name == "where":
+        return all(only_hides(x, depth // 2) for x in mask.node.inputs[1:])
+    if depth and isinstance(mask.op, ops.Cast) and mask.source.dtype in NARROW_FLOATS:
+        return mask.dtype == FLOAT32 and only_hides(mask.source, depth - 1)
+    return is_finite_mask(mask)
+
+
+def _is_below_infinity(array: Array) -> bool:
+    return bool((widened(array) < math.inf).all())
 
 
 def is_causal_mask(mask: Array) -> bool:

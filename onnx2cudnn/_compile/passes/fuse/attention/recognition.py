@@ -1,7 +1,8 @@
-"""Recognises softmax(scale * q @ k.T + mask) @ v."""
+"""Recognises softmax(scale * q @ k.T + mask) @ v, with any cap on its scores and any sinks."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from typing import NamedTuple
@@ -19,15 +20,18 @@ from onnx2cudnn._compile.analysis.precision import may_be_float16, narrow_dtype
 from onnx2cudnn._compile.capabilities import Capabilities
 from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.passes.canonicalise.views import factors_of
-from onnx2cudnn._compile.passes.fuse.attention import hidden_keys
+from onnx2cudnn._compile.passes.fuse.attention import hidden_keys, sinks
+from onnx2cudnn._compile.passes.fuse.attention.expressions import varies_by_query_and_key
 from onnx2cudnn._compile.passes.fuse.attention.masks import (
     Guard,
     is_causal_mask,
     is_finite_mask,
+    only_hides,
     prepared_mask,
 )
 from onnx2cudnn._compile.passes.fuse.attention.scores import (
     Scores,
+    in_heads,
     keeps_rows,
     scale_and_mask,
     trace_scores,
@@ -66,6 +70,7 @@ class _Match(NamedTuple):
     v: Value
     q_scale: float
     k_scale: float
+    sinks: Value | None
 
     @property
     def parts(self) -> tuple[Value, ...]:
@@ -82,20 +87,22 @@ def fuse_attention(
 ) -> Value | None:
     """Where a softmax leads to `node` and stays unfused, its lineage says why."""
     weights, guard = _unguarded(_unwrapped(node.inputs[0]))
+    with_sinks = None if guard else sinks.before_drop(weights)
+    weights = with_sinks or weights
     if not (softmax := _nearest_softmax(weights)):
         return None
     if softmax.output is not weights:
         assert weights.op
         b.decline(softmax, Declined(f"a {weights.op.name} comes between it and the values"))
         return None
-    found = _match(b, node, softmax, guard)
+    found = _match(b, node, softmax, guard, has_sinks=with_sinks is not None)
     if isinstance(found, Declined):
         b.decline(softmax, found)
         return None
     if declined := _why_not_fused(b, found, options, backends):
         b.decline(softmax, declined)
         return None if _is_16_bit(found.v, options) else _with_scale_on_scores(b, found)
-    if isinstance(fused := _fuse(b, found, options), Declined):
+    if isinstance(fused := _fuse(b, found, options, backends), Declined):
         b.decline(softmax, fused)
         return None
     return fused
@@ -107,18 +114,24 @@ def _nearest_softmax(value: Value) -> Node | None:
     return next((x.node for x in near if isinstance(x.op, ops.Softmax)), None)
 
 
-def _match(b: Rewriter, node: Node, softmax: Node, guard: Guard) -> _Match | Declined:
+def _match(
+    b: Rewriter, node: Node, softmax: Node, guard: Guard, has_sinks: bool
+) -> _Match | Declined:
     weights, v = softmax.output, node.inputs[1]
     if softmax.op != ops.Softmax((weights.rank - 1,)):
         return Declined("it does not normalise over the keys alone")
-    if isinstance(scores := trace_scores(weights.source), Declined):
+    if not (
+        logits := sinks.scores_and_sinks(weights.source) if has_sinks else (weights.source, None)
+    ):
+        return Declined("its last weight is dropped, and is not that of a sink")
+    if isinstance(scores := trace_scores(logits[0]), Declined):
         return scores
     assert scores.product.node
     queries, keys = scores.product.node.inputs
     if min(keys.rank, v.rank) < 3:
         return Declined("its keys or its values have no batch axis")
     (q, q_scale), (keys, k_scale) = _unscaled(b, queries), _unscaled(b, keys)
-    return _Match(node, weights, guard, scores, q, keys, v, q_scale, k_scale)
+    return _Match(node, weights, guard, scores, q, keys, v, q_scale, k_scale, logits[1])
 
 
 def _is_16_bit(v: Value, options: Options) -> bool:
@@ -145,8 +158,8 @@ def _why_not_fused(
     return None
 
 
-def _fuse(b: Rewriter, found: _Match, options: Options) -> Value | Declined:
-    node, _, guard, scores, q, keys, v, q_scale, k_scale = found
+def _fuse(b: Rewriter, found: _Match, options: Options, backends: Capabilities) -> Value | Declined:
+    node, _, guard, scores, q, keys, v, q_scale, k_scale, sink = found
     # A factor stays with an operand that may need it to fit float16.
     q_factor, k_factor = (
         factor if may_be_float16(v, options) and _may_need(x, factor) else 1.0
@@ -157,7 +170,7 @@ def _fuse(b: Rewriter, found: _Match, options: Options) -> Value | Declined:
     shape = _batch_and_heads(b, found) + scores.product.shape[-2:]
     if isinstance(terms := scale_and_mask(b, scores, scale, shape), Declined):
         return terms
-    scale, gains, mask, visible = terms
+    scale, cap, gains, mask, visible = terms
     if v.dtype == FLOAT32 and not fits(scale):
         return Declined(f"a scale of {scale:.3g} suggests operands of an extreme size")
     k = b.move_axis(keys, -1, -2)
@@ -177,19 +190,36 @@ def _fuse(b: Rewriter, found: _Match, options: Options) -> Value | Declined:
         largest = LARGEST_FLOAT16 if may_be_float16(v, options) else _LARGEST_BFLOAT16
         q, k = hidden_keys.shielded(b, q, k, visible, largest)
 
-    op, masks = ops.Attention(scale, causal), []
+    op, others = ops.Attention(scale, causal, cap=cap, has_sinks=sink is not None), []
+    lineage, b.lineage = b.lineage, ()
     if mask and not causal and not is_filled_with(mask, 0):
-        guard = guard if guard and not is_finite_mask(mask) else None
-        op = ops.Attention(scale, empty_rows="zero" if guard else None)
-        lineage, b.lineage = b.lineage, ()
-        masks = [prepared_mask(b, b.expand(mask, with_axis(mask.shape, 3, shape[3])), guard)]
-        b.lineage = lineage
+        op, mask = _masked(b, op, mask, guard, shape[3], backends)
+        others.append(mask)
+    if sink:
+        others.append(in_heads(b, sink, (*sink.shape[:-1], shape[3]), shape))
+    b.lineage = lineage
     b.absorb(*found.parts)
-    y = b.emit(op, *(_widened(b, x) for x in (q, k, v)), *masks)
+    if sink:
+        b.absorb_between(node.inputs[0], scores.result, sink)
+    y = b.emit(op, *(_widened(b, x) for x in (q, k, v)), *others)
     y = b.slice(y, 3, range(v.shape[3]))
     if guards_fed_scores:
         y = hidden_keys.with_spoilt_rows_zeroed(b, y, v)
     return b.reshape(y, node.output.shape)
+
+
+def _masked(
+    b: Rewriter, op: ops.Attention, mask: Value, guard: Guard, keys: int, backends: Capabilities
+) -> tuple[ops.Attention, Value]:
+    """The op and its mask, which is prepared only where that is needed."""
+    guard = guard if guard and not is_finite_mask(mask) else None
+    is_raw = not op.suits_cudnn or backends.takes_raw_mask(keys, varies_by_query_and_key(mask))
+    # A kernel zeroes a row that a raw mask hides, but not one that it spoils.
+    is_raw = is_raw and (guard != "isnan" or only_hides(mask))
+    op = dataclasses.replace(op, empty_rows="zero" if guard else None, raw_mask=is_raw)
+    if is_raw:
+        return op, mask
+    return op, prepared_mask(b, b.expand(mask, with_axis(mask.shape, 3, keys)), guard)
 
 
 def _widened(b: Rewriter, x: Value) -> Value:

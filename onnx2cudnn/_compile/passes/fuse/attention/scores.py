@@ -1,7 +1,8 @@
-"""Reads the way from q @ k.T to the softmax as one scale and one mask."""
+"""Reads the way from q @ k.T to the softmax as one scale, one cap and one mask."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from dataclasses import dataclass
@@ -26,7 +27,7 @@ from onnx2cudnn._ir.types import (
 # A score this far below the others has no weight, and one this low swallows what is added to it.
 _NEGLIGIBLE, SWALLOWING = -1e4, -1e30
 _LEAST_GAIN = 2.0**-10  # with less, ordinary queries would underflow float16
-_MOST_STEPS = 8  # between the product and the softmax
+_MOST_STEPS = 11  # between the product and the softmax
 
 
 @dataclass
@@ -36,11 +37,19 @@ class Scores:
     product: Value
     steps: list[tuple[Value, Value]]  # each step's result, and its operand that holds the scores
 
+    @property
+    def result(self) -> Value:
+        return self.steps[-1][0] if self.steps else self.product
+
 
 class Terms(NamedTuple):
-    """`scale * gains * product + mask`. Where `visible` is false, the graph replaces the score."""
+    """`capped(scale * gains * product) + mask`.
+
+    Where `visible` is false, the graph replaces the score.
+    """
 
     scale: float
+    cap: float  # or 0
     gains: Value | None  # at most 1, and the same for all of a query's keys
     mask: Value | None
     visible: Value | None
@@ -54,7 +63,7 @@ def _scores_before(value: Value) -> list[Value]:
     """The operands that may hold the scores, where `value` scales, masks or reshapes them."""
     if keeps_rows(value) or uncast(value) is not value:
         return [value.source]
-    if value.node and value.node.op.name in ("add", "sub", "mul", "div", "max", "where"):
+    if value.node and value.node.op.name in ("add", "sub", "mul", "div", "max", "where", "tanh"):
         return [x for x in value.node.inputs if x.type == value.type]
     return []
 
@@ -75,21 +84,28 @@ def trace_scores(value: Value) -> Scores | Declined:
     )
 
 
+def in_heads(b: Rewriter, value: Value, beside: Shape, shape: Shape) -> Value:
+    """An operand of scores of the shape `beside`, to broadcast to those of the rank-4 `shape`."""
+    if isinstance(value, Constant) and value.recipe and isinstance(value.recipe[0], ops.Expand):
+        (value,) = value.recipe[1]
+    value = b.cast(value, FLOAT32) if value.dtype != BOOL else value
+    value = value.source if isinstance(value.op, ops.Expand) else value
+    if beside == shape or math.prod(value.shape[:-2]) == 1:
+        return b.reshape(value, with_rank(value.shape[-4:], 4))
+    rows = with_rank(value.shape, 2)[-2:]
+    return b.reshape(b.expand(value, beside[:-2] + rows), shape[:2] + rows)
+
+
 def scale_and_mask(b: Rewriter, scores: Scores, scale: float, shape: Shape) -> Terms | Declined:
-    """Restates the steps as `scale * product + mask`, where they can be."""
+    """Restates the steps as `Terms`, where they can be."""
     lineage, b.lineage = b.lineage, ()
     gains: Value | None = None
     mask: Value | None = None
     visible: Value | None = None
     least_gain, inexact_fill = 1.0, False
 
-    def term(value: Value, beside: Shape) -> Value:
-        value = b.cast(value, FLOAT32) if value.dtype != BOOL else value
-        value = value.source if isinstance(value.op, ops.Expand) else value
-        if beside == shape or math.prod(value.shape[:-2]) == 1:
-            return b.reshape(value, with_rank(value.shape[-4:], 4))
-        rows = with_rank(value.shape, 2)[-2:]
-        return b.reshape(b.expand(value, beside[:-2] + rows), shape[:2] + rows)
+    under_tanh: float | None = None  # the scale before a cap
+    term = functools.partial(in_heads, b, shape=shape)
 
     for result, x in scores.steps:
         assert result.node
@@ -100,7 +116,9 @@ def scale_and_mask(b: Rewriter, scores: Scores, scale: float, shape: Shape) -> T
             return Declined(f"a {name} follows a mask whose fill would not swallow it")
         if (factor := scaled(result)) and factor[1] > 0:
             scale, mask = scale * factor[1], mask and b.mul(mask, factor[1])
-        elif temperatures := _row_factors(b, result.node, x):
+        elif name == "tanh" and not (mask or under_tanh):
+            under_tanh, scale = scale, 1.0
+        elif not under_tanh and (temperatures := _row_factors(b, result.node, x)):
             peak = temperatures.fact(magnitude)
             least_gain *= float(temperatures.array.min()) / peak
             if least_gain < _LEAST_GAIN:
@@ -126,9 +144,10 @@ def scale_and_mask(b: Rewriter, scores: Scores, scale: float, shape: Shape) -> T
             seen = condition if inputs[1] is x else b.apply("not", condition)
             visible = b.apply("and", visible, seen) if visible else seen
         else:
-            return Declined(f"a {name} of the scores is neither a positive scale nor a mask")
+            return Declined(f"a {name} of the scores is no positive scale, cap or mask")
     b.lineage = lineage
-    return Terms(scale, gains, mask and term(mask, shape), visible)
+    scale, cap = (scale * under_tanh, scale) if under_tanh else (scale, 0.0)
+    return Terms(scale, cap, gains, mask and term(mask, shape), visible)
 
 
 def _row_factors(b: Rewriter, node: Node, scores: Value) -> Constant | None:

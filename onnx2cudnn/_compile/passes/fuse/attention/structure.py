@@ -1,0 +1,58 @@
+"""Gives attention the structure of its mask, however the graph makes that mask.
+
+    attention(q, k, v, f(x, y))  ->  attention(q, k, v, x, y, key_spans(x, y), mask=f)
+
+The spans are found from the mask's numbers, once for all layers. They cover causal offsets,
+windows and each row's lengths alike. A kernel then computes the mask only at their edges.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+
+from onnx2cudnn._compile.capabilities import Capabilities
+from onnx2cudnn._compile.passes.fuse.attention.expressions import InlinedMask, inline_mask
+from onnx2cudnn._compile.passes.rewriter import Rewriter
+from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.constants import Constant, ConstantPool
+from onnx2cudnn._ir.graph import Graph, Node, Value
+from onnx2cudnn._ir.types import broadcast
+
+
+def structure_masks(graph: Graph, pool: ConstantPool, backends: Capabilities) -> Graph:
+    gaining = {node for node in graph.nodes if _gains(node, backends)}
+    if not gaining:
+        return graph
+    b = Rewriter(graph, pool, ())
+    inlined = functools.cache(functools.partial(inline_mask, b))
+
+    def replace(node: Node) -> Value | None:
+        if node not in gaining:
+            return None
+        op = node.op
+        assert isinstance(op, ops.Attention)
+        q, k, v, (stored,), _, sinks = op.operands([b.new.get(x, x) for x in node.inputs])
+        mask = inlined(stored) if op.raw_mask else InlinedMask(op.mask, [stored])
+        spans = None
+        if _may_hide_keys(mask):
+            b.lineage = mask.lineage or node.lineage
+            spans = b.emit(ops.KeySpans(mask.expression), *mask.operands)
+        b.lineage = (node.lineage, mask.lineage)
+        op = dataclasses.replace(op, mask=mask.expression, has_spans=spans is not None)
+        return b.emit(op, q, k, v, *mask.operands, *filter(None, (spans, sinks)))
+
+    return b.sweep(replace)
+
+
+def _gains(node: Node, backends: Capabilities) -> bool:
+    if not isinstance(node.op, ops.Attention) or node.output.shape[2] == 1:
+        return False
+    _, k, _, mask, _, _ = node.op.operands(node.inputs)
+    return bool(mask) and backends.skips_hidden_keys(node.op, k.shape[2])
+
+
+def _may_hide_keys(mask: InlinedMask) -> bool:
+    """A mask for each head is a bias. Scanning it in each run would cost more than it saves."""
+    _, heads, _, keys = broadcast(*(x.shape for x in mask.operands))
+    return keys != 1 and (heads == 1 or all(isinstance(x, Constant) for x in mask.operands))
