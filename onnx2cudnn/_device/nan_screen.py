@@ -61,8 +61,8 @@ class NanScreen:
         self._stream = stream
         self._function = load_function(stream.gpu, SOURCE, "nan_screen", _THREADS, 0)
         self._flag_memory = PinnedMemory(stream.gpu, _FLAGS.nbytes)
-        self._flags = self._flag_memory.view(_FLAGS)
-        self._flags[:] = 0
+        self._flags = self._flag_memory.view(_FLAGS).data  # quicker to index than an array
+        self._flags[0] = self._flags[1] = 0
 
     def queue(self, address: int, array: Array) -> None:
         """Takes what is about to be downloaded into `array`."""
@@ -73,10 +73,10 @@ class NanScreen:
 
     def take_findings(self) -> list[Fault]:
         """What it has met since the last call. A NaN may hide an infinity."""
-        found = [
-            fault for fault, flag in zip(EVERY_FAULT, self._flags.tolist(), strict=True) if flag
-        ]
-        self._flags[:] = 0
+        if not (self._flags[0] or self._flags[1]):
+            return []
+        found = [fault for fault in Fault if self._flags[fault.value]]
+        self._flags[0] = self._flags[1] = 0
         return found
 
     def close(self) -> None:
