@@ -9,6 +9,7 @@
     python -m tools.fuzz attention # masks, windows, caps and sinks, at series of shapes
     python -m tools.fuzz quantised # networks from ONNX Runtime's quantisers
     python -m tools.fuzz batches  # what the independence analysis says of graphs, on the CPU
+    python -m tools.fuzz lengths  # requests of different lengths in a Batcher, on the CPU
     python -m tools.fuzz models   # damaged models, on the CPU
     python -m tools.fuzz compiled # damaged compiled files, on the CPU
 
@@ -95,6 +96,12 @@ def batches_trial(seed, options):
     return "rows", repr(case), partial(batched.judge, case)
 
 
+def lengths_trial(seed, options):
+    from tests.fuzzing import padded
+
+    return "lengths", repr(padded.from_seed(seed)), partial(padded.judge, seed)
+
+
 def file_trial(seed, options, compiled=False):
     from tests.fuzzing import consensus, mutation
 
@@ -113,6 +120,7 @@ TRIALS = {
     "attention": attention_trial,
     "quantised": quantised_trial,
     "batches": batches_trial,
+    "lengths": lengths_trial,
     "models": file_trial,
     "compiled": partial(file_trial, compiled=True),
 }
@@ -220,7 +228,13 @@ def main():
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after so long")
     parser.add_argument("--patience", type=float, default=120, help="seconds that make a hang")
     options = parser.parse_args()
-    if options.device != "cpu" and options.kind in ("plans", "batches", "models", "compiled"):
+    if options.device != "cpu" and options.kind in (
+        "plans",
+        "batches",
+        "lengths",
+        "models",
+        "compiled",
+    ):
         parser.error(f"{options.kind} runs only on the CPU")
     if options.steps is None:
         options.steps = 24 if options.device == "cpu" else MOST_STEPS_ON_A_GPU[options.prefer]

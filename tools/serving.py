@@ -1,6 +1,7 @@
 """Measures a Batcher and `memory_limit` on the GPU, in fp16, with NumPy in and out.
 
 python -m tools.serving batcher resnet50.onnx
+python -m tools.serving sentences minilm.onnx
 python -m tools.serving memory minilm.onnx --megabytes 256
 """
 
@@ -16,6 +17,7 @@ from pathlib import Path
 
 import click
 import numpy as np
+import onnx
 
 import onnx2cudnn
 from tests.support import onnxruntime_session
@@ -58,8 +60,10 @@ def from_threads(run: Callable[[Feeds], Feeds], requests: list[Feeds], count: in
         return [*itertools.chain(*threads.map(client, range(count)))]
 
 
-def pipelined(batcher: onnx2cudnn.Batcher, requests: list[Feeds], count: int) -> list[Served]:
-    """Each thread goes on submitting, with a share of IN_FLIGHT requests unanswered."""
+def pipelined(
+    batcher: onnx2cudnn.Batcher, requests: list[Feeds], count: int, in_flight: int = IN_FLIGHT
+) -> list[Served]:
+    """Each thread goes on submitting, with a share of `in_flight` requests unanswered."""
     end = time.perf_counter() + SECONDS
 
     def client(first: int) -> list[Served]:
@@ -70,13 +74,24 @@ def pipelined(batcher: onnx2cudnn.Batcher, requests: list[Feeds], count: int) ->
                 unanswered.append((now, image, batcher.submit(requests[image])))
             elif not unanswered:
                 return served
-            if now >= end or len(unanswered) == IN_FLIGHT // count:
+            if now >= end or len(unanswered) == in_flight // count:
                 start, image, future = unanswered.popleft()
                 (result,) = future.result().values()
                 served.append(((time.perf_counter() - start) * 1e3, image, result))
 
     with ThreadPoolExecutor(count) as threads:
         return [*itertools.chain(*threads.map(client, range(count)))]
+
+
+def measure(title: str, load: Callable[[], list[Served]], expected: list[np.ndarray]) -> None:
+    start = time.perf_counter()
+    served = load()
+    rate = len(served) / (time.perf_counter() - start)
+    error = np.max([relative_error(result, expected[n]) for _, n, result in served])
+    latency = spread([milliseconds for milliseconds, _, _ in served])
+    click.echo(f"{title}: {rate:,.0f} a second; {latency}; largest error {error:.1e}")
+    if not error <= LARGEST_ERROR:
+        raise click.ClickException("some results were wrong")
 
 
 def race(session: onnx2cudnn.Session, batcher: onnx2cudnn.Batcher, model: Path) -> None:
@@ -89,15 +104,7 @@ def race(session: onnx2cudnn.Session, batcher: onnx2cudnn.Batcher, model: Path) 
     loads = [("run", partial(from_threads, batcher.run), count) for count in (16, 192)]
     loads += [("submit", partial(pipelined, batcher), count) for count in (1, 2, 4, 8)]
     for method, load, count in loads:
-        start = time.perf_counter()
-        served = load(requests, count)
-        rate = len(served) / (time.perf_counter() - start)
-        error = np.max([relative_error(result, expected[n]) for _, n, result in served])
-        latency = spread([milliseconds for milliseconds, _, _ in served])
-        title = f"{method} from {count} threads"
-        click.echo(f"{title}: {rate:,.0f} a second; {latency}; largest error {error:.1e}")
-        if not error <= LARGEST_ERROR:
-            raise click.ClickException("some results were wrong")
+        measure(f"{method} from {count} threads", partial(load, requests, count), expected)
 
 
 @main.command("batcher")
@@ -107,6 +114,44 @@ def measure_batcher(model: Path, prefer: str) -> None:
     session = onnx2cudnn.Session(model, device="cuda", precision="fp16", prefer=prefer)
     with session, onnx2cudnn.Batcher(session, max_wait_ms=MAX_WAIT_MS) as batcher:
         race(session, batcher, model)
+
+
+def with_mean_pooling(path: Path) -> onnx.ModelProto:
+    """The encoder, with the mean of each sentence's tokens as its only output."""
+    model = onnx.version_converter.convert_version(onnx.load(path), 13)
+    mean = onnx.parser.parse_graph(f"""mean () => (float[batch,width] embedding) {{
+        pool_mask = Cast<to=1>(attention_mask) pool_last = Constant<value_ints=[2]>()
+        pool_weights = Unsqueeze(pool_mask, pool_last) pool_axis = Constant<value_ints=[1]>()
+        pool_kept = Mul({model.graph.output[0].name}, pool_weights)
+        pool_sum = ReduceSum<keepdims=0>(pool_kept, pool_axis)
+        pool_count = ReduceSum<keepdims=0>(pool_weights, pool_axis)
+        embedding = Div(pool_sum, pool_count) }}""")
+    model.graph.node.extend(mean.node)
+    del model.graph.output[:]
+    model.graph.output.extend(mean.output)
+    return model
+
+
+@main.command("sentences")
+@model_argument
+@prefer_option
+def measure_sentences(model: Path, prefer: str) -> None:
+    """Single sentences of log-normal lengths, with a median of 51 tokens and at most 256."""
+    pooled, random = with_mean_pooling(model), np.random.default_rng(0)
+    requests = []
+    for length in np.clip(random.lognormal(np.log(256 / 5), 0.7, 500), 4, 256).astype(int):
+        ids = random.integers(1000, 20000, (1, length))
+        requests.append({"input_ids": ids, "attention_mask": ids**0, "token_type_ids": ids * 0})
+    oracle = onnxruntime_session(pooled)
+    expected = [oracle.run(None, request)[0] for request in requests]
+    with onnx2cudnn.Session(pooled, device="cuda", precision="fp16", prefer=prefer) as session:
+        session.prepare(dict.fromkeys(requests[0], ((1, 64), (4, 256))))
+        with onnx2cudnn.Batcher(session, max_wait_ms=MAX_WAIT_MS) as batcher:
+            for count, in_flight in ((1, 192), (1, 192), (1, 1024), (4, 1024)):
+                load = partial(pipelined, batcher, requests, count, in_flight)
+                measure(f"{in_flight} in flight from {count} threads", load, expected)
+            stats = batcher.stats()
+    click.echo(f"{stats['requests'] / stats['batches']:.1f} requests in a batch")
 
 
 @main.command("memory")

@@ -17,7 +17,7 @@ from onnx2cudnn._api.session import Session
 from onnx2cudnn._ir.types import Array
 from onnx2cudnn._runtime.ranges import greatest
 from onnx2cudnn._serving import rows
-from onnx2cudnn._serving.admission import Admission, likely_form
+from onnx2cudnn._serving.admission import Admission, likely_signature
 from onnx2cudnn._serving.callbacks import CallerFuture
 from onnx2cudnn._serving.pool import WorkerPool
 from onnx2cudnn._util.errors import Error, InputError, ModelError
@@ -28,11 +28,12 @@ _inherited: list[WorkerPool] = []
 
 
 class Batcher:
-    """Runs requests together, joined along their first axis, where their other sizes agree.
+    """Runs requests together, joined along their first axis.
 
     It joins them only where the model's graph shows that no row affects another. A model that
     mixes its rows is an `InputError`. Where neither can be shown, requests run one at a time, with
-    a warning. If only the first axis is open, it prepares the session for every size of batch.
+    a warning. Requests of different lengths are padded, where the graph shows that to change no
+    result. If only the first axis is open, it prepares the session for every size of batch.
 
     Args:
         session: It stays open when the batcher closes, and others may use it meanwhile.
@@ -63,8 +64,8 @@ class Batcher:
         session._lock.check_usable()
         rows.check_declarations(model := session._model)
         self._session, self._admission = session, Admission(model, max_batch, assume_independent)
-        form = likely_form(model, greatest(next(iter(session._prepared), {})))
-        self._prepare(self._admission.judge(form, stacklevel=2).most_rows)
+        likely = likely_signature(model, greatest(next(iter(session._prepared), {})))
+        self._prepare(self._admission.judge(likely, stacklevel=2).most_rows)
 
         self._settings, self._is_closed = (max_wait_ms / 1e3, max_queued), False
         self._starting = threading.Lock()
@@ -119,16 +120,23 @@ class Batcher:
     def _put(self, inputs: Mapping[str, Any], future: Future[Any], block: bool) -> bool:
         """False if it may not `block`, and would have to wait for room or for an analysis."""
         queue = (self._pool or self._start()).queue
-        try:
-            arrays = rows.checked_request(self._session._model, inputs)
-            terms = self._admission.terms.get(form := rows.form_of(arrays))
-            if not (terms or block):
-                return False
-            most, admits = terms or self._admission.judge(form, stacklevel=3)
-        except InputError as error:
-            future.set_exception(error)
-            return True
-        return queue.put(arrays, form, 1 if admits and not admits(arrays) else most, future, block)
+        known = self._admission.terms
+        if (terms := known.get(given := rows.signature_of(inputs))) is None:
+            try:
+                inputs = rows.checked_request(self._session._model, inputs)
+                checked = rows.signature_of(inputs)
+                signature = given if set(given) == set(checked) else checked
+                if not (block or signature in known):
+                    return False
+                terms = known.get(signature) or self._admission.judge(signature, stacklevel=3)
+            except InputError as error:
+                future.set_exception(error)
+                return True
+        if terms.admits and not terms.admits(inputs):
+            terms = terms.unpadded()._replace(most_rows=1)
+        elif terms.padding and not terms.padding.admits(inputs, terms.length):
+            terms = terms.unpadded()
+        return queue.put(inputs, terms, future, block)
 
     def _prepare(self, most: int) -> None:
         shapes = {x.name: x.shape or (None, None) for x in self._session.inputs}

@@ -4,35 +4,23 @@ from __future__ import annotations
 
 import threading
 import time
+from collections.abc import Hashable
 from concurrent.futures import Future
-from typing import NamedTuple
 
-from onnx2cudnn._ir.types import Array, TensorType
+from onnx2cudnn._ir.types import Array
+from onnx2cudnn._serving.admission import FEW_BATCHES, Terms
+from onnx2cudnn._serving.batches import (
+    Batch,
+    InPlaceBatch,
+    JoinedBatch,
+    Request,
+    is_copied_in_place,
+)
 from onnx2cudnn._serving.buffers import MOST_BYTES, HostBuffers
-from onnx2cudnn._serving.rows import Arrays, Form, bytes_in_row, count_rows
+from onnx2cudnn._serving.rows import Arrays
 from onnx2cudnn._util.errors import Error
 
 _LATENESS_SECONDS = 3e-4  # of a timer, and of the thread that it wakes
-# So many keep every stage busy: one fills, one uploads and one computes.
-_FEW_BATCHES = 3
-
-
-def rows_that_fit(form: Form, max_batch: int) -> int:
-    """The most rows in a batch, such that a few batches stay within the bound on memory."""
-    return max(1, min(max_batch, MOST_BYTES // _FEW_BATCHES // max(bytes_in_row(form), 1)))
-
-
-class Request(NamedTuple):
-    rows: slice
-    future: Future[dict[str, Array]]
-
-
-class Batch:
-    def __init__(self, form: Form, arrays: Arrays, capacity: int, due: float) -> None:
-        self.form, self.arrays, self.capacity, self.due = form, arrays, capacity, due
-        self.requests: list[Request] = []
-        self.rows = 0
-        self.writers = 0  # threads that are still copying a request in
 
 
 class BatchQueue:
@@ -45,31 +33,33 @@ class BatchQueue:
         self._has_room, self._has_work = (threading.Condition(self._lock) for _ in range(2))
         self._waiting: list[Batch] = []  # oldest first
         self._running: list[Batch] = []
-        self._filling: dict[Form, Batch] = {}
+        self._filling: dict[Hashable, list[Batch]] = {}  # by kind: several, if lengths differ
         self._requests = self._bytes = 0  # waiting or running
         self._served = {"requests": 0, "rows": 0, "batches": 0}
         self._is_closed = False
 
     def put(
-        self, arrays: Arrays, form: Form, most: int, future: Future[dict[str, Array]], block: bool
+        self, arrays: Arrays, terms: Terms, future: Future[dict[str, Array]], block: bool
     ) -> bool:
-        """Adds a request to a batch of up to `most` rows. False if it may not wait for room."""
-        count = count_rows(arrays)
+        """Adds a copy of a request to a batch. False if it may not wait for room."""
+        contents = () if is_copied_in_place(terms) else [arrays[x].tobytes() for x in terms.types]
         with self._lock:
-            while not (batch := self._with_room(form, arrays, count, most)):
+            while not (batch := self._with_room(terms)):
                 if not block:
                     return False
                 self._has_room.wait()
-            request = Request(slice(batch.rows, batch.rows + count), future)
-            batch.requests.append(request)
-            batch.rows += count
-            batch.writers += 1
+            first, had = batch.rows, batch.nbytes
+            batch.add(Request(future, terms, first, contents))
             self._requests += 1
-            if batch.rows == batch.capacity:
+            self._bytes += batch.nbytes - had
+            if batch.rows >= batch.capacity:
                 self._seal(batch)
+            if not isinstance(batch, InPlaceBatch):
+                return True
+            batch.writers += 1
         try:
             for name, x in arrays.items():
-                batch.arrays[name][request.rows] = x
+                batch.arrays[name][first : first + terms.rows] = x
         finally:
             with self._lock:
                 batch.writers -= 1
@@ -77,46 +67,64 @@ class BatchQueue:
                     self._has_work.notify_all()
         return True
 
-    def _with_room(self, form: Form, arrays: Arrays, count: int, most: int) -> Batch | None:
+    def _with_room(self, terms: Terms) -> Batch | None:
         if self._is_closed:
             raise Error("the batcher is closed; open a new one")
-        batch = self._filling.get(form) if most > 1 else None
         if self._requests == self._max_queued:
             return None
-        if batch and batch.rows + count <= batch.capacity:
+        in_place, capacity = is_copied_in_place(terms), max(terms.rows, terms.most_rows)
+        batch = self._best_fit(terms, in_place) if terms.most_rows > 1 else None
+        if batch and batch.is_in_place:
             return batch
-        if batch:
-            self._seal(batch)
-        capacity = max(count, most)
-        is_over = self._bytes + capacity * bytes_in_row(form) > MOST_BYTES
-        if is_over and len(self._waiting) + len(self._running) >= _FEW_BATCHES:
-            for unfilled in [*self._filling.values()]:  # so that the room they reserve comes back
+        is_over = (
+            self._bytes + (capacity if in_place else terms.rows) * terms.row_bytes > MOST_BYTES
+        )
+        if is_over and len(self._waiting) + len(self._running) >= FEW_BATCHES:
+            for unfilled in self._waiting:  # so that the room they reserve comes back
                 self._seal(unfilled)
             return None
-        due = time.monotonic() + self._patience
-        types = {name: TensorType(x.dtype, (capacity, *x.shape[1:])) for name, x in arrays.items()}
-        stored = {name: self._buffers.take(type) for name, type in types.items()}
-        batch = Batch(form, stored, capacity, due)
-        if most > 1:
-            self._filling[form] = batch
+        return batch or self._opened(terms, capacity, in_place)
+
+    def _best_fit(self, terms: Terms, in_place: bool) -> Batch | None:
+        """The batch that it adds the least padding to. With none, those that are full can go."""
+        filling, best, least = self._filling.get(terms.kind, ()), None, 0
+        for batch in filling:
+            waste = batch.waste_with(terms) if batch.is_in_place or not in_place else None
+            if waste is not None and (best is None or waste < least):
+                best, least = batch, waste
+        for batch in () if best else [*filling]:
+            if not terms.padding or batch.rows + terms.rows > batch.capacity:
+                self._seal(batch)
+        return best
+
+    def _opened(self, terms: Terms, capacity: int, in_place: bool) -> Batch:
+        opening = terms.kind, capacity, time.monotonic() + self._patience
+        batch = InPlaceBatch(*opening, terms, self._buffers) if in_place else JoinedBatch(*opening)
+        if terms.most_rows > 1:
+            self._filling.setdefault(terms.kind, []).append(batch)
         self._waiting.append(batch)
-        self._bytes += _bytes_of(batch)
+        self._bytes += batch.nbytes
         self._has_work.notify_all()  # so that the workers set their timers
         return batch
 
+    def _is_filling(self, batch: Batch) -> bool:
+        return batch in self._filling.get(batch.kind, ())
+
     def _seal(self, batch: Batch) -> None:
-        if self._filling.get(batch.form) is batch:
-            del self._filling[batch.form]
+        if self._is_filling(batch):
+            self._filling[batch.kind].remove(batch)
+            if not self._filling[batch.kind]:
+                del self._filling[batch.kind]
             self._has_work.notify_all()
 
     def _is_due(self, batch: Batch) -> bool:
-        if self._is_closed or self._filling.get(batch.form) is not batch:
+        if self._is_closed or not self._is_filling(batch):
             return True
         return not self._is_held_back(batch) and batch.due <= time.monotonic()
 
     def _is_held_back(self, batch: Batch) -> bool:
-        """It goes on filling while one of its form runs, which it would have to wait for anyway."""
-        return any(other.form == batch.form for other in self._running)
+        """It goes on filling while an older one of its kind runs, which it must wait for anyway."""
+        return any(other.kind == batch.kind and other.due <= batch.due for other in self._running)
 
     def take(self) -> Batch | None:
         """Waits for a batch that is full or due. None once it is closed and empty."""
@@ -128,7 +136,9 @@ class BatchQueue:
                         self._waiting.remove(batch)
                         self._running.append(batch)
                         return batch
-                timed = (x for x in self._filling.values() if not self._is_held_back(x))
+                timed = (
+                    x for x in self._waiting if self._is_filling(x) and not self._is_held_back(x)
+                )
                 soonest = min((batch.due for batch in timed), default=None)
                 self._has_work.wait(soonest and soonest - time.monotonic())
             self._has_work.notify_all()
@@ -141,9 +151,8 @@ class BatchQueue:
             self._served["rows"] += batch.rows
             self._served["batches"] += 1
             self._running.remove(batch)
-            self._bytes -= _bytes_of(batch)
-            for array in batch.arrays.values():
-                self._buffers.give_back(array)
+            self._bytes -= batch.nbytes
+            batch.release()
             self._has_room.notify_all()
             if self._waiting:
                 self._has_work.notify_all()
@@ -158,7 +167,3 @@ class BatchQueue:
             self._is_closed = True
             self._has_room.notify_all()
             self._has_work.notify_all()
-
-
-def _bytes_of(batch: Batch) -> int:
-    return sum(array.nbytes for array in batch.arrays.values())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
@@ -15,8 +14,8 @@ from onnx2cudnn._ir.types import Array, DType, Shape
 from onnx2cudnn._util.errors import InputError
 
 Arrays: TypeAlias = Mapping[str, Array]
-# Each input's element type and the shape of one of its rows. Requests of one form can be joined.
-Form: TypeAlias = tuple[tuple[DType, Shape], ...]
+# Each input's name, element type and shape, in the order that the caller has them.
+Signature: TypeAlias = tuple[tuple[str, DType, Shape], ...]
 
 
 class NotBatchable(InputError):
@@ -70,16 +69,12 @@ def checked_request(model: Model, inputs: Mapping[str, Any]) -> Arrays:
     return arrays
 
 
-def form_of(arrays: Arrays) -> Form:
-    return tuple([(x.dtype, x.shape[1:]) for x in arrays.values()])
-
-
-def bytes_in_row(form: Form) -> int:
-    return sum(dtype.itemsize * math.prod(shape) for dtype, shape in form)
-
-
-def count_rows(arrays: Arrays) -> int:
-    return len(next(iter(arrays.values())))
+def signature_of(inputs: object) -> Signature:
+    """Empty unless they are plain arrays. A signature that has passed needs no checks."""
+    if type(inputs) is not dict:
+        return ()
+    each = [(name, x.dtype, x.shape) for name, x in inputs.items() if type(x) is np.ndarray]
+    return tuple(each) if len(each) == len(inputs) else ()
 
 
 def check_rows(outputs: Arrays, count: int) -> None:

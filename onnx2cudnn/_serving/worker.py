@@ -6,26 +6,16 @@ import itertools
 from collections.abc import Sequence
 from typing import TypeAlias
 
-import numpy as np
-
 from onnx2cudnn._api.internals import context_of, run_to_host
 from onnx2cudnn._api.session import Session
 from onnx2cudnn._ir.types import Array
 from onnx2cudnn._runtime.devices.cuda import CudaDevice
+from onnx2cudnn._serving.batches import Batch, Request, answers_to
 from onnx2cudnn._serving.buffers import HostBuffers, Uploader
-from onnx2cudnn._serving.queue import Batch, BatchQueue, Request
-from onnx2cudnn._serving.rows import Arrays, check_rows
+from onnx2cudnn._serving.queue import BatchQueue
+from onnx2cudnn._serving.rows import Arrays
 
 Answer: TypeAlias = dict[str, Array] | Exception
-
-_QUICKLY_COPIED_BYTES = 1 << 16
-
-
-def _copied(x: Array) -> Array:
-    """NumPy's copy gives up the GIL, and getting that back from busy callers takes far longer."""
-    if x.nbytes > _QUICKLY_COPIED_BYTES:
-        return x.copy()
-    return np.ndarray(x.shape, x.dtype, bytearray(x.tobytes()))
 
 
 class Worker:
@@ -43,7 +33,7 @@ class Worker:
         wanted = [each.future.set_running_or_notify_cancel() for each in batch.requests]
         answers = zip(batch.requests, self._answers(batch, batch.requests), strict=True)
         self._queue.release(batch)  # first, so that whoever has an answer finds it in the counts
-        for (_, future), answer in itertools.compress(answers, wanted):
+        for (future, _, _, _), answer in itertools.compress(answers, wanted):
             if isinstance(answer, Exception):
                 future.set_exception(answer)
             else:
@@ -51,14 +41,8 @@ class Worker:
 
     def _answers(self, batch: Batch, requests: Sequence[Request]) -> list[Answer]:
         """A batch that fails is halved, until the requests at fault stand alone."""
-        first, end = requests[0].rows.start, requests[-1].rows.stop
         try:
-            outputs = self._run({name: x[first:end] for name, x in batch.arrays.items()})
-            if len(requests) == 1:
-                return [dict(outputs)]
-            check_rows(outputs, end - first)
-            parts = (slice(rows.start - first, rows.stop - first) for rows, _ in requests)
-            return [{name: _copied(y[part]) for name, y in outputs.items()} for part in parts]
+            return [*answers_to(requests, self._run(batch.inputs_of(requests)))]
         except Exception as error:
             if self._uploader:
                 self._uploader.free_memory()

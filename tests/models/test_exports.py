@@ -65,6 +65,8 @@ def test_requests_are_batched(name, dynamo, tmp_path, monkeypatch):
     specimen = pytest.importorskip("zoo").load(name, trained=False, **SIZES[name])
     specimen.export(path := tmp_path / "model.onnx", dynamo=dynamo, opset=18)
     requests = [{key: x.numpy() for key, x in specimen.inputs(n).items()} for n in (1, 2)]
+    if name == "bert":
+        requests[0] = {key: x[:, :50] for key, x in requests[0].items()}
     with Batcher(Session(path, device="cpu"), max_batch=3, max_wait_ms=60_000) as batcher:
         futures = [*map(batcher.submit, requests)]
     assert batcher.stats()["batches"] == 1

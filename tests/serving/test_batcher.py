@@ -81,7 +81,8 @@ def test_asyncio_with_more_requests_than_the_queue_holds():
 
 
 def test_requests_run_together_where_their_other_sizes_agree():
-    with Batcher(negation(), max_batch=4, max_wait_ms=LONG_MS) as batcher:
+    session = Session(parse("float[n,m] x", "y = Softmax(x)"), device="cpu")
+    with Batcher(session, max_batch=4, max_wait_ms=LONG_MS) as batcher:
         shapes = [(1, 2), (3, 5), (3, 2), (9, 2), (2, 5)]
         futures = [batcher.submit(zeros(*shape)) for shape in shapes]
         assert [future.result(60)["y"].shape for future in futures[:4]] == shapes[:4]
@@ -239,7 +240,7 @@ def test_callbacks_may_ask_again_while_the_queue_is_full(ask):
 
 def test_a_callback_may_close_the_batcher_or_fail():
     batcher, seen = Batcher(negation(), max_batch=2, max_wait_ms=LONG_MS), queue.SimpleQueue()
-    first, waiting = batcher.submit(zeros(1)), batcher.submit(zeros(1, 2))
+    first, waiting = batcher.submit(zeros(1)), batcher.submit(zeros(1, 9000))
     first.add_done_callback(lambda _: sys.exit())
     first.add_done_callback(lambda _: seen.put((batcher.close(), waiting.done())))
     batcher.submit(zeros(1))

@@ -11,7 +11,7 @@ from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, scalar
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.layout import Layout
-from onnx2cudnn._ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOATS, DType
+from onnx2cudnn._ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOATS, DType, with_axis
 
 Polynomial: TypeAlias = dict[tuple[int, ...], float]  # exponents of the variables -> coefficient
 
@@ -66,6 +66,20 @@ def needs_copy(value: Value) -> bool:
         return False
     layout = moved.op.relayout(Layout.dense(moved.dtype, moved.source.shape), moved.source.shape)
     return layout.reshaped(moved.shape, value.shape) is None
+
+
+def piece_of_concatenation(node: Node) -> Value | None:
+    """The piece that a slice takes back out, as GatherND does with joined coordinates."""
+    whole = node.inputs[0]
+    if not (isinstance(node.op, ops.Slice) and isinstance(whole.op, ops.Concat) and whole.node):
+        return None
+    axis, start = whole.op.axis, 0
+    for piece in whole.node.inputs:
+        starts = with_axis((0,) * whole.rank, axis, start)
+        if node.op == ops.Slice(starts, (1,) * whole.rank, piece.shape):
+            return piece
+        start += piece.shape[axis]
+    return None
 
 
 def with_scalar(value: Value, name: str) -> tuple[Value, float] | None:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.dims import Dim, Sizes, equal
+from onnx2cudnn._ir.dims import Dim, Sizes, equal, is_symbolic
 from onnx2cudnn._ir.types import (
     BOOL,
     FLOAT32,
@@ -52,6 +52,12 @@ class Table:
         return (
             np.array(self.arguments, object).reshape(self.type.shape) if self.is_listing else None
         )
+
+    @property
+    def progression(self) -> tuple[Any, Any] | None:
+        """Its first element and its step, if it is a `Range` of which only the length varies."""
+        ends = {np.arange: (0, 1), progression: self.arguments[:2]}.get(self.function)
+        return None if ends is None or is_symbolic(ends) else (ends[0], ends[1])
 
     def at(self, sizes: Sizes) -> Array:
         arguments = [sizes.of(x) if isinstance(x, Dim) else x for x in self.arguments]

@@ -8,6 +8,7 @@ the node had computed is computed again, unless it was `retained`.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
@@ -28,11 +29,11 @@ from onnx2cudnn._importer.tracing.tables import Table
 from onnx2cudnn._ir import limits, ops
 from onnx2cudnn._ir.builder import Builder
 from onnx2cudnn._ir.caches import Cache, CacheType
-from onnx2cudnn._ir.constants import Constant, ConstantPool
+from onnx2cudnn._ir.constants import Constant, ConstantPool, scalar
 from onnx2cudnn._ir.dims import Dim, Scope, all_equal, is_symbolic, symbols_in
 from onnx2cudnn._ir.graph import Graph, Lineage, Value
 from onnx2cudnn._ir.need import INDEX, OUTPUT, Need
-from onnx2cudnn._ir.types import INT64, Array, DType, Shape, TensorType, require
+from onnx2cudnn._ir.types import BOOL, INT64, Array, DType, Shape, TensorType, require
 from onnx2cudnn._util.errors import Error, ModelError, UnsupportedError
 from onnx2cudnn._util.turns import pause
 
@@ -119,7 +120,7 @@ class Tracer(Builder):
         return self.along(self.table(TensorType(dtype, (size,)), np.arange, size), axis, len(shape))
 
     def emit_all(self, op: ops.Op, *inputs: Value) -> Sequence[Value]:
-        if self.tables and (folded := self._folded(op, inputs)):
+        if self.tables and (folded := self._folded(op, inputs) or self._compared(op, inputs)):
             return (folded,)
         if self._empties and not self._empties.isdisjoint(inputs):
             types = op.results(*(x.type for x in inputs))
@@ -151,6 +152,16 @@ class Tracer(Builder):
             return None
         elements = tables.fold(op, operands, result)
         return None if elements is None else self.literal(elements, result.dtype)
+
+    def _compared(self, op: ops.Op, inputs: Sequence[Value]) -> Value | None:
+        """Folds `0 <= positions`, with which transformers makes a padding mask vary by query."""
+        if op.name != "less_equal" or (least := scalar(inputs[0])) is None:
+            return None
+        table = self.tables.get(inputs[1].root)
+        first, step = (table and table.progression) or (math.nan, 0)
+        if not (least <= first and step > 0):
+            return None
+        return self.full(op.results(*(x.type for x in inputs))[0].shape, True, BOOL)
 
     def elements_of(self, x: Value) -> Array | None:
         """The ints and `Dim`s in a small tensor such as a shape, if tracing knows them."""

@@ -5,7 +5,7 @@ import pytest
 from onnx2cudnn._compile.analysis.independence import analyse
 from onnx2cudnn._importer.loading.loader import load_model
 from onnx2cudnn._ir.types import FLOAT32, TensorType
-from onnx2cudnn._serving.admission import likely_form
+from onnx2cudnn._serving.admission import likely_signature
 from tests.fuzzing import batched
 from tests.support import parse, real_model
 
@@ -168,8 +168,7 @@ def test_a_verdict_holds_for_the_sizes_that_take_its_branch():
 @pytest.mark.parametrize("name", ["minilm.onnx", "ppocr-detector.onnx"])
 def test_published_models_are_independent(name):
     model = load_model(real_model(name))
-    rows = zip(model.inputs, likely_form(model, {}), strict=True)
-    given = {info.name: TensorType(dtype, (1, *shape)) for info, (dtype, shape) in rows}
+    given = {name: TensorType(*type) for name, *type in likely_signature(model, {})}
     assert analyse(model, given, dict.fromkeys(given, 0), 64).finding.value == "independent"
 
 

@@ -44,7 +44,8 @@ class Formula:
             operands = [x.array if isinstance(x, Constant) else known[x] for x in node.inputs]
             arrays = _at_sizes(node.op, sizes).run(operands, [y.dtype for y in node.outputs])
             known.update(zip(node.outputs, arrays, strict=True))
-        return known[self.graph.outputs[0]]
+        (result,) = self.graph.outputs
+        return result.array if isinstance(result, Constant) else known[result]
 
 
 def _at_sizes(op: ops.Op, sizes: Sizes) -> ops.Op:

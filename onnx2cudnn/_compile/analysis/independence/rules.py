@@ -18,6 +18,7 @@ from onnx2cudnn._compile.analysis.independence.facts import (
     Separable,
     ratio,
 )
+from onnx2cudnn._compile.analysis.matching import piece_of_concatenation
 from onnx2cudnn._importer.model import OnnxNode
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.graph import Node, Value
@@ -49,7 +50,7 @@ class Knowledge(Protocol):
 
 def derive(node: Node, known: Knowledge, source: OnnxNode) -> Fact:
     """`source` is the ONNX node which is being lowered."""
-    if piece := _piece_of_concatenation(node):
+    if piece := piece_of_concatenation(node):
         return known.fact_of(piece)
     facts = [*map(known.fact_of, node.inputs)]
     if any(isinstance(x, Dependence) for x in facts):
@@ -77,20 +78,6 @@ def check_shape(shape: Shape, rows: Rows | None, count: RowCount) -> None:
         share = count.per_row(shape[rows.axis])
         if share is None or ratio(share, rows.inner or 1) is None:
             raise NotSeparable(Certainty.UNKNOWN, _REGROUPS)
-
-
-def _piece_of_concatenation(node: Node) -> Value | None:
-    """Coordinates are joined for a GatherND, which takes them apart again."""
-    whole = node.inputs[0]
-    if not (isinstance(node.op, ops.Slice) and isinstance(whole.op, ops.Concat) and whole.node):
-        return None
-    axis, start = whole.op.axis, 0
-    for piece in whole.node.inputs:
-        starts = with_axis((0,) * whole.rank, axis, start)
-        if node.op == ops.Slice(starts, (1,) * whole.rank, piece.shape):
-            return piece
-        start += piece.shape[axis]
-    return None
 
 
 def _inherited(node: Node, facts: Sequence[Fact], count: RowCount, source: OnnxNode) -> Dependence:
