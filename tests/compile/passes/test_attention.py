@@ -149,6 +149,11 @@ def test_a_constant_causal_mask_needs_no_memory(device, length):
     assert "where" not in primitives(model, precision="fp16")
 
 
+def test_a_softmax_that_the_version_converter_has_flattened(device):
+    scores = f"{SCALED} whole = Shape(t) s = Flatten<axis=3>(t)"
+    check_fused(attention(scores, after="w = Reshape(p, whole)", weights_from="w"), device)
+
+
 def test_a_bias_for_each_head(device):
     check_fused(attention(f"{SCALED} s = Add(t, bias)", inputs=", float[4,20,20] bias"), device)
 

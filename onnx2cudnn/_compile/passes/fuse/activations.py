@@ -10,6 +10,7 @@ from onnx2cudnn._compile.analysis.matching import (
     Polynomial,
     factors,
     is_close,
+    keeps_last_axis,
     operands,
     polynomial,
     uncast,
@@ -82,4 +83,18 @@ def softmax(b: Rewriter, node: Node) -> Value | None:
     return b.emit(ops.Softmax(total.op.axes), b.cast(x, node.output.dtype))
 
 
-RULES = [gated_activation, softmax]
+@rule("reshape")
+def flattened_softmax(b: Rewriter, node: Node) -> Value | None:
+    """reshape(softmax(flatten(x)))  ->  softmax(x), as ONNX's version converter leaves it."""
+    (weights,), y = node.inputs, node.output
+    if weights.op != ops.Softmax((weights.rank - 1,)) or not keeps_last_axis(
+        flat := weights.source
+    ):
+        return None
+    if flat.source.shape != y.shape or not b.is_exclusive(weights):
+        return None
+    b.absorb(flat, weights)
+    return b.emit(ops.Softmax((y.rank - 1,)), flat.source)
+
+
+RULES = [gated_activation, softmax, flattened_softmax]
