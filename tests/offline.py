@@ -45,10 +45,10 @@ def variants(partition, effort, target=H100):
     return [kernel for each in timed for kernel in each.row.variants(request)]
 
 
-def _partitions_on(backend, session):
+def _partitions_on(backend, session, is_prepared=False):
     """As they are built: in a bucket, a partition is sized or else has a static stand-in."""
     found = [
-        dataclasses.replace(step.partition, bucket=program.bucket)
+        dataclasses.replace(step.partition, bucket=program.bucket, is_prepared=is_prepared)
         if step.serves == "sized"
         else at_capacity(step.partition, program.bucket)
         for program in programs(session)
@@ -58,18 +58,18 @@ def _partitions_on(backend, session):
     return {partition.signature: partition for partition in found}.values()
 
 
-def kernel_sources(session, efforts=(EFFORTS["off"], GENERIC)):
+def kernel_sources(session, efforts=(EFFORTS["off"], GENERIC), is_prepared=False):
     return {
         kernel.code
-        for partition in _partitions_on("kernel", session)
+        for partition in _partitions_on("kernel", session, is_prepared)
         for effort in ([GENERIC] if partition.bucket else efforts)
         for last in variants(partition, effort)
         for kernel in (*last.earlier, last)
     }
 
 
-def compile_kernels(session, efforts=(EFFORTS["off"], GENERIC)):
-    sources = kernel_sources(session, efforts)
+def compile_kernels(session, efforts=(EFFORTS["off"], GENERIC), is_prepared=False):
+    sources = kernel_sources(session, efforts, is_prepared)
     for source in sources:
         compiling.submit(source)
     return len(sources)

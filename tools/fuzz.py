@@ -7,6 +7,7 @@
     python -m tools.fuzz ops      # each op on constant, strided and retyped operands
     python -m tools.fuzz sizes    # graphs and ops at many sizes on one session
     python -m tools.fuzz attention # masks, windows, caps and sinks, at series of shapes
+    python -m tools.fuzz packing  # encoders whose padding is left out
     python -m tools.fuzz quantised # networks from ONNX Runtime's quantisers
     python -m tools.fuzz batches  # what the independence analysis says of graphs, on the CPU
     python -m tools.fuzz lengths  # requests of different lengths in a Batcher, on the CPU
@@ -89,6 +90,15 @@ def attention_trial(seed, options):
     )
 
 
+def packing_trial(seed, options):
+    from tests.fuzzing import packed, padded
+
+    if options.device == "cpu" and seed % 3 == 0:
+        return "graph", repr(padded.from_seed(seed)), partial(packed.judge_graph, seed)
+    case, head = packed.from_seed(seed)
+    return head, repr(case), partial(packed.compare, seed, options.device, options.prefer)
+
+
 def batches_trial(seed, options):
     from tests.fuzzing import batched
 
@@ -118,6 +128,7 @@ TRIALS = {
     "ops": op_trial,
     "sizes": sizes_trial,
     "attention": attention_trial,
+    "packing": packing_trial,
     "quantised": quantised_trial,
     "batches": batches_trial,
     "lengths": lengths_trial,
@@ -246,8 +257,7 @@ def main():
         if complaint:
             failed.append(seed)
             again = f"{options.kind} --device {options.device} --first {seed} --count 1"
-            if options.kind in ("graphs", "plans", "views", "sizes", "attention", "quantised"):
-                again += f" --prefer {options.prefer} --steps {options.steps}"
+            again += f" --prefer {options.prefer} --steps {options.steps}"
             print(f"\n{verdict}: python -m tools.fuzz {again}")
             print(description, complaint, sep="\n", flush=True)
         if tally.total() % 250 == 0:

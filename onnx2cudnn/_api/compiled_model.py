@@ -10,7 +10,7 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
@@ -58,7 +58,7 @@ class Settings:
 
 def given_options(options: Options) -> dict[str, Any]:
     """The options that a user chooses, as arguments of a session."""
-    return {name: getattr(options, name) for name in ("precision", "tune", "prefer", "keep_fp32")}
+    return asdict(options)
 
 
 class Origin:

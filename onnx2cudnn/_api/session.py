@@ -19,7 +19,7 @@ from onnx2cudnn._api.preparing import GivenShapes
 from onnx2cudnn._api.state import State, check_capacity, checked_spec
 from onnx2cudnn._compile.analysis.precision import resolve_kept_nodes
 from onnx2cudnn._compile.generalise import DimRef
-from onnx2cudnn._compile.options import Precision, Prefer, Tune
+from onnx2cudnn._compile.options import Padding, Precision, Prefer, Tune
 from onnx2cudnn._device import nvtx
 from onnx2cudnn._device.budget import Budget
 from onnx2cudnn._importer.loading.loader import load_model
@@ -70,6 +70,8 @@ class Session:
             "full" time the candidates.
         prefer: "fastest" (default), or "cudnn" to run on cuDNN all that it accepts.
         keep_fp32: The names of ONNX nodes that stay in float32 under "fp16" and "bf16".
+        padding: With "skip", the tokens that attention's mask hides are zeros in the outputs, and
+            need not be computed. With "exact" (default), they are left out if no output can tell.
         progress: Called with the number of plans built so far and their total.
         memory_limit: The most bytes of device memory that it holds, tuning included.
     """
@@ -87,6 +89,7 @@ class Session:
         tune: Tune | None = None,
         prefer: Prefer | None = None,
         keep_fp32: Collection[str] | None = None,
+        padding: Padding | None = None,
         progress: Progress | None = None,
         memory_limit: int | None = None,
     ) -> None:
@@ -100,6 +103,7 @@ class Session:
             "tune": tune,
             "prefer": prefer,
             "keep_fp32": keep_fp32,
+            "padding": padding,
         }
         self._options = options = dataclasses.replace(
             stored.options, **{name: value for name, value in given.items() if value is not None}

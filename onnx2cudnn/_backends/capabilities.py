@@ -17,6 +17,8 @@ from onnx2cudnn._ir.declined import Declined
 from onnx2cudnn._ir.graph import Node
 from onnx2cudnn._ir.types import FLOAT32, NARROW_FLOATS, DType, Shape
 
+_FEWEST_PACKED = 1024  # tokens, below which all of a product's tiles run at once anyway
+
 
 class RankedBackends:
     """The `Capabilities` that the passes are given, and the partitioner's `fusions`."""
@@ -24,6 +26,7 @@ class RankedBackends:
     stem_channels = stem.CHANNELS  # cuDNN has such kernels too
     longest_grouped_filter = 31  # cuDNN's limit
     most_matvec_rows = MOST_ROWS
+    zeroes_spoilt_rows = False
 
     def __init__(self, target: Target, options: Options) -> None:
         self._target, self._families = target, table_for(target.architecture)
@@ -70,6 +73,10 @@ class RankedBackends:
         # Without wgmma, cuDNN is a close rival wherever the mask is small enough to store.
         is_large = varies_by_query and key_spans.repays_the_search(keys)
         return not self._on_cudnn and (is_large or wgmma_long.FAMILY in self._families)
+
+    def packs(self, tokens: int) -> bool:
+        stops_early = wgmma.FAMILY in self._families and not self._on_cudnn
+        return stops_early and tokens >= _FEWEST_PACKED
 
     def skips_hidden_keys(self, op: ops.Attention, keys: int) -> bool:
         return not (self._on_cudnn and op.suits_cudnn) and key_spans.repays_the_search(keys)

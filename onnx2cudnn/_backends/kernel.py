@@ -18,7 +18,7 @@ class Operand(NamedTuple):
 
 
 # An operand, the bits of a number, or what is known only when a launch is bound.
-Setting: TypeAlias = Literal["fault", "workspace", "sizes", "repetition", "backwards"]
+Setting: TypeAlias = Literal["fault", "workspace", "sizes", "live_rows", "repetition", "backwards"]
 Argument: TypeAlias = Operand | int | Setting
 
 

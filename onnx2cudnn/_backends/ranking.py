@@ -74,6 +74,10 @@ def _is_8_bit(request: Request) -> bool:
     return is_8_bit(request.partition.nodes[0])
 
 
+def _is_packed(request: Request) -> bool:
+    return request.partition.is_packed
+
+
 def _is_product_for_a_library(request: Request) -> bool:
     node = request.partition.anchor
     if not (node and isinstance(node.op, PRODUCTS)):
@@ -112,6 +116,7 @@ _AT_MEMORY_SPEED = (
 )
 _QUICKER = "on Hopper a generated kernel is nearly always quicker"
 _EIGHT_BITS = "8-bit products run on generated kernels unless cuDNN is preferred"
+_SKIPS_PADDING = "its tokens are packed, and a generated kernel leaves out the padding"
 _DEPTHWISE = "cuDNN's depthwise engines take about three times as long as memory needs"
 _DEPTHWISE_VOLUME = "cuDNN has no quick depthwise engine over three axes"
 _ONE_QUERY = (
@@ -174,6 +179,7 @@ HOPPER = (
     _kernel("conv.stem", ALWAYS, _EIGHT_BITS, when=_is_8_bit, share=_half),
     _kernel("conv.stem", LIKELY, _QUICKER, share=_half),
     _kernel("gemm.wgmma", ALWAYS, _EIGHT_BITS, when=_is_8_bit),
+    _kernel("gemm.wgmma", ALWAYS, _SKIPS_PADDING, when=_is_packed, share=_most_of_the_rest),
     _kernel("gemm.wgmma", RIVAL, when=_underuses_wgmma, share=_most_of_the_rest),
     _kernel("gemm.wgmma", LIKELY, _QUICKER, share=_most_of_the_rest),
     _kernel("gemm.mma", RIVAL, beside="gemm_wgmma", when=_third_if_tiny, share=_third_if_tiny),

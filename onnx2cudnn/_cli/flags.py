@@ -9,7 +9,7 @@ from typing import Any, TypeAlias, TypeVar, get_args
 
 import click
 
-from onnx2cudnn._compile.options import Precision, Prefer, Tune
+from onnx2cudnn._compile.options import Padding, Precision, Prefer, Tune
 
 F = TypeVar("F", bound=Callable[..., Any])
 # Each --shape in turn: the input's name, which may be empty, and its sizes or ranges of them.
@@ -84,6 +84,7 @@ def model_options(command: F) -> F:
             metavar="SIZE",
             help="The most device memory to hold, as in 4GiB.",
         ),
+        choice("--padding", Padding, "exact", "With skip, hidden tokens are zeros in the outputs."),
         choice("--prefer", Prefer, "fastest", "With cudnn, all that cuDNN accepts runs on it."),
         choice("--tune", Tune, "quick", "How many candidates to time."),
         click.option(

@@ -96,6 +96,8 @@ def verify(
 
     warnings.filterwarnings("ignore", "output .* holds NaN")  # its advice is to run this command
     with common.open_session(model, **options) as session:
+        if session._options.padding == "skip" and not expect:
+            raise click.UsageError("the reference computes the padding; give --padding exact")
         inputs = session._dispatcher.accept(arguments.gather_inputs(session, files, shapes))
         stored = arguments.stored_outputs(session, expect) if expect else None
         outputs = verdict.settled_outputs(session, inputs)

@@ -11,7 +11,19 @@ from onnx2cudnn._ir.graph import Node
 from onnx2cudnn._ir.types import DType, Shape
 
 
-class Capabilities(Protocol):
+class AttentionKernels(Protocol):
+    zeroes_spoilt_rows: bool  # whose raw mask holds NaN or +inf, as it does those that it hides
+
+    def why_no_attention(
+        self, dtype: DType, queries: int, widths: Sequence[int]
+    ) -> Declined | None:
+        """Why fused attention cannot take heads of these widths, stored as `dtype`."""
+
+    def takes_raw_mask(self, keys: int, varies_by_query: bool) -> bool:
+        """Whether attention with such a mask is left to kernels that need no preparation of it."""
+
+
+class Capabilities(AttentionKernels, Protocol):
     """Its answers depend on the GPU and on the options, which a pass therefore need not know."""
 
     stem_channels: int  # that stem kernels take, though they are fewer bytes than tensor cores load
@@ -20,11 +32,6 @@ class Capabilities(Protocol):
 
     def has_stem_kernel(self, window: ops.Window) -> bool:
         """Whether a convolution of `stem_channels` input channels is quick with this window."""
-
-    def why_no_attention(
-        self, dtype: DType, queries: int, widths: Sequence[int]
-    ) -> Declined | None:
-        """Why fused attention cannot take heads of these widths, stored as `dtype`."""
 
     def why_not_8_bit(
         self, op: ops.Op, x: DType, w: DType, weights: Shape, has_zero_point: bool
@@ -37,8 +44,8 @@ class Capabilities(Protocol):
         Any other runs on a static plan, whose operands must be padded to their bucket.
         """
 
-    def takes_raw_mask(self, keys: int, varies_by_query: bool) -> bool:
-        """Whether attention with such a mask is left to kernels that need no preparation of it."""
+    def packs(self, tokens: int) -> bool:
+        """Whether a batch of so many tokens gains by having its padding moved behind them."""
 
     def skips_hidden_keys(self, op: ops.Attention, keys: int) -> bool:
         """Whether attention over so many keys gains by knowing the structure of its mask."""

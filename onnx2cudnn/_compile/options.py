@@ -9,9 +9,20 @@ from onnx2cudnn._util.errors import InputError
 Precision = Literal["fp32", "tf32", "fp16", "bf16"]
 Tune = Literal["off", "quick", "full"]
 Prefer = Literal["fastest", "cudnn"]
+Padding = Literal["exact", "skip"]
 # In order. The IR can be printed after each.
 Stage = Literal[
-    "trace", "recognise", "fold", "merge", "pad", "halo", "8-bit", "layout", "partition", "program"
+    "trace",
+    "recognise",
+    "fold",
+    "merge",
+    "pack",
+    "pad",
+    "halo",
+    "8-bit",
+    "layout",
+    "partition",
+    "program",
 ]
 
 
@@ -21,9 +32,11 @@ class Options:
     tune: Tune = "quick"
     prefer: Prefer = "fastest"
     keep_fp32: tuple[str, ...] = ()  # ONNX node names, sorted
+    padding: Padding = "exact"
 
     def __post_init__(self) -> None:
-        for name, kind in (("precision", Precision), ("tune", Tune), ("prefer", Prefer)):
+        kinds = {"precision": Precision, "tune": Tune, "prefer": Prefer, "padding": Padding}
+        for name, kind in kinds.items():
             if (given := getattr(self, name)) not in get_args(kind):
                 choices = ", ".join(map(repr, get_args(kind)))
                 raise InputError(f"{name} is {given!r}; choose from {choices}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -11,7 +12,8 @@ from onnx2cudnn._compile.options import Options, Stage
 from onnx2cudnn._compile.partition import partition_graph
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._compile.partition.quotient import Fusion
-from onnx2cudnn._compile.passes import run_passes
+from onnx2cudnn._compile.passes import run_passes, with_all_attention_fused
+from onnx2cudnn._compile.passes.packing import zero_padding
 from onnx2cudnn._device import nvtx
 from onnx2cudnn._importer.model import Block
 from onnx2cudnn._importer.tracing.segment import Answers, Segment, Signature
@@ -19,6 +21,12 @@ from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir.constants import ConstantPool
 from onnx2cudnn._ir.dims import Scope
 from onnx2cudnn._ir.graph import Graph
+
+_NOTHING_TO_SKIP = (
+    "padding='skip' changes nothing: the outputs do not follow from self-attention with a mask\n"
+    "  attention that reads a KV cache, or lies in a loop or before a shape that depends on data, "
+    "does not count"
+)
 
 
 class Backends(Capabilities, Protocol):
@@ -55,6 +63,20 @@ def trace(entry: Entry, pool: ConstantPool, scope: Scope | None = None) -> tuple
     return Tracer(pool, scope).trace(block, positions, dict(live), answers)
 
 
+def _traced_as_asked(
+    entry: Entry, pool: ConstantPool, options: Options, scope: Scope | None
+) -> tuple[Graph, Segment]:
+    """With zeros in the padding of the model's outputs, if the options say so."""
+    graph, segment = trace(entry, pool, scope)
+    block = entry.block
+    if options.padding == "skip" and block.is_main and segment.end == len(block.nodes):
+        returned = {at for name in block.outputs if type(at := segment.live.get(name)) is int}
+        if zeroed := zero_padding(graph, with_all_attention_fused(graph, pool), pool, returned):
+            return zeroed, segment
+        warnings.warn(_NOTHING_TO_SKIP, RuntimeWarning, stacklevel=1)
+    return graph, segment
+
+
 @nvtx.ranged("compile")
 def compile_segment(
     entry: Entry,
@@ -67,7 +89,7 @@ def compile_segment(
 
     `scope` holds the symbols of the entry's sizes, if they have any.
     """
-    traced, segment = trace(entry, pool, scope)
+    traced, segment = _traced_as_asked(entry, pool, options, scope)
     if scope:
         scope.cause, scope.position = "the passes", None
     *_, (_, graph) = run_passes(traced, pool, options, backends)
@@ -83,7 +105,7 @@ def graph_after(
     scope: Scope | None = None,
 ) -> Graph:
     """The IR after `stage`. No later pass runs, since layout marks values that graphs share."""
-    graph, _ = trace(entry, pool, scope)
+    graph, _ = _traced_as_asked(entry, pool, options, scope)
     if stage == "trace":
         return graph
     return next(

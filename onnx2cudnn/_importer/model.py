@@ -127,6 +127,7 @@ class Block:
     caches: Mapping[str, str] = field(default_factory=dict)
     # The tensor that each Constant node gives, by the node's name. They are not among `nodes`.
     constant_nodes: Mapping[str, str] = field(default_factory=dict)
+    is_main: bool = False
     pruned_from: Block | None = None
     # Numbers the places at which a lowering reads data, alike in every trace. See `Tracer`.
     ordinals: dict[tuple[int, ...], int] = field(default_factory=dict)

@@ -151,6 +151,10 @@ class Dim(_Size):
         self.scope.pin(self.symbols, reason)
         return self.scope.hints.of(self)
 
+    def slot(self) -> int:
+        """Its place in the table that kernels read their sizes from."""
+        return self.scope.slots.setdefault(self, len(self.scope.slots))
+
     @cached_property
     def symbols(self) -> frozenset[int]:
         found: set[int] = set()
@@ -443,6 +447,17 @@ def equal(a: int, b: int) -> bool:
 
 def all_equal(a: Sequence[int], b: Sequence[int]) -> bool:
     return a == b or (len(a) == len(b) and all(map(equal, a, b)))
+
+
+def exact_quotient(a: int, b: int) -> int | None:
+    """`a // b`, if their forms alone show that nothing is left over. It records no guard."""
+    scope = next((size.scope for size in (a, b) if type(size) is Dim), None)
+    if scope is None:
+        return None if a % b else a // b
+    above, below = _terms(a), _terms(b)
+    assert above is not None and below is not None
+    terms = polynomials.divide(above, below)
+    return None if terms is None else scope.size(terms)
 
 
 def guess(size: int) -> int:

@@ -2,7 +2,8 @@
 
 With programmatic dependent launch, a kernel starts while its predecessor runs, and waits for it
 before it reads its results. cuDNN's compiled convolutions wait only for their main operands: they
-load a residual as early as a bias. So every library's epilogue is distrusted.
+load a residual as early as a bias. So every library's epilogue is distrusted. A generated kernel
+reads its count of live rows before it waits.
 """
 
 from __future__ import annotations
@@ -24,13 +25,16 @@ def read_early(partition: Partition) -> list[Value]:
 
 
 def steps_behind_barriers(steps: Sequence[Step]) -> set[Step]:
-    """The library calls that would read early what a step in flight has yet to write."""
+    """The steps that would read early what a step in flight has yet to write."""
     found = set()
     in_flight: set[Value] = set()  # the buffers that may be unwritten when the next step starts
     for step in steps:
-        if step.backend != "kernel":
-            if any(x.buffer in in_flight for x in read_early(step.partition)):
-                found.add(step)
+        live = step.partition.live
+        early = [live.number] if live and isinstance(live.number, Value) else []
+        early += read_early(step.partition) if step.backend != "kernel" else ()
+        if any(x.buffer in in_flight for x in early):
+            found.add(step)
+            in_flight.clear()
         if not all(isinstance(x, Kernel) and x.admits_early for x in step.plan.routines):
             in_flight.clear()
         in_flight.update(y.buffer for y in step.partition.outputs)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from onnx2cudnn._backends.candidates import rank
-from onnx2cudnn._backends.effort import GENERIC
+from onnx2cudnn._backends.effort import GENERIC, Effort
 from onnx2cudnn._backends.family import Request
 from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.partition.partition import Partition
@@ -36,27 +36,35 @@ class BucketPartition(NamedTuple):
     def steps(self, choice: Choice) -> list[Step]:
         if self.compiled_as is self.partition:
             return choice.steps(self.partition)
-        return choice.steps(self.partition, "sized" if self.is_sized else "prefix")
+        told = dataclasses.replace(self.partition, live=self.compiled_as.live)
+        return choice.steps(told, "sized" if self.is_sized else "prefix")
 
 
 def services(
-    partition: Partition, bucket: Box, target: Target, options: Options
+    partition: Partition, bucket: Box, target: Target, options: Options, effort: Effort
 ) -> Iterator[BucketPartition]:
     anchor = partition.anchor
+
+    def sized(piece: Partition) -> BucketPartition:
+        compiled_as = dataclasses.replace(piece, bucket=bucket, is_prepared=effort.specialise)
+        return BucketPartition(piece, compiled_as)
+
     if not partition.is_symbolic:
         yield BucketPartition(partition, partition)
     elif partition.group:
-        yield _sized(partition, bucket)
+        yield sized(partition)
     elif anchor and isinstance(anchor.op, ops.Conv | ops.ConvTranspose | ops.MatMul):
-        yield from _on_static_plans(partition, bucket)
+        yield from _on_static_plans(partition, bucket, sized)
     elif options.prefer == "cudnn" and (static := at_capacity(partition, bucket)):
         takes_it = rank(Request(static, target, options, GENERIC)).candidates[0].is_whole_cudnn
-        yield BucketPartition(partition, static) if takes_it else _sized(partition, bucket)
+        yield BucketPartition(partition, static) if takes_it else sized(partition)
     else:
-        yield _sized(partition, bucket)
+        yield sized(partition)
 
 
-def _on_static_plans(partition: Partition, bucket: Box) -> Iterator[BucketPartition]:
+def _on_static_plans(
+    partition: Partition, bucket: Box, sized: Callable[[Partition], BucketPartition]
+) -> Iterator[BucketPartition]:
     """The anchor with as much of its epilogue as can run at capacity, and then the rest."""
     if static := at_capacity(partition, bucket):
         yield BucketPartition(partition, static)
@@ -64,10 +72,6 @@ def _on_static_plans(partition: Partition, bucket: Box) -> Iterator[BucketPartit
     for length in reversed(range(1, len(partition.nodes))):
         head, rest = partition.split(length, _CUT)
         if len(head.outputs) == 1 and (static := at_capacity(head, bucket)):
-            yield from (BucketPartition(head, static), _sized(rest, bucket))
+            yield from (BucketPartition(head, static), sized(rest))
             return
-    yield _sized(partition, bucket)
-
-
-def _sized(partition: Partition, bucket: Box) -> BucketPartition:
-    return BucketPartition(partition, dataclasses.replace(partition, bucket=bucket))
+    yield sized(partition)

@@ -33,6 +33,7 @@ class Launch(NamedTuple):
     backwards: bool = False  # whether it works from the end of its tensors to their start
     sizes: Span | None = None  # the table of true sizes, if it reads that
     barrier: bool = False  # whether all earlier work must have ended before it starts
+    live: Span | None = None  # the count of its partition's live rows, as an int32
 
     @property
     def addresses(self) -> list[int]:

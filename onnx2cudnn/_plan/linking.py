@@ -52,14 +52,14 @@ class Call(NamedTuple):
     backwards: bool
     sizes: Location | None
     barrier: bool
+    live: Location | None
 
     def at(self, bases: Sequence[int]) -> Launch:
         reads = tuple([location.at(bases) for location in self.reads])
         writes = tuple([location.at(bases) for location in self.writes])
         workspace, sizes = self.workspace.at(bases), self.sizes and self.sizes.at(bases)
-        return Launch(
-            self.title, self.plan, reads, writes, workspace, self.backwards, sizes, self.barrier
-        )
+        manner = self.backwards, sizes, self.barrier, self.live and self.live.at(bases)
+        return Launch(self.title, self.plan, reads, writes, workspace, *manner)
 
 
 class CacheUse(NamedTuple):
@@ -157,6 +157,12 @@ def link(program: Program, target: Target) -> LinkedProgram:
             weights[weight] = Location(base, 0, nbytes, next(_tensor_numbers))
         return weights[weight]
 
+    def locate_count(count: Value | int) -> Location:
+        if isinstance(count, Value):
+            return locate(count)
+        assert size_table and isinstance(count, Dim)
+        return size_table._replace(lead=count.slot() * INT64.itemsize)  # its low half
+
     def call(step: Step) -> Call:
         partition, plan = step.partition, step.plan
         node = partition.anchor or partition.nodes[0]
@@ -171,6 +177,7 @@ def link(program: Program, target: Target) -> LinkedProgram:
             backwards=step in turned,
             sizes=size_table if is_sized else None,
             barrier=step in behind_barriers,
+            live=partition.live and locate_count(partition.live.number),
         )
 
     return LinkedProgram(

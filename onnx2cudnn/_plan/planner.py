@@ -79,7 +79,7 @@ class Planner:
             if partition in replaced:
                 served += replaced[partition]
             elif bucket:
-                served += services(partition, bucket, target, options)
+                served += services(partition, bucket, target, options, effort)
             else:
                 served.append(BucketPartition(partition, partition))
         return served

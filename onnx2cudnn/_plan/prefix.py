@@ -2,21 +2,25 @@
 
 Tensors are packed at their true sizes, at the start of buffers that have the bucket's capacity.
 Where all that varies is a number of independent rows, which lie outermost, a plan for the capacity
-computes the true rows and then some from the slack, which nothing reads.
+computes the true rows and then some from the slack, which nothing reads. A generated kernel is told
+how many rows are live, and stops soon after those.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
-from onnx2cudnn._compile.partition.partition import Partition
+from onnx2cudnn._compile.partition.partition import LiveRows, Partition
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.dims import Box, is_symbolic
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.types import Shape, with_rank
+
+_ONE_WAVE = 1 << 19  # results, below which all tiles run at once, and none is worth leaving out
 
 
 def at_capacity(partition: Partition, bucket: Box) -> Partition | None:
@@ -25,12 +29,13 @@ def at_capacity(partition: Partition, bucket: Box) -> Partition | None:
         return partition
     # The copy with settled sizes no longer knows which of its operands are views, nor of what.
     buffers = [x.root.shape for x in partition.values]
+    true_shape = _walked_shape(partition)
     partition = partition.with_sizes(bucket.settled)
     if not partition.is_symbolic:
         return partition
     if any(is_symbolic(n.op.sizes) or n.op.name == "checked_index" for n in partition.nodes):
         return None  # an index in the slack would be out of range
-    full = (partition.anchor.inputs[0] if partition.anchor else partition.outputs[0]).shape
+    full = _walked_shape(partition)
     if len({(node.op, node.inputs[0]) for node in partition.anchors}) > 1:
         return None  # one anchor's rows say nothing of another's
     axes = _row_axes(partition, full)
@@ -54,7 +59,15 @@ def at_capacity(partition: Partition, bucket: Box) -> Partition | None:
         if not found or not _stays_inside(*found, buffer, bucket):
             return None
         stored[x] = found
-    return partition.stored_as(stored)
+    static = partition.stored_as(stored, bucket.most)
+    if static.live or static.outputs[0].size < _ONE_WAVE:
+        return static
+    count = math.prod(true_shape[axis] for axis in axes)
+    return dataclasses.replace(static, live=LiveRows(count, math.prod(most.values())))
+
+
+def _walked_shape(partition: Partition) -> Shape:
+    return (partition.anchor.inputs[0] if partition.anchor else partition.outputs[0]).shape
 
 
 def _row_axes(partition: Partition, shape: Shape) -> Sequence[int]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnx2cudnn._ir.constants import Constant, Weight
-from onnx2cudnn._ir.dims import Box
+from onnx2cudnn._ir.dims import Box, Dim, is_symbolic
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.types import INT64, TensorType
@@ -33,7 +33,10 @@ class Program:
         bucket: Box | None = None,
     ) -> Program:
         ordered = schedule(inputs, steps, outputs)
-        sized = bucket and any(step.serves == "sized" for step in steps)
+        counts = [x.partition.live.number for x in steps if x.partition.live]
+        for count in (each for each in counts if isinstance(each, Dim)):
+            count.slot()
+        sized = bucket and (is_symbolic(counts) or any(step.serves == "sized" for step in steps))
         sizes = tuple(bucket.scope.slots) if bucket and sized else ()
         table = Value(TensorType(INT64, (len(sizes),))) if sizes else None
         memory = plan_memory(inputs, ordered, bucket, table)

@@ -39,7 +39,7 @@ def cause_of_copy(partition: Partition, stretch: Stretch) -> Cause | None:
     if node and {"conv", "conv_transpose"} & node.primitives:
         if (has := stretch.shape(x)[1]) != (needs := stretch.shape(y)[1]):
             return Cause(node, f"{node.op_type} needs {needs} channels for tensor cores, not {has}")
-    extent = " to its bucket's capacity" if x.is_symbolic else ""
+    extent = " to its bucket's capacity" if partition.is_symbolic else ""
     return Cause(node, f"the input of {_called(node)} is padded{extent}")
 
 

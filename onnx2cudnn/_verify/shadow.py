@@ -12,8 +12,11 @@ import numpy as np
 from onnx2cudnn._api.inputs import flattened
 from onnx2cudnn._api.internals import context_of
 from onnx2cudnn._api.session import Session
+from onnx2cudnn._compile.analysis.tokens import Tokens
+from onnx2cudnn._compile.partition.live_rows import packed_values
+from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant
-from onnx2cudnn._ir.graph import Value
+from onnx2cudnn._ir.graph import Graph, Value
 from onnx2cudnn._ir.types import FLOATS, Array
 from onnx2cudnn._plan.choice import Step
 from onnx2cudnn._plan.program import Program
@@ -140,6 +143,8 @@ class _ShadowExecutor(TrackingExecutor):
         assert program
         suspects: dict[Value, Reading | None] = {}
         live = dict(zip(program.inputs, map(_shadowed, inputs), strict=True))
+        packed = packed_values(Graph(program.inputs, program.outputs))
+        orders: dict[Value, Array] = {}
         results = stored_results(self.context, variant, [*map(np.asarray, inputs)])
         for index, (step, stored) in enumerate(zip(program.steps, results, strict=True)):
             read = _stored_parts(step.partition.inputs, live)
@@ -149,6 +154,10 @@ class _ShadowExecutor(TrackingExecutor):
                 exact = stored
             inherited = max((t.error for t in read.values()), default=0)
             for y, array in stored.items():
+                if y in packed:
+                    count = orders[packed[y].order].item(0)
+                    array = _with_dead_slots_from(exact[y], array, packed[y].tokens, count)
+                orders |= {y: array} if isinstance(y.op, ops.TokenOrder) else {}
                 found = difference(array, exact[y])
                 measures = found.error, inherited, peak(exact[y]), found.largest
                 readings.append(reading := Reading(len(readings), program, step, y, *measures))
@@ -165,6 +174,14 @@ class _ShadowExecutor(TrackingExecutor):
                 if is_wrong(np.asarray(output), output.exact):
                     output.culprit = first(map(suspects.get, y.parts))
         return outputs
+
+
+def _with_dead_slots_from(exact: Array, array: Array, tokens: Tokens, count: int) -> Array:
+    """Behind the packed tokens lies whatever the arena held, which no output depends on."""
+    shape, (row, position) = tokens.split(array.shape)
+    indices = np.indices(shape, sparse=True)
+    is_live = indices[row] * shape[position] + indices[position] < count
+    return np.where(is_live, array.reshape(shape), exact.reshape(shape)).reshape(array.shape)
 
 
 def _stored_parts(

@@ -19,7 +19,7 @@ ProviderOptions: TypeAlias = Sequence[Mapping[str, Any]]
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _ON_GPU = (CUDA, "TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvider")
 _LARGEST_SIZE = 2**64 - 1
-_OWN_OPTIONS = ("precision", "tune", "prefer")
+_OWN_OPTIONS = ("precision", "tune", "prefer", "padding")
 # How the names of ONNX Runtime's options for those providers start.
 _KNOWN_OPTIONS = tuple(
     "arena_extend_strategy cudnn_ device_id do_copy_in_default_stream enable_ fuse_conv_bias gpu_ "

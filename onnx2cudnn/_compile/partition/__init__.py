@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.partition.dataflow import Dataflow
+from onnx2cudnn._compile.partition.live_rows import packed_values, with_live_rows
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._compile.partition.partitioner import grow_partitions
 from onnx2cudnn._compile.partition.quotient import Fusion, PartitionGraph
@@ -41,4 +42,9 @@ def partition_graph(graph: Graph, fusions: Sequence[Fusion], options: Options) -
                 proposals[group] = [
                     x for each in match.members for x in proposals.pop(each, [each])
                 ]
-    return Partitioning(partitions, proposals)
+    packed = packed_values(graph)
+    new = {each: with_live_rows(each, packed) for each in (*partitions, *proposals)}
+    return Partitioning(
+        [new[each] for each in partitions],
+        {new[group]: [new[each] for each in members] for group, members in proposals.items()},
+    )

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from typing import NamedTuple
 
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, Weight
@@ -13,6 +14,16 @@ from onnx2cudnn._ir.dims import Box, is_symbolic
 from onnx2cudnn._ir.graph import Kept, Node, Value
 from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.types import NARROW_FLOATS, Shape, TensorType
+
+
+class LiveRows(NamedTuple):
+    """Of the `total` rows that lie outermost in a partition's results, only a `number` are read.
+
+    That is a symbolic size, or a tensor that starts with it. Computing the others does no harm.
+    """
+
+    number: Value | int
+    total: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +39,8 @@ class Partition:
     reason: str
     bucket: Box | None = None
     group: str | None = None  # the kind that its family gives it
+    live: LiveRows | None = None
+    is_prepared: bool = False  # whether its bucket is worth a kernel with the fixed sizes built in
 
     @cached_property
     def anchors(self) -> list[Node]:
@@ -76,6 +89,10 @@ class Partition:
     def is_symbolic(self) -> bool:
         attributes = (size for node in self.nodes for size in node.op.sizes)
         return is_symbolic(attributes) or any(x.is_symbolic for x in self.values)
+
+    @property
+    def is_packed(self) -> bool:
+        return self.live is not None and isinstance(self.live.number, Value)
 
     def most(self, size: int) -> int:
         return self.bucket.most(size) if self.bucket else size
@@ -136,9 +153,11 @@ class Partition:
             for x in values
         )
         signature = code, memory, tuple(number[y] for y in self.outputs), self.group, self.exact
+        live = (self.live.total, self.is_packed) if self.live else ()
         if not self.bucket:
-            return signature
-        return *signature, tuple(self.bucket.ranges), *(x.layout.offset for x in values)
+            return *signature, *live
+        offsets = (x.layout.offset for x in values)
+        return *signature, *live, tuple(self.bucket.ranges), self.is_prepared, *offsets
 
     def with_sizes(self, change: Callable[[int], int]) -> Partition:
         stored = {}
@@ -164,7 +183,8 @@ class Partition:
         for x, (_, layout) in stored.items():
             new[x].layout = layout
         outputs = tuple(new[y] for y in self.outputs)
-        return Partition(tuple(nodes), outputs, self.reason, group=self.group)
+        live = self.live and self.live._replace(total=change(self.live.total))
+        return Partition(tuple(nodes), outputs, self.reason, group=self.group, live=live)
 
     def split(self, count: int, reason: str) -> tuple[Partition, Partition]:
         """The first `count` nodes, which end for `reason`, and the rest."""
@@ -172,7 +192,8 @@ class Partition:
         needed = {*self.outputs, *(x for node in rest for x in node.inputs)}
         stored = tuple(y for node in head for y in node.outputs if y in needed)
         later = tuple(y for y in self.outputs if y not in stored)
-        return Partition(head, stored, reason), Partition(rest, later, self.reason)
+        piece = partial(Partition, live=self.live)
+        return piece(head, stored, reason), piece(rest, later, self.reason)
 
 
 def _literal(constant: Constant) -> Hashable:

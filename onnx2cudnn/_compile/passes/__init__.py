@@ -26,6 +26,7 @@ from onnx2cudnn._compile.passes.layout.assignment import assign_layouts
 from onnx2cudnn._compile.passes.layout.channels import pad_channels
 from onnx2cudnn._compile.passes.layout.heads import pad_heads
 from onnx2cudnn._compile.passes.layout.joins import join_in_place
+from onnx2cudnn._compile.passes.packing import pack_tokens
 from onnx2cudnn._compile.passes.quantise import qdq
 from onnx2cudnn._compile.passes.quantise.eight_bit import use_8_bit_products
 from onnx2cudnn._compile.passes.rewriter import Rule, rewrite
@@ -59,6 +60,10 @@ def run_passes(
     graph = split_gates(graph, pool)
     yield "merge", graph
 
+    # Masks are still whole expressions here, and the passes above need not look past its gathers.
+    graph = pack_tokens(graph, pool, backends)
+    yield "pack", graph
+
     # The slice that this leaves after a product would hide it from folding and merging.
     graph = pad_channels(graph, pool, options, backends)
     yield "pad", graph
@@ -76,6 +81,11 @@ def run_passes(
     precisions = choose_precisions(graph, options, output_needs)
     graph = assign_layouts(graph, options, precisions, state_outputs)
     yield "layout", join_in_place(graph)
+
+
+def with_all_attention_fused(graph: Graph, pool: ConstantPool) -> Graph:
+    """For analyses, which ask what attention means, whether or not a kernel can run it."""
+    return rewrite(graph, pool, [*simplify.RULES, *views.RULES, *attention.ANALYSIS_RULES])
 
 
 def _recognition_rules(options: Options, backends: Capabilities) -> list[Rule]:

@@ -222,8 +222,10 @@ class _Loader:
         inputs, names = tuple(x.name for x in fed), tuple(x.name for x in outputs)
         nodes, named = self._nodes(graph.node, context, inputs, constants, unread)
         declared = tuple(self.describe(x, "input") for x in fed)
-        block = Block(inputs, names, nodes, constants, outputs, declared, constant_nodes=named)
-        return _sorted(block)
+        ends = outputs, declared
+        return _sorted(
+            Block(inputs, names, nodes, constants, *ends, constant_nodes=named, is_main=is_main)
+        )
 
     def _constant(self, array: Array) -> Constant:
         return self.pool.intern(array) if array.nbytes <= 512 else Constant.of(array)

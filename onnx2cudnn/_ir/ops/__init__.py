@@ -20,6 +20,7 @@ from onnx2cudnn._ir.ops.products import MatMul
 from onnx2cudnn._ir.ops.quantised import Dequantize, DynamicQuantize, Quantize, Unpack
 from onnx2cudnn._ir.ops.recurrent import Recurrent
 from onnx2cudnn._ir.ops.rows import Norm, NormWithStatistics, Reduce, RowMax, RowOp, Softmax
+from onnx2cudnn._ir.ops.tokens import TokenOrder
 from onnx2cudnn._ir.ops.views import Expand, Reshape, Slice, Transpose, View
 from onnx2cudnn._ir.ops.windows import Conv, ConvTranspose, Pool, Unfold, Window
 
@@ -64,6 +65,7 @@ __all__ = [
     "Slice",
     "Softmax",
     "Suppress",
+    "TokenOrder",
     "Top",
     "Transpose",
     "Unfold",

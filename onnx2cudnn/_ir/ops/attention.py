@@ -65,6 +65,8 @@ class Attention(Op):
             in place of -inf.
         has_spans: The mask's `KeySpans` are an input.
         has_sinks: An input gives each query one more score, whose value is zero.
+        packed: Queries, keys, values and results hold their tokens in the slots of a `TokenOrder`.
+            The last input has each row's first slot and length. Masks count positions from there.
     """
 
     HIDDEN = -(2.0**120)
@@ -78,13 +80,14 @@ class Attention(Op):
     raw_mask: bool = False
     has_spans: bool = False
     has_sinks: bool = False
+    packed: bool = False
 
     @property
     def suits_cudnn(self) -> bool:
-        return not (self.cap or self.has_sinks or self.raw_mask)
+        return not (self.cap or self.has_sinks or self.raw_mask or self.packed)
 
     def operands(self, inputs: Sequence[T]) -> AttentionOperands[T]:
-        q, k, v, *mask = inputs
+        q, k, v, *mask = inputs[:-1] if self.packed else inputs
         sinks = mask.pop() if self.has_sinks else None
         spans = mask.pop() if self.has_spans else None
         return AttentionOperands(q, k, v, mask, spans, sinks)
@@ -93,7 +96,33 @@ class Attention(Op):
         return TensorType(common_dtype(q, k, v), (*q.shape[:3], v.shape[3]))
 
     def evaluate(self, *inputs: Array) -> Any:
-        q, k, v, terms, spans, sinks = self.operands(inputs)
+        operands = self.operands(inputs)
+        if not self.packed:
+            return self._attend(*operands)
+        starts, lengths = inputs[-1].reshape(-1, 2, 1).swapaxes(0, 1)
+        batch, _, length, _ = operands.q.shape
+        exists = np.arange(length) < lengths
+        slots = np.divmod((starts + np.arange(length))[exists], length)
+
+        def moved(x: Array, source: Any, target: Any) -> Array:
+            y = np.zeros_like(x)
+            y.swapaxes(1, 2)[target] = x.swapaxes(1, 2)[source]
+            return y
+
+        q, k, v = (moved(x, slots, exists) for x in operands[:3])
+        y = self._attend(q, k, v, *operands[3:], exists.reshape(batch, 1, 1, length))
+        return moved(y, exists, slots)
+
+    def _attend(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        terms: Sequence[Array],
+        spans: Array | None,
+        sinks: Array | None,
+        exists: Array | bool = True,
+    ) -> Any:
         k, v = (x.repeat(q.shape[1] // x.shape[1], axis=1) for x in (k, v))
         scores, keys = q @ k.swapaxes(2, 3) * self.scale, k.shape[2]
         if self.cap:
@@ -104,6 +133,7 @@ class Attention(Op):
         else:
             plain, seen = (KeySpans.covers(spans[..., i : i + 2], keys) for i in (0, 2))
             scores = np.where(seen, np.where(plain, scores, scores + mask), -np.inf)
+        scores = np.where(exists, scores, -np.inf)
         if self.causal:
             scores = np.where(np.tri(*scores.shape[2:], dtype=np.bool_), scores, -np.inf)
         if sinks is not None:
@@ -111,7 +141,9 @@ class Attention(Op):
         weights = softmax(scores, (3,))[..., :keys]
         if self.empty_rows:
             hidden = mask == (-np.inf if self.raw_mask else self.HIDDEN)
-            weights = np.where(hidden.all(3, keepdims=True), np.float32(0), weights)
+            weights = np.where(
+                (hidden | np.logical_not(exists)).all(3, keepdims=True), np.float32(0), weights
+            )
         return weights @ v
 
 

@@ -79,8 +79,8 @@ class CudaDevice:
 
     def encode(self, launch: Launch) -> GpuCommand:
         places = launch.addresses, launch.workspace.address
-        size_table = launch.sizes.address if launch.sizes else 0
-        commands = [self._encoder.encode(launch.plan, *places, launch.backwards, size_table)]
+        tables = (span.address if span else 0 for span in (launch.sizes, launch.live))
+        commands = [self._encoder.encode(launch.plan, *places, launch.backwards, *tables)]
         if launch.barrier and self.target.has_dependent_launch:
             commands.insert(0, Barrier(self.stream))
         return Series(commands, launch.title)

@@ -38,11 +38,13 @@ class Encoder:
         workspace: int,
         backwards: bool = False,
         size_table: int = 0,
+        live_rows: int = 0,
     ) -> GpuCommand:
         settings: dict[Setting, int] = {
             "fault": self._fault_memory.address,
             "workspace": workspace,
             "sizes": size_table,
+            "live_rows": live_rows,
             "backwards": int(backwards),
         }
         commands: list[GpuCommand] = []

@@ -1,6 +1,7 @@
 """Carries out launches in NumPy, with the GPU's layouts, storage types and arena offsets.
 
 The slack behind a tensor that does not fill its buffer is made NaN, so that any read of it shows.
+So are the rows that are not live.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from onnx2cudnn._device.target import H100
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.dims import Dim, Sizes
 from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._ir.types import INT64, Array, TensorType, compute_dtype
+from onnx2cudnn._ir.types import FLOATS, INT32, INT64, Array, TensorType, compute_dtype
 from onnx2cudnn._plan.launch import WHOLE, Launch, Span
 from onnx2cudnn._runtime.devices.addresses import AddressSpace
 from onnx2cudnn._runtime.devices.base import Memory, Tensor
@@ -52,9 +53,16 @@ class NumpyDevice:
         assert isinstance(partition, Partition)
         if partition.bucket:
             return functools.partial(self._evaluate_sized, partition, launch)
-        return functools.partial(
-            _evaluate, partition, self._views(partition, launch, launch.addresses)
-        )
+        views = self._views(partition, launch, launch.addresses)
+        return functools.partial(self._evaluate, partition, views, launch)
+
+    def _evaluate(self, partition: Partition, views: dict[Value, Array], launch: Launch) -> None:
+        _evaluate(partition, views)
+        if partition.live and launch.live:
+            count = int(np.ndarray((), INT32, *self._memory.find(launch.live.address)))
+            for y in (y for y in partition.outputs if y.dtype in FLOATS):
+                in_order = views[y].transpose(y.layout.order)
+                in_order.flat[y.size // partition.live.total * count :] = np.nan
 
     def _views(
         self, partition: Partition, launch: Launch, addresses: Sequence[int]
@@ -81,7 +89,7 @@ class NumpyDevice:
             for x, address in zip(partition.operands, launch.addresses, strict=True)
         ]
         true = partition.with_sizes(sizes.of)
-        _evaluate(true, self._views(true, launch, addresses))
+        self._evaluate(true, self._views(true, launch, addresses), launch)
         for y, span in zip(true.outputs, launch.writes, strict=True):
             self._spoil_slack(span, y.size * y.layout.dtype.itemsize)
 

@@ -137,7 +137,7 @@ class RecordingDevice:
     def _carry_out(self, launch: Launch) -> None:
         self.events.append(Event("launch", launch))
         title = f"'{launch.title}'"
-        for span in filter(None, (*launch.reads, launch.sizes)):
+        for span in filter(None, (*launch.reads, launch.sizes, launch.live)):
             self._check_read(span, title)
         for span in (launch.workspace, *launch.writes):
             self._record_write(span, title)

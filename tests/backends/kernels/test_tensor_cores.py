@@ -14,6 +14,7 @@ from onnx2cudnn._backends.kernels.gemm.wgmma.tiling import band, tilings
 from onnx2cudnn._backends.plan import Plan
 from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.partition.dataflow import Dataflow
+from onnx2cudnn._compile.partition.live_rows import packed_values, with_live_rows
 from onnx2cudnn._compile.partition.partitioner import grow_partitions
 from onnx2cudnn._device.nvrtc import compile_cubin
 from onnx2cudnn._device.target import H100
@@ -195,7 +196,8 @@ def check_each(model, device, kernels_of, precision="fp16", kinds=TUNED_KINDS, a
         (program,) = inspection.programs(session)
         if not inspection.engine_of(session).device.target.has_wgmma:
             pytest.skip("needs Hopper")
-        whole = grow_partitions(Dataflow(Graph(program.inputs, program.outputs)))
+        graph = Graph(program.inputs, program.outputs)
+        whole = [with_live_rows(p, packed_values(graph)) for p in grow_partitions(Dataflow(graph))]
         whole += [step.partition for step in program.steps if step.partition.group]
         tuned = max((p for p in whole[::-1] if p.kind in kinds), key=is_transposed)
         kernels = kernels_of(tuned)

@@ -1,5 +1,10 @@
 // How attention's kernels read their operands.
 
+// Where tokens are packed, those of one batch row: how many slots they have moved, and their number.
+struct Sequence {
+  int shift, length;
+};
+
 // A [batch, head, row, column] tensor whose columns are adjacent.
 template <class T>
 struct Heads {
@@ -8,10 +13,22 @@ struct Heads {
   T* at(int batch, int head, int row) const {
     return data + batch * batch_stride + head * head_stride + row * row_stride;
   }
+  Heads packed(Sequence sequence) const {
+    return {data + sequence.shift * row_stride, batch_stride, head_stride, row_stride};
+  }
 };
 
 struct Sizes {
   int heads, heads_per_key, queries, keys;
+  const int* sequences;  // for each batch row its first slot and its length, if tokens are packed
+  int mask_keys = keys;  // which packing leaves as they are
+
+  // Narrows the sizes to one batch row's. Any large numbers, such as autotuning's noise, stand for a full row.
+  Sequence enter(int batch) {
+    const u32 home = batch * keys, start = min(u32(sequences[2 * batch]), home);
+    queries = keys = min(u32(sequences[2 * batch + 1]), u32(keys));
+    return {int(start - home), keys};
+  }
 };
 
 // One register of a fragment: a float, or two adjacent 16-bit values.

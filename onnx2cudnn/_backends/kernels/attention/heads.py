@@ -30,9 +30,12 @@ def heads_of(source: Source, x: Value) -> str:
 
 
 def sizes_of(source: Source, keys: int | None = None) -> str:
-    q, k, *_ = source.partition.nodes[0].inputs
+    node = source.partition.nodes[0]
+    assert isinstance(node.op, ops.Attention)
+    q, k, *_ = node.inputs
     sizes = q.shape[1], q.shape[1] // k.shape[1], q.shape[2], keys or k.shape[2]
-    return f"Sizes{{{', '.join(f'int({source.size(size)})' for size in sizes)}}}"
+    sequences = source.pointer(node.inputs[-1]) if node.op.packed else "nullptr"
+    return f"Sizes{{{', '.join(f'int({source.size(size)})' for size in sizes)}, {sequences}}}"
 
 
 def write_function(
@@ -64,6 +67,7 @@ def score_mod(source: Source, mask_lanes: int = 1) -> str:
         "raw_mask": op.raw_mask,
         "has_spans": op.has_spans,
         "has_sinks": op.has_sinks,
+        "packed": op.packed,
         "zeroes_empty_rows": op.empty_rows == "zero",
     }
     source.constants("ScoreForm", form)
@@ -90,6 +94,7 @@ def ragged_heads(source: Source, x: Value, columns: int, rows: int) -> str:
         f"{size(most)} - {size(x.shape[2])}",
         f"{size(x.shape[2])} * {size(pitch // _SHIFT)}",
         *(f"{size(stride)} / {_SHIFT}" for stride in x.layout.strides[:2]),
+        size(pitch // _SHIFT),
     )
     return f"RaggedHeads{{{map}, {', '.join(f'int({number})' for number in numbers)}}}"
 

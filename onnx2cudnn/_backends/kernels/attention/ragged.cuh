@@ -10,7 +10,12 @@
 struct RaggedHeads {
   const TensorMap& map;
   int first_row;
-  int start, batch_stride, head_stride;  // along the third axis
+  int start, batch_stride, head_stride, row_stride;  // along the third axis
+
+  // From rows that are all `keys` long, to one packed sequence.
+  void pack(Sequence sequence, int keys) {
+    first_row += keys - sequence.length, start += (sequence.shift + sequence.length - keys) * row_stride;
+  }
 
   int shift(int batch, int head) const { return start + batch * batch_stride + head * head_stride; }
 

@@ -27,7 +27,8 @@ struct ScoreMod : Form {
   }
 
   // The keys to which the mask adds nothing, in any of a warp's 16 rows from `top` on.
-  Span plain_keys(int batch, int head, int top, int queries, int keys) const {
+  Span plain_keys(int batch, int head, int top, const Sizes& sizes) const {
+    const int queries = sizes.queries, keys = sizes.mask_keys;
     if constexpr (!Form::HAS_SPANS) return {0, Form::MASKED ? 0 : keys};
     const int* span = spans.at(batch, head, min(top + int(threadIdx.x % 16), queries - 1));
     return {keys - int(__reduce_min_sync(~0u, min(u32(span[1]), u32(keys)))),
@@ -40,7 +41,8 @@ struct ScoreMod : Form {
 
   // The keys that any of ROWS rows from `top` on can see, and at least one.
   template <int ROWS>
-  Span visible_keys(int batch, int head, int top, int queries, int keys) const {
+  Span visible_keys(int batch, int head, int top, const Sizes& sizes) const {
+    const int queries = sizes.queries, keys = sizes.keys, all = sizes.mask_keys;
     if constexpr (!Form::HAS_SPANS) return {0, Form::CAUSAL ? min(keys, top + ROWS) : keys};
     u32 from_first = 1, from_last = 0;
     for (int row = threadIdx.x % 32; row < ROWS; row += 32) {
@@ -48,7 +50,7 @@ struct ScoreMod : Form {
       from_first = max(from_first, u32(span[2])), from_last = max(from_last, u32(span[3]));
     }
     const int end = min(__reduce_max_sync(~0u, from_first), u32(keys));
-    return {min(keys - int(min(__reduce_max_sync(~0u, from_last), u32(keys))), end - 1), end};
+    return {min(all - int(min(__reduce_max_sync(~0u, from_last), u32(all))), end - 1), end};
   }
 
   // What a row's finished accumulator is multiplied by.

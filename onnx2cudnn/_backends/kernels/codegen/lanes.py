@@ -46,7 +46,7 @@ def vector_width(source: Source, size: int) -> int:
     stored = (x for x in sizes if 4 * sizes[x] >= max(sizes.values()) or x in partition.outputs)
     most = min(8, 16 // min(x.layout.dtype.itemsize for x in stored))
     width = math.gcd(known_factor(size), most)
-    return width if source.specialised or width >= min(most, 4) else 1
+    return width if source.knows(size) or width >= min(most, 4) else 1
 
 
 def place(

@@ -88,6 +88,12 @@ inline void await_predecessor() {
   admit_successor();
 }
 
+// How many of the `blocks` that share `rows` evenly it takes to cover the live ones. Floats are quicker
+// than a division, and a block too many does no harm. There is always one, to await the kernel ahead.
+inline u32 live_blocks(u32 blocks, const int* live_rows, float rows) {
+  return live_rows ? min(blocks, u32(__fdividef(blocks * 1.00001f * *live_rows, rows)) + 1) : blocks;
+}
+
 // Resolves an index that may count from the end. One that is out of range is reported to the host
 // through `fault`, and becomes 0, so that nothing is read or written out of bounds.
 inline i64 checked_index(i64 index, i64 size, i64* fault) {

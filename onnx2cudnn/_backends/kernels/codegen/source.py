@@ -71,13 +71,16 @@ def _admits_early(partition: Partition) -> bool:
 
 class Source:
     """Unless `specialised`, sizes and scalars are arguments, so that shapes share the code.
-    Symbolic sizes come from a table on the device, and the grid is for the largest of them.
+    Symbolic sizes come from a table on the device, and the grid is for the largest of them. In a
+    prepared bucket all other numbers are built in.
 
     `headers` are CUDA files of this package, as in "conv/stem/stem".
     """
 
     def __init__(self, partition: Partition, specialised: bool, *headers: str) -> None:
         self.partition, self.specialised = partition, specialised
+        self._builds_in = specialised or partition.is_prepared
+        self.is_in_order = False  # whether its blocks take the outermost rows first, evenly
         self.restaged: dict[int, Layout] = {}
         self.workspace_bytes = 0
         self.turned = False  # whether its blocks run against the direction of its step
@@ -124,15 +127,18 @@ class Source:
         self._depth -= 1
         self.line(closing)
 
+    def knows(self, size: int) -> bool:
+        """Whether the code is for just this value of `size`."""
+        return self._builds_in and not isinstance(size, Dim)
+
     def size(self, number: int) -> str:
-        if self.specialised:
+        if self.knows(number):
             return f"Index({number})"
         if isinstance(number, Dim):
             if number not in self._table_reads:
                 name = self._table_reads[number] = self.name("n")
-                slots = number.scope.slots
                 self._parameters["const i64* sizes"] = "sizes"
-                self._parameters[f"int {name}_slot"] = slots.setdefault(number, len(slots))
+                self._parameters[f"int {name}_slot"] = number.slot()
             return self._table_reads[number]
         self._parameters[f"Index {(name := self.name('n'))}"] = number
         return name
@@ -141,7 +147,7 @@ class Source:
         """A scalar of the type that `dtype` computes in, exact to the bit."""
         dtype = compute_dtype(dtype)
         bits = int.from_bytes(np.asarray(value).astype(dtype).tobytes(), "little")
-        if not self.specialised:
+        if not self._builds_in:
             self._parameters[f"{c_type(dtype)} {(name := self.name('s'))}"] = bits
             return name
         reinterpret = {FLOAT32: "__uint_as_float", FLOAT64: "__longlong_as_double"}
@@ -171,6 +177,15 @@ class Source:
         self._parameters[f"int {name}"] = name
         return name
 
+    def live_rows(self) -> str:
+        """The address of their count. It is null while plans are timed, and then all are live."""
+        self._parameters["const int* live_rows"] = "live_rows"
+        return "live_rows"
+
+    @property
+    def _stops_early(self) -> bool:
+        return self.is_in_order and self.partition.live is not None
+
     def workspace(self, nbytes: int) -> str:
         self.workspace_bytes = self.partition.most(nbytes)
         self._parameters["char* workspace"] = "workspace"
@@ -178,7 +193,7 @@ class Source:
 
     @property
     def block_index(self) -> str:
-        count = "true_blocks" if self.partition.bucket else "gridDim.x"
+        count = "true_blocks" if self.partition.bucket or self._stops_early else "gridDim.x"
         backwards = f"{'!' if self.turned else ''}{self.setting('backwards')}"
         return f"Index({backwards} ? {count} - 1 - blockIdx.x : blockIdx.x)"
 
@@ -215,7 +230,7 @@ class Source:
         admits_early = _admits_early(self.partition)
         opening = ["  admit_successor();"] if admits_early else []
         opening += self._prefetches() if prefetches else ()
-        if self.partition.bucket:
+        if self.partition.bucket or self._stops_early:
             opening += self._true_sizes(blocks)
         if awaits:
             opening.append("  await_predecessor();")
@@ -252,7 +267,9 @@ class Source:
 
     def _true_sizes(self, blocks: int) -> list[str]:
         """A copy writes the table before the first kernel starts, so reading it needs no wait."""
-        count = self.size(blocks)
+        count, live = self.size(blocks), self.partition.live
+        if live and self.is_in_order:
+            count = f"live_blocks({count}, {self.live_rows()}, {self.size(live.total)})"
         return [
             *(f"  const Index {name} = sizes[{name}_slot];" for name in self._table_reads.values()),
             f"  const u32 true_blocks = {count};",
@@ -262,7 +279,7 @@ class Source:
     def _prefetches(self) -> Iterator[str]:
         anchor = self.partition.anchor
         table = anchor.inputs[0] if anchor and anchor.op.kind == "gather" else None
-        for x in self.partition.inputs if self.specialised else ():
+        for x in self.partition.inputs if self._builds_in else ():
             if isinstance(x, Weight) and x is not table:
                 if (nbytes := x.size * x.layout.dtype.itemsize) <= _MOST_PREFETCHED:
                     yield f"  prefetch({self.pointer(x)}, {nbytes});"

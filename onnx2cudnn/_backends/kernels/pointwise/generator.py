@@ -24,6 +24,7 @@ def generate(partition: Partition, specialised: bool) -> Kernel:
     if anchor and isinstance(anchor.op, ops.Conv | ops.ConvTranspose | ops.MatMul):
         width = width if axis == 1 and is_depthwise(anchor) else 1
 
+    source.is_in_order = True
     index = source.thread_index(_THREADS)
     source.line(f"if ({index} >= {source.size(y.size // width)}) return;")
     coordinates = ["0"] * y.rank
@@ -46,7 +47,9 @@ def _place_transposed(
     """
     partition, y = source.partition, source.partition.outputs[0]
     anchor = partition.anchor
-    if not source.specialised or (anchor and not isinstance(anchor.op, ops.Concat | ops.Pad)):
+    if not source.specialised or partition.live:
+        return False
+    if anchor and not isinstance(anchor.op, ops.Concat | ops.Pad):
         return False
     alike = [x for x in partition.inputs if x.rank == y.rank]
     if not alike or len(walked) < 2:

@@ -82,20 +82,20 @@ class Team:
         return -(-self.rows // (self.threads // self.shape.size))
 
     def _usual_shape(self) -> TeamShape:
-        specialised, steps = self.source.specialised, self.source.partition.most(self.steps)
+        knows, steps = self.source.knows, self.source.partition.most(self.steps)
         if self.lanes_in_row:
-            few = specialised and self.rows * 32 < _THREADS_TO_FILL_A_GPU
+            few = knows(self.rows) and self.rows * 32 < _THREADS_TO_FILL_A_GPU
             size = _power_of_two_from(-(-steps // (1 if few else 4)))
-            least = min(32, _power_of_two_from(steps)) if specialised else 32
+            least = min(32, _power_of_two_from(steps)) if knows(self.steps) else 32
             return TeamShape(min(max(size, least), 1024), 1)
         columns = 8 if steps >= 32 else 64
-        stride = min(columns, _power_of_two_from(self.rows)) if specialised else columns
+        stride = min(columns, _power_of_two_from(self.rows)) if knows(self.rows) else columns
         return TeamShape((512 if steps >= 512 else 256) // stride, stride)
 
     def _count_items(self) -> int:
         """The most steps that one thread takes."""
         items = -(-self.source.partition.most(self.steps) // self.shape.size)
-        return items if self.source.specialised else max(4, _power_of_two_from(items))
+        return items if self.source.knows(self.steps) else max(4, _power_of_two_from(items))
 
     def enter(self) -> None:
         """Finds this thread's `row`, and which `member` of its team it is."""
@@ -131,7 +131,7 @@ class Team:
 
     def _unrolled_loop(self, first: str, steps_in_a_block: int, may_repeat: bool = False) -> str:
         step, test = f"{first} + item * {self.shape.size}", "true"
-        if not self.source.specialised or self.steps % steps_in_a_block:
+        if not self.source.knows(self.steps) or self.steps % steps_in_a_block:
             if may_repeat:
                 step = f"min({step}, {self.source.size(self.steps - 1)})"
             else:

@@ -50,6 +50,7 @@ class WholeRows:
         assert partition.anchor and isinstance(partition.anchor.op, ops.RowOp)
         self._node, self._op = partition.anchor, partition.anchor.op
         self._source = Source(partition, specialised, "rows/team")
+        self._source.is_in_order = True
         self.team = Team(self._source, self._node.inputs[0], self._op.axes, shape)
 
     def generate(self) -> Kernel:

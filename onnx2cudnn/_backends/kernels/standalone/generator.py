@@ -97,5 +97,6 @@ GENERATORS: dict[type[ops.Op], Callable[[Partition, bool], Kernel]] = {
     ops.Top: ordering.top,
     ops.Suppress: ordering.suppress,
     ops.ListKept: ordering.list_kept,
+    ops.TokenOrder: ordering.token_order,
     ops.BitCast: _bit_cast,
 }

@@ -12,6 +12,7 @@ from onnx2cudnn._backends.kernels.codegen.source import Source, register_type
 from onnx2cudnn._backends.kernels.pointwise.anchors import element, replaced
 from onnx2cudnn._backends.kernels.standalone.grid import THREADS, Grid, address, write
 from onnx2cudnn._compile.partition.partition import Partition
+from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.types import FLOAT32, with_axis
 
 _MERGED_RUNS = 16
@@ -150,3 +151,19 @@ def list_kept(partition: Partition, specialised: bool) -> Kernel:
         for column, number in enumerate((*own, box)):
             write(source, y, ["(start[0] + i)", str(column)], number)
     return source.finish(partition.kind, "rows", math.prod(rows), THREADS)
+
+
+def token_order(partition: Partition, specialised: bool) -> Kernel:
+    (node,) = partition.nodes
+    (kept,), source = node.inputs, Source(partition, specialised, "standalone/token_order")
+    batch, length = kept.shape
+    with source.block("auto is_kept = [&](Index token)", "};"):
+        if kept.layout.is_dense(kept.shape):
+            source.line(f"return {source.pointer(kept)}[token];")
+        else:
+            source.line(f"return {element(source, kept, source.unravel('token', kept.shape))};")
+    arguments = (
+        f"is_kept, {source.pointer(node.output)}, {source.size(batch)}, {source.size(length)}"
+    )
+    source.line(f"order_tokens<{THREADS}, {ops.TokenOrder.SEQUENCES_AT}>({arguments});")
+    return source.finish(partition.kind, "rows", batch, THREADS)

@@ -10,7 +10,12 @@ from collections.abc import Collection
 
 from onnx2cudnn._compile.analysis.precision import Precisions, narrow_dtype
 from onnx2cudnn._compile.options import Options
-from onnx2cudnn._compile.passes.layout.orders import Epilogues, fixed_order, leading_operand
+from onnx2cudnn._compile.passes.layout.orders import (
+    HEADS_INSIDE_TOKENS,
+    Epilogues,
+    fixed_order,
+    leading_operand,
+)
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.caches import Cache, grows_in_place, is_cache, outermost
 from onnx2cudnn._ir.constants import Constant, Weight
@@ -36,6 +41,8 @@ def _wanted_order(node: Node, operand: Value) -> Shape:
     """The order that a tensor core op reads best."""
     if isinstance(node.op, ops.Conv | ops.ConvTranspose):
         return channels_last(operand.rank)
+    if isinstance(node.op, ops.Attention) and node.op.packed:
+        return HEADS_INSIDE_TOKENS
     if (
         isinstance(operand, Constant)
         and isinstance(node.op, ops.MatMul)
@@ -53,6 +60,8 @@ def _is_readable(node: Node, position: int, x: Value) -> bool:
     if isinstance(node.op, ops.MatMul) and not x.is_symbolic and not is_8_bit(node):
         return matrix_strides(x, position == 0 and node.inputs[1].rank == 2) is not None
     if isinstance(node.op, ops.Attention):
+        if node.op.packed and layout.strides[0] != x.shape[2] * layout.strides[2]:
+            return False  # slots must be evenly spaced
         outer = zip(layout.strides[:-1], x.shape, strict=False)
         return layout.strides[-1] == 1 and all(s > 0 and s % 8 == 0 for s, n in outer if n != 1)
     is_pitched = position == 0 and takes_pitched(node, layout, x.shape)

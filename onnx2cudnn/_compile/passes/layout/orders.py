@@ -15,7 +15,7 @@ from onnx2cudnn._ir.layout import Layout, channels_last
 from onnx2cudnn._ir.products import tensor_core_operands
 from onnx2cudnn._ir.types import Shape
 
-_HEADS_INSIDE_TOKENS = (0, 2, 1, 3)
+HEADS_INSIDE_TOKENS = (0, 2, 1, 3)
 
 
 class Epilogues(dict[Value, Node]):
@@ -36,7 +36,7 @@ def fixed_order(node: Node) -> Shape | None:
     if isinstance(op, ops.Conv | ops.ConvTranspose):
         return channels_last(y.rank)
     if isinstance(op, ops.Attention):
-        return _HEADS_INSIDE_TOKENS
+        return HEADS_INSIDE_TOKENS
     if isinstance(op, ops.Append) and op.in_place:
         return outermost(op.axis, y.rank)
     if tensor_core_operands(node) or isinstance(op, ops.KeySpans | ops.Unpack):

@@ -10,7 +10,9 @@ from onnx2cudnn._ir.declined import Declined
 
 
 def supports(request: Request) -> Declined | None:
-    if request.partition.most(request.partition.nodes[0].output.shape[2]) > 1:
+    (node,) = request.partition.nodes
+    assert isinstance(node.op, ops.Attention)
+    if node.op.packed or request.partition.most(node.output.shape[2]) > 1:
         return Declined("there is more than one query")
     return None
 

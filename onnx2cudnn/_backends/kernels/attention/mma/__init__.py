@@ -32,7 +32,9 @@ def why_not_these_heads(widths: Sequence[int], in_tf32: bool) -> Declined | None
 
 def supports(request: Request) -> Declined | None:
     (node,) = request.partition.nodes
-    if node.output.layout.dtype == FLOAT32 and request.partition.most(node.output.shape[2]) == 1:
+    assert isinstance(node.op, ops.Attention)
+    is_one_query = not node.op.packed and request.partition.most(node.output.shape[2]) == 1
+    if node.output.layout.dtype == FLOAT32 and is_one_query:
         return Declined("the kernel for one query is exact in float32")
     return None
 

@@ -67,7 +67,6 @@ void pv_gemm(float (&acc)[OCTETS][4], const float (*weights)[4], const T (*value
 
 template <class Arithmetic, int KEY_WIDTH, int VALUE_WIDTH, int WARPS, class T, class Mod>
 void attend(Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<T> out, Sizes sizes, Mod mod) {
-  const int heads = sizes.heads, queries = sizes.queries, keys = sizes.keys;
   constexpr int STEP = 2 * CHUNK<T>;
   constexpr int KEY_STEPS = ceil_div(KEY_WIDTH, STEP), VALUE_STEPS = ceil_div(VALUE_WIDTH, STEP);
   constexpr int TILE = KEY_STEPS + VALUE_STEPS <= 8 ? 64 : KEY_STEPS + VALUE_STEPS <= 16 ? 32 : 16;
@@ -76,12 +75,18 @@ void attend(Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<T> out, 
   __shared__ alignas(16) T key_tiles[2][TILE][KEY_STEPS * STEP + CHUNK<T>];
   __shared__ alignas(16) T value_tiles[2][TILE][VALUE_STEPS * STEP + CHUNK<T>];
 
-  int blocks = (queries + ROWS - 1) / ROWS, lane = threadIdx.x % 32, pair = lane % 4 * 2;
-  int head = blockIdx.x / blocks % heads, batch = blockIdx.x / blocks / heads;
+  int blocks = ceil_div(sizes.queries, ROWS), lane = threadIdx.x % 32, pair = lane % 4 * 2;
+  int head = blockIdx.x / blocks % sizes.heads, batch = blockIdx.x / blocks / sizes.heads;
   // Later rows see more keys, so their blocks start first.
   int block = Mod::CAUSAL || Mod::HAS_SPANS ? blocks - 1 - blockIdx.x % blocks : blockIdx.x % blocks;
   int block_start = block * ROWS, warp_start = block_start + threadIdx.x / 32 * 16;
-  const Span visible = mod.template visible_keys<ROWS>(batch, head, block_start, queries, keys);
+  if constexpr (Mod::PACKED) {
+    const Sequence own = sizes.enter(batch);
+    if (block_start >= own.length) return;
+    q = q.packed(own), k = k.packed(own), v = v.packed(own), out = out.packed(own);
+  }
+  const int queries = sizes.queries, keys = sizes.keys;
+  const Span visible = mod.template visible_keys<ROWS>(batch, head, block_start, sizes);
   const int begin = visible.begin / TILE * TILE, end = visible.end;
 
   auto fetch_keys_and_values = [&](int start) {
@@ -93,7 +98,7 @@ void attend(Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<T> out, 
     cp_async_commit();
   };
   fetch_keys_and_values(begin);
-  const Span plain = mod.plain_keys(batch, head, warp_start, queries, keys);
+  const Span plain = mod.plain_keys(batch, head, warp_start, sizes);
 
   // The queries stay in registers.
   int rows[2];

@@ -44,8 +44,8 @@ struct LongAttention : Form {
   };
 
   char* const shared;
-  const RaggedHeads k, v;
-  const Sizes sizes;
+  RaggedHeads k, v;
+  Sizes sizes;
   const u32 heads_at_once;
   const Mod mod;
   const u32 base = shared_address(shared);
@@ -71,6 +71,11 @@ struct LongAttention : Form {
     }
     fence_barrier_init<1>();
     await_predecessor();
+    if constexpr (Mod::PACKED) {
+      const Sequence own = sizes.enter(batch);
+      if (block_top >= own.length) return;
+      q.pack(own, sizes.mask_keys), k.pack(own, sizes.mask_keys), v.pack(own, sizes.mask_keys), out.pack(own, sizes.mask_keys);
+    }
 
     if (warp == 0 && elect_one()) {
       queries_loaded.arrive_expect_tx(KEY_PANELS * QUERY_PANEL_BYTES);
@@ -78,12 +83,12 @@ struct LongAttention : Form {
         q.load(base + panel * QUERY_PANEL_BYTES, queries_loaded, batch, head, block_top, panel * PANEL);
     }
     __syncwarp();
-    const Span visible = mod.template visible_keys<ROWS>(batch, head, block_top, sizes.queries, sizes.keys);
+    const Span visible = mod.template visible_keys<ROWS>(batch, head, block_top, sizes);
     first_key = u32(visible.begin) / TILE * TILE, tiles = ceil_div(visible.end - first_key, TILE);
     if (warp == 0 && elect_one())
       EACH(tile, STAGES) if (tile == 0 || tile < tiles) fetch<false>(tile), fetch<true>(tile);
     __syncwarp();
-    plain = mod.plain_keys(batch, head, top, sizes.queries, sizes.keys);
+    plain = mod.plain_keys(batch, head, top, sizes);
 
     Accumulators acc = {};
     Rows rows;
@@ -200,7 +205,7 @@ struct LongAttention : Form {
   float mask_scores(Scores& scores, int start) const {
     constexpr int LANES = Mod::MASK_LANES;
     const int keys = sizes.keys;
-    const bool is_whole = Form::WHOLE_TILES || start + TILE <= keys;
+    const bool is_whole = (Form::WHOLE_TILES && !Mod::PACKED) || start + TILE <= keys;
     const float unit = Mod::CAPPED ? 1 : mod.scale;
     if (Mod::CAPPED) EACH(i, TILE / 2) scores[i] = mod.scaled(scores[i]);
 
@@ -208,7 +213,7 @@ struct LongAttention : Form {
     if (masked) EACH(octet, TILE / 8) EACH(part, 2 / LANES) EACH(half, 2) {
       const int key = start + octet * 8 + pair + part;
       float bias[LANES];
-      mod.mask(bias, batch, head, row_of(half), Form::WHOLE_TILES ? key : min(key, keys - LANES));
+      mod.mask(bias, batch, head, row_of(half), Form::WHOLE_TILES ? key : min(key, sizes.mask_keys - LANES));
       EACH(i, LANES) {
         float& score = scores[octet * 4 + half * 2 + part + i];
         score = score * unit + bias[i];

@@ -29,7 +29,7 @@ struct ShortAttention : Form {
 
   char* const shared;
   const u32 block;
-  const Sizes sizes;
+  Sizes sizes;
   const Mod mod;
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   const int lane = threadIdx.x % 32, pair = lane % 4 * 2;
@@ -44,13 +44,18 @@ struct ShortAttention : Form {
   const int first = block % blocks * 64 * TILES;
   const int head = block / blocks % sizes.heads, batch = block / blocks / sizes.heads;
 
-  void run(Heads<const T> q, RaggedHeads k, RaggedHeads v, RaggedHeads out) const {
+  void run(Heads<const T> q, RaggedHeads k, RaggedHeads v, RaggedHeads out) {
     if (threadIdx.x < 2) {
       keys_loaded[threadIdx.x].init(1);
       k.map.prefetch(), v.map.prefetch(), out.map.prefetch();
     }
     fence_barrier_init<1>();
     await_predecessor();
+    if constexpr (Mod::PACKED) {
+      const Sequence own = sizes.enter(batch);
+      if (first >= own.length) return;
+      q = q.packed(own), k.pack(own, sizes.mask_keys), v.pack(own, sizes.mask_keys), out.pack(own, sizes.mask_keys);
+    }
 
     if (warp == 0 && elect_one()) fetch_keys_and_values(k, v);
     Queries queries;
@@ -109,7 +114,7 @@ struct ShortAttention : Form {
       const int key = i / 4 * 8 + pair + i % 2, half = i / 2 % 2;
       if (SCALES_FIRST) scores[i] = mod.scaled(scores[i]);
       if (Mod::MASKED) scores[i] += bias[key];
-      if (i / 4 * 8 + 8 > Form::LEAST_KEYS && key >= sizes.keys) scores[i] = -INF;
+      if ((Mod::PACKED || i / 4 * 8 + 8 > Form::LEAST_KEYS) && key >= sizes.keys) scores[i] = -INF;
       if (Mod::CAUSAL && key > top + warp * 16 + half * 8 + lane / 4) scores[i] = -INF;
       softmax[half].row_max = fmaxf(softmax[half].row_max, scores[i]);
     }

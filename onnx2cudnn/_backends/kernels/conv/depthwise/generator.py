@@ -117,6 +117,7 @@ def generate(partition: Partition, specialised: bool, tile: Tile) -> Kernel:
         -(-width // tile.columns),
         y.shape[1] // tile.channels,
     )
+    source.is_in_order = True
     index = source.thread_index(tile.threads)
     source.line(f"if ({index} >= {size(math.prod(counts))}) return;")
     sample, *origin = source.unravel(index, counts)

@@ -60,6 +60,7 @@ def tilings(p: Problem, target: Target) -> list[Tiling]:
 
 def generate(partition: Partition, problem: Problem, tiling: Tiling) -> Kernel:
     source = Source(partition, True, "codegen/mma", "conv/stem/stem")
+    source.is_in_order = True
     call(source, "stem", problem, tiling._asdict())
     label = (
         f"stem, {tiling.down}x{tiling.across} pixels, {tiling.warps} warps of {16 * tiling.slabs}"

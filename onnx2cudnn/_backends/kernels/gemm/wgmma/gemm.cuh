@@ -29,15 +29,17 @@ struct Gemm {
 
   char* const shared;
   const int backwards;
+  const int* const live_rows;
   const Barrier barriers{shared_address(shared) + BARRIERS_AT};
   const Pipe pipeline{shared_address(shared), barriers};
-  const Scheduler scheduler{backwards};
+  const Scheduler scheduler{backwards, live_rows};
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
 
   // `bias(product, n)` gives the initial accumulators of channels n and n + 1. `op` is the epilogue's.
   template <class Bias, class Op>
   void run(const TensorMap& inputs, const TensorMap* const (&weights)[C::PRODUCTS], const TensorMap& output,
            const TensorMap& residual, Bias bias, Op op) const {
+    if (C::ALL_ROWS && scheduler.first_index >= scheduler.tiles) return;  // with its whole cluster
     if (const int i = threadIdx.x; i < BARRIERS) barriers[i].init(Pipe::arrivals(i));
     fence_barrier_init<Scheduler::CLUSTER_SIZE>();
 
@@ -66,7 +68,7 @@ struct Gemm {
     typename Epilogue::State store_state;
     constexpr int STRIDE = C::CONSUMERS * Scheduler::STRIDE;
     for (int count = warp / C::WARPS_PER_CONSUMER, index = scheduler.first_index + count * Scheduler::STRIDE;
-         index < Scheduler::TILES; count += C::CONSUMERS, index += STRIDE) {
+         index < scheduler.tiles; count += C::CONSUMERS, index += STRIDE) {
       const auto tile = epilogue.part_of(scheduler.tile(index), count);
 
       typename C::Accumulators acc;
@@ -85,7 +87,7 @@ struct Gemm {
       if (!owns_rows) return;
 
       if (C::RESIDUAL) epilogue.wait_residual(count);
-      if (const int next = index + STRIDE; Epilogue::SETS > 1 && next < Scheduler::TILES) {
+      if (const int next = index + STRIDE; Epilogue::SETS > 1 && next < scheduler.tiles) {
         __syncwarp();
         if (elect_one()) epilogue.load_residual(epilogue.part_of(scheduler.tile(next), count + C::CONSUMERS));
         __syncwarp();

@@ -228,6 +228,7 @@ def generate(partition: Partition, work: Work, tiling: Tiling) -> Kernel:
         "products": work.products,
         "band": band(work, tiling),
         "is_tf32": is_tf32(node),
+        "all_rows": partition.live.total if partition.live else 0,
     }
     if x.layout.dtype.itemsize != 2:
         multiply = wgmma.other_width_instruction("wgmma", tiling.tile_n, x.dtype, w.dtype)
@@ -246,7 +247,8 @@ def generate(partition: Partition, work: Work, tiling: Tiling) -> Kernel:
     arguments = _tensor_maps(source, work, tiling, residual)
     kind = c_type(result.layout.dtype)
     source.line("extern __shared__ __align__(1024) char shared[];")
-    members = f"shared, {source.setting('backwards')}"
+    live_rows = source.live_rows() if partition.live else "nullptr"
+    members = f"shared, {source.setting('backwards')}, {live_rows}"
     source.line(f"Gemm<Problem, Tiling, {kind}>{{{members}}}.run({arguments}, bias, epilogue);")
     cluster = tiling.multicast * tiling.split_k
     kernel = source.finish(

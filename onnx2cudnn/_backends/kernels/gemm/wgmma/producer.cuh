@@ -13,7 +13,7 @@ struct TmaProducer {
   void load_weights(const TensorMap* const (&weights)[C::PRODUCTS]) const {
     if (C::RESIDENT) pipeline.weights_loaded.arrive_expect_tx(C::K_TILES * Pipe::WEIGHT_BYTES);
     typename Pipe::State state;
-    const int end = C::RESIDENT ? scheduler.first_index + 1 : Scheduler::TILES;
+    const int end = C::RESIDENT ? scheduler.first_index + 1 : scheduler.tiles;
     for (int index = scheduler.first_index; index < end; index += Scheduler::STRIDE) {
       NO_UNROLL for (u32 i = 0, k_tile = scheduler.first_k_tile; i < C::K_TILES; ++i, ++k_tile, state.advance()) {
         if (!C::RESIDENT) pipeline.producer_acquire(state, Pipe::WEIGHT_BYTES);
@@ -33,7 +33,7 @@ struct TmaProducer {
     inputs.prefetch();
     await_predecessor();
     typename Pipe::State state;
-    for (int index = scheduler.first_index; index < Scheduler::TILES; index += Scheduler::STRIDE) {
+    for (int index = scheduler.first_index; index < scheduler.tiles; index += Scheduler::STRIDE) {
       NO_UNROLL for (u32 i = 0, k_tile = scheduler.first_k_tile; i < C::K_TILES; ++i, ++k_tile, state.advance()) {
         pipeline.producer_acquire(state, Pixels::LOADED_BYTES);
         Pixels::load_inputs(pipeline.inputs(state.stage), inputs, pipeline.full[state.stage], scheduler.m_of(index), scheduler.group_of(index),

@@ -1,4 +1,4 @@
-// A static persistent tile scheduler: cluster c takes tiles c, c + CLUSTERS, and so on.
+// A static persistent tile scheduler: cluster c takes tiles c, c + CLUSTERS, and so on, up to the last live row.
 //
 // The blocks of a cluster either take MULTICAST adjacent tiles along M, which share their weights, or
 // SPLIT_K parts of one tile. Tiles are rasterised in bands, so that weights are reused from L2: first
@@ -6,24 +6,33 @@
 
 template <class C>
 struct TileScheduler {
-  static constexpr int TILES_M = ceil_div(C::Pixels::ROWS, C::TILE_M * C::MULTICAST);
   static constexpr int TILES_N_PER_GROUP = ceil_div(C::OUT_N, C::OUT_TILE_N);
-  static constexpr int TILES_N = C::P::GROUPS * TILES_N_PER_GROUP, TILES = TILES_M * TILES_N;
+  static constexpr int TILES_N = C::P::GROUPS * TILES_N_PER_GROUP;
   static constexpr int CLUSTER_SIZE = C::MULTICAST * C::SPLIT_K, STRIDE = C::CLUSTERS;
 
   const int backwards;  // reverses M, to start on the rows that the previous kernel left in L2
+  const int* const live_rows;  // as `Source.live_rows` says, out of C::ALL_ROWS; or else that is 0
+  const int tiles_m = ceil_div(rows(), C::TILE_M * C::MULTICAST), tiles = tiles_m * TILES_N;
   const int rank = blockIdx.x % CLUSTER_SIZE, first_index = blockIdx.x / CLUSTER_SIZE;
   const int first_k_tile = C::SPLIT_K > 1 ? rank * C::K_TILES : 0;
+
+  // At least one, so that some block awaits the kernel ahead.
+  int rows() const {
+    if constexpr (C::ALL_ROWS == 0) return C::Pixels::ROWS;
+    else return live_rows ? max(*live_rows * (C::Pixels::ROWS / C::ALL_ROWS), 1) : C::Pixels::ROWS;
+  }
 
   // This block's share of the tile numbered `index`.
   Tile tile(u32 index) const { return {m_of(index), n_of(index), group_of(index)}; }
 
   static u32 band_start(u32 index) { return index / (C::BAND * TILES_N) * C::BAND; }
-  static u32 band_height(u32 index) { return TILES_M % C::BAND ? min(C::BAND, TILES_M - band_start(index)) : C::BAND; }
+  u32 band_height(u32 index) const {
+    return C::BAND > 1 && tiles_m % C::BAND ? min(C::BAND, tiles_m - band_start(index)) : C::BAND;
+  }
 
   int m_of(u32 index) const {
     const int forwards = band_start(index) + index % (C::BAND * TILES_N) % band_height(index);
-    const int tile_m = backwards ? TILES_M - 1 - forwards : forwards;
+    const int tile_m = backwards ? tiles_m - 1 - forwards : forwards;
     return (tile_m * C::MULTICAST + rank % C::MULTICAST) * C::TILE_M;
   }
 

@@ -80,6 +80,8 @@ def only_hides(mask: Value, depth: int = _MOST_STEPS) -> bool:
         return only_hides(mask.source, depth - 1)
     if depth and mask.node and mask.node.op.name == "where":
         return all(only_hides(x, depth // 2) for x in mask.node.inputs[1:])
+    if depth and mask.node and mask.node.op.name == "add":  # as of a bias and a mask
+        return all(only_hides(x, depth // 2) for x in mask.node.inputs)
     if depth and isinstance(mask.op, ops.Cast) and mask.source.dtype in NARROW_FLOATS:
         return mask.dtype == FLOAT32 and only_hides(mask.source, depth - 1)
     return is_finite_mask(mask)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from onnx2cudnn._compile.analysis.chains import chain, pointwise_operands, reachable
@@ -17,7 +18,7 @@ from onnx2cudnn._compile.analysis.matching import (
     with_scalar,
 )
 from onnx2cudnn._compile.analysis.precision import may_be_float16, narrow_dtype
-from onnx2cudnn._compile.capabilities import Capabilities
+from onnx2cudnn._compile.capabilities import AttentionKernels
 from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.passes.canonicalise.views import factors_of
 from onnx2cudnn._compile.passes.fuse.attention import hidden_keys, sinks
@@ -48,6 +49,7 @@ from onnx2cudnn._ir.types import (
     FLOAT32,
     LARGEST_FLOAT16,
     NARROW_FLOATS,
+    DType,
     Shape,
     with_axis,
 )
@@ -78,12 +80,22 @@ class _Match(NamedTuple):
         return self.scores.product, *steps, self.weights, self.node.inputs[0]
 
 
-def rules(options: Options, backends: Capabilities) -> list[Rule]:
+class _AnyAttention:
+    zeroes_spoilt_rows = True
+
+    def why_no_attention(self, dtype: DType, queries: int, widths: Sequence[int]) -> None:
+        return None
+
+    def takes_raw_mask(self, keys: int, varies_by_query: bool) -> bool:
+        return True
+
+
+def rules(options: Options, backends: AttentionKernels) -> list[Rule]:
     return [Rule(["matmul"], functools.partial(fuse_attention, options=options, backends=backends))]
 
 
 def fuse_attention(
-    b: Rewriter, node: Node, options: Options, backends: Capabilities
+    b: Rewriter, node: Node, options: Options, backends: AttentionKernels
 ) -> Value | None:
     """Where a softmax leads to `node` and stays unfused, its lineage says why."""
     weights, guard = _unguarded(_unwrapped(node.inputs[0]))
@@ -106,6 +118,9 @@ def fuse_attention(
         b.decline(softmax, fused)
         return None
     return fused
+
+
+ANALYSIS_RULES = rules(Options(), _AnyAttention())
 
 
 def _nearest_softmax(value: Value) -> Node | None:
@@ -139,7 +154,7 @@ def _is_16_bit(v: Value, options: Options) -> bool:
 
 
 def _why_not_fused(
-    b: Rewriter, found: _Match, options: Options, backends: Capabilities
+    b: Rewriter, found: _Match, options: Options, backends: AttentionKernels
 ) -> Declined | None:
     q, v = found.q, found.v
     stored = FLOAT16 if _is_16_bit(v, options) else v.dtype
@@ -158,7 +173,9 @@ def _why_not_fused(
     return None
 
 
-def _fuse(b: Rewriter, found: _Match, options: Options, backends: Capabilities) -> Value | Declined:
+def _fuse(
+    b: Rewriter, found: _Match, options: Options, backends: AttentionKernels
+) -> Value | Declined:
     node, _, guard, scores, q, keys, v, q_scale, k_scale, sink = found
     # A factor stays with an operand that may need it to fit float16.
     q_factor, k_factor = (
@@ -209,13 +226,12 @@ def _fuse(b: Rewriter, found: _Match, options: Options, backends: Capabilities) 
 
 
 def _masked(
-    b: Rewriter, op: ops.Attention, mask: Value, guard: Guard, keys: int, backends: Capabilities
+    b: Rewriter, op: ops.Attention, mask: Value, guard: Guard, keys: int, backends: AttentionKernels
 ) -> tuple[ops.Attention, Value]:
     """The op and its mask, which is prepared only where that is needed."""
     guard = guard if guard and not is_finite_mask(mask) else None
     is_raw = not op.suits_cudnn or backends.takes_raw_mask(keys, varies_by_query_and_key(mask))
-    # A kernel zeroes a row that a raw mask hides, but not one that it spoils.
-    is_raw = is_raw and (guard != "isnan" or only_hides(mask))
+    is_raw = is_raw and (guard != "isnan" or backends.zeroes_spoilt_rows or only_hides(mask))
     op = dataclasses.replace(op, empty_rows="zero" if guard else None, raw_mask=is_raw)
     if is_raw:
         return op, mask

@@ -32,7 +32,7 @@ def structure_masks(graph: Graph, pool: ConstantPool, backends: Capabilities) ->
             return None
         op = node.op
         assert isinstance(op, ops.Attention)
-        q, k, v, (stored,), _, sinks = op.operands([b.new.get(x, x) for x in node.inputs])
+        q, k, v, stored, *others = (b.new.get(x, x) for x in node.inputs)
         mask = inlined(stored) if op.raw_mask else InlinedMask(op.mask, [stored])
         spans = None
         if _may_hide_keys(mask):
@@ -40,7 +40,7 @@ def structure_masks(graph: Graph, pool: ConstantPool, backends: Capabilities) ->
             spans = b.emit(ops.KeySpans(mask.expression), *mask.operands)
         b.lineage = (node.lineage, mask.lineage)
         op = dataclasses.replace(op, mask=mask.expression, has_spans=spans is not None)
-        return b.emit(op, q, k, v, *mask.operands, *filter(None, (spans, sinks)))
+        return b.emit(op, q, k, v, *mask.operands, *filter(None, [spans]), *others)
 
     return b.sweep(replace)
 
