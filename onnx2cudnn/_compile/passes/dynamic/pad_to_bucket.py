@@ -9,12 +9,13 @@ it to stay in the epilogue. Independent rows need no border: see `_plan/prefix.p
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Iterable
 
 from onnx2cudnn._compile.capabilities import Capabilities
 from onnx2cudnn._compile.passes.rewriter import Rewriter
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.constants import ConstantPool
+from onnx2cudnn._ir.constants import ConstantPool, scalar
 from onnx2cudnn._ir.dims import capacity, is_symbolic
 from onnx2cudnn._ir.graph import Graph, Node, Value
 from onnx2cudnn._ir.types import FLOAT32, FLOATS, with_axis, with_rank
@@ -25,6 +26,10 @@ def pad_to_bucket(graph: Graph, pool: ConstantPool, backends: Capabilities) -> G
         return graph
     padder = _BucketPadder(Rewriter(graph, pool, ()), backends)
     return padder.b.sweep(padder.replace)
+
+
+def _is_ragged(stored: int, true: int) -> bool:
+    return stored == true and is_symbolic([true])
 
 
 class _BucketPadder:
@@ -55,6 +60,9 @@ class _BucketPadder:
         after = [0] * x.rank
         for axis in axes:
             after[axis] = capacity(x.shape[axis]) - x.shape[axis]
+        if isinstance(x.op, ops.Pad) and x.node and scalar(x.node.inputs[1]) == fill:
+            both = tuple(map(operator.add, x.op.after, after))
+            return self.b.pad(x.source, x.op.before, both, fill)
         return self.b.pad(x, (0,) * x.rank, tuple(after), fill)
 
     def _convolution(self, node: Node, x: Value, w: Value) -> Value | None:
@@ -68,6 +76,11 @@ class _BucketPadder:
         ):
             return None
         if not is_symbolic(window.before + window.after):
+            # With no padding at the far end, no true result reads the border, so any will do.
+            large = self._at_capacity.get(node.inputs[0])
+            if large and isinstance(op, ops.Conv) and not any(window.after):
+                if not any(map(_is_ragged, large.shape[2:], x.shape[2:])):
+                    return self.b.emit(op, large, w)
             return self.b.emit(op, self._padded(x, range(2, x.rank)), w)
         # Padding that depends on the size, as SAME does with a stride, joins the border.
         axes = zip(window.before, x.shape[2:], window.after, strict=True)
