@@ -11,8 +11,8 @@ def header(report: Record) -> Iterator[tuple[str, list[str]]]:
     """Each label, and the lines beside it."""
     yield "inputs", _tensors(report["model"]["inputs"])
     yield "outputs", _tensors(report["model"]["outputs"])
-    options = (f"{name} {_option(value)}" for name, value in report["options"].items() if value)
-    yield "options", [", ".join(options)]
+    options = {name: x for name, x in report["options"].items() if x and x != "exact"}
+    yield "options", [", ".join(f"{name} {_option(x)}" for name, x in options.items())]
     gpu = report["gpu"]
     yield "gpu", [f"{gpu}, predicted from rules: no GPU was asked" if report["predicted"] else gpu]
     if buckets := report["buckets"]:
