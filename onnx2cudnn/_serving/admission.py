@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import warnings
 from collections import deque
@@ -23,6 +24,8 @@ from onnx2cudnn._util.errors import Error
 
 _OPEN_SIZE = 32  # suits a sequence, and an image that is halved five times
 _MOST_SIGNATURES, _MOST_VERDICTS = 4096, 64
+# So many positions of padding cost an encoder about as much as one more launch of it does.
+_FREE_PADDING = 4096
 # So many batches keep every stage busy: one fills, one uploads and one computes.
 FEW_BATCHES = 3
 MOST_BATCH_BYTES = MOST_BYTES // FEW_BATCHES
@@ -40,6 +43,7 @@ class Terms(NamedTuple):
     admits: Callable[[Arrays], bool] | None
     padding: Padding | None = None  # which joins it with requests of other lengths
     length: int = 0
+    free_padding: float = 0  # the positions of it that a batch may have at almost no cost
 
     def unpadded(self) -> Terms:
         form = tuple((dtype, shape[1:]) for dtype, shape in self.types.values())
@@ -59,7 +63,9 @@ def likely_signature(model: Model, shapes: Mapping[str, Shape]) -> Signature:
 class Admission:
     """Proves rows independent for each new request, as a proof holds only for some sizes."""
 
-    def __init__(self, model: Model, max_batch: int, assume_independent: bool) -> None:
+    def __init__(self, model: Model, max_batch: int, assume_independent: bool, packs: bool) -> None:
+        """Where the session `packs`, padding that no output shows is not computed."""
+        self._packs = packs
         self._model, self._max_batch, self._assumes = model, max_batch, assume_independent
         self.terms: dict[Signature, Terms] = {}  # what `judge` has given
         self._paddings = _Paddings(model)
@@ -85,7 +91,12 @@ class Admission:
                 given, signature[0][2][0], row_bytes, max(most, 1), None, admits
             ).unpadded()
             if most > 1 and (found := self._paddings.find(types)):
-                terms = terms._replace(kind=found[0], padding=found[0], length=found[1])
+                padding, length = found
+                is_free = self._packs and not any(padding.outputs.values())
+                free = math.inf if is_free else _FREE_PADDING
+                terms = terms._replace(
+                    kind=padding, padding=padding, length=length, free_padding=free
+                )
             if len(self.terms) == _MOST_SIGNATURES:
                 self.terms.clear()
             self.terms[signature] = terms

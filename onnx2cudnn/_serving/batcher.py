@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 import os
+import sys
 import threading
 import warnings
 import weakref
@@ -63,7 +64,10 @@ class Batcher:
             raise InputError(f"assume_independent is {assume_independent!r}; give True or False")
         session._lock.check_usable()
         rows.check_declarations(model := session._model)
-        self._session, self._admission = session, Admission(model, max_batch, assume_independent)
+        # An untuned bucket's products are a library's, which computes all its rows.
+        packs = bool(session._prepared) and session._engine.backends.packs(sys.maxsize)
+        self._session = session
+        self._admission = Admission(model, max_batch, assume_independent, packs)
         likely = likely_signature(model, greatest(next(iter(session._prepared), {})))
         self._prepare(self._admission.judge(likely, stacklevel=2).most_rows)
 

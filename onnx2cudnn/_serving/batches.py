@@ -16,8 +16,6 @@ from onnx2cudnn._serving.rows import Arrays, check_rows
 
 # NumPy's copies give up the GIL, and getting it back from busy callers takes longer than these do.
 _QUICKLY_COPIED_BYTES = 1 << 16
-# So many positions of padding cost an encoder about as much as one more launch of it does.
-_FREE_PADDING = 4096
 
 
 class Request(NamedTuple):
@@ -92,7 +90,7 @@ class JoinedBatch(Batch):
         is_longest, true = terms.length > self._longest, self._positions + added
         padded = rows * (terms.length if is_longest else self._longest)
         nbytes = rows * (terms.row_bytes if is_longest else self._widest_row)
-        is_wasteful = padded - true > _FREE_PADDING and 2 * padded > 3 * true
+        is_wasteful = padded - true > terms.free_padding and 2 * padded > 3 * true
         if is_wasteful or rows > self.capacity or nbytes > MOST_BATCH_BYTES:
             return None
         return padded - self.rows * self._longest - added

@@ -113,3 +113,17 @@ def test_minilm(device):
         futures = [*map(batcher.submit, requests)]
     assert_answers(path, requests, [future.result() for future in futures])
     assert served(batcher) == (3, 1)
+
+
+@pytest.mark.parametrize(("head", "batches"), [("masked mean", 1), ("tokens", 2)])
+def test_padding_that_is_not_computed_has_no_budget(head, batches):
+    model = padded.model_of(["attention"], head)
+    lengths = [300, *[2] * 30]
+    asked = [
+        {"x": np.ones((1, n, 8), np.float32), "mask": np.ones((1, n), np.int64)} for n in lengths
+    ]
+    with Session(model, device="cpu") as session:
+        session.prepare({"x": ((25, 32), (257, 300), 8)})
+        with Batcher(session, max_wait_ms=60_000) as batcher:
+            futures = [*map(batcher.submit, asked)]
+    assert all(future.result() for future in futures) and batcher.stats()["batches"] == batches
