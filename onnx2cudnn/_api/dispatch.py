@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Collection, Hashable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from onnx2cudnn._api import overflow
+from onnx2cudnn._api.diagnosis import Diagnosis
 from onnx2cudnn._api.inputs import (
     check_names,
     check_output_name,
@@ -22,17 +23,17 @@ from onnx2cudnn._device import nvtx
 from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._importer.model import Block, TensorInfo
 from onnx2cudnn._ir.constants import Constant
-from onnx2cudnn._ir.types import DTYPES, TensorType
+from onnx2cudnn._ir.types import DTYPES, FLOATS, TensorType
 from onnx2cudnn._runtime.context import Context
 from onnx2cudnn._runtime.control_flow import Datum
 from onnx2cudnn._runtime.decode.mismatch import blame_inputs
-from onnx2cudnn._runtime.decode.state import StateResult, StateRunner
+from onnx2cudnn._runtime.decode.state import StateResult, StateRunner, zeros
 from onnx2cudnn._runtime.devices.base import Tensor
 from onnx2cudnn._runtime.exchange import Exchange, tensors_in
 from onnx2cudnn._runtime.executor import Executor
 from onnx2cudnn._runtime.programs.pruning import PrunedBlocks
 from onnx2cudnn._runtime.replay import Replay, find_replay
-from onnx2cudnn._util.errors import InputError, ModelError
+from onnx2cudnn._util.errors import Error, IndexFault, InputError, ModelError
 
 _MOST_REPLAYS = 64
 
@@ -46,6 +47,7 @@ class Dispatcher:
         self._accepted = {info.name: info for info in (*model.inputs, *model.defaulted)}
         self._required = {info.name for info in model.inputs if not info.optional}
         self._replays: dict[Hashable, Replay] = {}  # by the block, and the inputs' types
+        self._diagnosis = Diagnosis(model)
         self._pruned = PrunedBlocks(model.main)
         self._watches_for_nan = narrow_dtype(context.engine.options) is not None
         self._finite_outputs = overflow.finite_outputs(model, context.engine.options.precision)
@@ -64,13 +66,17 @@ class Dispatcher:
     ) -> dict[str, Any]:
         """As `Session.run`. Where `on_device` is None, the results go where the inputs are."""
         context, exchange = self._context, self._exchange
-        if stream is None:
-            results = context.with_room(self._run, inputs, outputs, on_device, only)
-            exchange.finish()
-        else:
-            handle = exchange.follow(stream)
-            results = context.with_room(self._run, inputs, outputs, True, only)
-            exchange.hand_off(handle, results.values())
+        try:
+            if stream is None:
+                results = context.with_room(self._run, inputs, outputs, on_device, only)
+                exchange.finish()
+            else:
+                handle = exchange.follow(stream)
+                results = context.with_room(self._run, inputs, outputs, True, only)
+                exchange.hand_off(handle, results.values())
+        except (IndexFault, ModelError) as error:
+            self._blame(error, inputs, only)
+            raise
         if self._watches_for_nan:
             self._warn_of_nan(inputs, results)
         return results
@@ -83,6 +89,20 @@ class Dispatcher:
         if self._watches_for_nan:
             self._warn_of_nan(inputs, result.outputs)
         return result
+
+    def _blame(self, error: Error, inputs: Mapping[str, Any], only: object) -> None:
+        """Raises an `InputError` that names the input at fault, or else returns."""
+        device, feeds = self._context.device, self.accept(inputs)
+        if not all(isinstance(x, np.ndarray | DeviceArray) for x in feeds.values()):
+            return
+        device.abandon()
+        arrays = {
+            name: zeros(x.dtype, x.shape) if x.dtype in FLOATS else device.to_host(x)
+            for name, x in cast(dict[str, Tensor], feeds).items()
+        }
+        block = self._model.main if only is None else self._block_for(only)
+        if cause := self._diagnosis.explain(error, block, arrays):
+            raise InputError(f"{cause}\n  {error}") from None
 
     def _warn_of_nan(self, inputs: Mapping[str, Any], results: Mapping[str, Any]) -> None:
         output = overflow.spoilt_output(self._exchange, results, self._finite_outputs)

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import difflib
-import operator
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
 
 from onnx2cudnn._importer.model import Model, TensorInfo
-from onnx2cudnn._ir.dims import Interval
 from onnx2cudnn._ir.types import DTYPES, FLOAT32, FLOATS, INTEGERS, Array, DType, Shape
 from onnx2cudnn._util.errors import InputError
 
@@ -128,88 +125,6 @@ def wrong_type(info: TensorInfo, dtype: DType) -> InputError:
             if dtype in DTYPES
             else ""
         )
-    )
-
-
-def _as_shape(info: TensorInfo, given: Any) -> Shape:
-    with suppress(TypeError):
-        if min(shape := tuple(map(operator.index, given)), default=0) >= 0:
-            return shape
-    raise InputError(
-        f"the shape of {info.name!r} is {given!r}; give whole sizes, none negative, as in (1, 3)"
-    )
-
-
-def resolve_shapes(
-    model: Model, shapes: Mapping[str, Sequence[int]], notify: Callable[[str], None] | None = None
-) -> dict[str, Shape]:
-    """A shape for every input. A named dimension that is given once holds everywhere."""
-    if not isinstance(shapes, Mapping):
-        raise InputError("shapes must map names to sizes, as in {'x': (1, 3)}")
-    check_names(model, shapes, complete=False)
-    resolved: dict[str, Shape] = {}
-    named: dict[str, int] = {}
-    infos = [*model.inputs, *(x for x in model.defaulted if x.name in shapes)]
-    for info in infos:
-        if info.name in shapes:
-            resolved[info.name] = shape = _as_shape(info, shapes[info.name])
-            check_shape(info, shape)
-            named |= {
-                name: size
-                for name, size in zip(info.shape or (), shape, strict=False)
-                if isinstance(name, str)
-            }
-    for info in infos:
-        if info.name in resolved:
-            continue
-        sizes = [named.get(n) if isinstance(n, str) else n for n in info.shape or ()]
-        if info.shape is None or None in sizes[1:]:
-            example = "x".join(
-                str(n if n is not None else 1 if i == 0 else "N") for i, n in enumerate(sizes)
-            )
-            what = "any shape" if info.shape is None else f"shape {describe_shape(info.shape)}"
-            raise InputError(
-                f"input {info.name!r} takes {what}, so its size must be given"
-                f"\n  add --shape {info.name}={example or 'NxN'}, or pass shapes in Python"
-            )
-        resolved[info.name] = tuple(1 if n is None else n for n in sizes)
-        if None in sizes and notify:
-            notify(
-                f"input {info.name!r} has an open first dimension; using 1 (set it with --shape)"
-            )
-    return {info.name: resolved[info.name] for info in infos}
-
-
-def resolve_ranges(
-    model: Model, shapes: Mapping[str, Sequence[Any]], notify: Callable[[str], None] | None = None
-) -> dict[str, tuple[Interval, ...]]:
-    """As `resolve_shapes`, where a dimension may also be a pair: its least and greatest size."""
-    if not isinstance(shapes, Mapping):
-        raise InputError("shapes must map names to sizes, as in {'x': (1, 3)}")
-    least, most = (
-        resolve_shapes(
-            model, {name: _ends(name, shape, end) for name, shape in shapes.items()}, tell
-        )
-        for end, tell in ((0, notify), (1, None))
-    )
-    ranges = {name: tuple(zip(shape, most[name], strict=True)) for name, shape in least.items()}
-    for name, axes in ranges.items():
-        for low, high in axes:
-            if low > high:
-                raise InputError(f"a range of {name!r} runs from {low} down to {high}; swap them")
-    return ranges
-
-
-def _ends(name: str, shape: Any, end: int) -> Any:
-    if not isinstance(shape, Sequence) or isinstance(shape, str):
-        return shape
-    pairs = [size for size in shape if isinstance(size, tuple | list)]
-    if any(len(pair) != 2 for pair in pairs):
-        raise InputError(f"the shape of {name!r} is {shape!r}; give a range as (least, greatest)")
-    return (
-        [size[end] if isinstance(size, tuple | list) else size for size in shape]
-        if pairs
-        else shape
     )
 
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from onnx2cudnn._api.preparing import GivenShapes, inspect
 from onnx2cudnn._api.session import Session
+from onnx2cudnn._api.shapes import GivenShapes
 from onnx2cudnn._compile.options import Stage
 from onnx2cudnn._report.ir import ir_text
+from onnx2cudnn._report.report import Report
 from onnx2cudnn._runtime.context import Context
 
 
@@ -41,7 +42,8 @@ def ir_after(
     origins: bool = True,
 ) -> str:
     """The text of the IR after a stage of compiling."""
-    ranges, context = session._resolve(shapes), session._context
-    return session._lock.call(
-        lambda: ir_text(context.engine, inspect(context, ranges), stage, origins)
-    )
+    return ir_of(session, session.report(shapes), stage, origins)
+
+
+def ir_of(session: Session, report: Report, stage: Stage, origins: bool = True) -> str:
+    return session._lock.call(ir_text, session._engine, report._run_path, stage, origins)

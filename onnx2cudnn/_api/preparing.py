@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Mapping
 
-from onnx2cudnn._api.inputs import resolve_ranges, sample_inputs
+from onnx2cudnn._api.inputs import sample_inputs
+from onnx2cudnn._api.shapes import GivenDims, GivenShapes, checked_dims, resolve_ranges
 from onnx2cudnn._compile.generalise import DimRef
 from onnx2cudnn._importer.model import Model
+from onnx2cudnn._importer.state.spec import Lengths
 from onnx2cudnn._importer.tracing.segment import Signature
 from onnx2cudnn._ir.dims import Pin
 from onnx2cudnn._ir.types import FLOAT32, TensorType
@@ -21,19 +22,55 @@ from onnx2cudnn._runtime.programs.policy import Purpose
 from onnx2cudnn._runtime.ranges import Ranges, Shapes, greatest, varies
 from onnx2cudnn._runtime.warm_up import warm_up
 
-# For each input, its dimensions: a size, or the least and greatest sizes.
-GivenShapes: TypeAlias = Mapping[str, Sequence[int | tuple[int, int]]]
+
+def ranges_to_prepare(
+    engine: Engine,
+    shapes: GivenShapes,
+    dims: GivenDims,
+    notify: Callable[[str], None] | None = None,
+) -> Ranges:
+    """Checks and completes them. Ranges for a decoder's state need not name its KV caches."""
+    ranges = step_ranges(engine, shapes, dims, notify)
+    return ranges if ranges and varies(ranges) else plain_ranges(engine, shapes, dims, notify)
 
 
-def ranges_to_prepare(engine: Engine, shapes: GivenShapes) -> Ranges:
-    """Checks and completes `shapes`. Ranges for a decoder's state need not name its KV caches."""
+def step_ranges(
+    engine: Engine,
+    shapes: GivenShapes,
+    dims: GivenDims,
+    notify: Callable[[str], None] | None = None,
+) -> Ranges | None:
+    """Those of the inputs that a state is fed. None unless a decoder's KV caches go unnamed."""
     model, decoder = engine.model, engine.decoder
-    if decoder and isinstance(shapes, Mapping) and decoder.growing.keys().isdisjoint(shapes):
-        named = [x for x in model.inputs if x.name not in decoder.axes or x.name in shapes]
-        without_caches = dataclasses.replace(model, inputs=tuple(named))
-        if varies(ranges := resolve_ranges(without_caches, shapes)):
-            return ranges
-    return resolve_ranges(model, shapes)
+    if not (decoder and isinstance(shapes, Mapping) and decoder.growing.keys().isdisjoint(shapes)):
+        return None
+    if any(_name_of(model, place) in checked_dims(model, dims) for place in decoder.lengths.past):
+        return None
+    fed = tuple(x for x in model.inputs if x.name not in decoder.axes or x.name in shapes)
+    return resolve_ranges(dataclasses.replace(model, inputs=fed), shapes, dims, notify)
+
+
+def plain_ranges(
+    engine: Engine,
+    shapes: GivenShapes,
+    dims: GivenDims,
+    notify: Callable[[str], None] | None = None,
+) -> Ranges:
+    """Those of all inputs. Of a decoder's past, new and total tokens, any two will do."""
+    model, known = engine.model, checked_dims(engine.model, dims)
+    pasts, new, totals = engine.decoder.lengths if engine.decoder else Lengths()
+    if pasts and new and totals and (count := known.get(_name_of(model, new))):
+        past, total = (_name_of(model, places[0]) for places in (pasts, totals))
+        if total and past in known:
+            known.setdefault(total, (known[past][0] + count[0], known[past][1] + count[1]))
+        elif past and total in known:
+            known[past] = max(known[total][0] - count[1], 0), max(known[total][1] - count[0], 0)
+    return resolve_ranges(model, shapes, known, notify)
+
+
+def _name_of(model: Model, place: tuple[str, int]) -> str:
+    shape = next(x.shape for x in (*model.inputs, *model.defaulted) if x.name == place[0]) or ()
+    return size if place[1] < len(shape) and isinstance(size := shape[place[1]], str) else ""
 
 
 def prepare(context: Context, ranges: Ranges) -> Mapping[DimRef, Pin]:

@@ -13,9 +13,10 @@ from typing import Any, ParamSpec, TypeVar
 
 from onnx2cudnn._api import compiled_model, preparing
 from onnx2cudnn._api.dispatch import Dispatcher
-from onnx2cudnn._api.inputs import check_count, resolve_ranges
+from onnx2cudnn._api.inputs import check_count
 from onnx2cudnn._api.lock import SessionLock, out_of_host_memory
-from onnx2cudnn._api.preparing import GivenShapes
+from onnx2cudnn._api.reporting import Reporter
+from onnx2cudnn._api.shapes import GivenDims, GivenShapes
 from onnx2cudnn._api.state import State, check_capacity, checked_spec
 from onnx2cudnn._compile.analysis.precision import resolve_kept_nodes
 from onnx2cudnn._compile.generalise import DimRef
@@ -28,17 +29,14 @@ from onnx2cudnn._importer.reading.files import ModelSource
 from onnx2cudnn._ir.dims import Pin
 from onnx2cudnn._plan.selection import Progress
 from onnx2cudnn._report.report import Report
-from onnx2cudnn._report.subject import Subject
 from onnx2cudnn._runtime.context import Context
 from onnx2cudnn._runtime.decode.state import StateRunner
-from onnx2cudnn._runtime.devices.cuda import CudaDevice
 from onnx2cudnn._runtime.devices.opening import open_device, started_early
 from onnx2cudnn._runtime.exchange import exchange_for
-from onnx2cudnn._runtime.profile import profile_run
 from onnx2cudnn._runtime.programs.engine import Engine
 from onnx2cudnn._runtime.ranges import Ranges, greatest, varies
 from onnx2cudnn._util.atomic import output_file
-from onnx2cudnn._util.errors import DeviceError, InputError, ModelError
+from onnx2cudnn._util.errors import InputError, ModelError
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -64,7 +62,7 @@ class Session:
     Args:
         model: A path, the bytes of a model, or an `onnx.ModelProto`. It may be a compiled model.
         device: "cuda" or "cuda:N"; "cpu" for the NumPy executor; or "auto" for the GPU if there
-            is one, and otherwise the CPU with a warning.
+            is one, and otherwise the CPU with a warning. "cpu:a100" plans as for that card.
         precision: How float32 models compute: "fp32", "tf32" (default), "fp16" or "bf16".
         tune: "off" follows heuristics, with the same bits on every run. "quick" (default) and
             "full" time the candidates.
@@ -115,6 +113,7 @@ class Session:
         self._engine = Engine(self._model, options, self._device, stored.choices, progress)
         self._context, self._exchange = Context(self._engine), exchange_for(self._device)
         self._dispatcher = Dispatcher(self._context, self._exchange)
+        self._reporter = Reporter(self._context, self._origin.file_name, memory_limit)
         self._lock = SessionLock(self._device, self._exchange.abandon)
 
         stored_shapes: list[GivenShapes] = [*stored.shapes, *stored.ranges]
@@ -180,20 +179,21 @@ class Session:
             spec = checked_spec(self._model, self._engine.state_specs, carry)
             return StateRunner(self._context, spec, capacity)
 
-        return State(self._lock, self._dispatcher, self._lock.call(opened))
+        return State(self._lock, self._dispatcher, self._reporter, self._lock.call(opened))
 
     def synchronize(self) -> None:
         """Waits for the runs that were given a stream, and raises any error that they met."""
         self._lock.call(self._exchange.finish)
 
     @_explaining_memory_errors
-    def prepare(self, shapes: GivenShapes | None = None) -> None:
+    def prepare(self, shapes: GivenShapes | None = None, *, dims: GivenDims | None = None) -> None:
         """Builds and tunes for these input shapes now, so that no later run has to.
 
-        A dimension is a size, or a pair of its least and greatest sizes. If the model cannot take
-        a range symbolically, a warning says which node is the cause. Other threads' runs go on.
+        A dimension is a size, or a pair of its least and greatest sizes. `dims` gives them by the
+        names that the model has for them. If the model cannot take a range symbolically, a warning
+        says which node is the cause. Other threads' runs go on.
         """
-        ranges = preparing.ranges_to_prepare(self._engine, shapes or self._default_shapes)
+        ranges = preparing.ranges_to_prepare(self._engine, *self._or_default(shapes, dims))
 
         def prepared() -> Mapping[DimRef, Pin]:
             pins = preparing.prepare(self._context, ranges)
@@ -211,22 +211,33 @@ class Session:
             )
 
     @_explaining_memory_errors
-    def report(self, shapes: GivenShapes | None = None, *, profile: bool = False) -> Report:
-        """What runs for these input shapes, and why. An open first dimension defaults to 1.
+    def report(
+        self,
+        shapes: GivenShapes | None = None,
+        *,
+        dims: GivenDims | None = None,
+        inputs: Mapping[str, Any] | None = None,
+        profile: bool = False,
+    ) -> Report:
+        """What serves a request, and why.
 
-        Given ranges, it shows the bucket of their greatest sizes. With `profile`, each partition is
-        timed on the GPU at exact sizes, and set against the card's roofline.
+        Args:
+            shapes: As for `prepare`. An open first dimension defaults to 1. Ranges show the bucket
+                of their greatest sizes, and a decoder's with no KV caches show a state's step.
+            dims: As for `prepare`.
+            inputs: A real request, in place of shapes, for where shapes or branches depend on data.
+            profile: Times each partition on the GPU, and sets that against the card's roofline.
         """
-        ranges = self._resolve(shapes)
-        if profile and not isinstance(self._device, CudaDevice):
-            raise DeviceError("profiling needs a GPU, and this session is on the CPU")
-        if profile:
-            dummies = preparing.dummy_inputs(self._model, greatest(ranges))
-            run_path, measured = self._lock.call(profile_run, self._context, dummies)
-        else:
-            run_path, measured = self._lock.call(preparing.inspect, self._context, ranges), {}
-        subject = Subject.of(self._engine, self._origin.file_name, ranges, self._memory_limit)
-        return Report(subject, run_path, measured)
+        reporter = self._reporter
+        if inputs is None:
+            given = self._engine, *self._or_default(shapes, dims)
+            ranges = preparing.step_ranges(*given) or preparing.plain_ranges(*given)
+            return self._lock.call(reporter.on_shapes, ranges, profile)
+        if shapes or dims:
+            raise InputError("inputs have shapes of their own; give them, or shapes and dims")
+        if not isinstance(inputs, Mapping):
+            raise InputError("inputs must map names to arrays")
+        return self._lock.call(lambda: reporter.on_inputs(self._dispatcher.accept(inputs), profile))
 
     @_explaining_memory_errors
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -291,11 +302,13 @@ class Session:
             return "the model was compiled with other options, and is rebuilt"
         return None
 
-    def _resolve(self, shapes: GivenShapes | None) -> Ranges:
-        return resolve_ranges(self._model, shapes or self._default_shapes)
+    def _or_default(
+        self, shapes: GivenShapes | None, dims: GivenDims | None
+    ) -> tuple[GivenShapes, GivenDims]:
+        return shapes or ({} if dims else self._default_shapes), dims or {}
 
     def _resolve_stored(self, shapes: GivenShapes) -> Ranges:
         try:
-            return preparing.ranges_to_prepare(self._engine, shapes)
+            return preparing.ranges_to_prepare(self._engine, shapes, {})
         except InputError as error:
             raise ModelError(f"the compiled model is damaged: {error}") from None

@@ -11,8 +11,10 @@ import numpy as np
 from onnx2cudnn._api.dispatch import Dispatcher
 from onnx2cudnn._api.inputs import check_output_name
 from onnx2cudnn._api.lock import SessionLock
+from onnx2cudnn._api.reporting import Reporter
 from onnx2cudnn._importer.model import Model
 from onnx2cudnn._importer.state.spec import StateSpec, StateSpecs
+from onnx2cudnn._report.report import Report
 from onnx2cudnn._runtime.decode.state import StateRunner
 from onnx2cudnn._util.errors import Error, InputError
 
@@ -25,8 +27,11 @@ class State:
 
     __module__ = "onnx2cudnn"
 
-    def __init__(self, lock: SessionLock, dispatcher: Dispatcher, runner: StateRunner) -> None:
+    def __init__(
+        self, lock: SessionLock, dispatcher: Dispatcher, reporter: Reporter, runner: StateRunner
+    ) -> None:
         self._session_lock, self._dispatcher, self._lock = lock, dispatcher, threading.Lock()
+        self._reporter = reporter
         self._runner: StateRunner | None = runner
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -48,6 +53,14 @@ class State:
                 runner.checkpoint = before
             raise
 
+    def report(self, *, profile: bool = False) -> Report:
+        """The report of the step that it last ran. Neither that nor `profile` changes the state."""
+        with self._lock:
+            runner = self._open()
+            if not (last := runner.last_inputs()):
+                raise InputError("the state has no step to report; run it first")
+            return self._session_lock.call(self._reporter.on_step, runner.spec, last, profile)
+
     def reset(self) -> None:
         """Starts again, with any batch size."""
         with self._lock:
@@ -62,9 +75,8 @@ class State:
 
     def __copy__(self) -> State:
         with self._lock:
-            return State(
-                self._session_lock, self._dispatcher, self._session_lock.call(self._open().copy)
-            )
+            runner = self._session_lock.call(self._open().copy)
+        return State(self._session_lock, self._dispatcher, self._reporter, runner)
 
     def __deepcopy__(self, _: object) -> State:
         return self.__copy__()

@@ -11,7 +11,9 @@ from onnx2cudnn._backends.ranking import POINTWISE, Priority, Row, table_for
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._ir.declined import Declined
 
-_STATIC = Declined("a library's plan cannot read true sizes from the table")
+_STATIC = Declined(
+    "its sizes vary, and a library would need a plan and padded copies for each bucket"
+)
 _GROUPED = "one launch does the work of several, and stores less between them"
 _COMPILING = "cuDNN would take about a second to compile it, and this shape is not being tuned"
 
@@ -39,7 +41,9 @@ class Candidate:
         if self.length == len(partition.nodes):
             return [(partition, self.row)]
         first_left = partition.nodes[self.length].op.name
-        head, rest = partition.split(self.length, f"split before {first_left}")
+        head, rest = partition.split(
+            self.length, f"ends here: the {first_left} that follows runs in a kernel of its own"
+        )
         return [(head, self.row), (rest, POINTWISE)]
 
 

@@ -12,20 +12,24 @@ from typing import Any
 
 import click
 
-from onnx2cudnn._api.inputs import resolve_ranges, sample_inputs
+from onnx2cudnn._api import preparing
+from onnx2cudnn._api.inputs import sample_inputs
 from onnx2cudnn._api.session import Session
+from onnx2cudnn._api.shapes import SizesMissing
 from onnx2cudnn._cli.console import notice
-from onnx2cudnn._cli.flags import GivenShape, Shapes
+from onnx2cudnn._cli.flags import Dims, GivenShape, Shapes
+from onnx2cudnn._cli.sizes import accepted_sizes
 from onnx2cudnn._cli.tensors import read_file
 from onnx2cudnn._importer.model import Model
 from onnx2cudnn._ir.types import DTYPES, Array
+from onnx2cudnn._report.phrases import dimensions, some
 from onnx2cudnn._runtime.ranges import Ranges, greatest
 from onnx2cudnn._util.errors import InputError
 
 
-def shape_sets(model: Model, shapes: Shapes) -> list[Ranges]:
+def shape_sets(session: Session, shapes: Shapes, dims: Dims) -> list[Ranges]:
     """The first shape of each input, then the second of each, and so on. A lone one is in all."""
-    given = _shapes_by_input(model, shapes)
+    given = _shapes_by_input(session._model, shapes)
     count = max(map(len, given.values()), default=1)
     if any(len(each) not in (1, count) for each in given.values()):
         counts = " and ".join(f"{len(each)} for {name!r}" for name, each in given.items())
@@ -36,13 +40,30 @@ def shape_sets(model: Model, shapes: Shapes) -> list[Ranges]:
         {name: each[position] if len(each) > 1 else each[0] for name, each in given.items()}
         for position in range(count)
     )
-    return [resolve_ranges(model, each, notice) for each in sets]
+    return [preparing.ranges_to_prepare(session._engine, each, dims, notice) for each in sets]
 
 
-def one_shape_set(session: Session, shapes: Shapes) -> Ranges:
-    """With no shape given, a compiled model's first shapes apply."""
-    given = _one_shape_each(session._model, shapes) or session._default_shapes
-    return resolve_ranges(session._model, given, notice)
+def one_shape_set(session: Session, shapes: Shapes, dims: Dims) -> Ranges:
+    """With no size given, a compiled model's first shapes apply."""
+    given = session._engine, *session._or_default(_one_shape_each(session._model, shapes), dims)
+    return preparing.step_ranges(*given, notice) or preparing.plain_ranges(*given, notice)
+
+
+def _made_up(session: Session, shapes: Shapes, dims: Dims) -> dict[str, Any]:
+    model = session._model
+    given = session._or_default(_one_shape_each(model, shapes), dims)
+    try:
+        sizes = greatest(preparing.plain_ranges(session._engine, *given, notice))
+    except SizesMissing as missing:
+        sizes = greatest(accepted_sizes(session, *given, missing))
+        alike = defaultdict(list)
+        for info in missing.lacking:
+            alike[dimensions(sizes[info.name])].append(repr(info.name))
+        chosen = "; ".join(f"{shape} for {some(names, 2)}" for shape, names in alike.items())
+        notice(f"open sizes were chosen: {chosen} (set them with --dim or --shape)")
+    if samples := sample_inputs(model, sizes):
+        notice("no input was given with -i, so seeded random ones are used")
+    return samples
 
 
 def _shapes_by_input(model: Model, shapes: Shapes) -> dict[str, list[GivenShape]]:
@@ -64,19 +85,19 @@ def _one_shape_each(model: Model, shapes: Shapes) -> dict[str, GivenShape]:
 
 
 def gather_inputs(
-    session: Session, files: Sequence[str], shapes: Shapes, output: Path | None = None
+    session: Session, files: Sequence[str], shapes: Shapes, dims: Dims, output: Path | None = None
 ) -> dict[str, Any]:
     """Reads `files`, or else makes inputs up. `output` is where the command is going to write."""
     model = session._model
-    if any(isinstance(size, tuple) for _, shape in shapes for size in shape):
-        raise click.UsageError(
-            "--shape takes a range only in `compile` and `report`; give one size"
-        )
+    for flag, sizes in (("--shape", [n for _, x in shapes for n in x]), ("--dim", dims.values())):
+        if any(isinstance(size, tuple) for size in sizes):
+            raise click.UsageError(
+                f"{flag} takes a range only in `compile` and `report`; give one size"
+            )
     if not files:
-        samples = sample_inputs(model, greatest(one_shape_set(session, shapes)))
-        if samples:
-            notice("no input was given with -i, so seeded random ones are used")
-        return samples
+        return _made_up(session, shapes, dims)
+    if dims:
+        raise click.UsageError("--dim cannot go with -i; drop it, as files have shapes")
     claimed = _one_shape_each(model, shapes)
     names = [x.name for x in (*model.inputs, *model.defaulted)]
     inputs: dict[str, Array] = {}

@@ -29,6 +29,7 @@ def bench(
     runs: int | None,
     profile: bool,
     shapes: flags.Shapes,
+    dims: flags.Dims,
     as_json: bool,
     **options: Any,
 ) -> None:
@@ -38,7 +39,7 @@ def bench(
 
     start = time.perf_counter()
     with common.open_session(model, **options) as session:
-        inputs = arguments.gather_inputs(session, files, shapes)
+        inputs = arguments.gather_inputs(session, files, shapes, dims)
         session.run(inputs)
         result: dict[str, Any] = {
             "device": common.describe_device(session),
@@ -49,8 +50,7 @@ def bench(
         if session.device != "cpu":
             resident = to_device(session, inputs)
             result["device_inputs"] = _measure(lambda: session.run(resident), runs)
-        fed = {name: (x[0] if isinstance(x, list) else x).shape for name, x in inputs.items()}
-        report = session.report(fed, profile=profile).to_dict()
+        report = session.report(inputs=inputs, profile=profile).to_dict()
     result["memory"] = report["memory"]
     if profile:
         timed = [entry for entry in report["partitions"] if "seconds" in entry]

@@ -22,7 +22,7 @@ from onnx2cudnn._util.printable import printable
 )
 @flags.model_options
 def compile_model(
-    model: str, output: Path, shapes: flags.Shapes, as_json: bool, **options: Any
+    model: str, output: Path, shapes: flags.Shapes, dims: flags.Dims, as_json: bool, **options: Any
 ) -> None:
     """Tune MODEL, and save it with its options and plans in one file.
 
@@ -34,8 +34,8 @@ def compile_model(
 
     start = time.perf_counter()
     with common.open_session(model, output, recompiles=True, **options) as session:
-        if shapes or not session._prepared:
-            for each in arguments.shape_sets(session._model, shapes):
+        if shapes or dims or not session._prepared:
+            for each in arguments.shape_sets(session, shapes, dims):
                 session.prepare(each)
         session.save(output)
     if session.device == "cpu":

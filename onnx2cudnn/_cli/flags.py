@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, get_args
 
@@ -15,6 +15,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 # Each --shape in turn: the input's name, which may be empty, and its sizes or ranges of them.
 GivenShape: TypeAlias = tuple[int | tuple[int, int], ...]
 Shapes: TypeAlias = Sequence[tuple[str, GivenShape]]
+Dims: TypeAlias = Mapping[str, int | tuple[int, int]]
 
 _SIZE = r"([0-9]+)(?:\s*\.\.\s*([0-9]+))?"
 
@@ -41,6 +42,20 @@ def _shape(text: str) -> tuple[str, GivenShape]:
         raise ValueError(f"{text!r} is not of the form NAME=1x3x224x224, or NAME=1..32x4..256")
     found = re.findall(_SIZE, sizes)
     return name.strip(), tuple((int(low), int(high)) if high else int(low) for low, high in found)
+
+
+def _dim(text: str) -> tuple[str, int | tuple[int, int]]:
+    name, _equals, size = text.rpartition("=")
+    if not (name.strip() and (found := re.fullmatch(_SIZE, size.strip()))):
+        raise ValueError(f"{text!r} is not of the form NAME=8, or NAME=4..256")
+    return name.strip(), (int(found[1]), int(found[2])) if found[2] else int(found[1])
+
+
+def _distinct_dims(_: click.Context, __: click.Parameter, given: Sequence[Any]) -> Dims:
+    dims = dict(given)
+    for name in (name for name, size in given if dims[name] != size):
+        raise click.BadParameter(f"{name!r} is given more than once; keep one")
+    return dims
 
 
 def _bytes(text: str) -> int:
@@ -102,6 +117,15 @@ def model_options(command: F) -> F:
             show_default=True,
             metavar="DEVICE",
             help="auto, cuda, cuda:N or cpu.",
+        ),
+        click.option(
+            "--dim",
+            "dims",
+            type=_dim,
+            multiple=True,
+            callback=_distinct_dims,
+            metavar="NAME=8",
+            help="The size of a named dimension, in every input. It may be a range too.",
         ),
         click.option(
             "--shape",

@@ -30,6 +30,7 @@ def run(
     files: tuple[str, ...],
     output: Path | None,
     shapes: flags.Shapes,
+    dims: flags.Dims,
     as_json: bool,
     **options: Any,
 ) -> None:
@@ -38,8 +39,8 @@ def run(
     from onnx2cudnn._cli import arguments, tensors
 
     with common.open_session(model, output, **options) as session:
-        inputs = arguments.gather_inputs(session, files, shapes, output)
         start = time.perf_counter()
+        inputs = arguments.gather_inputs(session, files, shapes, dims, output)
         outputs = flattened(session.run(inputs))
         seconds = time.perf_counter() - start
     if output:

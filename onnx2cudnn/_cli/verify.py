@@ -81,6 +81,7 @@ def verify(
     rtol: float | None,
     no_suggest: bool,
     shapes: flags.Shapes,
+    dims: flags.Dims,
     as_json: bool,
     **options: Any,
 ) -> None:
@@ -98,7 +99,7 @@ def verify(
     with common.open_session(model, **options) as session:
         if session._options.padding == "skip" and not expect:
             raise click.UsageError("the reference computes the padding; give --padding exact")
-        inputs = session._dispatcher.accept(arguments.gather_inputs(session, files, shapes))
+        inputs = session._dispatcher.accept(arguments.gather_inputs(session, files, shapes, dims))
         stored = arguments.stored_outputs(session, expect) if expect else None
         outputs = verdict.settled_outputs(session, inputs)
         source, expected = ("stored outputs", stored) if stored else _reference(model, inputs)

@@ -47,3 +47,15 @@ class Target:
 
 # With no GPU to ask, predictions are for this one.
 H100 = Target("NVIDIA H100", 90, multiprocessors=132, shared_bytes=227 << 10, l2_bytes=50 << 20)
+
+CARDS = {
+    "t4": Target("NVIDIA T4", 75, 40, 64 << 10, 4 << 20),
+    "a100": Target("NVIDIA A100", 80, 108, 163 << 10, 40 << 20),
+    "a10": Target("NVIDIA A10", 86, 72, 99 << 10, 6 << 20),
+    "l4": Target("NVIDIA L4", 89, 58, 99 << 10, 48 << 20),
+    "l40s": Target("NVIDIA L40S", 89, 142, 99 << 10, 96 << 20),
+    "rtx4090": Target("NVIDIA GeForce RTX 4090", 89, 128, 99 << 10, 72 << 20),
+    "h100": H100,
+    "b200": Target("NVIDIA B200", 100, 148, 227 << 10, 126 << 20),
+    "rtx5090": Target("NVIDIA GeForce RTX 5090", 120, 170, 99 << 10, 96 << 20),
+}

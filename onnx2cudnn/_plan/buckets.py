@@ -17,7 +17,7 @@ from onnx2cudnn._ir.dims import Box
 from onnx2cudnn._plan.choice import Choice, Step
 from onnx2cudnn._plan.prefix import at_capacity
 
-_CUT = "split where its operands stop being whole rows"
+_CUT = "ends here: the operands of what follows are not whole rows"
 
 
 class BucketPartition(NamedTuple):

@@ -40,6 +40,7 @@ class Choice:
         why = "" if self.candidate.is_whole_cudnn else self.why_not_cudnn
         steps = []
         for (piece, row), plan in zip(self.candidate.pieces(partition), self.plans, strict=True):
-            reason = f"{why}; {piece.reason}" if why else piece.reason
+            is_off_cudnn = why and row.family.backend != "cudnn"
+            reason = f"{why}; {piece.reason}" if is_off_cudnn else piece.reason
             steps.append(Step(piece, row.family.backend, plan, reason, self.declined, serves))
         return steps

@@ -9,6 +9,7 @@ from typing import Any
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.layout import BUFFER_ALIGNMENT
 from onnx2cudnn._ir.types import round_up
+from onnx2cudnn._report.flow import Flow
 from onnx2cudnn._report.phrases import Record
 from onnx2cudnn._report.run import Run
 from onnx2cudnn._report.stretch import Stretch
@@ -29,11 +30,12 @@ def memory(run: Run) -> dict[str, int]:
 
 
 def buffers(run: Run) -> list[dict[str, Any]]:
-    """Each lives from its `first` partition to its `last`.
+    """Each lives from its `first` partition to its `last`. An earlier segment may be its `writer`.
 
     One that is `in_place` is written over an operand, and takes no room while both live.
     """
-    return [each for stretch in run.stretches if stretch.program.steps for each in _own(stretch)]
+    flow = Flow(run)
+    return [each for part in run.stretches if part.program.steps for each in _own(part, flow)]
 
 
 def bytes_in_use(every: Sequence[Record], count: int) -> list[int]:
@@ -58,7 +60,7 @@ def peak(every: Sequence[Record], count: int) -> dict[str, Any] | None:
     return {"partition": at, "bytes": in_use[at], "tensors": tensors}
 
 
-def _own(stretch: Stretch) -> list[dict[str, Any]]:
+def _own(stretch: Stretch, flow: Flow) -> list[dict[str, Any]]:
     plan, start, steps = stretch.program.memory, stretch.first_id, len(stretch.program.steps)
     ending = {
         (plan.offsets[x], life.last)
@@ -68,12 +70,15 @@ def _own(stretch: Stretch) -> list[dict[str, Any]]:
     found = []
     for owner, life in plan.lifetimes.items():
         name, role, offset = "workspace", "workspace", plan.offsets[owner]
+        writer: int | None = start + life.first
         if isinstance(owner, Value):
             name, role = stretch.name_of(owner), "result" if owner.node else "input"
+            writer = writer if owner.node else max(flow.writers(stretch, owner), default=None)
         found.append(
             {
                 "name": name,
                 "role": role,
+                "writer": writer,
                 "offset": offset,
                 "bytes": life.nbytes,
                 "first": start + life.first,

@@ -33,6 +33,7 @@ def findings(partitions: Sequence[Record], subject: Subject) -> list[dict[str, A
     found = (
         _time(launched, scale, subject),
         _attention(launched, scale),
+        _memory(launched, scale),
         _precision(launched, scale),
         _copies(launched, scale),
         _host([p for p in partitions if p["backend"] == "host"]),
@@ -120,7 +121,7 @@ def _time(partitions: Group, scale: _Scale, subject: Subject) -> dict[str, Any]:
 
 def _advice_on_time(partitions: Group, scale: _Scale, subject: Subject) -> Iterator[str]:
     options = subject.options
-    if subject.is_decoder:
+    if subject.is_decoder and not subject.is_step:
         yield "This is a plain run. `session.state` grows caches in place, and launches less."
     small = [p for p in partitions if _work(p) < _FILLING_BYTES]
     # Where nothing was timed, a small partition counts as one that just fills the GPU.
@@ -154,6 +155,12 @@ def _attention(partitions: Group, scale: _Scale) -> dict[str, Any]:
         "Each takes three or more launches in place of one, and its scores pass through memory."
     )
     return _finding("attention", title, scale.items(unfused, "why_not_attention"), [advice])
+
+
+def _memory(partitions: Group, scale: _Scale) -> dict[str, Any]:
+    large = [p for p in partitions if "why_large" in p]
+    title = f"Tensors that are out of proportion: {len(large)}"
+    return _finding("memory", title, scale.items(large, "why_large"))
 
 
 def _precision(partitions: Group, scale: _Scale) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple, TypeAlias
@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import networkx as nx
 
 from onnx2cudnn._importer.model import Block, OnnxNode
+from onnx2cudnn._importer.state.spec import KEEP
 from onnx2cudnn._ir.constants import ConstantPool
 from onnx2cudnn._ir.types import TensorType
 from onnx2cudnn._report.phrases import Record
@@ -91,9 +92,24 @@ class ModelGraph:
             return [x for x, edge in edges if edge["is_direct"] and x.fate != "unreached"]
         return [x for x, edge in edges if edge["read_as"]]
 
+    @cached_property
+    def in_file(self) -> dict[ModelNode, str | None]:
+        """The nodes that the model's file has, each with its parent's name."""
+        found = ((x, data) for x, data in self._graph.nodes.items() if data.get("in_file"))
+        return {x: data["parent"] for x, data in found if x.op_type != KEEP}
+
+    def tensors(self) -> Iterator[tuple[ModelNode, str, list[ModelNode]]]:
+        """Each tensor's producer, its name, and the nodes that it leads to in the model."""
+        for node in self.every():
+            readers: dict[str, list[ModelNode]] = {name: [] for name in node.results}
+            for reader, edge in self._graph.succ[node].items():
+                for name in edge["tensors"]:
+                    readers.setdefault(name, []).append(reader)
+            yield from ((node, name, found) for name, found in readers.items())
+
     def to_networkx(self, partitions: Sequence[Record]) -> nx.DiGraph[str]:
         """A new graph of the nodes in the model's file, by name, and the partitions of each."""
-        own = {x: data["parent"] for x, data in self._graph.nodes.items() if data.get("in_file")}
+        own = self.in_file
         graph: nx.DiGraph[str] = nx.DiGraph()
         for node, parent in own.items():
             graph.add_node(node.name, op_type=node.op_type, partitions=[], parent=parent)

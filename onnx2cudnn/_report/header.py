@@ -15,6 +15,11 @@ def header(report: Record) -> Iterator[tuple[str, list[str]]]:
     yield "options", [", ".join(f"{name} {_option(x)}" for name, x in options.items())]
     gpu = report["gpu"]
     yield "gpu", [f"{gpu}, predicted from rules: no GPU was asked" if report["predicted"] else gpu]
+    if report["step"]:
+        yield "run", ["one step of a state"]
+    uses_data = any(p["backend"] == "host" or "seconds" in p for p in report["partitions"])
+    if report["made_up_inputs"] and uses_data and not report["step"]:
+        yield "data", ["made up, so what depends on them may differ: give real inputs with -i"]
     if buckets := report["buckets"]:
         yield "bucket", [", ".join("{size} {least}..{most}".format(**x) for x in buckets)]
     if pins := report["pinned"]:

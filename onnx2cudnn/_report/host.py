@@ -14,13 +14,14 @@ from onnx2cudnn._report.run import HostStep
 _BRANCHES = "then_branch", "else_branch"
 
 
-def host_entry(step: HostStep, nodes: ModelGraph) -> dict[str, Any]:
+def host_entry(step: HostStep, nodes: ModelGraph, are_real: bool) -> dict[str, Any]:
     path = step.question.path
     node = path[-1]
     reason, waits = _answering(step, nodes) if step.after.question else _driving(node, nodes)
+    inputs = "these" if are_real else "made-up"
     branches = _BRANCHES if node.op_type == "If" else ()
     if len(taken := [x for x in branches if node.attributes.get(x) in nodes.entered]) == 1:
-        reason += f"; on made-up inputs it took {taken[0]}, and the other is not shown"
+        reason += f"; on {inputs} inputs it took {taken[0]}, and the other is not shown"
     if step.dead_end:
         problem = " ".join(str(step.dead_end).split())
         reason += f"; the rest is built in a real run, as made-up inputs gave: {problem}"

@@ -10,14 +10,14 @@ from importlib import resources
 from string import Template
 from typing import Any
 
-from onnx2cudnn._plan.schedule import End, Vertex
 from onnx2cudnn._report import arena
+from onnx2cudnn._report.flow import Flow
 from onnx2cudnn._report.header import header
 from onnx2cudnn._report.phrases import Record
 from onnx2cudnn._report.run import HostStep, Run
 from onnx2cudnn._util.printable import printable
 
-_SCRIPTS = "elements report layout graph arena search list details header main".split()
+_SCRIPTS = "elements report address layout graph arena search list details header main".split()
 
 
 def as_html(report: Record, run: Run, title: str) -> str:
@@ -27,8 +27,9 @@ def as_html(report: Record, run: Run, title: str) -> str:
         **report,
         "title": title,
         "header": list(header(report)),
-        "reads": _reads(run),
-        "nodes": _nodes(run, report),
+        "reads": Flow(run).reads,
+        "tensors": _tensors(run),
+        "model_nodes": _nodes(run, report),
         "buffers": buffers,
         "in_use": arena.bytes_in_use(buffers, len(report["partitions"])),
     }
@@ -59,25 +60,16 @@ def _made_printable(data: Any) -> Any:
     return printable(data) if isinstance(data, str) else data
 
 
-def _reads(run: Run) -> list[list[int]]:
-    """The partitions that each one reads, by `id`.
-
-    Values cross from one segment to the next through the host, so its step stands between them.
-    """
-    reads: list[list[int]] = []
-    before: list[int] = []  # what the next part waits for
-    for part in run.parts:
-        start = len(reads)
-        if isinstance(part, HostStep):
-            reads.append(before)
-            before = [start]
-        elif steps := part.program.steps:
-            ids: dict[Vertex, list[int]] = {End.INPUTS: before}
-            ids |= {step: [start + index] for index, step in enumerate(steps)}
-            writers = part.program.schedule.dag.predecessors
-            reads += [sorted({i for w in writers(step) for i in ids[w]}) for step in steps]
-            before = sorted({i for writer in writers(End.OUTPUTS) for i in ids[writer]})
-    return reads
+def _tensors(run: Run) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": str(name),
+            "type": str(producer.results.get(name) or ""),
+            "producer": producer.index,
+            "readers": sorted(reader.index for reader in readers),
+        }
+        for producer, name, readers in run.nodes.tensors()
+    ]
 
 
 def _nodes(run: Run, report: Record) -> list[dict[str, Any]]:
@@ -98,7 +90,6 @@ def _nodes(run: Run, report: Record) -> list[dict[str, Any]]:
             "fate": node.fate,
             "partitions": ids,
             "sources": [source.index for source in run.nodes.sources(node)],
-            "results": [[str(name), str(type or "")] for name, type in node.results.items()],
         }
         for node, ids in zip(nodes, within, strict=True)
     ]

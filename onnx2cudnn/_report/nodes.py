@@ -12,6 +12,7 @@ from typing import NamedTuple
 from onnx2cudnn._importer.model import Block, Item, OnnxNode
 from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.caches import CacheType
 from onnx2cudnn._ir.graph import Lineage, Value
 from onnx2cudnn._ir.types import Array, TensorType
 from onnx2cudnn._report.graph import ModelGraph, ModelNode
@@ -42,7 +43,8 @@ def follow(variant: Variant, nodes: ModelGraph) -> Traced:
     block, position, live, answers, _ = template.entry if template else variant.entry
     nodes.enter(block)
     for name, signature in variant.entry.live if block is nodes.main and not position else ():
-        nodes.feed(name, signature if isinstance(signature, TensorType) else None)
+        tensor = signature if isinstance(signature, TensorType | CacheType) else None
+        nodes.feed(name, tensor and TensorType(tensor.dtype, tensor.shape))
     watcher = _Watcher(variant, nodes)
     end = segment.end + 1 if segment.questions else segment.end
     watcher.trace(block, range(position, end), dict(live), answers)

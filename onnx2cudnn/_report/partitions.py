@@ -7,14 +7,22 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from onnx2cudnn._backends import cudnn
+from onnx2cudnn._backends.cudnn.translation import Translation
+from onnx2cudnn._backends.effort import GENERIC
+from onnx2cudnn._backends.family import Request
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._plan.choice import Step
+from onnx2cudnn._plan.prefix import at_capacity
 from onnx2cudnn._report.copies import cause_of_copy
 from onnx2cudnn._report.host import host_entry
+from onnx2cudnn._report.phrases import dimensions, format_bytes
 from onnx2cudnn._report.run import HostStep, Run
+from onnx2cudnn._report.scores import stored_mask, why_not_attention
 from onnx2cudnn._report.stretch import Stretch
+from onnx2cudnn._report.subject import Subject
 from onnx2cudnn._runtime.dry_run import RunPath
 from onnx2cudnn._runtime.profile import count_bytes, count_flops
 
@@ -30,25 +38,25 @@ _NORMS = {
 }
 
 
-def entries(run: Run, predicted: bool, measured: Measured) -> list[dict[str, Any]]:
+def entries(run: Run, subject: Subject, measured: Measured) -> list[dict[str, Any]]:
     def unnumbered() -> Iterator[dict[str, Any]]:
         for part in run.parts:
             if isinstance(part, HostStep):
-                yield host_entry(part, run.nodes)
+                yield host_entry(part, run.nodes, subject.has_real_inputs)
             else:
                 for step in part.program.steps:
-                    yield {**_entry(step, part, predicted), **measured.get(step, {})}
+                    yield {**_entry(step, part, subject), **measured.get(step, {})}
 
     return [{"id": number, **entry} for number, entry in enumerate(unnumbered())]
 
 
-def entry_for(step: Step, run_path: RunPath, predicted: bool) -> dict[str, Any]:
-    stretch = next(each for each in Run(run_path).stretches if step in each.program.steps)
+def entry_for(step: Step, run_path: RunPath, subject: Subject) -> dict[str, Any]:
+    stretch = next(each for each in Run(run_path, step).stretches if step in each.program.steps)
     number = stretch.first_id + stretch.program.steps.index(step)
-    return {"id": number, **_entry(step, stretch, predicted)}
+    return {"id": number, **_entry(step, stretch, subject)}
 
 
-def _entry(step: Step, stretch: Stretch, predicted: bool) -> dict[str, Any]:
+def _entry(step: Step, stretch: Stretch, subject: Subject) -> dict[str, Any]:
     partition, sizes = step.partition, stretch.variant.sizes
     result = max(reversed(partition.outputs), key=lambda y: math.prod(stretch.shape(y)))
     operands = _main_operands(partition)
@@ -79,15 +87,45 @@ def _entry(step: Step, stretch: Stretch, predicted: bool) -> dict[str, Any]:
     }
     if cause:
         entry["why_copied"] = cause.reason
-    if why := partition.why_not_attention:
+    if why := why_not_attention(partition, stretch):
         entry["why_not_attention"] = re.sub("^that ", "fused attention ", why)
+    if why := _why_large(step, stretch):
+        entry["why_large"] = why
     if why := _why_wider(partition):
         entry["why_wider"] = why
     if step.serves:
         entry |= {"serves": step.serves, "symbolic_shape": [*map(str, result.shape)]}
-    if not predicted:
+    if not subject.predicted:
         entry |= {"engine": step.plan.engine, "workspace_bytes": step.plan.workspace_bytes}
-    return entry
+    return entry | _as_cudnn_graph(step, stretch, subject)
+
+
+def _as_cudnn_graph(step: Step, stretch: Stretch, subject: Subject) -> dict[str, Any]:
+    """The operations that cuDNN gets, or would get, for the partition."""
+    bucket = stretch.program.bucket
+    partition = at_capacity(step.partition, bucket) if bucket else step.partition
+    if not partition or partition.group or partition.kind == "rnn":
+        return {}
+    if cudnn.FUSED.supports(Request(partition, subject.target, subject.options, GENERIC)):
+        return {}
+    return {"cudnn_graph": [op.name for op in Translation(partition).graph._operations]}
+
+
+def _why_large(step: Step, stretch: Stretch) -> str | None:
+    """Says what it stores or reads that is out of proportion to the model's other tensors."""
+    partition = step.partition
+
+    def described(x: Value) -> str:
+        nbytes = math.prod(stretch.shape(x)) * x.layout.dtype.itemsize
+        return f"{dimensions(stretch.shape(x))}, {format_bytes(nbytes)}"
+
+    if mask := stored_mask(partition):
+        return f"its mask is stored for each query and key: {described(mask)}"
+    if why_not_attention(partition, stretch):
+        return f"its weights are stored for each query and key: {described(partition.outputs[-1])}"
+    if (giant := stretch.giant) and giant in (y.buffer for y in partition.outputs):
+        return f"its result dwarfs every other tensor: {described(giant)}"
+    return None
 
 
 def _main_operands(partition: Partition) -> list[Value]:
@@ -129,7 +167,7 @@ def _reason(step: Step, stretch: Stretch) -> str:
     if ending == _IS_OUTPUT:
         ending = _why_given_out(partition, stretch)
     reason = _renamed(own, partition.nodes, stretch) + ends + _renamed(ending, readers, stretch)
-    why = partition.why_not_attention
+    why = why_not_attention(partition, stretch)
     first = f"not fused as attention: {why}" if why else _why_wider(partition)
     return "; ".join(filter(None, (first, reason)))
 

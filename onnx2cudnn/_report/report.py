@@ -13,6 +13,7 @@ from onnx2cudnn._report.html import as_html
 from onnx2cudnn._report.partitions import Measured, entries
 from onnx2cudnn._report.run import Run
 from onnx2cudnn._report.subject import Subject
+from onnx2cudnn._report.summary import summary
 from onnx2cudnn._report.text import as_text
 from onnx2cudnn._runtime.dry_run import RunPath
 
@@ -34,10 +35,12 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         """The whole report, ready for JSON."""
         subject, run = self._subject, self._run
-        partitions = entries(run, subject.predicted, self._measured)
+        partitions = entries(run, subject, self._measured)
+        fields = subject.fields(run)
         return {
             "format": _FORMAT,
-            **subject.fields(run),
+            **fields,
+            "summary": summary(fields | {"partitions": partitions}),
             "findings": findings(partitions, subject),
             "partitions": partitions,
             "memory": arena.memory(run),
@@ -50,7 +53,7 @@ class Report:
         An edge has `tensors`, the names of those that it carries. Each call gives a new graph.
         """
         run = self._run
-        return run.nodes.to_networkx(entries(run, self._subject.predicted, self._measured))
+        return run.nodes.to_networkx(entries(run, self._subject, self._measured))
 
     def to_html(self, title: str | None = None) -> str:
         """One page with the graph, the arena and any times. It needs no other file or network."""

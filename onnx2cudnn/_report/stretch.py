@@ -16,6 +16,8 @@ from onnx2cudnn._report.nodes import follow
 from onnx2cudnn._report.phrases import some
 from onnx2cudnn._runtime.programs.variants import Variant
 
+_DWARFING, _LARGE_BYTES = 8, 16 << 20
+
 
 class Stretch:
     """Its steps are the report's partitions from `first_id` on."""
@@ -32,6 +34,14 @@ class Stretch:
 
     def shape(self, x: Value) -> Shape:
         return self.variant.sizes.shape(x.shape) if self.variant.sizes else x.shape
+
+    @cached_property
+    def giant(self) -> Value | None:
+        """The arena's largest tensor, if it is large, and far more so than any of another size."""
+        lives = self.program.memory.lifetimes
+        sizes = {life.nbytes: x for x, life in lives.items() if isinstance(x, Value)}
+        *_, second, first = 0, 0, *sorted(sizes)
+        return sizes[first] if first >= max(_DWARFING * second, _LARGE_BYTES) and second else None
 
     def origins(self, node: Node) -> list[ModelNode]:
         """In the model's order, and without the branches and functions that they lie in."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnx2cudnn._compile.options import Options
+from onnx2cudnn._device.target import Target
 from onnx2cudnn._importer.model import Model, TensorInfo
 from onnx2cudnn._report.run import Run
 from onnx2cudnn._runtime.programs.engine import Engine
@@ -17,22 +18,29 @@ from onnx2cudnn._runtime.ranges import Ranges
 
 @dataclass(frozen=True)
 class Subject:
-    """`predicted` where no GPU was asked, so that `gpu` is the one that the rules assume."""
+    """`predicted` where no GPU was asked, so that `target` is the one that the rules assume."""
 
     model: Model
     file_name: str | None
     ranges: Ranges
     options: Options
     memory_limit: int | None
-    gpu: str
+    target: Target
     predicted: bool
     is_decoder: bool
+    has_real_inputs: bool
+    is_step: bool  # of a state
 
     @staticmethod
     def of(
-        engine: Engine, file_name: str | None, ranges: Ranges, memory_limit: int | None
+        engine: Engine,
+        file_name: str | None,
+        ranges: Ranges,
+        memory_limit: int | None,
+        has_real_inputs: bool = False,
+        is_step: bool = False,
     ) -> Subject:
-        gpu, predicted = engine.device.target.name, engine.selector is None
+        target, predicted = engine.device.target, engine.selector is None
         is_decoder = bool(engine.state_specs.usual and engine.state_specs.usual.growing)
         return Subject(
             engine.model,
@@ -40,9 +48,11 @@ class Subject:
             ranges,
             engine.options,
             memory_limit,
-            gpu,
+            target,
             predicted,
             is_decoder,
+            has_real_inputs,
+            is_step,
         )
 
     @property
@@ -57,7 +67,10 @@ class Subject:
         return {
             "precision": self.options.precision,
             "predicted": self.predicted,
-            "gpu": self.gpu,
+            "gpu": self.target.name,
+            "made_up_inputs": not self.has_real_inputs,
+            "step": self.is_step,
+            "nodes": len(run.nodes.in_file),
             "options": options | {"memory_limit": self.memory_limit},
             "model": {
                 "name": metadata.graph_name,

@@ -21,7 +21,7 @@ from onnx2cudnn._report.phrases import (
 from onnx2cudnn._util.printable import printable
 
 _TIMING = re.compile(r"timed at [\d.]+ us, against [\d.]+ us as one cuDNN plan")
-_ENDING = re.compile(r"; (?=ends here: |split before )")
+_ENDING = re.compile(r"; (?=ends here: )")
 _MOST_ITEMS, _MOST_TENSORS = 8, 4
 _NARROWEST_COLUMN = 14
 
@@ -31,6 +31,7 @@ def as_text(report: Record, title: str) -> str:
     about = [("model", [f"{title}, from {producer}" if producer else title]), *header(report)]
     sections = [
         _labelled(about),
+        _columns([[line] for line in report["summary"]]),
         *map(_finding, report["findings"]),
         *_partitions(report["partitions"], report["precision"]),
         _labelled(_memory(report)),

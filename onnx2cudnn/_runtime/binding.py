@@ -52,7 +52,7 @@ class Binding:
             bases[program.inputs[position].base] = invariant.memory.address
         # Not the program itself, which is the weak key that this is kept under.
         self._device, self._program, self._bases = device, dataclasses.replace(program), bases
-        self._size_table = program.size_table and program.size_table.at(bases)
+        self.size_table = program.size_table and program.size_table.at(bases)
         self.inputs = [location.at(bases) for location in program.inputs]
         self._adjacent = {
             position
@@ -106,7 +106,7 @@ class Binding:
             self._eager_runs -= 1
         elif self.graph is None and self.commands:
             self.graph = self._device.graph(self.commands)
-        together = [(self._size_table, extent.size_table)] if extent and self._size_table else []
+        together = [(self.size_table, extent.size_table)] if extent and self.size_table else []
         apart = []
         for position, (span, tensor) in enumerate(zip(self.inputs, inputs, strict=True)):
             if position in self._invariants:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from onnx2cudnn._importer.model import Block
 from onnx2cudnn._importer.tracing.segment import Signature, Symbolic
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.types import Array
+from onnx2cudnn._runtime.binding import Binding
 from onnx2cudnn._runtime.context import Context
 from onnx2cudnn._runtime.control_flow import Datum
 from onnx2cudnn._runtime.devices.base import Tensor
@@ -31,6 +33,7 @@ class DummyInputs(NamedTuple):
 
     types: Mapping[str, Signature]
     sample: Callable[[], dict[str, Datum]]
+    are_real: bool = False  # so that their errors count, and their loops run to the end
 
     def entry(self, block: Block) -> Entry:
         return Entry(block, 0, tuple(self.types.items()))
@@ -81,15 +84,24 @@ class WarmUp(TrackingExecutor):
         super().__init__(context, purpose, exact, store)
         self._block = block or context.engine.model.main
         self.first_inputs: dict[Variant, Sequence[Tensor]] = {}
-        self._repetitions = 0
+        self._repetitions: float = 0
         self._has_guessed = False  # whether a dummy value has decided a shape or a branch
 
-    def dry_run(self, inputs: DummyInputs) -> RunPath:
-        """Builds every segment. It runs the block only if there are several, to find the rest."""
-        entry = inputs.entry(self._block)
-        if self.context.with_room(self.variant, entry, ()).segment.end < len(self._block.nodes):
+    def dry_run(self, inputs: DummyInputs, always_runs: bool = False) -> RunPath:
+        """Builds every segment. As a rule it runs the block only to find those after the first."""
+        first = self.context.with_room(self.variant, inputs.entry(self._block), ())
+        if not always_runs and first.segment.end == len(self._block.nodes):
+            return self.run_path
+        if inputs.are_real:
+            self._repetitions = -math.inf
+            self.run(self._block, inputs.sample())
+            self.context.device.finish()
+        else:
             self.try_run(inputs.sample())
         return self.run_path
+
+    def binding(self, variant: Variant) -> Binding:
+        return self.context.binding(variant, self._store)
 
     @property
     def has_graphs(self) -> bool:

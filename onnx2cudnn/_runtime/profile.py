@@ -22,11 +22,9 @@ from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.products import is_8_bit
 from onnx2cudnn._ir.types import FLOAT16, FLOAT32, FLOATS, DType, TensorType
 from onnx2cudnn._plan.choice import Step
-from onnx2cudnn._runtime.context import Context
 from onnx2cudnn._runtime.devices.base import Tensor
 from onnx2cudnn._runtime.devices.cuda import CudaDevice
-from onnx2cudnn._runtime.dry_run import DummyInputs, RunPath, WarmUp
-from onnx2cudnn._runtime.programs.policy import Purpose
+from onnx2cudnn._runtime.dry_run import WarmUp
 from onnx2cudnn._runtime.programs.variants import Variant
 
 _WINDOW, _RUN_UP = 8, 2  # steps
@@ -81,20 +79,19 @@ def product_partition(dtype: DType) -> Partition:
     return Partition((node,), node.outputs, "")
 
 
-def profile_run(
-    context: Context, inputs: DummyInputs
-) -> tuple[RunPath, dict[Step, dict[str, float]]]:
-    """Tunes each program of a run, and measures its steps on what it was first fed."""
-    warm_up, profiler = WarmUp(context, Purpose.PREPARE, exact=True), _Profiler(context)
-    warm_up.try_run(inputs.sample())
-    measured = {}
-    for variant, fed in warm_up.first_inputs.items():
-        measured.update(context.with_room(profiler.measure, variant, fed))
-    return warm_up.run_path, measured
+def measure(executor: WarmUp) -> dict[Step, dict[str, float]]:
+    """The steps of the programs that it has run, on what each was first fed."""
+    profiler, measured = _Profiler(executor), dict[Step, dict[str, float]]()
+    for variant, fed in executor.first_inputs.items():
+        assert variant.program
+        if measured.keys().isdisjoint(variant.program.steps):  # as a loop may return to a bucket
+            measured |= executor.context.with_room(profiler.measure, variant, fed)
+    return measured
 
 
 class _Profiler:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, executor: WarmUp) -> None:
+        context, self._binding = executor.context, executor.binding
         assert isinstance(context.device, CudaDevice)
         self._context, self._device, self._stream = context, context.device, context.device.stream
         self._flop_rates: dict[DType, float] = {}
@@ -103,7 +100,8 @@ class _Profiler:
         assert variant.program
         measured, times = {}, self._time_steps(variant, inputs)
         for step, seconds in zip(variant.program.steps, times, strict=True):
-            flops, nbytes = count_flops(step.partition), count_bytes(step.partition)
+            exact = step.partition.with_sizes(variant.sizes.of) if variant.sizes else step.partition
+            flops, nbytes = count_flops(exact), count_bytes(exact)
             computing = flops and flops / self._flop_rate_for(step.partition)
             measured[step] = {
                 "seconds": seconds,
@@ -120,13 +118,19 @@ class _Profiler:
         between the steps would keep them from overlapping, and whole prefixes are too noisy.
         """
         device, stream = self._device, self._stream
-        on_device = [device.stack([x]) for x in inputs]
-        binding, scratch = self._context.binding(variant), device.reserve(2)
+        binding, scratch = self._binding(variant), device.reserve(2)
+        caches = {cache.position for cache in variant.linked.caches}
+        fed = [x for position, x in enumerate(inputs) if position not in caches]
+        spans = [*binding.inputs]
+        if binding.size_table and variant.extent:
+            spans.append(binding.size_table)
+            fed.append(variant.extent.size_table)
+        on_device = [device.stack([x]) for x in fed]
         feeds = [
             Copy(stream, scratch.address + 1, scratch.address, 1),  # so that no graph is empty
             *(
                 Copy(stream, span.address, tensor._address, tensor._type.nbytes)
-                for span, tensor in zip(binding.inputs, on_device, strict=True)
+                for span, tensor in zip(spans, on_device, strict=True)
             ),
         ]
         commands: list[Command] = [Series(feeds), *binding.commands]

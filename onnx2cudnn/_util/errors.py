@@ -25,6 +25,15 @@ class InputError(Error):
     __module__ = "onnx2cudnn"
 
 
+class IndexFault(InputError):
+    def __init__(self, index: int, size: int) -> None:
+        super().__init__(f"index {index} is out of range for an axis of size {size}")
+        self.index, self.size = index, size
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return InputError, self.args
+
+
 class DeviceError(Error):
     """The GPU, its driver or one of NVIDIA's libraries is missing or has failed."""
 

@@ -16,6 +16,7 @@ from onnx2cudnn._compile.analysis.precision import nodes_within
 from onnx2cudnn._compile.options import Precision
 from onnx2cudnn._ir.types import Array
 from onnx2cudnn._report.partitions import entry_for
+from onnx2cudnn._report.subject import Subject
 from onnx2cudnn._verify import remedy, shadow
 from onnx2cudnn._verify.comparison import difference
 from onnx2cudnn._verify.tolerance import Element, Finding, Tolerance
@@ -87,7 +88,9 @@ def locate(case: Case, trace: shadow.Trace) -> dict[str, Any]:
         return {"kind": "elsewhere"}
     return {
         "kind": culprit.fault,
-        "partition": entry_for(culprit.step, trace.run_path, case.session.device == "cpu"),
+        "partition": entry_for(
+            culprit.step, trace.run_path, Subject.of(case.session._engine, None, {}, None)
+        ),
         "stored_as": str(culprit.value.layout.dtype),
         "exact_peak": culprit.peak,
         "error": _finite(culprit.error),

@@ -160,7 +160,7 @@ def test_memory_is_flat_over_generations(llama):
 def test_prepared_prefills_and_steps_only_replay_graphs(llama, prefer):
     recorder = Recorder(llama, precision="fp16", prefer=prefer, tune="off")
     ranges = {"input_ids": (1, (1, 4)), "attention_mask": (1, (1, 300))}
-    recorder.prepare(ranges_to_prepare(recorder.engine, ranges))
+    recorder.prepare(ranges_to_prepare(recorder.engine, ranges, {}))
     runner, seen = recorder.runner(), 0
     for count in [3, *[4] * 62, *[1] * 10]:
         events = recorder.advance(runner, feeds(llama, text(1, count), seen))

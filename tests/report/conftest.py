@@ -21,10 +21,10 @@ def show(browser, tmp_path):
     troubles, requests = [], []
     for event in ("pageerror", "console", "dialog"):
         page.on(event, lambda trouble: troubles.append(str(trouble)))
-    page.on("request", lambda request: requests.append(request.url))
+    page.on("request", lambda request: requests.append(request.url.partition("#")[0]))
 
     def open_page(report, *title, size=None):
-        path.write_text(report.to_html(*title), "utf-8")
+        path.write_text(report if isinstance(report, str) else report.to_html(*title), "utf-8")
         if size:
             page.set_viewport_size(size)
         page.goto(path.as_uri())
@@ -32,4 +32,4 @@ def show(browser, tmp_path):
 
     yield open_page
     page.close()
-    assert (troubles, set(requests)) == ([], {path.as_uri()})
+    assert not troubles and set(requests) <= {path.as_uri()}

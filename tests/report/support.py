@@ -1,7 +1,7 @@
 """Models and reports for the report's tests, and measures of its page."""
 
 from onnx2cudnn import Report, Session
-from onnx2cudnn._api.preparing import inspect
+from onnx2cudnn._api.preparing import inspect, plain_ranges
 from onnx2cudnn._report.subject import Subject
 from tests import inspection
 from tests.support import parse
@@ -15,7 +15,7 @@ def report_on(model, device="cpu", shapes=None, profile=False, **options):
 def timed_report(model, microseconds, floor=1, **options):
     """As if a GPU had given these times to the model's steps."""
     with Session(model, device="cpu", **options) as session:
-        ranges = session._resolve(None)
+        ranges = plain_ranges(inspection.engine_of(session), {}, {})
         subject, run_path = (
             Subject.of(inspection.engine_of(session), None, ranges, None),
             inspect(inspection.context_of(session), ranges),

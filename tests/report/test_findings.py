@@ -24,7 +24,7 @@ def test_the_slowest_come_first_against_their_floors():
     }
     text = str(report)
     assert text.index("Where the time goes: 20 us, for a floor of 8 us") < text.index(
-        "8 partitions"
+        "8 partitions in tf32"
     )
     assert "total us" in text and " 4.0 " in text
 

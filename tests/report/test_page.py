@@ -221,7 +221,10 @@ def test_the_host_stands_between_segments(show):
     page = show(report)
     host = next(p["id"] for p in report.to_dict()["partitions"] if p["backend"] == "host")
     page.locator("#list li").nth(host).click()
-    linked = [int(text.split()[0]) for text in page.locator("#details button").all_inner_texts()]
+    linked = [
+        int(text.split()[0])
+        for text in page.locator("dt:text('Read') + dd button").all_inner_texts()
+    ]
     assert "depends on data" in page.inner_text("#details")
     assert min(linked) < host < max(linked)
 

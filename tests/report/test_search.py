@@ -46,14 +46,14 @@ def test_no_match_says_so(show):
     assert page.inner_text("#count") == "No match"
     assert page.locator("#list li, .box.selected").count() == 0
     page.press("#search", "Escape")
-    assert page.inner_text("#details").startswith("Where the work is")
+    assert page.locator("#details h2").first.inner_text().startswith("Where the work is")
 
 
 @pytest.mark.parametrize(
     ("text", "node"),
-    [("GlobalAveragePool", "pool"), ("gemm", "head"), ("Relu", "first"), ("p", "pool")],
+    [("GlobalAveragePool", "pool"), ("gemm", "head"), ("Relu", "first")],
 )
-def test_an_op_type_or_a_tensor_finds_its_partition(show, text, node):
+def test_an_op_type_finds_its_partition(show, text, node):
     assert f"Node {node} " in look_for(show(report_on(STEM)), text)
 
 
@@ -69,8 +69,8 @@ def test_a_convolution_comes_before_its_helper(show, text):
 def test_a_view_says_what_it_became_and_who_reads_it(show):
     page = show(report_on(STEM, precision="fp16"))
     details = look_for(page, "flat")
-    assert "Became A view" in details and "f: float32[1, 8]" in details
-    assert "Data from 2 reduce Ends up in 3 matmul Read by head in 3" in details
+    assert "Became A view" in details and "f float32[1, 8]" in details
+    assert "Data from 2 reduce Ends up in 3 matmul Read by head Gemm, in 3" in details
     assert page.locator(".box:not(.dimmed) .number").all_text_contents() == ["3"]
     page.click("#details button:text('head')")
     assert page.inner_text("#details h2") == "Partition 3: matmul"

@@ -15,6 +15,8 @@ from onnx2cudnn._ir.builder import Builder
 from onnx2cudnn._ir.caches import Cache
 from onnx2cudnn._ir.graph import Value
 
+KEEP = "Keep"  # the op type of the nodes that a state adds
+
 
 def _usual_pairs(model: Model) -> dict[str, str]:
     """Inputs by outputs: `present.*` goes to `past_key_values.*`, and `present_*` to `past_*`."""
@@ -89,7 +91,7 @@ class StateSpec:
                 "axes": self.axes.get(x),
                 "is_last_reader": next(readers, None) is main.producer(y),
             }
-            keep = OnnxNode(y, "Keep", (y, x), (self.results[x],), attributes, _keep)
+            keep = OnnxNode(y, KEEP, (y, x), (self.results[x],), attributes, _keep)
             following[main.producer(y)].append(keep)
         nodes = [each for node in main.nodes for each in (node, *following[node])]
         return dataclasses.replace(

@@ -22,7 +22,7 @@ from onnx2cudnn._ir.types import (
     compute_dtype,
     require,
 )
-from onnx2cudnn._util.errors import InputError, ModelError
+from onnx2cudnn._util.errors import IndexFault, ModelError
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ def checked_index(index: Array, size: Any, least: Any = None) -> Array:
     bad = (index < (-size if least is None else least)) | (index >= size)
     if bad.any():
         first = [np.broadcast_to(x, bad.shape)[bad][0] for x in (index, size)]
-        raise InputError(f"index {first[0]} is out of range for an axis of size {first[1]}")
+        raise IndexFault(*map(int, first))
     return np.where(index < 0, index + size, index)
 
 

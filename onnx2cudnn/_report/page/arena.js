@@ -2,10 +2,10 @@
 
 const ARENA_HEIGHT = 1000;
 
-function drawBuffer({ name, role, offset, bytes, first, last }) {
+function drawBuffer({ name, role, writer, offset, bytes, first, last }) {
   const height = (size) => (ARENA_HEIGHT * size) / (memory.arena_bytes || 1);
   const attributes = {
-    class: `buffer ${role === "result" ? partitions[first].backend : role}`,
+    class: `buffer ${role === "workspace" || writer === null ? role : partitions[writer].backend}`,
     x: first,
     width: last - first + 1,
     y: ARENA_HEIGHT - height(offset + bytes),

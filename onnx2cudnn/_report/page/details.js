@@ -1,6 +1,5 @@
 // What the page says of each subject. A link shows another, through `visit`.
 
-const MOST_LINKS = 12;
 const FATES = {
   input: { label: "input", text: "An input of the model." },
   constant: { label: "constant", text: "A constant: it follows from weights and shapes, and launches nothing." },
@@ -8,7 +7,7 @@ const FATES = {
   computed: { label: "merged", text: "No launch of its own: it was merged into its neighbours, or nothing needs it." },
   inlined: { label: "inlined", text: "Its body, which stands in its place and launches nothing." },
   host: { label: "host", text: "A step on the host." },
-  unreached: { label: "not reached", text: "Nothing here: the made-up inputs of this report did not lead to it." },
+  unreached: { label: "not reached", text: "Nothing here: the inputs of this report did not lead to it." },
 };
 
 function link(subject, text) {
@@ -24,12 +23,20 @@ const partitionLink = (id) => link({ partition: id }, labelOf(id));
 const tensorType = (dtype, shape) => `${dtype}[${shape.join(", ")}]`;
 const lines = (texts) => texts.map((text) => html("div", {}, text));
 
-function someOf(items, most, draw) {
-  return [...items.slice(0, most).map(draw), items.length > most ? `and ${formatCount(items.length - most)} more` : []];
+const linksFact = (name, ids) => (ids.length ? fact(name, ids.map(partitionLink)) : []);
+const listFact = (name, items) => (items.length ? fact(name, html("ul", { class: "names" }, items)) : []);
+
+function nodeItem(index) {
+  const { name, op_type, fate, partitions: own } = nodes[index];
+  const [main] = mainPartitionsOf(index);
+  const subject = own.length ? { partition: main, matched: name } : { node: index };
+  return html("li", {}, link(subject, name), faint(`${op_type}, ${own.length ? `in ${main}` : FATES[fate].label}`));
 }
 
-function linksFact(name, ids) {
-  return ids.length ? fact(name, someOf(ids, MOST_LINKS, partitionLink)) : [];
+function tensorItem(index) {
+  const { name, type } = tensors[index];
+  const isOutput = report.model.outputs.some((output) => output.name === name);
+  return html("li", {}, link({ tensor: index }, name), faint(type + (isOutput ? ", an output" : "")));
 }
 
 function findingItem({ partitions: ids, node, cost, text }) {
@@ -38,10 +45,8 @@ function findingItem({ partitions: ids, node, cost, text }) {
   return html("li", {}, link({ partition: ids[0] }, `#${ids[0]}`), text, faint(note));
 }
 
-function adviceLine(text) {
-  const parts = text.split("`").map((part, at) => (at % 2 ? html("code", {}, part) : part));
-  return html("p", { class: "advice" }, parts);
-}
+const withCode = (text) => text.split("`").map((part, at) => (at % 2 ? html("code", {}, part) : part));
+const adviceLine = (text) => html("p", { class: "advice" }, withCode(text));
 
 function overviewDetails() {
   const findings = report.findings.map(({ title, items, advice }) => [
@@ -50,7 +55,8 @@ function overviewDetails() {
     html("ul", { class: "items" }, items.map(findingItem)),
   ]);
   const about = report.header.map(([label, texts]) => fact(label, lines(texts)));
-  return [findings, html("h2", {}, "The model"), html("dl", {}, about)];
+  const summary = html("div", { id: "fusion" }, report.summary.map((text) => html("p", {}, withCode(text))));
+  return [summary, findings, html("h2", {}, "The model"), html("dl", {}, about)];
 }
 
 function workFacts({ seconds, floor_seconds, flops, bytes }) {
@@ -73,8 +79,15 @@ function tensorFacts({ id, input_dtypes, input_shapes, dtype, shape, workspace_b
   ];
 }
 
+// The tensors that its nodes give to other nodes, or to none.
+function givenBy(id) {
+  const inside = new Set(members[id].filter((index) => mainPartitionsOf(index).includes(id)));
+  const leaves = ({ readers: all }) => !all.length || all.some((reader) => !inside.has(reader));
+  return [...inside].flatMap((index) => results[index]).filter((tensor) => leaves(tensors[tensor]));
+}
+
 function partitionDetails(partition, matched) {
-  const { id, kind, backend, engine, ops, node, op_types, reason, why_copied, helper } = partition;
+  const { id, kind, backend, engine, ops, node, op_types, reason, why_copied, why_large, cudnn_graph, helper } = partition;
   const names = partition.nodes.map((name, at) =>
     html("li", {}, html("span", {}, name), " ", faint(op_types[at])),
   );
@@ -85,44 +98,46 @@ function partitionDetails(partition, matched) {
     fact("Ops", ops.join(" + ")),
     backend === "host" ? [] : [workFacts(partition), tensorFacts(partition)],
     fact("Backend", dot(backend), ` ${BACKENDS[backend]}`, engine ? `: ${engine}` : []),
-    fact("Why", reason),
+    cudnn_graph ? fact(backend === "cudnn" ? "Its graph" : "On cuDNN", cudnn_graph.join(", ")) : [],
+    fact(backend === "cudnn" ? "Ends" : "Why", reason),
+    why_large ? fact("Memory", why_large) : [],
     linksFact("Reads", reads[id]),
     linksFact("Read by", readers[id]),
     names.length ? fact("Stands for", html("ul", { class: "names" }, names)) : [],
+    helper ? [] : fact("Gives", html("ul", { class: "given" }, givenBy(id).map(tensorItem))),
   ];
   return [html("h2", {}, `Partition ${id}: ${kind}`), html("dl", {}, facts)];
 }
 
-function nodeLinksFact(name, indices) {
-  const item = (index) => {
-    const { name: text, fate, partitions: own } = nodes[index];
-    const [main] = mainPartitionsOf(index);
-    const subject = own.length ? { partition: main, matched: text } : { node: index };
-    return html("li", {}, link(subject, text), faint(own.length ? `in ${main}` : FATES[fate].label));
-  };
-  return indices.length ? fact(name, html("ul", { class: "names" }, someOf(indices, MOST_LINKS, item))) : [];
-}
-
 function nodeDetails(index) {
-  const { name, op_type, fate, results } = nodes[index];
-  const isOutput = (tensor) => report.model.outputs.some((output) => output.name === tensor);
-  const given = results.map(([tensor, type]) => `${tensor}: ${type}${isOutput(tensor) ? ", an output" : ""}`);
+  const { name, op_type, fate } = nodes[index];
   const facts = [
     fact("Op type", op_type),
     fact("Became", FATES[fate].text),
-    given.length ? fact("Gives", html("code", {}, lines(given))) : [],
+    listFact("Gives", results[index].map(tensorItem)),
     fate === "constant" ? [] : linksFact("Data from", partitionsBeyond(index, nodeSources)),
-    linksFact("Ends up in", partitionsBeyond(index, nodeReaders)),
-    nodeLinksFact("Read by", nodeReaders[index]),
-    nodeLinksFact("Reads", nodeSources[index]),
+    linksFact("Ends up in", destinationsOf({ node: index })),
+    listFact("Read by", nodeReaders[index].map(nodeItem)),
+    listFact("Reads", operands[index].map(tensorItem)),
+  ];
+  return [html("h2", {}, name), html("dl", {}, facts)];
+}
+
+function tensorDetails(index) {
+  const { name, type, producer, readers: all } = tensors[index];
+  const facts = [
+    type ? fact("Type", type) : [],
+    listFact("Given by", [nodeItem(producer)]),
+    linksFact("Ends up in", destinationsOf({ tensor: index })),
+    listFact("Read by", all.map(nodeItem)),
   ];
   return [html("h2", {}, name), html("dl", {}, facts)];
 }
 
 function memoryDetails(id) {
-  const row = ({ name, role, bytes, first, last, in_place }) => {
+  const row = ({ name, writer, bytes, first, last, in_place }) => {
     const note = in_place && first === id ? "written over an operand" : `until ${last}`;
-    const source = role === "input" ? faint("input, ") : link({ partition: first }, `from ${first}`);
+    const source = writer === null ? faint("input, ") : link({ partition: writer }, `from ${writer}`);
     const cell = html("td", {}, html("code", {}, name), " ", source, faint(note));
     return html("tr", {}, html("td", {}, formatBytes(bytes)), cell);
   };
@@ -141,5 +156,6 @@ function details(subject) {
     return [html("h2", {}, "No match"), html("p", {}, "Try a part of a name, an op type, or a partition's number.")];
   }
   if ("partition" in subject) return partitionDetails(partitions[subject.partition], subject.matched);
+  if ("tensor" in subject) return tensorDetails(subject.tensor);
   return "node" in subject ? nodeDetails(subject.node) : memoryDetails(subject.memory);
 }

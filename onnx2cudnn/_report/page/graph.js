@@ -115,6 +115,7 @@ function drawGraph(onSelect) {
     ArrowUp: () => pan(0, 80),
     ArrowDown: () => pan(0, -80),
     "+": byId("zoom-in").onclick,
+    "=": byId("zoom-in").onclick,
     "-": byId("zoom-out").onclick,
     0: fit,
   });

@@ -7,6 +7,7 @@ function showHeader() {
 
   const figures = [
     ["partitions", formatCount(partitions.length)],
+    ["ONNX nodes", formatCount(report.nodes)],
     ["weights", formatBytes(memory.weights_bytes)],
     [`arena, of ${formatBytes(memory.unshared_bytes)} unshared`, formatBytes(memory.arena_bytes)],
   ];

@@ -27,6 +27,16 @@ function nodeRow({ name, fate }) {
   );
 }
 
+function tensorRow({ name }) {
+  const cells = [html("span", { class: "number" }), dot("node"), html("span", {}, "tensor")];
+  return html("li", { class: "node" }, cells, html("span", { class: "name" }, shortName(name, 36)));
+}
+
+function rowOf({ partition, matched, node, tensor }) {
+  if (partition !== undefined) return partitionRow(partitions[partition], matched);
+  return node === undefined ? tensorRow(tensors[tensor]) : nodeRow(nodes[node]);
+}
+
 function makeList(onSelect) {
   const list = byId("list");
   let subjects = [];
@@ -44,16 +54,16 @@ function makeList(onSelect) {
       subjects = found.filter((subject) => "partition" in subject || nodeCount++ < MOST_LISTED_NODES);
       position = -1;
       list.replaceChildren();
-      subjects.forEach(({ partition, matched, node }, at) => {
-        const row = node === undefined ? partitionRow(partitions[partition], matched) : nodeRow(nodes[node]);
+      subjects.forEach((subject, at) => {
+        const row = rowOf(subject);
         row.onclick = () => moveTo(at);
         list.append(filled(row, { id: `row-${at}`, role: "option" }, []));
       });
       list.scrollTop = 0;
     },
-    mark(id, node) {
+    mark({ partition, memory, node, tensor }) {
       list.children[position]?.removeAttribute("aria-selected");
-      position = subjects.findIndex((subject) => subject.partition === id && subject.node === node);
+      position = subjects.findIndex((each) => each.partition === (partition ?? memory) && each.node === node && each.tensor === tensor);
       const row = list.children[position];
       list.setAttribute("aria-activedescendant", row?.id ?? "");
       row?.setAttribute("aria-selected", "true");

@@ -1,13 +1,14 @@
-// Finds partitions and the nodes that are in none, best first.
+// Finds partitions, tensors, and the nodes that are in no partition, best first.
 
 // How well a query matches, and then what it has found. Less is better.
 const MATCH = { verbatim: 0, name: 1, type: 2, nameEnd: 3, words: 4 };
-const FOUND = { mainNode: 0, otherNode: 1, looseNode: 2, helper: 3, unreached: 4 };
+const FOUND = { mainNode: 0, otherNode: 1, looseNode: 2, helper: 3, unreached: 4, tensor: 5 };
 
 const lowered = (texts) => texts.map((text) => text.toLowerCase());
-const nodeTerms = nodes.map(({ name, op_type, results }) => {
-  const types = lowered([op_type, op_type.split(".").at(-1), ...results.map(([tensor]) => tensor)]);
-  return { name: name.toLowerCase(), types, text: [name.toLowerCase(), ...types].join("\n") };
+const nodeTerms = nodes.map(({ name, op_type }, index) => {
+  const types = lowered([op_type, op_type.split(".").at(-1)]);
+  const given = lowered(results[index].map((tensor) => tensors[tensor].name));
+  return { name: name.toLowerCase(), types, text: [name.toLowerCase(), ...types, ...given].join("\n") };
 });
 const partitionTerms = partitions.map(({ id, kind, ops, backend }) => {
   const types = lowered([kind, ...ops, backend, BACKENDS[backend]]);
@@ -48,6 +49,13 @@ function nodeHit({ fate, partitions: own }, index, query) {
   return { match: own.length ? Infinity : matchOfNode(index, query), found, subject: { node: index } };
 }
 
+// A part of a tensor's name finds its producer. An input or a weight is its own node.
+function tensorHit({ name, producer }, index, query) {
+  const isNamed = name.toLowerCase() === query.lower && name !== nodes[producer].name;
+  const match = name === query.text ? MATCH.verbatim : MATCH.name;
+  return { match: isNamed ? match : Infinity, found: FOUND.tensor, subject: { tensor: index } };
+}
+
 // Gives subjects. An empty query gives every partition.
 function search(text) {
   if (!text) return usualOrder.map((id) => ({ partition: id }));
@@ -55,6 +63,7 @@ function search(text) {
   const hits = [
     ...usualOrder.map((id) => partitionHit(id, query)),
     ...nodes.map((node, index) => nodeHit(node, index, query)),
+    ...tensors.map((tensor, index) => tensorHit(tensor, index, query)),
   ];
   return hits.filter(({ match }) => match < Infinity).sort(byRank).map(({ subject }) => subject);
 }

@@ -41,6 +41,11 @@ class _Lengths:
         self.total = min(totals, default=max(pasts, default=_USUAL_LENGTH) + self.tokens[1])
         self.past = max(pasts, default=self.total - 1)
 
+    @property
+    def decode_step(self) -> tuple[int, int]:
+        """The fewest new tokens, after the most past ones."""
+        return self.tokens[0], max(min(self.past, self.total - self.tokens[0]), 0)
+
     def steps(self) -> Iterator[tuple[int, int]]:
         """Counts of new and past tokens at both ends of each bucket, from the largest down."""
         for fewest, most in rungs(*self.tokens):
@@ -58,13 +63,14 @@ def dummy_steps(
     executor: Executor,
     ranges: Ranges,
     dummies_at: Callable[[Shapes], DummyInputs],
+    only_decode: bool = False,
 ) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
     """The inputs of each step, largest first: as a plain run takes them, and as a state does.
 
     It runs a prefill for each batch size, to learn the types of the KV caches.
     """
     spec, lengths = runner.spec, _Lengths(runner.spec, ranges)
-    steps = list(lengths.steps())
+    steps = [lengths.decode_step] if only_decode else list(lengths.steps())
     ladders = [[high for _, high in rungs(*span)] for span in lengths.others.values()]
     settings = [dict(zip(lengths.others, x, strict=True)) for x in itertools.product(*ladders)]
     check_bucket_count(len(settings) * -(-len(steps) // 2))
@@ -76,7 +82,10 @@ def dummy_steps(
 
     constant = dummies_at(greatest({x: ranges[x] for x in spec.constant if x in ranges})).sample()
     for others in settings:
-        prompt = fed_at(others, min(lengths.tokens[1], lengths.total), 0) | constant
+        prompt = (
+            fed_at(others, min(steps[0][0] if only_decode else lengths.tokens[1], lengths.total), 0)
+            | constant
+        )
         _, prefilled = runner.results(executor, runner.all_inputs(prompt))
         for count, past in steps:
             fed, caches = fed_at(others, count, past), _at_length(spec, prefilled, past)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from onnx2cudnn._importer.state.spec import StateSpec
-from onnx2cudnn._util.errors import Error, InputError
+from onnx2cudnn._util.errors import Error, IndexFault, InputError
 
 
 def blame_inputs(error: Error, spec: StateSpec, given: Mapping[str, Any]) -> None:
@@ -16,6 +16,17 @@ def blame_inputs(error: Error, spec: StateSpec, given: Mapping[str, Any]) -> Non
     """
     if mismatch := next(_mismatches(spec, given, isinstance(error, InputError)), None):
         raise InputError(f"{error}\n  {mismatch}") from None
+    if isinstance(error, IndexFault) and (cause := next(_excesses(error, spec, given), None)):
+        raise InputError(f"{cause}\n  {error}") from None
+
+
+def _excesses(fault: IndexFault, spec: StateSpec, given: Mapping[str, Any]) -> Iterator[str]:
+    """An index that lies among the tokens' positions, and past its table, is taken for one."""
+    for name, axis in spec.lengths.total:
+        shape = getattr(given.get(name), "shape", ())
+        if axis < len(shape) and fault.size <= fault.index < shape[axis]:
+            covered = f"input {name!r} covers {shape[axis]} tokens"
+            yield f"{covered}, and the model takes at most {fault.size}"
 
 
 def _mismatches(spec: StateSpec, given: Mapping[str, Any], shapes_fit: bool) -> Iterator[str]:

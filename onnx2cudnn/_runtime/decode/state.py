@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._importer.state.spec import StateSpec
 from onnx2cudnn._ir.types import BOOL, Array, DType, Shape
 from onnx2cudnn._runtime.context import Context
@@ -20,6 +22,8 @@ from onnx2cudnn._runtime.kv_cache.store import KVCacheEntry, KVCacheStore
 from onnx2cudnn._runtime.programs.variants import Variant
 from onnx2cudnn._util.errors import InputError
 
+_ZERO = bytes(8)
+
 
 class Checkpoint(NamedTuple):
     """All that a state is between two runs: what it carries, and how to undo any writes to that."""
@@ -27,6 +31,8 @@ class Checkpoint(NamedTuple):
     carried: Mapping[str, Any]
     journal: Journal
     step: DecodeStep | None = None  # the fast path, if the last run has shown one
+    # The inputs of the last run, fed and carried. They keep no memory on the device alive.
+    last: Sequence[Mapping[str, Any]] = ()
 
 
 class StateResult(NamedTuple):
@@ -72,7 +78,7 @@ class StateRunner:
 
     def replay(self, fed: Mapping[str, Datum], to_host: bool) -> StateResult | None:
         """The fast path. None unless the last run has left a decode step that suits `fed`."""
-        before, journal, step = self.checkpoint
+        before, journal, step, _ = self.checkpoint
         if not step:
             return None
         journal.roll_back()
@@ -82,7 +88,14 @@ class StateRunner:
             return None
         outputs, carried = found
         self._check_capacity(carried, step.representatives)
-        return StateResult(outputs, self._checkpoint(carried, journal.new_lengths(), step))
+        last = _light(fed), before
+        return StateResult(outputs, self._checkpoint(carried, journal.new_lengths(), step, last))
+
+    def last_inputs(self) -> dict[str, Any]:
+        """As the last run had them, with zeros for what was on the device."""
+        model, known = self._context.engine.model, ChainMap(*map(dict, self.checkpoint.last))
+        given = self._with_constant_flags(known)
+        return {x.name: given[x.name] for x in (*model.inputs, *model.defaulted) if x.name in given}
 
     def all_inputs(self, fed: Mapping[str, Datum]) -> dict[str, Datum]:
         """All of the model's inputs, in its order."""
@@ -116,7 +129,8 @@ class StateRunner:
         }
         shared.update(map(id, inputs.values()))
         outputs = {name: exchange.hand_over(y, on_device, shared) for name, y in outputs.items()}
-        return StateResult(outputs, self._checkpoint(carried, journal.new_lengths(), step))
+        last = [_light(inputs)]
+        return StateResult(outputs, self._checkpoint(carried, journal.new_lengths(), step, last))
 
     def results(
         self, executor: Executor, inputs: dict[str, Datum], to_host: bool = False
@@ -134,7 +148,7 @@ class StateRunner:
 
     def copy(self) -> StateRunner:
         """An independent state with the same content. Tensors that nothing writes are shared."""
-        before, journal, _ = self.checkpoint
+        before, journal, _, last = self.checkpoint
         with_room = self._context.with_room
         with_room(journal.roll_back)
         copies = {
@@ -142,7 +156,7 @@ class StateRunner:
             for name, x in before.items()
         }
         twin = StateRunner(self._context, self.spec, self.capacity)
-        twin.checkpoint = twin._checkpoint(copies, journal.lengths)
+        twin.checkpoint = twin._checkpoint(copies, journal.lengths, last=last)
         return twin
 
     def reset(self) -> None:
@@ -153,9 +167,13 @@ class StateRunner:
         self._context.close_store(self.store)
 
     def _checkpoint(
-        self, carried: Mapping[str, Any], lengths: Lengths, step: DecodeStep | None = None
+        self,
+        carried: Mapping[str, Any],
+        lengths: Lengths,
+        step: DecodeStep | None = None,
+        last: Sequence[Mapping[str, Any]] = (),
     ) -> Checkpoint:
-        return Checkpoint(carried, Journal(self.store, carried, lengths), step)
+        return Checkpoint(carried, Journal(self.store, carried, lengths), step, last)
 
     def _check_capacity(self, carried: Mapping[str, Any], names: Collection[str]) -> None:
         if not self.capacity:
@@ -178,7 +196,17 @@ class StateRunner:
 
 def zeros(dtype: DType, shape: Shape) -> Array:
     """Zeros that take no memory, since a merged decoder's prefill ignores the cache it is given."""
-    return np.broadcast_to(np.zeros((), dtype), shape)
+    return np.ndarray(shape, dtype, _ZERO, strides=(0,) * len(shape))
+
+
+def _light(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    light = dict(inputs)
+    for name, x in inputs.items():
+        if type(x) is DeviceArray:
+            light[name] = zeros(x.dtype, x.shape)
+        elif type(x) is KVCacheEntry:
+            light[name] = KVCacheEntry(x.type)
+    return light
 
 
 def _is_flag(x: Any) -> bool:

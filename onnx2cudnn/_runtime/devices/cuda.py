@@ -185,8 +185,11 @@ class CudaDevice:
     def _raise_fault(self) -> None:
         uncertain, self._left_running = self._left_running, False
         if fault := self._encoder.take_fault():
-            where = ", perhaps in an earlier run on a stream" if uncertain else ""
-            raise InputError(f"{fault}{where}")
+            raise (
+                InputError(f"{fault}, perhaps in an earlier run on a stream")
+                if uncertain
+                else fault
+            )
 
     def close(self) -> None:
         self.staging.close()

@@ -12,7 +12,7 @@ from onnx2cudnn._device.gpu import Stream
 from onnx2cudnn._device.kernel import Function, load_function
 from onnx2cudnn._device.memory import PinnedMemory
 from onnx2cudnn._ir.types import INT64, TensorType
-from onnx2cudnn._util.errors import InputError
+from onnx2cudnn._util.errors import IndexFault
 
 # What `checked_index` writes: a flag, the index, and the size of its axis.
 _FAULT = TensorType(INT64, (3,))
@@ -70,13 +70,13 @@ class Encoder:
             settings["repetition"] = repetition
             yield function.bind(self._stream, kernel.blocks, [*map(resolved, kernel.arguments)])
 
-    def take_fault(self) -> InputError | None:
+    def take_fault(self) -> IndexFault | None:
         """What a kernel has reported since the last call."""
         if not self._fault[0]:
             return None
         _, index, size = self._fault.tolist()
         self._fault[0] = 0
-        return InputError(f"index {index} is out of range for an axis of size {size}")
+        return IndexFault(index, size)
 
     def close(self) -> None:
         self._fault_memory.close()

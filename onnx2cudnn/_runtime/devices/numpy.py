@@ -16,7 +16,7 @@ from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._device.budget import Budget
 from onnx2cudnn._device.driver import OutOfMemory
 from onnx2cudnn._device.gpu import Command
-from onnx2cudnn._device.target import H100
+from onnx2cudnn._device.target import H100, Target
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.dims import Dim, Sizes
 from onnx2cudnn._ir.graph import Value
@@ -27,10 +27,10 @@ from onnx2cudnn._runtime.devices.base import Memory, Tensor
 
 
 class NumpyDevice:
-    name, target, tuning_device = "cpu", H100, None
+    name, tuning_device = "cpu", None
 
-    def __init__(self, budget: Budget) -> None:
-        self.budget = budget
+    def __init__(self, budget: Budget, target: Target = H100) -> None:
+        self.budget, self.target = budget, target
         self._memory: AddressSpace[Array] = AddressSpace(budget)
 
     def __enter__(self) -> None:

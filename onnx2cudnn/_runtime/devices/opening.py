@@ -11,31 +11,37 @@ from onnx2cudnn._compile.analysis.precision import narrow_dtype
 from onnx2cudnn._compile.options import Options
 from onnx2cudnn._device.budget import Budget
 from onnx2cudnn._device.gpu import Gpu, open_gpu
+from onnx2cudnn._device.target import CARDS, H100
 from onnx2cudnn._runtime.devices.base import Device
 from onnx2cudnn._runtime.devices.cuda import CudaDevice
 from onnx2cudnn._runtime.devices.numpy import NumpyDevice
 from onnx2cudnn._util.errors import DeviceError, InputError
+
+_PREDICTED = {"cpu": H100} | {f"cpu:{name}": target for name, target in CARDS.items()}
 
 
 @contextmanager
 def started_early(name: str) -> Iterator[None]:
     """Starts CUDA meanwhile, as that takes as long as reading a model. An error recurs later."""
     with ThreadPoolExecutor(1) as thread:
-        if name != "cpu":
+        if str(name) not in _PREDICTED:
             thread.submit(_gpu, name)
         yield
 
 
 def open_device(name: str, options: Options, budget: Budget) -> tuple[Device, str | None]:
     """The device, and why, if the CPU stands in for a GPU."""
-    if name == "cpu":
-        return NumpyDevice(budget), None
-    try:
-        device = CudaDevice(_gpu(name), budget, screens_for_nan=narrow_dtype(options) is not None)
-    except DeviceError as error:
-        if name != "auto":
-            raise DeviceError(f"{error}\n  or run without a GPU, with device 'cpu'") from None
-        return NumpyDevice(budget), f"running on the CPU, slowly: {error}"
+    device: Device
+    if target := _PREDICTED.get(str(name)):
+        device = NumpyDevice(budget, target)
+    else:
+        try:
+            screens = narrow_dtype(options) is not None
+            device = CudaDevice(_gpu(name), budget, screens_for_nan=screens)
+        except DeviceError as error:
+            if name != "auto":
+                raise DeviceError(f"{error}\n  or run without a GPU, with device 'cpu'") from None
+            return NumpyDevice(budget), f"running on the CPU, slowly: {error}"
     if options.precision == "bf16" and not device.target.has_bfloat16:
         raise DeviceError(f"{device.target.name} has no bfloat16; use precision 'fp16'")
     return device, None

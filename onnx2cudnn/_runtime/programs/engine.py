@@ -69,7 +69,7 @@ class Engine:
         self._counters: WeakKeyDictionary[Block, dict[tuple[int, int], RunCounter]] = (
             WeakKeyDictionary()
         )
-        self._has_run = False
+        self._has_run = self._has_ranges = False
         self._promotion: tuple[Key, Sliced[tuple[Template, Built]]] | None = None
 
     @property
@@ -95,12 +95,27 @@ class Engine:
                 variant = self._specialise(entry, symbolic, decision, purpose is not Purpose.RUN)
             if not (cached and purpose is Purpose.PREPARE_RANGE and self.is_final(cached)):
                 self.variants.keep(key, variant)
+        variant.counter.has_first = True
         if purpose is Purpose.RUN:
             variant.counter.runs += 1
             variant.recent_runs.append(variant.counter.runs)
             if not self.is_final(variant) and not self._promotion and is_hot(variant.recent_runs):
                 self._promote(key, variant)
         return variant
+
+    @contextmanager
+    def only_looking(self) -> Iterator[None]:
+        """For a report, whose shapes must not keep the first real one from being tuned."""
+
+        def counters() -> list[RunCounter]:
+            return [counter for block in self._counters.values() for counter in block.values()]
+
+        taken = {counter for counter in counters() if counter.has_first}
+        try:
+            yield
+        finally:
+            for counter in counters():
+                counter.has_first = counter in taken
 
     def at_exact_sizes(self, variant: Variant) -> Variant:
         """The same with no symbolic size, for tools that follow a program step by step."""
@@ -138,6 +153,7 @@ class Engine:
 
     def build_ahead(self, entries: Iterable[Entry]) -> None:
         """Builds in parallel the plans that these entries' buckets are going to need."""
+        self._has_ranges = True
         matches = [self.templates.match(entry, ()) for entry in entries]
         buckets = [
             (template, sizes.bucket) for _, template, sizes, _ in matches if template and sizes
@@ -148,9 +164,11 @@ class Engine:
 
     def _is_first(self, entry: Entry, purpose: Purpose) -> bool:
         """Whether a new shape counts as the first to come."""
-        if purpose is Purpose.INSPECT and not self.selector:
+        if purpose is Purpose.INSPECT and not (
+            self.selector or self._has_ranges or entry.block.caches
+        ):
             return True  # with no GPU nothing is built, so a report may as well show the best
-        return not self._has_run and _place(entry) not in self._counters.get(entry.block, ())
+        return not (self._has_run or self._counter(entry).has_first)
 
     def _will_do(self, cached: Variant, purpose: Purpose) -> bool:
         """Whether a cached variant needs no rebuilding, to be inspected or prepared."""

@@ -22,11 +22,12 @@ Key: TypeAlias = tuple[Entry, Symbolic]
 _MOST_OF_A_KIND = 512
 
 
-@dataclass
+@dataclass(eq=False)
 class RunCounter:
     """Counts the runs of one segment, whatever their shapes."""
 
     runs: int = 0
+    has_first: bool = False  # whether any shape has been run or prepared
 
 
 @dataclass(eq=False)
