@@ -3,6 +3,7 @@
 import copy
 import functools
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -167,3 +168,8 @@ def partitions(model, shapes=None, **options):
 def primitives(model, **options):
     """The ops that are left to compute, copies aside."""
     return [op for entry in partitions(model, **options) for op in entry["ops"] if op != "copy"]
+
+
+def readme_blocks(language):
+    text = (ROOT / "README.md").read_text()
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)

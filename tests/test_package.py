@@ -13,7 +13,7 @@ import pytest
 
 from tests.decoders import LLAMAS
 from tests.shape_models import TEXT
-from tests.support import DIGIT, DIGITS, ROOT, call
+from tests.support import DIGIT, DIGITS, ROOT, call, readme_blocks
 
 THIS_CHECKOUT = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
 
@@ -47,11 +47,6 @@ def test_installed_outside_the_checkout(source, tmp_path):
         assert shipped == written
 
 
-def readme_blocks(language):
-    text = (ROOT / "README.md").read_text()
-    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
-
-
 @pytest.fixture
 def clone(tmp_path):
     """Stands for the top of a clone, so that what the README writes is thrown away."""
@@ -75,6 +70,8 @@ def test_the_commands_in_the_readme_run(clone):
                 assert set(re.fullmatch(r"\.\[(.+)\]", package)[1].split(",")) <= extras.keys()
             case [script] if script in run_by_ci:
                 assert os.access(ROOT / script, os.X_OK)
+            case ["onnx2cudnn", "serve", *_]:
+                pass  # tests/http runs it, with its client
             case _:
                 printed += call("bash", "-euc", f"{prelude}; {line}", cwd=clone, env=THIS_CHECKOUT)
     assert "top 5 at [8, " in printed
@@ -89,5 +86,6 @@ def test_the_python_in_the_readme_runs(clone):
         node.input[:] = [names.get(name, name) for name in node.input]
     onnx.save(encoder, clone / "encoder.onnx")
     onnx.save(LLAMAS["builder"], clone / "decoder.onnx")
-    code = "".join(readme_blocks("python")) + "print(outputs['y'].shape, len(text))"
+    blocks = [block for block in readme_blocks("python") if "tritonclient" not in block]
+    code = "".join(blocks) + "print(outputs['y'].shape, len(text))"
     assert call(sys.executable, "-c", code, cwd=clone, env=THIS_CHECKOUT) == "8\n(1, 5, 64) 23\n"

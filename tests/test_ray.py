@@ -163,6 +163,22 @@ def test_a_replica_takes_the_callers_word_for_independence():
         replica(*arguments, {"assume_independent": False}, 1 << 16)
 
 
+@pytest.mark.parametrize(
+    ("options", "target"),
+    [
+        ({"num_replicas": "auto"}, 48),
+        ({"autoscaling_config": {"max_replicas": 3}}, 48),
+        ({"autoscaling_config": {"target_ongoing_requests": 7}}, 7),
+    ],
+)
+def test_autoscaling_waits_for_a_full_batch(serve, options, target):
+    app = deployment(DIGITS, max_batch=48, serve_options=options)
+    assert (
+        app._bound_deployment._deployment_config.autoscaling_config.target_ongoing_requests
+        == target
+    )
+
+
 @pytest.fixture
 def port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -199,6 +215,7 @@ BAD_REQUESTS = [
 
 @pytest.mark.timeout(300)
 def test_over_http_each_request_gets_its_own_answer(ray, serve, port):
+    triton = pytest.importorskip("tritonclient.http")
     table = np.arange(150, dtype=np.float32).reshape(50, 3)
     body = "y = Gather(table, ids) file = Cast<to=16>(y)"  # 16 is bfloat16, which .npz lacks
     model = parse("int64[N,2] ids", body, "y file", table=table)
@@ -229,6 +246,12 @@ def test_over_http_each_request_gets_its_own_answer(ray, serve, port):
                     ids = random.integers(0, len(table), (random.integers(1, 4), 2))
                     good.append((ids, clients.submit(ask, ids)))
         assert send(port, None, "GET").status_code == 405
+        with triton.InferenceServerClient(f"127.0.0.1:{port}") as client:
+            assert client.is_model_ready("model")
+            ids = triton.InferInput("ids", [1, 2], "INT64").set_data_from_numpy(np.array([[4, 7]]))
+            np.testing.assert_array_equal(
+                client.infer("model", [ids]).as_numpy("y"), table[None, [4, 7]]
+            )
         with pytest.raises(InputError, match="out of range"):
             ask_the_handle([[1, 99]])
     finally:

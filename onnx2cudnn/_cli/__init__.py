@@ -12,6 +12,7 @@ from onnx2cudnn._cli.console import notice
 from onnx2cudnn._cli.doctor import doctor
 from onnx2cudnn._cli.report import report
 from onnx2cudnn._cli.run import run
+from onnx2cudnn._cli.serve import serve
 from onnx2cudnn._cli.verify import verify
 from onnx2cudnn._util.errors import Error
 
@@ -31,7 +32,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[run, report, bench, verify, compile_model, doctor],
+    commands=[run, report, bench, verify, compile_model, serve, doctor],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__)

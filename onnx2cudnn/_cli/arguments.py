@@ -45,13 +45,13 @@ def shape_sets(session: Session, shapes: Shapes, dims: Dims) -> list[Ranges]:
 
 def one_shape_set(session: Session, shapes: Shapes, dims: Dims) -> Ranges:
     """With no size given, a compiled model's first shapes apply."""
-    given = session._engine, *session._or_default(_one_shape_each(session._model, shapes), dims)
+    given = session._engine, *session._or_default(one_shape_each(session._model, shapes), dims)
     return preparing.step_ranges(*given, notice) or preparing.plain_ranges(*given, notice)
 
 
 def _made_up(session: Session, shapes: Shapes, dims: Dims) -> dict[str, Any]:
     model = session._model
-    given = session._or_default(_one_shape_each(model, shapes), dims)
+    given = session._or_default(one_shape_each(model, shapes), dims)
     try:
         sizes = greatest(preparing.plain_ranges(session._engine, *given, notice))
     except SizesMissing as missing:
@@ -73,7 +73,7 @@ def _shapes_by_input(model: Model, shapes: Shapes) -> dict[str, list[GivenShape]
     return given
 
 
-def _one_shape_each(model: Model, shapes: Shapes) -> dict[str, GivenShape]:
+def one_shape_each(model: Model, shapes: Shapes) -> dict[str, GivenShape]:
     given = _shapes_by_input(model, shapes)
     for name, each in given.items():
         if len(set(each)) > 1:
@@ -98,7 +98,7 @@ def gather_inputs(
         return _made_up(session, shapes, dims)
     if dims:
         raise click.UsageError("--dim cannot go with -i; drop it, as files have shapes")
-    claimed = _one_shape_each(model, shapes)
+    claimed = one_shape_each(model, shapes)
     names = [x.name for x in (*model.inputs, *model.defaulted)]
     inputs: dict[str, Array] = {}
     for argument in files:

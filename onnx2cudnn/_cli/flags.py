@@ -31,6 +31,10 @@ def single_option(*names: str, **settings: Any) -> Callable[[F], F]:
     return click.option(*names, multiple=True, callback=only_value, **settings)
 
 
+def defaulted_option(name: str, default: Any, text: str, type: Any = str) -> Callable[[F], F]:
+    return single_option(name, default=[default], show_default=True, type=type, help=text)
+
+
 def output_option(*names: str, **settings: Any) -> Callable[[F], F]:
     return single_option(*names, type=click.Path(dir_okay=False, path_type=Path), **settings)
 
@@ -58,7 +62,7 @@ def _distinct_dims(_: click.Context, __: click.Parameter, given: Sequence[Any]) 
     return dims
 
 
-def _bytes(text: str) -> int:
+def byte_count(text: str) -> int:
     found = re.fullmatch(r"([0-9]{1,20}(?:\.[0-9]+)?)\s*(?:([kmgt])(i?))?b?", text.strip().lower())
     if not found:
         raise ValueError(f"{text!r} is not a size such as 4GiB, 500MB or 1048576")
@@ -84,6 +88,10 @@ input_option = click.option(
 
 
 def model_options(command: F) -> F:
+    return click.argument("model")(session_options(json_option(command)))
+
+
+def session_options(command: F) -> F:
     """An option that is not given is None, so that a compiled model's own applies."""
 
     def choice(name: str, kind: Any, default: str, text: str) -> Callable[[F], F]:
@@ -92,10 +100,9 @@ def model_options(command: F) -> F:
         )
 
     for decorate in (
-        json_option,
         single_option(
             "--memory-limit",
-            type=_bytes,
+            type=byte_count,
             metavar="SIZE",
             help="The most device memory to hold, as in 4GiB.",
         ),
@@ -135,7 +142,6 @@ def model_options(command: F) -> F:
             metavar="NAME=1x3x224x224",
             help="The shape of an input. A size may be a range, as in 1..32.",
         ),
-        click.argument("model"),
     ):
         command = decorate(command)
     return command

@@ -63,7 +63,9 @@ def likely_signature(model: Model, shapes: Mapping[str, Shape]) -> Signature:
 class Admission:
     """Proves rows independent for each new request, as a proof holds only for some sizes."""
 
-    def __init__(self, model: Model, max_batch: int, assume_independent: bool, packs: bool) -> None:
+    def __init__(
+        self, model: Model, max_batch: int, assume_independent: bool, packs: Callable[[], bool]
+    ) -> None:
         """Where the session `packs`, padding that no output shows is not computed."""
         self._packs = packs
         self._model, self._max_batch, self._assumes = model, max_batch, assume_independent
@@ -92,7 +94,7 @@ class Admission:
             ).unpadded()
             if most > 1 and (found := self._paddings.find(types)):
                 padding, length = found
-                is_free = self._packs and not any(padding.outputs.values())
+                is_free = self._packs() and not any(padding.outputs.values())
                 free = math.inf if is_free else _FREE_PADDING
                 terms = terms._replace(
                     kind=padding, padding=padding, length=length, free_padding=free

@@ -64,8 +64,11 @@ class Batcher:
             raise InputError(f"assume_independent is {assume_independent!r}; give True or False")
         session._lock.check_usable()
         rows.check_declarations(model := session._model)
+
         # An untuned bucket's products are a library's, which computes all its rows.
-        packs = bool(session._prepared) and session._engine.backends.packs(sys.maxsize)
+        def packs() -> bool:
+            return bool(session._prepared) and session._engine.backends.packs(sys.maxsize)
+
         self._session = session
         self._admission = Admission(model, max_batch, assume_independent, packs)
         likely = likely_signature(model, greatest(next(iter(session._prepared), {})))

@@ -11,12 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from onnx2cudnn._http.bodies import check_size
+from onnx2cudnn._http.protocol import Refusal
 from onnx2cudnn._ir.types import Array
 from onnx2cudnn._util.errors import InputError
-
-
-class TooLarge(InputError):
-    """The request is over the deployment's limit."""
 
 
 @dataclass(frozen=True)
@@ -31,11 +29,6 @@ def format_of(body: bytes) -> Format:
     if body.startswith(b"PK"):
         return Format("application/x-npz", _decode_npz, _encode_npz)
     return Format("application/json", _decode_json, _encode_json)
-
-
-def check_size(size: int, limit: int) -> None:
-    if size > limit:
-        raise TooLarge(f"the request holds more than {limit} bytes; send fewer rows at a time")
 
 
 def _decode_json(body: bytes, limit: int) -> dict[str, Any]:
@@ -57,7 +50,7 @@ def _decode_npz(body: bytes, limit: int) -> dict[str, Any]:
         with np.load(io.BytesIO(body), allow_pickle=False) as archive:
             check_size(sum(member.file_size for member in archive.zip.infolist()), limit)
             return dict(archive)
-    except TooLarge:
+    except Refusal:
         raise
     except Exception as error:  # zipfile, its decompressors and NumPy each have their own kinds
         raise InputError(f"the body is not an .npz file of numbers: {error}") from None

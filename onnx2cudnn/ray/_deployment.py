@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onnx2cudnn._api.inputs import check_count
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 def deployment(
     model: Session | ModelSource,
     *,
+    name: str | None = None,
     max_batch: int = 64,
     max_wait_ms: float = 1.0,
     assume_independent: bool = False,
@@ -30,6 +33,7 @@ def deployment(
 
     Args:
         model: A `Session`, or what one opens. A path must exist on every machine.
+        name: The model's in KServe's routes. The default is its file's stem, or else "model".
         max_batch: As for `Batcher`.
         max_wait_ms: As for `Batcher`.
         assume_independent: As for `Batcher`.
@@ -40,6 +44,7 @@ def deployment(
     try:
         from ray import serve
 
+        from onnx2cudnn._http.model import check_name
         from onnx2cudnn.ray._replica import Replica
     except ImportError as error:
         raise Error("serving needs Ray Serve: pip install 'ray[serve]'") from error
@@ -49,6 +54,8 @@ def deployment(
         raise InputError(f"there is no option {min(unknown)!r}; Ray Serve's go in serve_options")
     max_batch = check_count("max_batch", max_batch, "rows")
     max_request_bytes = check_count("max_request_bytes", max_request_bytes, "bytes")
+    name = name or (Path(model).stem if isinstance(model, str | os.PathLike) else "model")
+    check_name(name)
 
     settings: dict[str, Any] = {
         "name": "onnx2cudnn",
@@ -57,6 +64,12 @@ def deployment(
         "max_queued_requests": 1024,
         **(serve_options or {}),
     }
+    if settings.get("num_replicas") == "auto" or isinstance(
+        settings.get("autoscaling_config"), dict
+    ):
+        # Serve's own target, 2, would ask for a GPU for every two requests.
+        given = settings.get("autoscaling_config") or {}
+        settings["autoscaling_config"] = {"target_ongoing_requests": max_batch, **given}
     gpus = 0 if device_for(model, options) == "cpu" else 1
     settings["ray_actor_options"] = {"num_gpus": gpus, **settings.get("ray_actor_options", {})}
     replicas = serve.deployment(**settings)(Replica)
@@ -65,4 +78,4 @@ def deployment(
         "max_wait_ms": max_wait_ms,
         "assume_independent": assume_independent,
     }
-    return replicas.bind(model, options, batching, max_request_bytes)
+    return replicas.bind(model, options, batching, max_request_bytes, name)
