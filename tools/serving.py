@@ -2,17 +2,26 @@
 
 python -m tools.serving batcher resnet50.onnx
 python -m tools.serving sentences minilm.onnx
+python -m tools.serving http minilm.onnx
 python -m tools.serving memory minilm.onnx --megabytes 256
 """
 
 from __future__ import annotations
 
 import itertools
+import json
+import multiprocessing
+import subprocess
+import sys
+import tempfile
+import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
+from http.client import HTTPConnection
 from pathlib import Path
 
 import click
@@ -20,6 +29,7 @@ import numpy as np
 import onnx
 
 import onnx2cudnn
+from onnx2cudnn._http.protocol import JSON_LENGTH
 from tests.support import onnxruntime_session
 from tools.changing_shapes import (
     LARGEST_ERROR,
@@ -32,6 +42,7 @@ from tools.changing_shapes import (
 from tools.clock import median_seconds
 
 DISTINCT_IMAGES, SECONDS, MAX_WAIT_MS, IN_FLIGHT = 32, 1.0, 1.0, 192
+CLIENT_PROCESSES = 8
 # The milliseconds that a request took, which image it had, and its result.
 Served = tuple[float, int, np.ndarray]
 
@@ -132,18 +143,21 @@ def with_mean_pooling(path: Path) -> onnx.ModelProto:
     return model
 
 
-@main.command("sentences")
-@model_argument
-@prefer_option
-def measure_sentences(model: Path, prefer: str) -> None:
-    """Single sentences of log-normal lengths, with a median of 51 tokens and at most 256."""
-    pooled, random = with_mean_pooling(model), np.random.default_rng(0)
-    requests = []
+def single_sentences(pooled: onnx.ModelProto) -> tuple[list[Feeds], list[np.ndarray]]:
+    """Of log-normal lengths, with a median of 51 tokens and at most 256, and their embeddings."""
+    random, requests = np.random.default_rng(0), []
     for length in np.clip(random.lognormal(np.log(256 / 5), 0.7, 500), 4, 256).astype(int):
         ids = random.integers(1000, 20000, (1, length))
         requests.append({"input_ids": ids, "attention_mask": ids**0, "token_type_ids": ids * 0})
     oracle = onnxruntime_session(pooled)
-    expected = [oracle.run(None, request)[0] for request in requests]
+    return requests, [oracle.run(None, request)[0] for request in requests]
+
+
+@main.command("sentences")
+@model_argument
+@prefer_option
+def measure_sentences(model: Path, prefer: str) -> None:
+    requests, expected = single_sentences(pooled := with_mean_pooling(model))
     with onnx2cudnn.Session(pooled, device="cuda", precision="fp16", prefer=prefer) as session:
         session.prepare(dict.fromkeys(requests[0], ((1, 64), (4, 256))))
         with onnx2cudnn.Batcher(session, max_wait_ms=MAX_WAIT_MS) as batcher:
@@ -151,7 +165,67 @@ def measure_sentences(model: Path, prefer: str) -> None:
                 load = partial(pipelined, batcher, requests, count, in_flight)
                 measure(f"{in_flight} in flight from {count} threads", load, expected)
             stats = batcher.stats()
+            measure("one at a time", partial(from_threads, batcher.run, requests, 1), expected)
     click.echo(f"{stats['requests'] / stats['batches']:.1f} requests in a batch")
+
+
+def http_clients(port: int, requests: list[Feeds], count: int) -> list[Served]:
+    """Threads that each keep a connection, and send binary tensors."""
+    local = threading.local()
+
+    def run(inputs: Feeds) -> Feeds:
+        if not hasattr(local, "connection"):
+            local.connection = HTTPConnection("127.0.0.1", port)
+        tensors = [
+            {"name": name, "datatype": "INT64", "shape": x.shape}
+            | {"parameters": {"binary_data_size": x.nbytes}}
+            for name, x in inputs.items()
+        ]
+        text = json.dumps({"inputs": tensors, "parameters": {"binary_data_output": True}}).encode()
+        body = b"".join([text, *(x.tobytes() for x in inputs.values())])
+        local.connection.request("POST", "/v2/models/pooled/infer", body, {JSON_LENGTH: len(text)})
+        reply = local.connection.getresponse()
+        return {"": np.frombuffer(reply.read(), "f", offset=int(reply.headers[JSON_LENGTH]))[None]}
+
+    return from_threads(run, requests, count)
+
+
+def race_over_http(port: int, requests: list[Feeds], expected: list[np.ndarray]) -> None:
+    measure("one client", partial(http_clients, port, requests, 1), expected)
+    with multiprocessing.Pool(CLIENT_PROCESSES) as pool:
+        for threads in (8, 32):
+            shares = [(port, requests, threads)] * CLIENT_PROCESSES
+            title = f"{threads * CLIENT_PROCESSES} clients"
+            measure(
+                title, lambda s=shares: [*itertools.chain(*pool.starmap(http_clients, s))], expected
+            )
+
+
+@contextmanager
+def serving(pooled: onnx.ModelProto, *options: str) -> Iterator[int]:
+    """The port of a server that is ready."""
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(pooled, path := Path(folder, "pooled.onnx"))
+        command = [sys.executable, "-m", "onnx2cudnn", "serve", path, "--port=0", *options]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+            try:
+                port = int(server.stderr.readline().rpartition(":")[2])
+                if not any(line.startswith("ready") for line in server.stderr):
+                    raise click.ClickException("the server did not start")
+                yield port
+            finally:
+                server.terminate()
+
+
+@main.command("http")
+@model_argument
+@prefer_option
+def measure_http(model: Path, prefer: str) -> None:
+    options = "--device=cuda", "--precision=fp16", f"--prefer={prefer}"
+    with serving(
+        pooled := with_mean_pooling(model), *options, "--dim=sequence_length=4..256"
+    ) as port:
+        race_over_http(port, *single_sentences(pooled))
 
 
 @main.command("memory")

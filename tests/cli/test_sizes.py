@@ -62,6 +62,12 @@ def test_a_size_that_only_fails_to_divide_is_not_called_too_long():
         Session(model, device="cpu").run({"x": np.ones(101, np.float32)})
 
 
+def test_a_constant_index_out_of_range_names_its_node():
+    session = Session(parse("float[n,2] x", "y = Gather<axis=1>(x, at)", at=[2]), device="cpu")
+    with pytest.raises(InputError, match=r"Gather.*index 2 is out of range for an axis of size 2"):
+        session.run({"x": np.ones((1, 2), np.float32)})
+
+
 def test_minilm_names_its_longest_input():
     ids = np.full((1, 600), 512)
     with pytest.raises(InputError, match="'input_ids' is 600, and the model takes at most 512"):

@@ -375,7 +375,8 @@ class Tracer(Builder):
             results = self.results_of(node, items)
             require(not any(node.outputs[len(results) :]), "it names too many outputs")
         except Error as error:
-            raise type(error)(f"{node}: {error}") from None
+            error.args = (f"{node}: {error}",)
+            raise error from None
         except (ValueError, IndexError, TypeError, ArithmeticError) as error:
             raise ModelError(f"{node}: its inputs and attributes do not fit ({error})") from error
         except MemoryError:

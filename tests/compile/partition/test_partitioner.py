@@ -66,7 +66,8 @@ def test_a_split_partition_says_why():
         ("cudnn", ["conv", "add"]),
         ("kernel", ["asinh"]),
     ]
-    assert steps[1]["reason"] == "cuDNN has no pointwise asinh; split before asinh"
+    assert steps[1]["reason"] == "ends here: the asinh that follows runs in a kernel of its own"
+    assert steps[2]["reason"].startswith("cuDNN has no pointwise asinh; ")
 
 
 def test_a_long_chain_needs_no_recursion():
