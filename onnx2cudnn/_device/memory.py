@@ -86,6 +86,9 @@ class MemoryPool:
     def __init__(self, stream: Stream, budget: Budget) -> None:
         self._stream, self._budget = stream, budget
         self._idle: dict[int, list[DeviceMemory]] = {}
+        # Were a loan its block's only owner, the cycle collector would finalise both at once,
+        # and the block would come back freed.
+        self._lent: set[DeviceMemory] = set()
         self._returned: list[DeviceMemory] = []
         self._fenced: deque[tuple[Event, list[DeviceMemory]]] = deque()
 
@@ -95,16 +98,20 @@ class MemoryPool:
         if self._fenced and not idle:
             self._reclaim(most_fences=min(max(self._SPARE_BYTES // size, 2), 256))
         try:
-            return Loan(idle.pop() if idle else self._new(size), self)
+            memory = idle.pop() if idle else self._new(size)
         except OutOfMemory:
             self.clear()
-            return Loan(self._new(nbytes), self)
+            memory = self._new(nbytes)
+        loan = Loan(memory, self)
+        self._lent.add(memory)
+        return loan
 
     def _new(self, nbytes: int) -> DeviceMemory:
         return DeviceMemory(self._stream.gpu, nbytes, self._budget)
 
     def give_back(self, memory: DeviceMemory, exported: bool) -> None:
         """Returns a block to the pool. Any thread may call this, at any time."""
+        self._lent.discard(memory)
         if (idle := self._idle.get(memory.nbytes)) is None:
             return
         if exported:
