@@ -9,18 +9,20 @@ import os
 import struct
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
 from onnx2cudnn._compile.options import Options
 from onnx2cudnn._importer.reading import files
 from onnx2cudnn._ir.dims import Interval
-from onnx2cudnn._ir.types import Shape
+from onnx2cudnn._ir.types import Array, Shape
 from onnx2cudnn._util.atomic import check_spares, check_writable
 from onnx2cudnn._util.errors import InputError, ModelError
 
@@ -64,8 +66,12 @@ def given_options(options: Options) -> dict[str, Any]:
 class Origin:
     """Where a session's model came from, so that it can be read again to be stored or sent."""
 
+    _source: files.ModelSource
+    # Its weights are the arrays that the session holds, so keeping them takes no more memory.
+    _compiled: tuple[files.Unpacked, Settings] | None
+
     def __init__(self, source: files.ModelSource) -> None:
-        self._source = source
+        self._source, self._compiled = source, None
         if isinstance(source, onnx.ModelProto):
             self._source = _copy(source)  # the caller may go on to change theirs
         elif isinstance(source, bytearray | memoryview):
@@ -77,15 +83,28 @@ class Origin:
     def file_name(self) -> str | None:
         return self._source.path.name if isinstance(self._source, files.OnnxFile) else None
 
-    def open(self) -> tuple[files.ModelSource, Settings]:
+    def open(self) -> tuple[files.ModelSource | files.Unpacked, Settings]:
         """What to load. From then on `read` gives just what was loaded, or refuses."""
-        return unpack(self._source)
+        source, settings = unpack(self._source)
+        if isinstance(source, files.Unpacked):
+            self._compiled = source, settings
+            if isinstance(self._source, bytes):
+                self._source = b""
+        return source, settings
 
-    def read(self) -> tuple[onnx.ModelProto, files.OnnxFile | None, Settings]:
-        """A model that may be changed, the file that gives its weights, and its settings."""
+    def read(self) -> tuple[onnx.ModelProto, files.DataSource, Settings]:
+        """A model that may be changed, what gives its weights, and its settings."""
         source = self._source
-        source, settings = unpack(_copy(source) if isinstance(source, onnx.ModelProto) else source)
-        return *files.read_model(source), settings
+        if not self._compiled:
+            source = _copy(source) if isinstance(source, onnx.ModelProto) else source
+            return *files.read_model(source), Settings()
+        unpacked, settings = self._compiled
+        if isinstance(source, files.OnnxFile):
+            if not _is_compiled(source):
+                raise files.changed(source.path)
+            with _opened(source) as (_, _, settings):
+                pass
+        return *files.read_model(unpacked), settings
 
     def check_output(self, output: Path, recompiles: bool = False) -> None:
         """Refuses a place that cannot be written, or that holds the model or its weights.
@@ -110,7 +129,7 @@ def _copy(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def pack(
-    file: IO[bytes], model: onnx.ModelProto, source: files.OnnxFile | None, settings: Settings
+    file: IO[bytes], model: onnx.ModelProto, source: files.DataSource, settings: Settings
 ) -> None:
     """Moves large tensors out of `model` into members of their own, so it may pass 2 GB."""
     manifest = {
@@ -126,17 +145,34 @@ def pack(
         for number, tensor in enumerate(files.tensors_within(model)):
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
                 content = files.external_bytes(tensor, source)
-            elif len(content := tensor.raw_data) < _SMALLEST_DETACHED:
+            elif len(content := memoryview(tensor.raw_data)) < _SMALLEST_DETACHED:
                 continue
             archive.writestr(zipfile.ZipInfo(name := f"tensors/{number}"), content)
             files.point_at(tensor, name)
         archive.writestr(zipfile.ZipInfo(_MODEL), model.SerializeToString())
 
 
-def unpack(source: files.ModelSource) -> tuple[files.ModelSource, Settings]:
+def unpack(source: files.ModelSource) -> tuple[files.ModelSource | files.Unpacked, Settings]:
     """The model in a compiled file, and its settings. Any other source passes through."""
-    if not _is_compiled(source):
+    if isinstance(source, onnx.ModelProto) or not _is_compiled(source):
         return source, Settings()
+    data: dict[str, Array] = {}
+    with _opened(source) as (archive, model, settings):
+        for tensor in files.tensors_within(model):
+            if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                (entry,) = tensor.external_data
+                if entry.key != "location":
+                    raise zipfile.BadZipFile
+                if entry.value not in data:
+                    data[entry.value] = np.frombuffer(_member(archive, entry.value), np.uint8)
+    return files.Unpacked(model.SerializeToString(), data), settings
+
+
+@contextmanager
+def _opened(
+    source: str | os.PathLike[str] | bytes,
+) -> Iterator[tuple[zipfile.ZipFile, onnx.ModelProto, Settings]]:
+    """A compiled file, its model without the weights, and its settings."""
     file = files.OnnxFile.of(source) if isinstance(source, str | os.PathLike) else None
     subject = file or "the compiled model"
     try:
@@ -150,11 +186,7 @@ def unpack(source: files.ModelSource) -> tuple[files.ModelSource, Settings]:
             model = onnx.ModelProto.FromString(_member(archive, _MODEL))
             if file:
                 file.confirm(_checksum(archive, model))
-            for tensor in files.tensors_within(model):
-                if tensor.data_location == onnx.TensorProto.EXTERNAL:
-                    (location,) = tensor.external_data
-                    files.embed(tensor, _member(archive, location.value))
-            return model, _settings(manifest)
+            yield archive, model, _settings(manifest)
     except _DAMAGE:
         raise ModelError(f"{subject} is cut off or damaged; copy or compile it again") from None
 
@@ -171,7 +203,7 @@ def _checksum(archive: zipfile.ZipFile, model: onnx.ModelProto) -> object:
             weights.append((member.file_size, member.CRC))
         else:
             weights.append((len(content := tensor.raw_data), zlib.crc32(content)))
-        files.embed(tensor, b"")
+        files.point_at(tensor, "")
     return hashlib.sha256(graph.SerializeToString()).digest(), weights
 
 

@@ -95,7 +95,7 @@ class Session:
             memory_limit = check_count("memory_limit", memory_limit, "bytes")
         self._memory_limit = memory_limit
         self._origin, self._asked_device = compiled_model.Origin(model), device
-        model, stored = self._origin.open()
+        source, stored = self._origin.open()
         given: dict[str, Any] = {
             "precision": precision,
             "tune": tune,
@@ -107,7 +107,7 @@ class Session:
             stored.options, **{name: value for name, value in given.items() if value is not None}
         )
         with started_early(device):
-            self._model = load_model(model)
+            self._model = load_model(source)
         options = resolve_kept_nodes(options, self._model.main)
         self._device, why_cpu = open_device(device, options, Budget(memory_limit))
         self._engine = Engine(self._model, options, self._device, stored.choices, progress)

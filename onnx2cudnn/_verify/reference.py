@@ -7,6 +7,7 @@ from typing import Any
 
 from onnx2cudnn._api import compiled_model
 from onnx2cudnn._api.session import Session
+from onnx2cudnn._importer.reading import files
 from onnx2cudnn._util.errors import Error
 
 
@@ -26,7 +27,10 @@ def from_onnxruntime(model: str, inputs: Mapping[str, Any]) -> tuple[str, dict[s
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
     try:
-        source = source if isinstance(source, str) else source.SerializeToString()
+        if isinstance(source, files.Unpacked):
+            whole, data = files.read_model(source)
+            files.embed_data(whole, data)
+            source = whole.SerializeToString()
         session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
         results = session.run(None, dict(inputs))
     except Exception as error:  # its errors share no base

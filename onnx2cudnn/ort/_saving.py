@@ -29,13 +29,12 @@ def save_optimized_model(origin: Origin, settings: SessionOptions) -> None:
     model, source, _ = origin.read()
     # The reader shows large weights in the model's own file as external data too.
     external = [x for x in files.tensors_within(model) if x.data_location == x.EXTERNAL]
-    if source and source.data_paths(model) - {source.path}:
+    if isinstance(source, files.OnnxFile) and source.data_paths(model) - {source.path}:
         location = entries.get(_DATA_FILE, f"{path.name}.data")
         origin.check_output(path.parent / location)
         _copy_weights(external, source, path.parent, location)
     else:
-        for tensor in external:
-            files.embed(tensor, files.external_bytes(tensor, source))
+        files.embed_data(model, source)
     with output_file(path) as file:
         file.write(model.SerializeToString())
     message = "optimized_model_filepath gets the graph unchanged; it is optimised when opened"

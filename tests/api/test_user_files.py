@@ -215,3 +215,22 @@ def test_what_leaves_the_contents_alone_is_no_change(tmp_path, monkeypatch):
     session.save(Path("m.o2c"))
     for stored in (pickle.loads(pickle.dumps(session)), Session("m.o2c", device="cpu")):
         assert stored.run({"x": X})["f"].tolist() == [[13, 15]]
+
+
+def test_a_change_at_the_end_of_a_long_weight_is_seen(tmp_path):
+    weight = np.append(np.ones(3 << 19, np.float32), np.float32(2))
+    onnx.save(parse("float[1] x", "y = Mul(x, w)", w=weight), path := tmp_path / "m.onnx")
+    pickle.dumps(session := Session(path, device="cpu"))
+    rewrite_unseen(path, number(2), number(3))
+    with pytest.raises(ModelError, match="has changed or gone since it was opened"):
+        pickle.dumps(session)
+
+
+def test_a_compiled_model_that_has_gone(tmp_path):
+    Session(export(tmp_path), device="cpu").save(file := tmp_path / "m.o2c")
+    by_path, by_content = Session(file, device="cpu"), Session(file.read_bytes(), device="cpu")
+    file.unlink()
+    with pytest.raises(ModelError, match="has changed or gone since it was opened"):
+        by_path.save(file)
+    copy.deepcopy(by_content).save(file)
+    assert Session(file, device="cpu").run({"x": X})["f"].tolist() == [[13, 15]]

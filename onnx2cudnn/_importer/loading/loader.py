@@ -37,7 +37,7 @@ from onnx2cudnn._ir.types import Array, require
 from onnx2cudnn._util.errors import ModelError, UnsupportedError
 
 
-def load_model(source: files.ModelSource) -> Model:
+def load_model(source: files.ModelSource | files.Unpacked) -> Model:
     proto, file = files.read_model(source)
     loader = _Loader(proto.functions, file)
     opsets = _opsets(proto.opset_import)
@@ -131,9 +131,7 @@ class _Expansion:
 
 
 class _Loader:
-    def __init__(
-        self, functions: Iterable[onnx.FunctionProto], file: files.OnnxFile | None
-    ) -> None:
+    def __init__(self, functions: Iterable[onnx.FunctionProto], file: files.DataSource) -> None:
         self.pool = ConstantPool()
         self._functions = {(_domain(f.domain), f.name, f.overload): f for f in functions}
         self._file = file

@@ -10,7 +10,7 @@ import stat
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import onnx
@@ -26,7 +26,7 @@ ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
 
 _TOO_LARGE = 1 << 31  # bytes, for protobuf
-_TELLING_BYTES = 256
+_TELLING_BYTES, _COMPARED_BYTES = 256, 1 << 22
 # By a pattern for a file's first bytes.
 _DOWNLOAD_FAULTS = {
     rb"\Z": "is empty; download or export it again",
@@ -82,14 +82,14 @@ class OnnxFile(os.PathLike[str]):
         if self._checksum is None:
             self._checksum = checksum
         elif checksum != self._checksum:
-            raise _changed(self.path)
+            raise changed(self.path)
 
     def outline(self) -> bytes:
         """A model's bytes, in which large weights have become external data."""
         if self._checksum is not None and not os.path.isfile(self):
             if os.path.exists(self):
                 raise ModelError(f"{self} cannot be read a second time; give a regular file")
-            raise _changed(self.path)
+            raise changed(self.path)
         try:
             if self.path.stat().st_size >= _TOO_LARGE:
                 problem = "is over 2 GB, which no ONNX file can be; save it with external data"
@@ -121,10 +121,13 @@ class OnnxFile(os.PathLike[str]):
 
     def read_range(self, location: PurePosixPath, path: Path, offset: int, size: int) -> Array:
         """`path` is what `location` resolves to now."""
-        content = np.fromfile(path, np.uint8, size, offset=offset)
-        first = self._ranges.setdefault((location, offset, size), content)
-        if first is not content and not np.array_equal(first, content):
-            raise _changed(self.path.parent / location)
+        if (first := self._ranges.get(key := (location, offset, size))) is None:
+            return self._ranges.setdefault(key, np.fromfile(path, np.uint8, size, offset=offset))
+        for start in range(0, size, _COMPARED_BYTES):
+            piece = first[start : start + _COMPARED_BYTES]
+            now = np.fromfile(path, np.uint8, piece.size, offset=offset + start)
+            if not np.array_equal(piece, now):
+                raise changed(self.path.parent / location)
         return first
 
     def data_paths(self, content: Message) -> set[Path]:
@@ -133,12 +136,24 @@ class OnnxFile(os.PathLike[str]):
         return {self.path.parent / _location(tensor) for tensor in external}
 
 
-def _changed(path: Path) -> ModelError:
+class Unpacked(NamedTuple):
+    """A model whose external data has been read, as from an archive."""
+
+    outline: bytes
+    data: Mapping[str, Array]  # bytes, by location
+
+
+DataSource: TypeAlias = OnnxFile | Unpacked | None
+
+
+def changed(path: Path) -> ModelError:
     return ModelError(f"'{path}' has changed or gone since it was opened; open the model again")
 
 
-def read_model(source: ModelSource) -> tuple[onnx.ModelProto, OnnxFile | None]:
-    """The model, and the file through which `read_tensor` finds its weights."""
+def read_model(source: ModelSource | Unpacked) -> tuple[onnx.ModelProto, DataSource]:
+    """The model, and where `read_tensor` finds its weights."""
+    if isinstance(source, Unpacked):
+        return _parse(source.outline, "the model"), source
     if isinstance(source, onnx.ModelProto):
         return source, None
     if isinstance(source, bytes | bytearray | memoryview):
@@ -193,7 +208,7 @@ def element_type(code: int) -> DType:
     return dtype
 
 
-def read_tensor(tensor: onnx.TensorProto, file: OnnxFile | None) -> Array:
+def read_tensor(tensor: onnx.TensorProto, file: DataSource) -> Array:
     dtype = element_type(tensor.data_type)
     with _as_damage_to(tensor):
         if tensor.data_location != onnx.TensorProto.EXTERNAL:
@@ -208,16 +223,18 @@ def read_tensor(tensor: onnx.TensorProto, file: OnnxFile | None) -> Array:
     return np.asarray(array.view(np.uint8) != 0) if dtype == BOOL else array
 
 
-def external_bytes(tensor: onnx.TensorProto, file: OnnxFile | None) -> bytes:
+def external_bytes(tensor: onnx.TensorProto, file: DataSource) -> memoryview:
     with _as_damage_to(tensor):
-        return _read_external(tensor, file).tobytes()
+        return _read_external(tensor, file).data
 
 
-def embed(tensor: onnx.TensorProto, content: bytes) -> None:
-    """Makes an external tensor hold its own data."""
-    tensor.raw_data = content
-    tensor.ClearField("external_data")
-    tensor.ClearField("data_location")
+def embed_data(model: onnx.ModelProto, file: DataSource) -> None:
+    """Makes each external tensor hold its own data."""
+    for tensor in tensors_within(model):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            tensor.raw_data = bytes(external_bytes(tensor, file))
+            tensor.ClearField("external_data")
+            tensor.ClearField("data_location")
 
 
 def point_at(tensor: onnx.TensorProto, location: str, **span: int) -> None:
@@ -240,7 +257,7 @@ def _as_damage_to(tensor: onnx.TensorProto) -> Iterator[None]:
         raise ModelError(f"tensor '{tensor.name}' is damaged: {error}") from None
 
 
-def read_sparse_tensor(sparse: onnx.SparseTensorProto, file: OnnxFile | None) -> Array:
+def read_sparse_tensor(sparse: onnx.SparseTensorProto, file: DataSource) -> Array:
     values, indices = read_tensor(sparse.values, file), read_tensor(sparse.indices, file)
     try:
         limits.check_constant(*sparse.dims)
@@ -268,9 +285,11 @@ def _location(tensor: onnx.TensorProto) -> PurePosixPath:
     return PurePosixPath(os.fsdecode(location).replace("\\", "/"))
 
 
-def _read_external(tensor: onnx.TensorProto, file: OnnxFile | None) -> Array:
+def _read_external(tensor: onnx.TensorProto, file: DataSource) -> Array:
     entries, location = {e.key: e.value for e in tensor.external_data}, _location(tensor)
     subject = f"tensor '{tensor.name}' is stored in '{entries.get('location', '')}'"
+    if isinstance(file, Unpacked):
+        return file.data[entries["location"]]
     if file is None:
         raise ModelError(f"{subject}; give the model by its path, so that the file can be found")
     if not (path := file.resolve(location)):
