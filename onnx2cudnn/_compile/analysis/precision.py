@@ -22,6 +22,10 @@ from onnx2cudnn._ir.products import PRODUCTS, is_8_bit, tensor_core_operands
 from onnx2cudnn._ir.types import BFLOAT16, FLOAT16, FLOAT32, DType
 from onnx2cudnn._util.errors import InputError
 
+_COMPARISONS = frozenset({"equal", "less", "less_equal"})
+# Each element of their results is an element of an operand.
+_SELECTING = frozenset({"reduce_max", "reduce_min", "max_pool", "max", "min", "where"})
+
 
 @dataclasses.dataclass(frozen=True)
 class Precisions:
@@ -80,7 +84,29 @@ def choose_precisions(graph: Graph, options: Options, beyond: Sequence[Need]) ->
     }
     if not narrow:
         return Precisions((), kept)
-    return Precisions(_narrow_values(graph, facts, needs, set(products) - kept.keys()), kept)
+    wide = needs.keys() | _compared_with_selections(graph)
+    return Precisions(_narrow_values(graph, facts, wide, set(products) - kept.keys()), kept)
+
+
+def _selects(x: Value) -> bool:
+    moving = ops.Gather, ops.GatherElements, ops.Concat, ops.Pad
+    return x.op is not None and (x.op.name in _SELECTING or isinstance(x.op, moving))
+
+
+def _compared_with_selections(graph: Graph) -> set[Value]:
+    """As in `x == max(x)`, which is false everywhere if one side is rounded and the other not."""
+    pending, found = list[Value](), set[Value]()
+    for node in graph.nodes:
+        if node.op.name in _COMPARISONS and node.inputs[0].dtype == FLOAT32:
+            roots = [x.root for x in node.inputs]
+            if any(map(_selects, roots)) and not any(isinstance(x, Constant) for x in roots):
+                pending += node.inputs
+    while pending:
+        if (x := pending.pop()) not in found and x.node and x.dtype == FLOAT32:
+            found.add(x)
+            if _selects(x) or isinstance(x.op, ops.View):
+                pending += x.node.inputs
+    return found
 
 
 def _settled(graph: Graph, facts: Magnitudes, products: Sequence[Node]) -> set[Value]:
@@ -114,7 +140,7 @@ def _kept(node: Node, facts: Magnitudes, need: Need | None, narrow: DType | None
 
 
 def _narrow_values(
-    graph: Graph, facts: Magnitudes, needs: Collection[Value], products: Collection[Node]
+    graph: Graph, facts: Magnitudes, wide: Collection[Value], products: Collection[Node]
 ) -> set[Value]:
     """The results of these narrow `products`, what follows from them, and what only feeds them."""
     results = {y for node in products for y in node.outputs}
@@ -147,4 +173,4 @@ def _narrow_values(
     fitting = (x for x in activations if facts[x].range is Range.FITS)
     attentions = (node for node in graph.nodes if isinstance(node.op, ops.Attention))
     masks = {x.root for node in attentions for x in node.inputs[3:]}  # which are added to scores
-    return results.union(x for x in (*fitting, *fed) if x not in needs and x not in masks)
+    return results.union(x for x in (*fitting, *fed) if x not in wide and x not in masks)
