@@ -1,6 +1,6 @@
 """Finds what later nodes need of each name, for values that are made in another segment.
 
-This sees op types alone, before any shape is known. Within a segment, `_passes/sensitivity.py`
+This sees op types alone, before any shape is known. Within a segment, `sensitivity.py`
 knows more, and takes over.
 """
 
@@ -14,6 +14,7 @@ from onnx2cudnn._importer.model import Block, OnnxNode
 from onnx2cudnn._ir import need
 from onnx2cudnn._ir.need import Level, Need
 
+_DEFORMABLE = "mmdeploy.MMCVDeformConv2d", "mmdeploy.MMCVModulatedDeformConv2d"
 # By op type: the positions of the inputs whose errors it magnifies.
 _MAGNIFYING: dict[str, tuple[Sequence[int], Need]] = {
     **dict.fromkeys(("Sin", "Cos", "Tan"), ((0,), need.ANGLE)),
@@ -21,9 +22,10 @@ _MAGNIFYING: dict[str, tuple[Sequence[int], Need]] = {
     **dict.fromkeys(("Floor", "Ceil", "Round", "Mod"), ((0,), need.WHOLE_NUMBER)),
     **dict.fromkeys(("GridSample", "RoiAlign", "MaxRoiPool"), ((1,), need.INDEX)),
     "DeformConv": ((2,), need.INDEX),
+    **dict.fromkeys(("mmdeploy.grid_sampler", *_DEFORMABLE), ((1,), need.INDEX)),
     "Div": ((1,), need.DIVISOR),
     "Reciprocal": ((0,), need.DIVISOR),
-    "NonMaxSuppression": ((0,), need.COORDINATE),
+    **dict.fromkeys(("NonMaxSuppression", "TRT.EfficientNMS_TRT"), ((0,), need.COORDINATE)),
     "Range": ((0, 1, 2), need.INDEX),
 }
 _INDEX_TYPES = {getattr(onnx.TensorProto, f"{u}INT{n}") for u in ("", "U") for n in (16, 32, 64)}

@@ -313,7 +313,8 @@ class _Loader:
             # The definitions of the windows do arithmetic with this flag.
             require(attributes.get("periodic", 1) in (0, 1), "periodic must be 0 or 1")
             return _Expansion(self._definer(schema, proto, name, attributes, context))
-        raise UnsupportedError("the operator is not supported")
+        advice = f"; {quirks.ADVICE[proto.op_type]}" if proto.op_type in quirks.ADVICE else ""
+        raise UnsupportedError(f"the operator is not supported{advice}")
 
     def _function(
         self,

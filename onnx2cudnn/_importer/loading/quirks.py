@@ -12,6 +12,13 @@ SAVE_A_PORTABLE_MODEL = (
     "ONNX Runtime saved this file for one machine's hardware; use the original model, or save it "
     "again on CPUExecutionProvider with graph_optimization_level=ORT_ENABLE_EXTENDED"
 )
+# What to do about an op that is refused.
+ADVICE = {
+    "ZipMap": "export with the option zipmap=False, which gives the probabilities as a tensor"
+} | dict.fromkeys(
+    ("BeamSearch", "GreedySearch", "Sampling", "WhisperBeamSearch"),
+    "export the plain decoder, and choose its tokens in your own loop over session.state()",
+)
 
 
 def is_for_one_machine(node: NodeProto) -> bool:

@@ -6,6 +6,7 @@ from onnx2cudnn._importer.lowerings.microsoft import (  # noqa: F401
     diffusion,
     gemm,
     general,
+    hybrid,
     nbits,
     packing,
     qoperators,
