@@ -19,7 +19,7 @@ def _rows() -> Iterator[str]:
         choices = "; ".join(
             f"`{p.name}`: {', '.join(str(x) for x in get_args(p.annotation) if x != '')}"
             for p in newest.parameters.values()
-            if get_origin(p.annotation) is Literal
+            if get_origin(p.annotation) is Literal and get_args(p.annotation) != ("",)
         )
         numbers = ", ".join(f"`{name}`" for name in newest.inputs_read_as_numbers)
         yield f"| {'.'.join(filter(None, (domain, name)))} | {numbers} | {choices} |"
