@@ -90,7 +90,7 @@ def test_a_cache_that_lacks_part_of_the_window_is_refused(device):
 def alternating(attributes):
     """A windowed layer and then a full one, with lengths from a mask, as the builder has Gemma 2."""
     caches = [f"{kind}{n}" for n in (0, 1) for kind in "kv"]
-    pasts = ", ".join(f"float[b,2,{'p' if x[1] == '1' else 'w'},16] past_{x}" for x in caches)
+    pasts = ", ".join(f"float[b,2,{'p' if x[1] == '1' else 'w'},head] past_{x}" for x in caches)
     body = """n = ReduceSum<keepdims=0>(attention_mask, second) m = Sub(n, one) last = Cast<to=6>(m)
         size = Shape(attention_mask) end = Gather(size, one) total = Cast<to=6>(end)
         a0 = Gather(words, input_ids)"""

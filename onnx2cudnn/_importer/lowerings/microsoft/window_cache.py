@@ -57,6 +57,7 @@ class WindowCache:
 
     def joined(self, past: Value | None, new: Value) -> Value:
         """What attention reads, with zeros for whatever the unused rows held."""
+        past = past if past and past.size else None
         if past:
             fits = past.rank == 4 and all_equal(*(with_axis(x.shape, 2, 0) for x in (past, new)))
             require(fits, f"a cache of {past.type} cannot take {new.type}")
