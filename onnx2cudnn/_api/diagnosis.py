@@ -13,6 +13,7 @@ from typing import TypeAlias
 import numpy as np
 
 from onnx2cudnn._importer.model import Block, Model
+from onnx2cudnn._importer.state.axis_flow import Place
 from onnx2cudnn._importer.tracing.segment import Incoming
 from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir import ops
@@ -22,7 +23,6 @@ from onnx2cudnn._ir.ops.pointwise import checked_index
 from onnx2cudnn._ir.types import FLOATS, INTEGERS, Array, TensorType, with_axis
 from onnx2cudnn._util.errors import Error, IndexFault
 
-Place: TypeAlias = tuple[str, int]  # an input, and one of its axes
 Arrays: TypeAlias = Mapping[str, Array]
 
 _MOST_TRIALS = 3  # of each kind of cause

@@ -30,11 +30,21 @@ def ranges_to_prepare(
     notify: Callable[[str], None] | None = None,
 ) -> Ranges:
     """Checks and completes them. Ranges for a decoder's state need not name its KV caches."""
-    ranges = step_ranges(engine, shapes, dims, notify)
+    ranges = _step_ranges(engine, shapes, dims, notify)
     return ranges if ranges and varies(ranges) else plain_ranges(engine, shapes, dims, notify)
 
 
-def step_ranges(
+def ranges_to_report(
+    engine: Engine,
+    shapes: GivenShapes,
+    dims: GivenDims,
+    notify: Callable[[str], None] | None = None,
+) -> Ranges:
+    """A decoder's with no KV caches are those of a step, also where no size varies."""
+    return _step_ranges(engine, shapes, dims, notify) or plain_ranges(engine, shapes, dims, notify)
+
+
+def _step_ranges(
     engine: Engine,
     shapes: GivenShapes,
     dims: GivenDims,

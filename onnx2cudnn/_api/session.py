@@ -230,8 +230,7 @@ class Session:
         """
         reporter = self._reporter
         if inputs is None:
-            given = self._engine, *self._or_default(shapes, dims)
-            ranges = preparing.step_ranges(*given) or preparing.plain_ranges(*given)
+            ranges = preparing.ranges_to_report(self._engine, *self._or_default(shapes, dims))
             return self._lock.call(reporter.on_shapes, ranges, profile)
         if shapes or dims:
             raise InputError("inputs have shapes of their own; give them, or shapes and dims")

@@ -46,7 +46,7 @@ def shape_sets(session: Session, shapes: Shapes, dims: Dims) -> list[Ranges]:
 def one_shape_set(session: Session, shapes: Shapes, dims: Dims) -> Ranges:
     """With no size given, a compiled model's first shapes apply."""
     given = session._engine, *session._or_default(one_shape_each(session._model, shapes), dims)
-    return preparing.step_ranges(*given, notice) or preparing.plain_ranges(*given, notice)
+    return preparing.ranges_to_report(*given, notice)
 
 
 def _made_up(session: Session, shapes: Shapes, dims: Dims) -> dict[str, Any]:

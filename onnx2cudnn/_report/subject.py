@@ -41,7 +41,7 @@ class Subject:
         is_step: bool = False,
     ) -> Subject:
         target, predicted = engine.device.target, engine.selector is None
-        is_decoder = bool(engine.state_specs.usual and engine.state_specs.usual.growing)
+        is_decoder = engine.decoder is not None
         return Subject(
             engine.model,
             file_name,

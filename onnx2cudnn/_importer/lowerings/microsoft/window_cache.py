@@ -9,6 +9,11 @@ from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import require, with_axis
 
 
+def check_fits(past: Value, new: Value) -> None:
+    fits = past.rank == 4 and all_equal(*(with_axis(x.shape, 2, 0) for x in (past, new)))
+    require(fits, f"a cache of {past.type} cannot take {new.type}")
+
+
 class WindowCache:
     """One step's view of a cache of `held` rows, for `count` new ones and `total` tokens at most.
 
@@ -57,11 +62,10 @@ class WindowCache:
 
     def joined(self, past: Value | None, new: Value) -> Value:
         """What attention reads, with zeros for whatever the unused rows held."""
-        past = past if past and past.size else None
-        if past:
-            fits = past.rank == 4 and all_equal(*(with_axis(x.shape, 2, 0) for x in (past, new)))
-            require(fits, f"a cache of {past.type} cannot take {new.type}")
-        return self._b.where(self._is_token, self._b.concat([past, new], 2) if past else new, 0)
+        if past and past.size:
+            check_fits(past, new)
+            new = self._b.concat([past, new], 2)
+        return self._b.where(self._is_token, new, 0)
 
     def present(self, joined: Value) -> Value:
         b = self._b

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
-from onnx2cudnn._importer.lowerings.onnx.sampling import deformable_conv, grid_sample
+from onnx2cudnn._importer.lowerings.onnx.sampling import Padding, deformable_conv, grid_sample
 from onnx2cudnn._importer.lowerings.registry import Ints, lowers
 from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir.graph import Value
@@ -12,7 +12,7 @@ from onnx2cudnn._ir.types import require
 
 _DOMAIN = "mmdeploy"
 _MODES: tuple[Literal["linear", "nearest", "cubic"], ...] = "linear", "nearest", "cubic"
-_PADDINGS: tuple[Literal["zeros", "border", "reflection"], ...] = "zeros", "border", "reflection"
+_PADDINGS: tuple[Padding, ...] = "zeros", "border", "reflection"
 
 
 @lowers("grid_sampler", domain=_DOMAIN)

@@ -16,7 +16,7 @@ _SPARE_REGISTERS = 40  # what a thread needs beside its accumulators
 _MOST_TAPS = 49  # in a patch, whose instructions are all written out
 _LARGEST_BOX = 256  # that TMA moves, along any axis
 _TILE_NS = (32, 64, 96, 128, 160, 192, 256)
-# Warpgroups in a consumer, mmas_m of 64 rows in a warpgroup, and consumers.
+# Warpgroups in a consumer, MMAs of 64 rows in a warpgroup, and consumers.
 _ARRANGEMENTS = (
     (1, 1, 1),
     (2, 1, 1),
@@ -38,7 +38,7 @@ class Work(NamedTuple):
     target: Target
     out_bytes: int = 2  # of an element that leaves by TMA; 0 if threads store their own
     needs_patches: bool = False  # since a phase's results in an image are not evenly spaced rows
-    products: int = 1  # which share the problem's tile_n, and each tile's
+    products: int = 1  # which share the problem's columns, and each tile's
 
     @property
     def half_of_shared(self) -> int:
@@ -109,7 +109,7 @@ class Tiling(NamedTuple):
         return p.k // p.channels // self.taps(p) * -(-p.channels // self.tile_k) // self.split_k
 
     def patch_size(self, p: Problem) -> tuple[int, int]:
-        """The pixels that a step loads, tiles_n and tiles_m."""
+        """The pixels that a step loads, across and down."""
         if not self.patch:
             return 8, self.tile_m // 8
         halo = (p.taps_w - 1) * p.dilation_w, (p.taps_h - 1) * p.dilation_h
@@ -226,7 +226,7 @@ def _fitted(work: Work, t: Tiling, budget: int) -> Tiling | None:
 
 
 def band(work: Work, t: Tiling) -> int:
-    """How many tiles a walk takes downwards before it moves tiles_n.
+    """How many tiles a walk takes downwards before it moves across.
 
     Weights that overflow L2 are then read from memory once for each band, not for each wave.
     """
