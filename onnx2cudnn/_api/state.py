@@ -14,9 +14,10 @@ from onnx2cudnn._api.lock import SessionLock
 from onnx2cudnn._api.reporting import Reporter
 from onnx2cudnn._importer.model import Model
 from onnx2cudnn._importer.state.spec import StateSpec, StateSpecs
+from onnx2cudnn._importer.state.windows import evicting_nodes
 from onnx2cudnn._report.report import Report
 from onnx2cudnn._runtime.decode.state import StateRunner
-from onnx2cudnn._util.errors import Error, InputError
+from onnx2cudnn._util.errors import Error, InputError, UnsupportedError
 
 
 class State:
@@ -107,6 +108,16 @@ def check_capacity(capacity: int | None) -> None:
 def checked_spec(
     model: Model, state_specs: StateSpecs, carry: Mapping[str, str] | None
 ) -> StateSpec:
+    spec = _spec_for(model, state_specs, carry)
+    if node := next(evicting_nodes(spec.block), None):
+        raise UnsupportedError(
+            f"{node}: a state can hold a sliding_window_cache only if it is a carried input "
+            "with an open length; feed the caches to session.run"
+        )
+    return spec
+
+
+def _spec_for(model: Model, state_specs: StateSpecs, carry: Mapping[str, str] | None) -> StateSpec:
     inputs = {info.name: info for info in (*model.inputs, *model.defaulted)}
     if carry is None:
         if state_specs.usual:

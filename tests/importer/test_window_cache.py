@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from onnx2cudnn import InputError, Session
+from onnx2cudnn import InputError, Session, UnsupportedError
 from tests.importer.test_decoder_ops import TABLES, group_query
 from tests.support import TOLERANCES, assert_close, check, onnxruntime_session, parse, random_inputs
 
@@ -76,9 +76,40 @@ def test_a_state_steps_past_the_window(placement, prompt):
     expected = whole.run(None, feeds(x, 0, 14) | {"past_k": empty, "past_v": empty})[0]
     ends = [0, prompt, *range(prompt + 1, 11), 13, 14]
     session = Session(layer(WINDOWED), precision="fp32", tune="off", **placement)
-    with session, session.state(capacity=WINDOW) as state:
+    with session, session.state() as state:
         steps = [state.run(feeds(x, *span))["y"] for span in itertools.pairwise(ends)]
     assert_close(np.hstack(steps), expected, TOLERANCES["fp32"])
+
+
+def test_a_state_steps_back_past_the_window_and_cannot_skip_ahead(placement):
+    x = np.random.default_rng(0).standard_normal((1, 14, 128), "f")
+    session = Session(layer(WINDOWED), precision="fp32", tune="off", **placement)
+    with session, session.state() as state:
+        expected = state.run(feeds(x, 0, 10))["y"][:, 7:8]
+        assert_close(state.run(feeds(x, 7, 8))["y"], expected, TOLERANCES["fp32"])
+        with pytest.raises(InputError, match="out of range"):
+            state.run(feeds(x, 13, 14))
+
+
+def test_plain_runs_grow_an_empty_cache_to_the_window(placement):
+    x = np.random.default_rng(0).standard_normal((1, 9, 128), "f")
+    caches = dict.fromkeys(("past_k", "past_v"), np.zeros((1, 2, 0, 16), "f"))
+    whole = onnxruntime_session(layer(f", local_window_size={WINDOW}, do_rotary=1"))
+    expected = whole.run(None, feeds(x, 0, 9) | caches)[0]
+    with Session(layer(WINDOWED), precision="fp32", tune="off", **placement) as session:
+        for start, end in itertools.pairwise([0, *range(2, 10)]):
+            y, k, v = session.run(feeds(x, start, end) | caches).values()
+            caches = {"past_k": k, "past_v": v}
+            assert k.shape[2] == min(end, WINDOW)
+            assert_close(y, expected[:, start:end], TOLERANCES["fp32"])
+
+
+def test_a_state_refuses_a_window_of_fixed_size():
+    model = layer(WINDOWED)
+    for past in model.graph.input[1:3]:
+        past.type.tensor_type.shape.dim[2].dim_value = WINDOW
+    with pytest.raises(UnsupportedError, match=r"feed the caches to session\.run"):
+        Session(model, device="cpu").state()
 
 
 def test_a_cache_that_lacks_part_of_the_window_is_refused(device):

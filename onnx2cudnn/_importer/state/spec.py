@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from onnx2cudnn._importer.model import Block, Item, Model, OnnxNode, TensorInfo
 from onnx2cudnn._importer.state.axes import Axes
 from onnx2cudnn._importer.state.axis_flow import AxisFlow, Place
+from onnx2cudnn._importer.state.windows import without_eviction
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.builder import Builder
 from onnx2cudnn._ir.caches import Cache
@@ -69,7 +70,7 @@ class StateSpec:
         self.growing = dict(self.lengths.past)
         self.given = [name for name in model.main.outputs if name not in pairs]
         self.results = {x: y for y, x in pairs.items()}
-        self.block = main = model.main
+        self.block = main = without_eviction(model.main, self.growing)
         # A loop's driver and the caller take tensors in row-major order.
         is_read_whole = any(x in main.outputs for x in self.results)
         if (

@@ -19,7 +19,7 @@ class WindowCache:
 
     `start` and `lengths` are each sample's tokens before and after the step. Attention reads the
     past's rows and then the new ones, and `positions` has the token that each of those is. A cache
-    that is shorter than the window grows until it is full, so a state can start it empty.
+    that is shorter than the window grows until it is full, so a caller can start it empty.
     """
 
     def __init__(
