@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from onnx2cudnn._device.driver import check, cu, device_count
-from onnx2cudnn._device.target import Target
+from onnx2cudnn._device.target import POSE_AS, Target, posing_as
 from onnx2cudnn._util.errors import DeviceError
 
 _OLDEST_ARCHITECTURE = 75
@@ -36,6 +37,9 @@ class Gpu:
             shared_bytes=self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
             l2_bytes=self.attribute("L2_CACHE_SIZE"),
         )
+        if card := os.environ.get(POSE_AS):
+            self.target = posing_as(card, self.target)
+            self.name = self.target.name
         self.memory_bytes: int = check(cu.cuDeviceTotalMem(self.device))
         self.context = check(cu.cuDevicePrimaryCtxRetain(self.device))
 

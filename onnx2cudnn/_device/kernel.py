@@ -24,7 +24,7 @@ class Function(Resource):
     """
 
     def __init__(self, gpu: Gpu, source: str, name: str, threads: int, shared_bytes: int) -> None:
-        image = compile_for(source, gpu.architecture)
+        image = compile_for(source, gpu.architecture, gpu.target.architecture)
         self.name, self.threads, self.shared_bytes = name, threads, shared_bytes
         with gpu:
             super().__init__(gpu, check(cu.cuModuleLoadData(image)), cu.cuModuleUnload)
@@ -45,7 +45,7 @@ class Function(Resource):
                 f"and can have {most_threads} on {self.gpu.name}"
             )
         needed = static_bytes + self.shared_bytes
-        if needed > (most_bytes := self.gpu.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")):
+        if needed > (most_bytes := self.gpu.target.shared_bytes):
             raise DeviceError(
                 f"{self.name} needs {needed:,} bytes of shared memory, "
                 f"and can have {most_bytes:,} on {self.gpu.name}"

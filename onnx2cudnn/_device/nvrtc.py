@@ -51,11 +51,15 @@ def known_architectures() -> tuple[int, ...]:
     return tuple(architectures)
 
 
-def compile_for(source: str, architecture: int) -> bytes:
-    """What the driver loads: machine code, or PTX for a GPU that is newer than NVRTC."""
-    if architecture in known_architectures():
+def compile_for(source: str, architecture: int, posed: int | None = None) -> bytes:
+    """What the driver loads: machine code, or else PTX, which it compiles for the GPU.
+
+    PTX is for a GPU that is newer than NVRTC, or that runs the code of a `posed` architecture.
+    """
+    posed = posed or architecture
+    if posed == architecture and architecture in known_architectures():
         return compile_cubin(source, architecture)
-    older = [known for known in known_architectures() if known < architecture]
+    older = [known for known in known_architectures() if known <= min(architecture, posed)]
     if not older:
         raise DeviceError(f"NVRTC {nvrtc_version()} no longer compiles for sm_{architecture}")
     return _compile(source, f"compute_{max(older)}", "PTX")

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from onnx2cudnn._util.errors import DeviceError
+
+POSE_AS = "ONNX2CUDNN_POSE_AS"
 
 
 @dataclass(frozen=True)
@@ -59,3 +63,14 @@ CARDS = {
     "b200": Target("NVIDIA B200", 100, 148, 227 << 10, 126 << 20),
     "rtx5090": Target("NVIDIA GeForce RTX 5090", 120, 170, 99 << 10, 96 << 20),
 }
+
+
+def posing_as(card: str, real: Target) -> Target:
+    """What a real GPU is planned as, to test another card's kernels on it."""
+    if not (posed := CARDS.get(card.lower())):
+        raise DeviceError(f"{POSE_AS} is {card!r}; choose from {', '.join(CARDS)}")
+    features = "has_async_mma", "has_clusters", "has_wgmma", "shared_bytes"
+    if any(getattr(posed, feature) > getattr(real, feature) for feature in features):
+        raise DeviceError(f"{real.name} cannot run the kernels of {posed.name}; unset {POSE_AS}")
+    # The name keeps its tuning results apart from those of both cards.
+    return replace(posed, name=f"{real.name} posing as {card.lower()}")

@@ -1,5 +1,6 @@
 """NVRTC, and loading what it gives, in processes and on GPUs unlike this one."""
 
+import dataclasses
 import os
 import sys
 from pathlib import Path
@@ -10,8 +11,9 @@ from onnx2cudnn import DeviceError
 from onnx2cudnn._device import nvrtc
 from onnx2cudnn._device.gpu import open_gpu
 from onnx2cudnn._device.kernel import Function
+from onnx2cudnn._device.target import CARDS, H100, POSE_AS, posing_as
 from tests import compiling
-from tests.support import call
+from tests.support import DIGIT, DIGITS, call
 
 SOURCE = 'extern "C" __global__ void __launch_bounds__(64) fill(int* x) { x[threadIdx.x] = 1; }'
 
@@ -54,6 +56,37 @@ def test_a_gpu_newer_than_nvrtc_gets_ptx():
 
 def test_ptx_is_never_for_a_later_gpu_nor_for_hopper_alone():
     assert b".target sm_90\n" in nvrtc.compile_for(SOURCE, 99)
+
+
+@pytest.mark.parametrize(("card", "code"), [("t4", 75), ("A100", 80), ("l4", 89), ("rtx5090", 90)])
+def test_a_posed_card_gets_its_own_limits_and_code_that_hopper_can_load(card, code):
+    posed, real = posing_as(card, H100), CARDS[card.lower()]
+    assert posed == dataclasses.replace(real, name=f"NVIDIA H100 posing as {card.lower()}")
+    assert f".target sm_{code}\n".encode() in nvrtc.compile_for(SOURCE, 90, posed.architecture)
+
+
+@pytest.mark.parametrize(
+    ("card", "real", "message"),
+    [
+        ("v100", "h100", "is 'v100'; choose from t4, a100"),
+        ("h100", "b200", "cannot run the kernels of NVIDIA H100"),
+        ("a100", "l4", "cannot run the kernels of NVIDIA A100"),
+    ],
+)
+def test_a_card_poses_only_as_one_whose_kernels_it_can_run(card, real, message):
+    with pytest.raises(DeviceError, match=message):
+        posing_as(card, CARDS[real])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("prefer", ["fastest", "cudnn"])
+@pytest.mark.parametrize("card", ["t4", "a100", "rtx4090", "rtx5090"])
+def test_the_sample_is_right_on_a_posed_card(card, prefer):
+    command = sys.executable, "-m", "onnx2cudnn"
+    options = DIGITS, "--device", "cuda", "--precision", "fp16", "--prefer", prefer
+    posing = os.environ | {POSE_AS: card}
+    assert f"posing as {card}" in call(*command, "report", *options, env=posing)
+    call(*command, "verify", *options, "-i", DIGIT, env=posing)
 
 
 def test_a_mistake_shows_the_log():
