@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 
-from tests.support import onnxruntime_session, parse
+from tests.support import onnxruntime_session, parse, real_model
 
 WORDS, WIDTH, HEADS, KEY_HEADS, HEAD, LAYERS = 48, 64, 4, 2, 16, 2
 _ANGLES = np.outer(np.arange(1200), 0.3 ** np.arange(HEAD // 2))
@@ -124,3 +124,13 @@ def logits_at_once(model, ids):
 
 def text(batch, length, seed=0):
     return np.random.default_rng(seed).integers(0, WORDS, (batch, length))
+
+
+BUILT = "gemma2", "gpt-oss", "lfm2", "lfm2-moe", "qwen3", "qwen3.5"
+
+
+def built(name, form):
+    """A file that `tools/builder_models.py` has made, some tokens, and their right logits."""
+    folder = real_model("builder", "python tools/builder_models.py") / name
+    with np.load(folder / "logits.npz") as stored:
+        return folder / form / "model.onnx", stored["tokens"], stored[form.partition("-")[0]]

@@ -21,6 +21,12 @@ def held_bytes(session):
     return engine_of(session).device.budget.held
 
 
+def weight_bytes(session):
+    """Of each weight on the device."""
+    stored = engine_of(session).weights._stored.values()
+    return [memory.nbytes for forms in stored for memory in forms.values()]
+
+
 def address_of(array):
     return array._address
 

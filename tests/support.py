@@ -32,11 +32,12 @@ def has_gpu():
         return False
 
 
-def real_model(name):
-    """A file that `tools/fetch_models.py` has fetched."""
+def real_model(name, command=None):
+    """A file that `tools/fetch_models.py` has fetched, or that another command has made."""
     path = Path(os.environ.get("ONNX2CUDNN_TEST_MODELS", ROOT / "models" / "real")) / name
     if not path.exists():
-        pytest.skip(f"needs `python tools/fetch_models.py {name.split('.')[0]}`")
+        command = command or f"python tools/fetch_models.py {name.split('.')[0]}"
+        pytest.skip(f"needs `{command}`")
     return path
 
 

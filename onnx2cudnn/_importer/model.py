@@ -23,7 +23,7 @@ ItemType: TypeAlias = TensorType | tuple[TensorType, ...] | None
 # ONNX's own definition of an op, for the types of its inputs.
 Definition: TypeAlias = Callable[[tuple[ItemType, ...]], "Block"]
 
-_LOOPING = frozenset({"Loop", "Scan", "SequenceMap", "LinearAttention"})
+_LOOPING = frozenset({"Loop", "Scan", "SequenceMap"})
 _RANDOM = frozenset(
     "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split()
 )

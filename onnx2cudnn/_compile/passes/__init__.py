@@ -14,6 +14,7 @@ from onnx2cudnn._compile.passes.dynamic.pad_to_bucket import pad_to_bucket
 from onnx2cudnn._compile.passes.fuse import (
     activations,
     attention,
+    experts,
     folding,
     norms,
     rotary,
@@ -96,6 +97,7 @@ def _recognition_rules(options: Options, backends: Capabilities) -> list[Rule]:
         *norms.RULES,
         *rotary.RULES,
         *kv_cache.RULES,
+        *experts.RULES,
         *qdq.rules(backends),
         *attention.rules(options, backends),
     ]

@@ -307,14 +307,13 @@ class _Loader:
             check_against(schema, proto, attributes)
         if lowering:
             if objections := "; ".join(lowering.objections(inputs, attributes)):
-                raise UnsupportedError(objections)
+                raise UnsupportedError(quirks.with_advice(proto.op_type, objections))
             return lowering
         if schema and (schema.has_function or schema.has_context_dependent_function):
             # The definitions of the windows do arithmetic with this flag.
             require(attributes.get("periodic", 1) in (0, 1), "periodic must be 0 or 1")
             return _Expansion(self._definer(schema, proto, name, attributes, context))
-        advice = f"; {quirks.ADVICE[proto.op_type]}" if proto.op_type in quirks.ADVICE else ""
-        raise UnsupportedError(f"the operator is not supported{advice}")
+        raise UnsupportedError(quirks.with_advice(proto.op_type, "the operator is not supported"))
 
     def _function(
         self,

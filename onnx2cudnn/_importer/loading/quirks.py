@@ -12,13 +12,24 @@ SAVE_A_PORTABLE_MODEL = (
     "ONNX Runtime saved this file for one machine's hardware; use the original model, or save it "
     "again on CPUExecutionProvider with graph_optimization_level=ORT_ENABLE_EXTENDED"
 )
-# What to do about an op that is refused.
-ADVICE = {
-    "ZipMap": "export with the option zipmap=False, which gives the probabilities as a tensor"
-} | dict.fromkeys(
-    ("BeamSearch", "GreedySearch", "Sampling", "WhisperBeamSearch"),
-    "export the plain decoder, and choose its tokens in your own loop over session.state()",
-)
+_SEARCHES = "BeamSearch", "GreedySearch", "Sampling", "WhisperBeamSearch"
+_BUILD = "give ONNX Runtime's model builder "
+# What to do about a refusal, by the op or by a word of the objection to it.
+_ADVICE = {
+    **dict.fromkeys(_SEARCHES, "export the plain decoder, and run it with a Generator or a state"),
+    **dict.fromkeys(
+        ("GatedDeltaNet", "VarlenCausalConvWithState"),
+        f"{_BUILD}linear_attn_op=linear_attention and use_paged_attention=false",
+    ),
+    "QMoE": f"{_BUILD}moe_quant_type=int4 or int8",
+    "PagedAttention": f"{_BUILD}use_paged_attention=false",
+    "state_window": f"{_BUILD}state_window=0",
+}
+
+
+def with_advice(op_type: str, objection: str) -> str:
+    advice = _ADVICE.get(objection.partition("=")[0]) or _ADVICE.get(op_type)
+    return f"{objection}; {advice}" if advice else objection
 
 
 def is_for_one_machine(node: NodeProto) -> bool:

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.types import Array
@@ -26,7 +27,9 @@ class WeightStore:
 
     def addresses(self, weights: Sequence[tuple[Constant, Layout]]) -> list[int]:
         """Uploads those that are missing, folding and converting several large ones at a time."""
-        missing = [(c, layout) for c, layout in weights if layout not in self._stored.get(c, ())]
+        weights = [_untransposed(*weight) for weight in weights]
+        unique = dict.fromkeys(weights)
+        missing = [(c, layout) for c, layout in unique if layout not in self._stored.get(c, ())]
         large = [weight for weight in missing if weight[0].size >= _WORTH_A_THREAD]
         if large:
             with thread_pool(COPYING) as threads:
@@ -50,6 +53,14 @@ class WeightStore:
         for memory in stored:
             memory.close()
         return len(stored)
+
+
+def _untransposed(constant: Constant, layout: Layout) -> tuple[Constant, Layout]:
+    """The same bytes as a layout of what was transposed, so that tied weights are stored once."""
+    while constant.recipe and isinstance(op := constant.recipe[0], ops.Transpose):
+        strides = tuple(layout.strides[op.permutation.index(axis)] for axis in range(constant.rank))
+        constant, layout = constant.recipe[1][0], layout._replace(strides=strides)
+    return constant, layout
 
 
 def _arranged(weight: tuple[Constant, Layout]) -> Array:

@@ -214,6 +214,8 @@ class _Assigner:
             return self._new[x]
         if x.size == 1:
             return x
+        if isinstance(node.op, ops.Gather) and x is node.inputs[0] and x.rank > 2:
+            return self._dense(x, self._storage(node.output), _row_major(x))  # as a product has it
         # cuDNN and cuBLAS want a bias or a residual stored as the result is.
         beside = [self._new[other] for other in node.inputs if not isinstance(other, Constant)]
         for other in beside if node.op.name == "add" else ():

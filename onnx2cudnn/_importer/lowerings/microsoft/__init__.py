@@ -4,10 +4,13 @@ from onnx2cudnn._importer.lowerings.microsoft import (  # noqa: F401
     attention,
     decoder,
     diffusion,
+    experts,
     gemm,
     general,
     hybrid,
     nbits,
     packing,
+    paged,
     qoperators,
+    rotary,
 )

@@ -1,4 +1,4 @@
-"""The ops around the convolutional and linear-attention layers of hybrid decoders."""
+"""The convolutional and linear-attention layers of hybrid decoders, and their gates."""
 
 from __future__ import annotations
 
@@ -6,7 +6,15 @@ from typing import Literal
 
 from onnx2cudnn._importer.lowerings.microsoft.general import DOMAIN
 from onnx2cudnn._importer.lowerings.onnx.activations import swish
+from onnx2cudnn._importer.lowerings.onnx.attention import join_heads
 from onnx2cudnn._importer.lowerings.onnx.convolution import conv
+from onnx2cudnn._importer.lowerings.onnx.linear_attention import (
+    Tokens,
+    UpdateRule,
+    first_state,
+    recur,
+    tokens_in_heads,
+)
 from onnx2cudnn._importer.lowerings.onnx.normalization import rms_norm
 from onnx2cudnn._importer.lowerings.registry import lowers
 from onnx2cudnn._importer.tracing.tracer import Tracer
@@ -42,6 +50,32 @@ def causal_conv(
     y = y if activation == "none" else swish(b, y)
     y = b.reshape(b.move_axis(y, 1, 2), x.shape) if channels_last else y
     return y, b.narrow(joined, time, x.shape[time], reach)
+
+
+@lowers("LinearAttention", domain=DOMAIN)
+def linear_attention(
+    b: Tracer,
+    q: Value,
+    k: Value,
+    v: Value,
+    past: Value | None = None,
+    decay: Value | None = None,
+    beta: Value | None = None,
+    *,
+    kv_num_heads: int,
+    q_num_heads: int,
+    chunk_size: int = 64,
+    scale: float = 0.0,
+    state_window: Literal[0] = 0,
+    update_rule: UpdateRule = "gated_delta",
+) -> tuple[Value, Value]:
+    """`kv_num_heads` counts the states. Unlike the standard op, it allows a gate that is unused."""
+    gates = decay if "gated" in update_rule else None, beta if "delta" in update_rule else None
+    given = Tokens(q, k, v, *gates)
+    tokens = tokens_in_heads(b, given, update_rule, q_num_heads, kv_num_heads, scale)
+    result = recur(b, tokens, first_state(b, tokens, past))
+    y, state = join_heads(b, result.y), result.final_state(b)
+    return b.cast(y, q.dtype), b.cast(state, (past or q).dtype)
 
 
 @lowers("LinearAttentionGate", domain=DOMAIN)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
+from onnx2cudnn._importer.lowerings.microsoft.codes import in_rows, unpacked_codes
 from onnx2cudnn._importer.lowerings.microsoft.general import DOMAIN, with_bias
 from onnx2cudnn._importer.lowerings.onnx.indexing import gather
 from onnx2cudnn._importer.lowerings.onnx.quantization import for_each_element, packed_weights
@@ -21,14 +22,6 @@ _NF4 = (
     *(-1.0, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.09105004, 0.0),
     *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
 )
-
-
-def _unpacked(b: Tracer, x: Value, bits: int, high_first: bool = False) -> Value:
-    """The codes in the bytes of the last axis."""
-    require(x.dtype == UINT8 and x.rank, f"{x.type} does not hold packed codes")
-    shifts = b.constant(range(0, 8, bits)[:: -1 if high_first else 1], UINT8)
-    codes = b.apply("and", b.apply("shift_right", b.unsqueeze(x, x.rank), shifts), 2**bits - 1)
-    return b.reshape(codes, (*x.shape[:-1], x.shape[-1] * shifts.size))
 
 
 def _scaled(b: Tracer, codes: Value, scales: Value, zeros: Value | float) -> Value:
@@ -52,7 +45,7 @@ def matmul_nbits(
     block_size: int,
     accuracy_level: Literal[0, 1, 2, 3, 4] = 0,
     bits: Literal[2, 4, 8] = 4,
-    weight_prepacked: Literal[0] = 0,
+    weight_prepacked: Literal[0, 1, 2] = 0,
 ) -> Value:
     """`accuracy_level` is the least precision that it allows for `x`. The session's is used."""
     if not packed.size:  # a projection that is left out
@@ -62,28 +55,31 @@ def matmul_nbits(
         return b.reshape(operand, (N, operand.size // N))
 
     packed, scales = rows(packed), rows(scales)
+    if weight_prepacked:
+        packed = in_rows(b, packed, bits, interleaved=weight_prepacked == 1)
     if zeros and zeros.dtype not in FLOATS:
-        zeros = b.narrow(_unpacked(b, rows(zeros), bits), 1, 0, scales.shape[1])
+        zeros = b.narrow(unpacked_codes(b, rows(zeros), bits), 1, 0, scales.shape[1])
     zeros = zeros and rows(zeros)
     if groups:
 
         def spread(parameter: Value) -> Value:
             return gather(b, parameter, b.narrow(groups, 0, 0, K), axis=1)
 
-        codes = b.narrow(_unpacked(b, packed, bits), 1, 0, K)
+        codes = b.narrow(unpacked_codes(b, packed, bits), 1, 0, K)
         w = _scaled(b, codes, spread(scales), spread(zeros) if zeros else 2 ** (bits - 1))
     else:
         require(scales.shape[1] == -(-K // block_size), f"{scales.type} does not suit its blocks")
         # Tensor cores take columns eight at a time.
         whole = [b.pad(each, (0, 0), (-N % 8, 0)) for each in (packed, scales, zeros) if each]
-        w = b.narrow(_unpack(b, bits, block_size, *whole), 1, 0, K)
+        w = b.narrow(unpack(b, bits, block_size, *whole), 1, 0, K)
     y = b.matmul(x, b.move_axis(w, 0, 1))
     return with_bias(b, b.narrow(y, y.rank - 1, 0, N), bias)
 
 
-def _unpack(
+def unpack(
     b: Tracer, bits: int, block_size: int, packed: Value, scales: Value, *zeros: Value
 ) -> Value:
+    """The weights that packed rows stand for. They stay packed on the device."""
     whole = (*scales.shape[:-1], scales.shape[-1] * block_size * bits // 8)
     fits = packed.type == (UINT8, whole) and all(x.shape == scales.shape for x in zeros)
     require(fits and scales.dtype in FLOATS, f"{packed.type} does not suit scales of {scales.type}")
@@ -116,9 +112,9 @@ def gather_block_quantized(
         return _gather_codes(b, op, table, indices, scales, zeros, axis, block_size)
     last, width = table.rank - 1, table.shape[-1] * 8 // bits
     require(axis == last, "a packed table's blocks lie along its last axis")
-    given = [b.narrow(_unpacked(b, zeros, bits), last, 0, scales.shape[-1])] if zeros else []
+    given = [b.narrow(unpacked_codes(b, zeros, bits), last, 0, scales.shape[-1])] if zeros else []
     spare = with_axis((0,) * table.rank, last, -width % block_size * bits // 8)
-    weights = _unpack(b, bits, block_size, b.pad(table, (0,) * table.rank, spare), scales, *given)
+    weights = unpack(b, bits, block_size, b.pad(table, (0,) * table.rank, spare), scales, *given)
     require(op.axis != last, "a packed table cannot be gathered along its last axis")
     return b.narrow(rows := b.emit(op, weights, indices), rows.rank - 1, 0, width)
 
@@ -168,7 +164,7 @@ def matmul_bnb4(
     transB: Literal[0, 1] = 1,
 ) -> Value:
     """`training_mode` changes only how ONNX Runtime stores things."""
-    codes = _unpacked(b, b.reshape(packed, (packed.size,)), 4, high_first=True)
+    codes = unpacked_codes(b, b.reshape(packed, (packed.size,)), 4, high_first=True)
     levels = b.constant(_NF4 if quant_type else _FP4, FLOAT32)
     values = b.emit(ops.Gather(0), levels, b.narrow(codes, 0, 0, count := N * K))
     scales = for_each_element(b, b.reshape(absmax, (absmax.size,)), 0, block_size, count)

@@ -12,6 +12,7 @@ from onnx2cudnn._importer.lowerings.onnx import (  # noqa: F401
     einsum,
     gradients,
     indexing,
+    linear_attention,
     ngrams,
     normalization,
     ordering,

@@ -33,7 +33,7 @@ def join_heads(b: Tracer, x: Value) -> Value:
     return b.reshape(b.transpose(x, (0, 2, 1, 3)), (batch, length, heads * width))
 
 
-def _repeat_heads(b: Tracer, x: Value, heads: int) -> Value:
+def repeat_heads(b: Tracer, x: Value, heads: int) -> Value:
     batch, shared, *rest = x.shape
     require(heads % shared == 0, f"{heads} query heads cannot share {shared} key heads")
     return b.reshape(
@@ -85,7 +85,7 @@ def attend(
     A query that sees no key gives zeros. A sink is one more score, whose value is zero.
     """
     heads, count = q.shape[1], k.shape[2]
-    keys = b.move_axis(_repeat_heads(b, k, heads), 2, 3)
+    keys = b.move_axis(repeat_heads(b, k, heads), 2, 3)
     raw = b.mul(b.widen(b.matmul(q, keys)), q.shape[3] ** -0.5 if scale is None else scale)
     capped = b.mul(b.apply("tanh", b.div(raw, cap)), cap) if cap else raw
     logits = scores = biased(b, capped, bias)
@@ -96,7 +96,7 @@ def attend(
         weights = b.narrow(weights, 3, 0, count)
     elif bias:
         weights = b.where(b.apply("equal", b.reduce("max", bias, [-1]), -math.inf), 0, weights)
-    y = b.matmul(b.cast(weights, v.dtype), _repeat_heads(b, v, heads))
+    y = b.matmul(b.cast(weights, v.dtype), repeat_heads(b, v, heads))
     return b.cast(y, q.dtype), (raw, capped, scores, weights)
 
 

@@ -2,41 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 
 from onnx2cudnn._importer.lowerings.registry import lowers
 from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.ops.ordering import Accumulation
-from onnx2cudnn._ir.types import require, with_axis
+from onnx2cudnn._ir.scans import accumulate, delayed
+from onnx2cudnn._ir.types import require
 
-_IDENTITIES = {"add": 0, "mul": 1, "logaddexp": -math.inf}
-# One thread walks a row, so a longer one is cut into pieces that are walked side by side.
-_LONGEST_ROW, _PIECE = 1024, 128
 _QUICKLY_SORTED = 256  # elements, which a block of threads would mostly wait for
-
-
-def accumulate(b: Tracer, function: Accumulation, x: Value, axis: int) -> Value:
-    length = x.shape[axis]
-    if length <= _LONGEST_ROW or isinstance(x, Constant):
-        return b.emit(ops.Cumulative(axis, function), x)
-    none, pieces = (0,) * x.rank, -(-length // _PIECE)
-    padded = b.pad(x, none, with_axis(none, axis, pieces * _PIECE - length))
-    cut = b.reshape(padded, (*x.shape[:axis], pieces, _PIECE, *x.shape[axis + 1 :]))
-    within = accumulate(b, function, cut, axis + 1)
-    totals = accumulate(b, function, b.select(within, axis + 1, _PIECE - 1), axis)
-    before = b.unsqueeze(_delayed(b, function, totals, axis), axis + 1)
-    return b.narrow(b.reshape(b.apply(function, before, within), padded.shape), axis, 0, length)
-
-
-def _delayed(b: Tracer, function: Accumulation, x: Value, axis: int) -> Value:
-    """`x`, moved one place along `axis`."""
-    none, kept = (0,) * x.rank, b.narrow(x, axis, 0, x.shape[axis] - 1)
-    return b.pad(kept, with_axis(none, axis, 1), none, _IDENTITIES[function])
 
 
 def _running(function: Accumulation) -> Callable[..., Value]:
@@ -47,7 +24,7 @@ def _running(function: Accumulation) -> Callable[..., Value]:
         length = x.shape[axis]
         walk = (length - 1, length, -1) if reverse else (0, length)
         y = accumulate(b, function, b.widen(b.narrow(x, axis, *walk)), axis)
-        y = _delayed(b, function, y, axis) if exclusive else y
+        y = delayed(b, function, y, axis) if exclusive else y
         return b.narrow(b.cast(y, x.dtype), axis, *walk)
 
     return lower

@@ -8,12 +8,12 @@ from __future__ import annotations
 import math
 from typing import Literal
 
-from onnx2cudnn._importer.lowerings.onnx.ordering import accumulate
 from onnx2cudnn._importer.lowerings.registry import Ints, lowers
 from onnx2cudnn._importer.reading.files import element_type
 from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.graph import Value
+from onnx2cudnn._ir.scans import accumulate
 from onnx2cudnn._ir.types import BOOL, FLOAT64, FLOATS, DType, Shape, compute_dtype, require
 
 

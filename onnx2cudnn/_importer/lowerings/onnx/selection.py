@@ -7,12 +7,12 @@ import math
 import numpy as np
 
 from onnx2cudnn._importer.lowerings.onnx.indexing import gather, scatter
-from onnx2cudnn._importer.lowerings.onnx.ordering import accumulate
 from onnx2cudnn._importer.lowerings.registry import lowers
 from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.graph import Value
+from onnx2cudnn._ir.scans import accumulate
 from onnx2cudnn._ir.types import BOOL, FLOATS, INT64, Shape, require
 
 
