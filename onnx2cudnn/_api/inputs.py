@@ -148,11 +148,24 @@ def sample_inputs(model: Model, shapes: Mapping[str, Shape]) -> dict[str, Any]:
     return samples
 
 
+def with_maps(model: Model, outputs: dict[str, Any]) -> dict[str, Any]:
+    """Makes a dict of each row of a `ZipMap`'s result. One that stays on the GPU is a matrix."""
+    for info in model.maps:
+        if isinstance(matrix := outputs.get(info.name), np.ndarray):
+            outputs[info.name] = [dict(zip(info.labels, x, strict=True)) for x in matrix.tolist()]
+    return outputs
+
+
 def flattened(outputs: Mapping[str, Any]) -> dict[str, Array]:
-    """A sequence's elements become NAME.0, NAME.1 and so on. An empty optional is left out."""
+    """A sequence's elements become NAME.0, NAME.1 and so on, and maps the rows of a matrix.
+
+    An empty optional is left out.
+    """
     flat: dict[str, Array] = {}
     for name, output in outputs.items():
-        if isinstance(output, list):
+        if isinstance(output, list) and output and isinstance(output[0], dict):
+            flat[name] = np.array([[*row.values()] for row in output], np.float32)
+        elif isinstance(output, list):
             flat |= {f"{name}.{index}": element for index, element in enumerate(output)}
         elif output is not None:
             flat[name] = output

@@ -13,7 +13,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from onnx2cudnn._api import compiled_model, preparing
 from onnx2cudnn._api.dispatch import Dispatcher
-from onnx2cudnn._api.inputs import check_count
+from onnx2cudnn._api.inputs import check_count, with_maps
 from onnx2cudnn._api.lock import SessionLock, out_of_host_memory
 from onnx2cudnn._api.reporting import Reporter
 from onnx2cudnn._api.shapes import GivenDims, GivenShapes
@@ -163,7 +163,8 @@ class Session:
                 `synchronize`, `close` or a later run.
             only: The names of the outputs to compute and give.
         """
-        return self._lock.call(self._dispatcher.run, inputs, outputs, stream, only)
+        results = self._lock.call(self._dispatcher.run, inputs, outputs, stream, only)
+        return with_maps(self._model, results)
 
     def state(self, capacity: int | None = None, carry: Mapping[str, str] | None = None) -> State:
         """Keeps some outputs on the device, and feeds each to an input of the next run.

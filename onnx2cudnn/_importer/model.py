@@ -41,7 +41,8 @@ class TensorInfo:
     """An input or output of a model.
 
     A dimension is a size, a name, or None. `shape` is None where the model leaves the rank open.
-    For a sequence, `dtype` and `shape` describe its elements.
+    For a sequence, `dtype` and `shape` describe its elements. An output of the kind "maps" is a
+    list with a dict for each row, from `labels` to that row's numbers.
     """
 
     __module__ = "onnx2cudnn"
@@ -49,8 +50,9 @@ class TensorInfo:
     name: str
     dtype: DType | None
     shape: tuple[int | str | None, ...] | None
-    kind: Literal["tensor", "sequence"] = "tensor"
+    kind: Literal["tensor", "sequence", "maps"] = "tensor"
     optional: bool = False
+    labels: tuple[int | str, ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +88,7 @@ class OnnxNode:
 
     @property
     def is_host_driven(self) -> bool:
-        """Whether the host must drive this node, as it holds a loop or a random op.
+        """Whether the host may have to drive this node, as it holds a loop or a random op.
 
         An inlined block starts over after each host read, and so would draw its numbers again.
         """
@@ -94,6 +96,11 @@ class OnnxNode:
         return self.op_type in _LOOPING or any(
             node.is_host_driven or node.is_random for node in inner
         )
+
+    @property
+    def may_be_traced(self) -> bool:
+        """A `Loop` is tried, since one whose trips are independent becomes a batch."""
+        return not self.is_host_driven or self.op_type == "Loop"
 
     @property
     def is_random(self) -> bool:
@@ -239,3 +246,7 @@ class Model:
     main: Block
     metadata: Metadata
     pool: ConstantPool = field(repr=False)
+
+    @cached_property
+    def maps(self) -> tuple[TensorInfo, ...]:
+        return tuple(y for y in self.outputs if y.kind == "maps")

@@ -36,7 +36,7 @@ def check_declarations(model: Model) -> None:
 
 
 def _why_no_rows(info: TensorInfo, is_input: bool) -> str | None:
-    if info.kind != "tensor" or info.optional:
+    if info.kind == "sequence" or info.optional:
         return "is a sequence or an optional"
     # Exporters often leave an output's shape as it was for their example.
     if not is_input or info.shape is None:

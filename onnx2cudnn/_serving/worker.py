@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Sequence
 from typing import TypeAlias
 
+from onnx2cudnn._api.inputs import with_maps
 from onnx2cudnn._api.internals import context_of, run_to_host
 from onnx2cudnn._api.session import Session
 from onnx2cudnn._ir.types import Array
@@ -37,7 +38,7 @@ class Worker:
             if isinstance(answer, Exception):
                 future.set_exception(answer)
             else:
-                future.set_result(answer)
+                future.set_result(with_maps(self._session._model, answer))
 
     def _answers(self, batch: Batch, requests: Sequence[Request]) -> list[Answer]:
         """A batch that fails is halved, until the requests at fault stand alone."""

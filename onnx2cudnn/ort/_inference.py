@@ -194,6 +194,9 @@ class InferenceSession:
             shape = [sizes.get(n, n) if isinstance(n, str) else n for n in info.shape or ()]
             if info.kind == "sequence":
                 type, shape = f"seq({type})", []
+            elif info.kind == "maps":
+                key = "string" if any(isinstance(x, str) for x in info.labels) else "int64"
+                type, shape = f"seq(map({key},{type}))", []
             described.append(
                 NodeArg(info.name, f"optional({type})" if info.optional else type, shape)
             )

@@ -5,8 +5,8 @@ import onnx
 import pytest
 from onnx import helper
 
-from onnx2cudnn import ModelError, Session, UnsupportedError
-from tests.support import check, onnxruntime_session
+from onnx2cudnn import Batcher, ModelError, Session, ort
+from tests.support import check, invoke, onnxruntime_session
 
 RANDOM = np.random.default_rng(0)
 ROWS = RANDOM.integers(-3, 4, (40, 5)).astype("f") / 2  # many lie on a threshold
@@ -132,6 +132,18 @@ def test_broken_trees(name, change, message):
         Session(model, device="cpu").run({"x": ROWS})
 
 
-def test_a_map_of_probabilities_is_refused_with_the_option_that_avoids_it():
-    with pytest.raises(UnsupportedError, match="zipmap=False"):
-        Session(model_of("ZipMap", classlabels_int64s=[*range(5)]), device="cpu")
+@pytest.mark.parametrize(
+    "labels", [{"classlabels_int64s": [7, 5, 3, 1, 0]}, {"classlabels_strings": [*"abcde"]}]
+)
+def test_maps_of_probabilities_come_as_onnx_runtime_gives_them(device, labels, tmp_path):
+    model = model_of("ZipMap", **labels)
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "rows"
+    theirs, given = onnxruntime_session(model), {"x": ROWS}
+    (expected,), declared = theirs.run(None, given), theirs.get_outputs()[0]
+    with Session(model, device=device) as session, Batcher(session, max_batch=2) as batcher:
+        assert session.run(given) == batcher.run(given) == {"y": expected}
+    ours = ort.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+    assert (ours.run(None, given), ours.get_outputs()[0].type) == ([expected], declared.type)
+    onnx.save(model, path := tmp_path / "model.onnx")
+    for command in "run", "verify", "report":
+        assert invoke(command, path, "--device", device).exit_code == 0

@@ -27,10 +27,11 @@ def gathering(body):
     return parse("float[?,8] x", loop, two=2, nought=0)
 
 
+# Each has an op or a sequence that keeps it from running as one batch.
 LINEAR = {
-    "a row": over_rows("r = Gather(x, i) row = Tanh(r)"),
+    "a row": over_rows("r = Gather(x, i) row = Softsign(r)"),
     "a growing slice": over_rows(
-        "j = Unsqueeze(i, zero) end = Add(j, one) seen = Slice(x, zero, end) row = ReduceMax<keepdims=0>(seen, zero)"
+        "j = Unsqueeze(i, zero) end = Add(j, one) seen = Slice(x, zero, end) row = ReduceL1<keepdims=0>(seen, zero)"
     ),
     "append": gathering("longer = SequenceInsert(items, row) more = Identity(longer)"),
     "append in a branch": gathering(

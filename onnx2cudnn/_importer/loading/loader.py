@@ -33,7 +33,7 @@ from onnx2cudnn._importer.reading import files
 from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir import limits
 from onnx2cudnn._ir.constants import Constant, ConstantPool
-from onnx2cudnn._ir.types import Array, require
+from onnx2cudnn._ir.types import FLOAT32, Array, require
 from onnx2cudnn._util.errors import ModelError, UnsupportedError
 
 
@@ -214,11 +214,12 @@ class _Loader:
             with self._noting_problems(f"initializer '{sparse.values.name}'"):
                 array = files.read_sparse_tensor(sparse, self._file)
                 constants[sparse.values.name] = self._constant(array)
-        outputs = tuple(self.describe(x, "output") for x in graph.output)
         # IR version 3 lists initializers as inputs, even in a subgraph, where nothing feeds them.
         fed = [x for x in graph.input if is_main or x.name not in constants]
-        inputs, names = tuple(x.name for x in fed), tuple(x.name for x in outputs)
+        inputs, names = tuple(x.name for x in fed), tuple(x.name for x in graph.output)
         nodes, named = self._nodes(graph.node, context, inputs, constants, unread)
+        maps = _maps(nodes) if is_main else {}
+        outputs = tuple(maps.get(x.name) or self.describe(x, "output") for x in graph.output)
         declared = tuple(self.describe(x, "input") for x in fed)
         ends = outputs, declared
         return _sorted(
@@ -383,6 +384,21 @@ class _Loader:
             case AttributeProto.TYPE_PROTO:
                 return self.describe(onnx.ValueInfoProto(type=attribute.tp), "type")
         raise UnsupportedError(f"attribute '{attribute.name}' has a type that is not supported")
+
+
+def _maps(nodes: Iterable[OnnxNode]) -> dict[str, TensorInfo]:
+    """The results of `ZipMap`, under each name that they have."""
+    maps: dict[str, TensorInfo] = {}
+    for node in (node for node in nodes if node.inputs and node.outputs):
+        name = node.outputs[0]
+        if node.op_type == "ai.onnx.ml.ZipMap":
+            given = [x for x in node.attributes.values() if isinstance(x, tuple)]
+            require(len(given) == 1, f"{node}: it needs one list of labels")
+            labels = tuple(sorted(given[0]))
+            maps[name] = TensorInfo(name, FLOAT32, (None, len(labels)), "maps", labels=labels)
+        elif node.op_type == "Identity" and node.inputs[0] in maps:
+            maps[name] = dataclasses.replace(maps[node.inputs[0]], name=name)
+    return maps
 
 
 def _sorted(block: Block) -> Block:

@@ -48,6 +48,10 @@ class Restart(Exception):
     """A symbol has been solved, and the segment must be traced again without it."""
 
 
+class HostDriven(Exception):
+    """A loop cannot be one batch after all. The segment ends before it, and the host drives it."""
+
+
 class _NeedsData(Exception):
     def __init__(self, questions: dict[int, Value]) -> None:
         self.questions = questions
@@ -206,7 +210,7 @@ class Tracer(Builder):
 
     def inline(self, block: Block, arguments: Sequence[Item]) -> tuple[Item, ...]:
         """Lowers a branch or a function's body in place."""
-        inner = {name: self._lookup(name) for name in block.captures}
+        inner = {name: self.lookup(name) for name in block.captures}
         inner |= zip(block.inputs, arguments, strict=False)
         outer = self.scope, self.block, self.lineage
         self.scope, self.block = inner, block
@@ -215,7 +219,7 @@ class Tracer(Builder):
             for position, node in enumerate(block.nodes):
                 self._route, self._asked = (*route, turn, position), 0
                 self.lower_node(node, outer[2])
-            return tuple(map(self._lookup, block.outputs))
+            return tuple(map(self.lookup, block.outputs))
         finally:
             self.scope, self.block, self.lineage = outer
             self._route, self._asked = route, turn + 1
@@ -230,7 +234,7 @@ class Tracer(Builder):
             name: cast(Value, x) for name, x in self.scope.items() if name.startswith(_RETAINED)
         }
         end, questions = positions.start, {}
-        while end in positions and not block.nodes[end].is_host_driven:
+        while end in positions and block.nodes[end].may_be_traced:
             self._asked = 0
             if self._symbols:
                 self._symbols.position = end
@@ -238,6 +242,8 @@ class Tracer(Builder):
                 self.lower_node(block.nodes[end], ())
             except _NeedsData as needed:
                 questions = needed.questions
+                break
+            except HostDriven:
                 break
             self._forget_answers()
             end += 1
@@ -325,7 +331,8 @@ class Tracer(Builder):
                     self.scope[name] = self._revealed[item]
         self._answers, self._revealed, self._retained = {}, {}, {}
 
-    def _lookup(self, name: str) -> Item:
+    def lookup(self, name: str) -> Item:
+        """What a name stands for in the block that is being lowered."""
         if name in self.scope or not name:
             return self.scope.get(name)
         return self.block.constants.get(name)
@@ -334,7 +341,7 @@ class Tracer(Builder):
         """Lowers one node, and puts its results in `scope`."""
         pause()
         caller, self.node, self.lineage = self.node, node, (*callers, node.name)
-        items = [*map(self._lookup, node.inputs)]
+        items = [*map(self.lookup, node.inputs)]
         if self._symbols:
             results = self._symbolic_results(node, items, self._symbols)
         else:

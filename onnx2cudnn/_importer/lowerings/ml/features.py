@@ -1,9 +1,11 @@
-"""The steps that prepare a table of features."""
+"""The steps that prepare a table of features, and that label a table of results."""
 
 from __future__ import annotations
 
 import math
 from typing import Literal
+
+import numpy as np
 
 from onnx2cudnn._importer.lowerings.onnx.indexing import from_start, gather
 from onnx2cudnn._importer.lowerings.onnx.reductions import lp_norm
@@ -72,3 +74,13 @@ def extract_features(b: Tracer, x: Value, indices: Value) -> Value:
     flat = from_start(b, b.reshape(indices, (indices.size,)), x.shape[-1])
     taken = gather(b, x, flat, axis=-1)
     return b.unsqueeze(taken, 0) if x.rank == 1 else taken
+
+
+@lowers("ZipMap", domain=DOMAIN)
+def zip_map(
+    b: Tracer, x: Value, *, classlabels_int64s: Ints = (), classlabels_strings: tuple[str, ...] = ()
+) -> Value:
+    """It stays a tensor until a run returns it. As in ONNX Runtime, its labels are sorted."""
+    rows, labels = as_rows(b, x), classlabels_int64s or classlabels_strings
+    require(rows.shape[1] == len(labels), f"{len(labels)} labels do not suit {x.type}")
+    return b.take(b.cast(rows, FLOAT32), 1, np.argsort(labels))

@@ -1,12 +1,13 @@
-"""Branches, which are traced in place, and the declarations of loops, which the host drives."""
+"""Branches, which are traced in place, and loops, which the host may drive."""
 
 from __future__ import annotations
 
+from onnx2cudnn._importer.lowerings.onnx.batched_loops import batched_loop
 from onnx2cudnn._importer.lowerings.registry import Ints, lowers
 from onnx2cudnn._importer.model import Block, Item
-from onnx2cudnn._importer.tracing.tracer import Tracer
+from onnx2cudnn._importer.tracing.tracer import HostDriven, Tracer
 from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._util.errors import UnsupportedError
+from onnx2cudnn._util.errors import Error, UnsupportedError
 
 
 @lowers("If")
@@ -17,8 +18,11 @@ def branch(
 
 
 @lowers("Loop")
-def loop(b: Tracer, *inputs: Item, body: Block) -> Value:
-    raise UnsupportedError("a loop cannot be part of the expansion of another op")
+def loop(b: Tracer, *inputs: Item, body: Block) -> tuple[Value, ...]:
+    try:
+        return batched_loop(b, inputs, body)
+    except (Error, ValueError, IndexError):  # if a trip is at fault, the host meets that again
+        raise HostDriven from None
 
 
 @lowers("Scan")
@@ -33,4 +37,4 @@ def scan(
     scan_output_axes: Ints = (),
     scan_output_directions: Ints = (),
 ) -> Value:
-    return loop(b, *inputs, body=body)
+    raise UnsupportedError("a loop cannot be part of the expansion of another op")

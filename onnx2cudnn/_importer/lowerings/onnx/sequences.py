@@ -70,10 +70,18 @@ def split_to_sequence(
 
 
 @lowers("ConcatFromSequence")
-def concat_from_sequence(
-    b: Tracer, sequence: list[Value], *, axis: int, new_axis: int = 0
-) -> Value:
+def concat_from_sequence(b: Tracer, sequence: Item, *, axis: int, new_axis: int = 0) -> Value:
+    if isinstance(sequence, Value):  # a loop that ran as one batch gives its elements stacked
+        assert b.node
+        producer = b.block.producer(b.node.inputs[0])
+        require(producer and producer.op_type == "Loop", "its input must be a sequence")
+        if new_axis:
+            return b.move_axis(sequence, 0, axis)
+        axis, (count, *shape) = b.select(sequence, 0, 0).axis(axis), sequence.shape
+        shape[axis] *= count
+        return b.reshape(b.move_axis(sequence, 0, axis), shape)
     require(sequence, "the sequence is empty")
+    assert sequence
     if new_axis:
         return b.stack(sequence, b.unsqueeze(sequence[0], 0).axis(axis))
     return b.concat(sequence, sequence[0].axis(axis))
