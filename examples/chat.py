@@ -7,27 +7,11 @@ A folder from ONNX Runtime's model builder serves as well.
 """
 
 import argparse
-from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
 from tokenizers import Tokenizer
 
 import onnx2cudnn
-
-
-def greedy_tokens(session: onnx2cudnn.Session, prompt: list[int], most: int) -> Iterator[int]:
-    names, new, total = {info.name for info in session.inputs}, prompt, len(prompt)
-    with session.state(capacity=len(prompt) + most) as state:
-        for _ in range(most):
-            inputs = {
-                "input_ids": np.array([new]),
-                "attention_mask": np.ones((1, total), np.int64),
-                "position_ids": np.arange(total - len(new), total)[None],
-            }
-            logits = state.run({name: inputs[name] for name in names & inputs.keys()})["logits"]
-            new, total = [int(logits[0, -1].argmax())], total + 1
-            yield new[0]
 
 
 def main() -> None:
@@ -37,6 +21,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="with model.onnx and tokenizer.json")
     parser.add_argument("question")
     parser.add_argument("--tokens", type=int, default=200, help="the most to generate")
+    parser.add_argument("--temperature", type=float, default=0)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--precision", default="fp16")
     arguments = parser.parse_args()
@@ -46,10 +31,15 @@ def main() -> None:
         tokenizer = tokenizer.compile()
     prompt = f"<|im_start|>user\n{arguments.question}<|im_end|>\n<|im_start|>assistant\n"
     options = {"device": arguments.device, "precision": arguments.precision}
+    end = tokenizer.token_to_id("<|im_end|>")
+    choices = {"temperature": arguments.temperature, "stop": end}
     answer, shown = [], 0
-    with onnx2cudnn.Session(arguments.folder / "model.onnx", **options) as session:
-        for token in greedy_tokens(session, tokenizer.encode(prompt).ids, arguments.tokens):
-            if token == tokenizer.token_to_id("<|im_end|>"):
+    with (
+        onnx2cudnn.Session(arguments.folder / "model.onnx", **options) as session,
+        onnx2cudnn.Generator(session, max_batch=1) as generator,
+    ):
+        for token in generator.stream(tokenizer.encode(prompt).ids, arguments.tokens, **choices):
+            if token == end:
                 break
             answer.append(token)
             # A character can span tokens, so an unfinished one waits.

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from onnx2cudnn._api.session import Session
     from onnx2cudnn._api.state import State
     from onnx2cudnn._device.array import DeviceArray
+    from onnx2cudnn._generation.generator import Generator
     from onnx2cudnn._importer.model import TensorInfo
     from onnx2cudnn._report.report import Report
     from onnx2cudnn._serving.batcher import Batcher
@@ -19,6 +20,7 @@ __all__ = [
     "DeviceArray",
     "DeviceError",
     "Error",
+    "Generator",
     "InputError",
     "ModelError",
     "Report",
@@ -32,6 +34,7 @@ __all__ = [
 _MODULES = {
     "Batcher": "_serving.batcher",
     "DeviceArray": "_device.array",
+    "Generator": "_generation.generator",
     "Report": "_report.report",
     "Session": "_api.session",
     "State": "_api.state",

@@ -88,4 +88,4 @@ def test_the_python_in_the_readme_runs(clone):
     onnx.save(LLAMAS["builder"], clone / "decoder.onnx")
     blocks = [block for block in readme_blocks("python") if "tritonclient" not in block]
     code = "".join(blocks) + "print(outputs['y'].shape, len(text))"
-    assert call(sys.executable, "-c", code, cwd=clone, env=THIS_CHECKOUT) == "8\n(1, 5, 64) 23\n"
+    assert call(sys.executable, "-c", code, cwd=clone, env=THIS_CHECKOUT) == "8\n(1, 5, 64) 20\n"

@@ -61,7 +61,7 @@ class Diagnosis:
         pairs.sort(key=lambda pair: role(pair[0]) != role(pair[1]))
         for first, second in pairs[:_MOST_TRIALS]:
             alike = [x for x in sizes if x[1] == first[1] and sizes[x] == sizes[second]]
-            if _takes(block, _resized(inputs, alike, sizes[first])) and not _takes(block, inputs):
+            if takes(block, _resized(inputs, alike, sizes[first])) and not takes(block, inputs):
                 yield (
                     f"{_axis(second)} is {sizes[second]}, and must match "
                     f"{_axis(first)}, which is {sizes[first]}"
@@ -90,7 +90,7 @@ def _limit(block: Block, inputs: Arrays, places: Sequence[Place], size: int) -> 
     """The greatest size that the model takes, if it takes those just below and none above."""
 
     def refuses(length: int) -> bool:
-        return not _takes(block, _resized(inputs, places, length))
+        return not takes(block, _resized(inputs, places, length))
 
     if not refuses(size):
         return None
@@ -113,19 +113,21 @@ def _resized(inputs: Arrays, places: Sequence[Place], size: int) -> Arrays:
     return resized
 
 
-def _takes(block: Block, inputs: Arrays) -> bool:
+def takes(block: Block, inputs: Arrays, with_fed_indices: bool = False) -> bool:
+    """Whether the first segment accepts these shapes, and the positions that follow from them."""
     types = {name: TensorType(x.dtype, x.shape) for name, x in inputs.items()}
     try:
         graph, segment = Tracer(ConstantPool()).trace(block, range(len(block.nodes)), types, ())
         sources = zip(graph.inputs, segment.sources, strict=True)
-        _check_positions(graph, {x: inputs[at.name] for x, at in sources if type(at) is Incoming})
+        known = {x: inputs[at.name] for x, at in sources if type(at) is Incoming}
+        _check_positions(graph, known, with_fed_indices)
     except Error:
         return False
     return True
 
 
-def _check_positions(graph: Graph, known: dict[Value, Array]) -> None:
-    """Checks the indices that follow from integers alone, but not those that were fed."""
+def _check_positions(graph: Graph, known: dict[Value, Array], with_fed: bool) -> None:
+    """Checks the indices that follow from integers alone."""
     _check_folded(x for x in (*graph.readers, *graph.outputs) if isinstance(x, Constant))
     for node in graph.nodes:
         operands = [x for x in node.inputs if x.dtype not in FLOATS]
@@ -137,8 +139,9 @@ def _check_positions(graph: Graph, known: dict[Value, Array]) -> None:
             known.update(
                 zip(node.outputs, op.run(arrays, [x.dtype for x in node.outputs]), strict=True)
             )
-        elif isinstance(op, ops.Gather) and not op.fills and not _is_fed(node.inputs[1]):
-            checked_index(arrays[-1].astype(np.int64), node.inputs[0].shape[op.axis])
+        elif isinstance(op, ops.Gather) and not op.fills:
+            if with_fed or not _is_fed(node.inputs[1]):
+                checked_index(arrays[-1].astype(np.int64), node.inputs[0].shape[op.axis])
 
 
 def _check_folded(constants: Iterable[Constant]) -> None:

@@ -22,6 +22,7 @@ from onnx2cudnn._compile.analysis.precision import narrow_dtype
 from onnx2cudnn._device import nvtx
 from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._importer.model import Block, TensorInfo
+from onnx2cudnn._importer.state.spec import CacheSpec
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.types import DTYPES, FLOATS, TensorType
 from onnx2cudnn._runtime.context import Context
@@ -82,9 +83,24 @@ class Dispatcher:
         return results
 
     @nvtx.ranged("run")
-    def run_state(self, runner: StateRunner, inputs: Mapping[str, Any]) -> StateResult:
-        """What is carried stays on the device. The other outputs go where `inputs` are."""
-        result = self._context.with_room(self._run_state, runner, inputs)
+    def run_state(
+        self,
+        runner: StateRunner,
+        inputs: Mapping[str, Any],
+        outputs: Mapping[str, Any] | None = None,
+        stream: Any = None,
+        only: Collection[str] | None = None,
+    ) -> StateResult:
+        """As `State.run`, but for the commit."""
+        asked: CacheSpec = runner.spec
+        if only is not None:
+            chosen = chosen_outputs(self._model, only)
+            _check_given(chosen, asked, "carried by the state")
+            asked = self._context.engine.state_specs.giving(asked, chosen)
+        if stream is not None:
+            self._exchange.follow(stream)
+        arguments = runner, inputs, asked, outputs, stream is not None
+        result = self._context.with_room(self._run_state, *arguments)
         self._exchange.finish()
         if self._watches_for_nan:
             self._warn_of_nan(inputs, result.outputs)
@@ -158,21 +174,42 @@ class Dispatcher:
     def _block_for(self, only: object) -> Block:
         return self._pruned.computing(chosen_outputs(self._model, only))
 
-    def _run_state(self, runner: StateRunner, inputs: Mapping[str, Any]) -> StateResult:
+    def _run_state(
+        self,
+        runner: StateRunner,
+        inputs: Mapping[str, Any],
+        asked: CacheSpec,
+        outputs: Mapping[str, Any] | None,
+        on_device: bool,
+    ) -> StateResult:
         if type(inputs) is not dict and not isinstance(inputs, Mapping):
             raise InputError("inputs must map names to arrays")
         if not self._required >= inputs.keys():
             check_names(self._model, inputs, complete=False)
         fed = {name: self._datum(self._accepted[name], x) for name, x in inputs.items()}
         kinds = set(map(type, fed.values()))
-        on_device = DeviceArray in (map(type, tensors_in(fed.values())) if list in kinds else kinds)
+        on_device |= DeviceArray in (
+            map(type, tensors_in(fed.values())) if list in kinds else kinds
+        )
+        if outputs is None:
+            return self._advance(runner, fed, asked, on_device)
+        buffers = self._accept_buffers(outputs, fed)
+        _check_given(buffers.keys(), asked, "carried by the state, or not in `only`")
+        result = self._advance(runner, fed, asked, on_device or self._context.device.name != "cpu")
+        return result._replace(
+            outputs=self._delivered(result.outputs, outputs, buffers, on_device, set())
+        )
+
+    def _advance(
+        self, runner: StateRunner, fed: dict[str, Datum], asked: CacheSpec, on_device: bool
+    ) -> StateResult:
         try:
-            if result := runner.replay(fed, not on_device):
+            if result := runner.replay(fed, asked, not on_device):
                 return result
             carried = runner.checkpoint.carried
             check_names(self._model, {*fed, *carried, *runner.spec.axes})
             absent = (x.name for x in self._model.inputs if x.optional and x.name not in carried)
-            return runner.execute(dict.fromkeys(absent) | fed, self._exchange, on_device)
+            return runner.execute(dict.fromkeys(absent) | fed, asked, self._exchange, on_device)
         except (InputError, ModelError) as error:
             blame_inputs(error, runner.spec, {**runner.checkpoint.carried, **fed})
             raise
@@ -185,7 +222,7 @@ class Dispatcher:
         outputs: Mapping[str, Any],
         on_device: bool | None,
     ) -> dict[str, Any]:
-        exchange, fed = self._exchange, tensors_in(feeds.values())
+        fed = tensors_in(feeds.values())
         if on_device is None:
             on_device = any(type(x) is DeviceArray for x in fed)
         buffers = self._accept_buffers(outputs, feeds)
@@ -201,10 +238,21 @@ class Dispatcher:
             raise
         engine.after_run()
         results = dict(zip(block.outputs, computed, strict=True))
+        return self._delivered(results, outputs, buffers, on_device, set(map(id, fed)))
+
+    def _delivered(
+        self,
+        results: Mapping[str, Datum],
+        outputs: Mapping[str, Any],
+        buffers: Mapping[str, Tensor],
+        on_device: bool,
+        shared: set[int],
+    ) -> dict[str, Any]:
+        """The results where the caller wants them. `buffers` are its `outputs`, as checked."""
+        exchange = self._exchange
         contents = [_content_for(buffer, name, results[name]) for name, buffer in buffers.items()]
         for buffer, content in zip(buffers.values(), contents, strict=True):
             exchange.fill(buffer, content)
-        shared = set(map(id, fed))
         return {
             name: outputs[name] if name in buffers else exchange.hand_over(y, on_device, shared)
             for name, y in results.items()
@@ -264,6 +312,11 @@ class Dispatcher:
             return self._exchange.borrow(given)
         except InputError as error:
             raise InputError(f"input {name!r}: {error}") from None
+
+
+def _check_given(names: Collection[str], asked: CacheSpec, why_not: str) -> None:
+    if unknown := set(names) - set(asked.given):
+        raise InputError(f"output {min(unknown)!r} is {why_not}")
 
 
 def _content_for(buffer: Tensor, name: str, result: Datum) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -35,17 +35,27 @@ class State:
         self._reporter = reporter
         self._runner: StateRunner | None = runner
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        outputs: Mapping[str, Any] | None = None,
+        stream: Any = None,
+        only: Collection[str] | None = None,
+    ) -> dict[str, Any]:
         """Takes the inputs that are not carried, and gives such outputs.
 
-        Feeding a carried input sets it. After an error the state is as it was.
+        Feeding a carried input sets it. After an error the state is as it was. The other arguments
+        are those of `Session.run`, but it waits even on a `stream`, to learn whether it has failed.
         """
         result = None
         try:
             with self._lock:
                 runner = self._open()
                 before = runner.checkpoint
-                result = self._session_lock.call(self._dispatcher.run_state, runner, inputs)
+                result = self._session_lock.call(
+                    self._dispatcher.run_state, runner, inputs, outputs, stream, only
+                )
                 runner.checkpoint = result.checkpoint
             return result.outputs
         except BaseException:

@@ -84,8 +84,11 @@ class Context:
 
     def open_store(self) -> KVCacheStore:
         """Memory for a state's KV caches. The last one closed is reused, with its CUDA graphs."""
-        store, self._spare_store = self._spare_store or KVCacheStore(self.device), None
-        self._stores.add(store)
+        store, self._spare_store = self._spare_store or self.new_store(), None
+        return store
+
+    def new_store(self) -> KVCacheStore:
+        self._stores.add(store := KVCacheStore(self.device))
         return store
 
     def close_store(self, store: KVCacheStore | None) -> None:

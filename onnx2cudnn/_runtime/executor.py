@@ -49,16 +49,20 @@ class Executor:
     def __init__(self, context: Context, store: KVCacheStore | None = None) -> None:
         self.context, self._store = context, store
 
-    def run(self, block: Block, live: dict[str, Datum], to_host: bool = False) -> list[Datum]:
-        """Runs a block on its inputs and the values that it captures."""
+    def run(
+        self, block: Block, live: dict[str, Datum], to_host: bool = False, symbolic: Symbolic = ()
+    ) -> list[Datum]:
+        """Runs a block on its inputs and captures, of whose sizes the `symbolic` ones will vary."""
         try:
-            return self._segments(block, live, to_host)
+            return self._segments(block, live, to_host, symbolic)
         finally:
             if block.whole is self.context.engine.model.main:
                 self.context.forget_invariants()
 
-    def _segments(self, block: Block, live: dict[str, Datum], to_host: bool) -> list[Datum]:
-        position, answers, symbolic = 0, cast(Answers, ()), cast(Symbolic, ())
+    def _segments(
+        self, block: Block, live: dict[str, Datum], to_host: bool, symbolic: Symbolic
+    ) -> list[Datum]:
+        position, answers = 0, cast(Answers, ())
         pool = self.context.engine.model.pool
         while True:
             entry = entry_of(block, live, position, answers)
@@ -117,7 +121,7 @@ class Executor:
         """Called before a program writes to KV caches in place. `inputs` leave those out."""
 
     def read(self, datum: Datum) -> Array:
-        """DimValues that a shape, a branch or a loop's length depends on."""
+        """Numbers that a shape, a branch or a loop's length depends on."""
         if datum is None or isinstance(datum, list):
             raise ModelError("a sequence or an empty optional stands where a tensor is needed")
         return datum.array if isinstance(datum, Constant) else self.context.device.to_host(datum)

@@ -1,4 +1,4 @@
-"""Runs the callbacks of a batcher's futures on a thread of their own.
+"""Runs the callbacks of callers' futures on a thread of their own.
 
 A callback may submit to a full queue, or wait for another answer. On a worker it would then wait
 for itself.
@@ -24,7 +24,7 @@ class Callbacks(threading.Thread):
     """They run one at a time, in the order of their futures' answers."""
 
     def __init__(self, most_pending: int) -> None:
-        super().__init__(name="onnx2cudnn batcher callbacks", daemon=True)
+        super().__init__(name="onnx2cudnn callbacks", daemon=True)
         self._most_pending = most_pending
         self._pending: deque[tuple[Callback, Future[Any]]] = deque()
         self._changed = threading.Condition()
@@ -82,3 +82,7 @@ class CallerFuture(Future[Any]):
     def add_done_callback(self, fn: Callback) -> None:
         deferred = fn if self.done() else functools.partial(self.callbacks.defer, fn)
         super().add_done_callback(deferred)
+
+    def on_cancel(self, notify: Callable[[], object]) -> None:
+        """Calls `notify` at once, on the thread that cancels."""
+        super().add_done_callback(lambda future: future.cancelled() and notify())

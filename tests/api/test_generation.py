@@ -1,5 +1,6 @@
 """Decoders that generate tokens, through a state and through plain runs."""
 
+import copy
 import itertools
 import json
 import sys
@@ -277,6 +278,33 @@ def test_caches_of_other_kinds(placement, body):
             x = random_inputs(model)["x"] + step
             expected, past = oracle.run(None, {"x": x, "past": past})
             assert_close(state.run({"x": x})["y"], expected, 1e-6)
+
+
+@pytest.mark.parametrize("spelling", LLAMAS)
+def test_a_state_gives_only_some_outputs_and_fills_buffers(placement, spelling):
+    model, ids = copy.deepcopy(LLAMAS[spelling]), text(2, 9)
+    model.graph.output.append(onnx.ValueInfoProto(name="final"))
+    expected, logits = logits_at_once(model, ids), np.empty((2, 1, WORDS), "f")
+    with Session(model, precision="fp32", **placement) as session, session.state() as state:
+        assert [*state.run(feeds(model, ids[:, :3], 0), only=["final"])] == ["final"]
+        for seen in range(3, 9):
+            given = feeds(model, ids[:, seen : seen + 1], seen)
+            only = ["logits"] if seen > 5 else None
+            with pytest.raises(InputError, match="its buffer is"):
+                state.run(given, outputs={"logits": logits[:1]}, only=only)
+            found = state.run(given, outputs={"logits": logits}, only=only)
+            assert found["logits"] is logits and ("final" in found) == (only is None)
+            assert_close(logits[:, 0], expected[:, seen], TOLERANCES["fp32"])
+        with pytest.raises(InputError, match="carried by the state"):
+            state.run(given, only=["present.0.key"])
+
+
+@pytest.mark.gpu
+def test_a_state_on_a_stream_leaves_its_outputs_on_the_device():
+    model, ids = LLAMAS["builder"], text(2, 4)
+    with Session(model, device="cuda", precision="fp32") as session, session.state() as state:
+        logits = state.run(feeds(model, ids, 0), stream=0)["logits"]
+        assert_close(logits.numpy(), logits_at_once(model, ids), TOLERANCES["fp32"])
 
 
 def test_the_chat_example_prints_the_likeliest_words(tmp_path):

@@ -15,6 +15,7 @@ from onnx2cudnn._compile.analysis.sensitivity import find_needs
 from onnx2cudnn._compile.options import Options
 from onnx2cudnn._importer.model import Block, OnnxNode
 from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.caches import Cache
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.graph import Graph, Kept, Node, Value
 from onnx2cudnn._ir.need import Level, Need
@@ -139,6 +140,11 @@ def _kept(node: Node, facts: Magnitudes, need: Need | None, narrow: DType | None
     return None
 
 
+def _gathers_a_narrow_cache(node: Node) -> bool:
+    x = node.inputs[0]
+    return isinstance(node.op, ops.Gather) and isinstance(x, Cache) and x.layout.dtype != x.dtype
+
+
 def _narrow_values(
     graph: Graph, facts: Magnitudes, wide: Collection[Value], products: Collection[Node]
 ) -> set[Value]:
@@ -151,6 +157,7 @@ def _narrow_values(
         and node.output.dtype == FLOAT32
         and facts[node.output].rounded
     }
+    activations.update(node.output for node in graph.nodes if _gathers_a_narrow_cache(node))
     for node in graph.nodes:
         if node.output.dtype == FLOAT32 and not tensor_core_operands(node):
             if not activations.isdisjoint(node.inputs):

@@ -50,11 +50,21 @@ def _lengths(fed: Sequence[TensorInfo], axes: Mapping[str, Axes]) -> Lengths:
     )
 
 
-class StateSpec:
+@dataclasses.dataclass(eq=False)
+class CacheSpec:
+    """A block that keeps caches. `results` names what it gives for each, and `given` the rest."""
+
+    block: Block
+    results: Mapping[str, str]
+    given: Sequence[str]
+    lengths: Lengths
+
+
+class StateSpec(CacheSpec):
     """`pairs` gives inputs by outputs. The `constant` inputs have none, and stay as they are fed.
 
     Where something grows, all that is carried is a cache: `block` is the model with a `Keep` after
-    each carried output. `results` names what it gives for each carried input.
+    each carried output.
     """
 
     def __init__(self, model: Model, pairs: Mapping[str, str], constant: Sequence[str]) -> None:
@@ -69,7 +79,7 @@ class StateSpec:
         self.lengths = _lengths(self.fed, self.axes)
         self.growing = dict(self.lengths.past)
         self.given = [name for name in model.main.outputs if name not in pairs]
-        self.results = {x: y for y, x in pairs.items()}
+        self.results = self.outputs = {x: y for y, x in pairs.items()}
         self.block = main = without_eviction(model.main, self.growing)
         # A loop's driver and the caller take tensors in row-major order.
         is_read_whole = any(x in main.outputs for x in self.results)
@@ -109,6 +119,8 @@ class StateSpecs:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._known: dict[frozenset[tuple[str, str]], StateSpec] = {}
+        self._pruned: dict[tuple[CacheSpec, frozenset[str]], CacheSpec] = {}
+        self._lengths: dict[Block, Lengths] = {}
         pairs = _usual_pairs(model)
         self.usual = self.of(pairs) if pairs else None
 
@@ -119,12 +131,28 @@ class StateSpecs:
             pasts = (x for x in needed if x.startswith("past_key_values"))
             constant = [x for x in pasts if x not in pairs.values()]
             self._known[key] = StateSpec(self._model, dict(pairs), constant)
+            self.add(self._known[key])
         return self._known[key]
 
+    def giving(self, spec: CacheSpec, only: frozenset[str]) -> CacheSpec:
+        """The same with only these outputs, beside those that it carries."""
+        if only.issuperset(spec.given):
+            return spec
+        if (spec, only) not in self._pruned:
+            block = spec.block.pruned({*only, *spec.results.values()})
+            given = [name for name in spec.given if name in only]
+            self._pruned[spec, only] = CacheSpec(block, spec.results, given, spec.lengths)
+            self.add(self._pruned[spec, only])
+        return self._pruned[spec, only]
+
+    def add(self, spec: CacheSpec) -> None:
+        """Has its block compiled with its lengths."""
+        if spec.block is not self._model.main:
+            self._lengths[spec.block] = spec.lengths
+
     def lengths(self, block: Block) -> Lengths:
-        if block.whole is self._model.main:
-            return self.usual.lengths if self.usual else Lengths()
-        return next((x.lengths for x in self._known.values() if x.block is block), Lengths())
+        usual = self.usual if block.whole is self._model.main else None
+        return self._lengths.get(block, usual.lengths if usual else Lengths())
 
 
 def _keep(b: Builder, node: OnnxNode, items: list[Any]) -> Sequence[Item]:

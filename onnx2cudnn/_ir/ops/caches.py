@@ -38,7 +38,8 @@ class Append(Op):
     rows may have their last axes split or merged.
 
     `in_place`, the result lies where the past does, and only the new rows are written. The state
-    sees to it that zeros follow them.
+    sees to it that zeros follow them. If `axis` is the first, each new row is a sample with a
+    start of its own, so that rows go to any slots of a pool.
     """
 
     kind = "append"
@@ -58,8 +59,11 @@ class Append(Op):
 
     def evaluate(self, past: Array, new: Array, starts: Array | None = None) -> Array:
         axis, count = self.axis, new.shape[self.axis]
-        y = np.zeros(with_axis(past.shape, axis, self.length), past.dtype)
         new = new.reshape(with_axis(past.shape, axis, count))
+        if starts is not None and not axis:
+            past[starts + np.arange(count)] = new
+            return past
+        y = np.zeros(with_axis(past.shape, axis, self.length), past.dtype)
         if starts is None:
             return np.concatenate([past, new], axis, out=y)
         for sample, start in enumerate(np.broadcast_to(starts.ravel(), len(y))):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from onnx2cudnn._device.array import DeviceArray
-from onnx2cudnn._importer.state.spec import StateSpec
+from onnx2cudnn._importer.state.spec import CacheSpec, StateSpec
 from onnx2cudnn._ir.types import BOOL, Array, DType, Shape
 from onnx2cudnn._runtime.context import Context
 from onnx2cudnn._runtime.control_flow import Datum
@@ -76,10 +76,12 @@ class StateRunner:
         intern = self._context.engine.model.pool.intern
         return {name: intern(x) if _is_flag(x) else x for name, x in fed.items()}
 
-    def replay(self, fed: Mapping[str, Datum], to_host: bool) -> StateResult | None:
+    def replay(
+        self, fed: Mapping[str, Datum], asked: CacheSpec, to_host: bool
+    ) -> StateResult | None:
         """The fast path. None unless the last run has left a decode step that suits `fed`."""
         before, journal, step, _ = self.checkpoint
-        if not step:
+        if not step or step.spec is not asked:
             return None
         journal.roll_back()
         if not (
@@ -104,14 +106,16 @@ class StateRunner:
         known |= {name: self._initial(name, fed) for name in spec.axes if name not in known}
         return {x.name: known[x.name] for x in (*model.inputs, *model.defaulted) if x.name in known}
 
-    def execute(self, fed: Mapping[str, Datum], exchange: Exchange, on_device: bool) -> StateResult:
-        """The general path, as for a prefill. It takes any inputs."""
+    def execute(
+        self, fed: Mapping[str, Datum], asked: CacheSpec, exchange: Exchange, on_device: bool
+    ) -> StateResult:
+        """The general path, as for a prefill. `asked` is its spec, perhaps with fewer outputs."""
         context, spec, inputs = self._context, self.spec, self.all_inputs(fed)
         journal = self.checkpoint.journal
         journal.roll_back()
         executor = _JournallingExecutor(context, self.store, journal)
         context.engine.before_run()
-        outputs, carried = self.results(executor, inputs, not on_device)
+        outputs, carried = self.results(executor, inputs, not on_device, asked)
         context.engine.after_run()
         for name in spec.axes.keys() - fed.keys() - self.checkpoint.carried.keys():
             spec.axes[name].check_start(*(cast(Array, x[name]).shape for x in (inputs, carried)))
@@ -119,7 +123,7 @@ class StateRunner:
         step = None
         stored = all(type(x) is KVCacheEntry and x.content is None for x in carried.values())
         if stored:
-            step = find_decode_step(context, executor.last, spec, self._with_constant_flags(fed))
+            step = find_decode_step(context, executor.last, asked, self._with_constant_flags(fed))
         # The caller gets no tensor that a state holds, and a state holds none of the caller's.
         shared = set(map(id, tensors_in(fed.values())))
         carried |= {
@@ -133,10 +137,15 @@ class StateRunner:
         return StateResult(outputs, self._checkpoint(carried, journal.new_lengths(), step, last))
 
     def results(
-        self, executor: Executor, inputs: dict[str, Datum], to_host: bool = False
+        self,
+        executor: Executor,
+        inputs: dict[str, Datum],
+        to_host: bool = False,
+        asked: CacheSpec | None = None,
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """The outputs that are given back, and by their inputs' names those that are carried."""
-        spec, block = self.spec, self.spec.block
+        spec, asked = self.spec, asked or self.spec
+        block = asked.block
         computed = executor.run(block, inputs, to_host and bool(block.caches))
         results: dict[str, Any] = dict(zip(block.outputs, computed, strict=True))
         carried = {name: inputs.get(name) for name in (*spec.axes, *spec.constant)}
@@ -144,7 +153,7 @@ class StateRunner:
             axes, y = spec.axes.get(name), results[result]
             if not (axes and axes.is_placeholder(y.shape)):
                 carried[name] = y
-        return {name: results[name] for name in spec.given}, carried
+        return {name: results[name] for name in asked.given}, carried
 
     def copy(self) -> StateRunner:
         """An independent state with the same content. Tensors that nothing writes are shared."""

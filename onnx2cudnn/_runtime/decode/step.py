@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnx2cudnn._compile.generalise import DimRef
-from onnx2cudnn._importer.state.spec import StateSpec
+from onnx2cudnn._importer.state.spec import CacheSpec
 from onnx2cudnn._importer.tracing.segment import CachePlace, Incoming
 from onnx2cudnn._ir.caches import CacheType
 from onnx2cudnn._ir.constants import Constant
@@ -44,7 +44,7 @@ class _Sized(NamedTuple):
 
 
 def find_decode_step(
-    context: Context, variant: Variant, spec: StateSpec, fed: Mapping[str, Any]
+    context: Context, variant: Variant, spec: CacheSpec, fed: Mapping[str, Any]
 ) -> DecodeStep | None:
     """None unless a bucket's program was the whole run, and left each KV cache in its place."""
     types = dict(variant.entry.live)
@@ -67,11 +67,12 @@ class DecodeStep:
     """
 
     def __init__(
-        self, context: Context, replay: Replay, spec: StateSpec, fed: Mapping[str, Any]
+        self, context: Context, replay: Replay, spec: CacheSpec, fed: Mapping[str, Any]
     ) -> None:
         variant = replay.variant
         template, segment, program = variant.template, variant.segment, variant.linked
         assert template and variant.sizes
+        self.spec = spec
         self._context, self._replay, self._form = context, replay, _form(fed)
         self._finder = context.write_finder(variant)
         self._last: list[int] = []

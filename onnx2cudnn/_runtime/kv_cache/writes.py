@@ -40,7 +40,9 @@ class WriteFinder:
         for node in graph.nodes:
             if grows_in_place(node.output) and len(node.inputs) == 3:
                 past, new, starts = node.inputs
-                count = new.shape[cast(Cache, past).cache_type.axis]
+                if not (axis := cast(Cache, past).cache_type.axis):
+                    continue  # a pool of slots, whose writes need no undoing
+                count = new.shape[axis]
                 groups[starts, past.shape[0], count].add(cast(Incoming, sources[past]).name)
         self._groups = {key: frozenset(names) for key, names in groups.items()}
         self.finds_any = bool(groups)

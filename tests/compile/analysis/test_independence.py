@@ -1,7 +1,9 @@
 import collections
+import warnings
 
 import pytest
 
+from onnx2cudnn import Batcher, Session
 from onnx2cudnn._compile.analysis.independence import analyse
 from onnx2cudnn._importer.loading.loader import load_model
 from onnx2cudnn._ir.types import FLOAT32, TensorType
@@ -177,3 +179,10 @@ def test_generated_graphs_that_are_called_independent_are():
     assert (
         min(tally["independent"], tally["mixed, seen to mix"], tally["unknown, seen to mix"]) >= 10
     )
+
+
+def test_an_index_that_may_not_count_from_the_end():
+    body = "y = com.microsoft.RotaryEmbedding(x, positions, cos, cos)"
+    model = parse("float[n,2,3,8] x, int64[n,3] positions", body, weights="float[9,4] cos")
+    with Session(model, device="cpu") as session, warnings.catch_warnings(action="error"):
+        Batcher(session, max_batch=4).close()

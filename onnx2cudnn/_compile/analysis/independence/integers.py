@@ -179,7 +179,7 @@ def _where(condition: Integers, a: Integers, b: Integers) -> Integers | None:
     return _hull([a, b])
 
 
-def _checked_index(index: Integers, size: Integers) -> Integers | None:
+def _checked_index(index: Integers, size: Integers, *_: Integers) -> Integers | None:
     if index.is_positional or size.is_positional:
         return index if _is_never_negative(index) else None
     return Integers(0, size.high - 1)

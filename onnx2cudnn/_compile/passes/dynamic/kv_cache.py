@@ -39,6 +39,8 @@ def append_in_place(graph: Graph, pool: ConstantPool) -> Graph:
 
 def _in_place(graph: Graph, node: Node, keep: Node) -> ops.Append | None:
     op, past = node.op, node.inputs[0]
+    if isinstance(op, ops.Append) and op.in_place:
+        return op
     if not (isinstance(op, ops.Concat | ops.Append) and isinstance(past, Cache)):
         return None
     if past not in keep.inputs[1:] or op.axis != past.cache_type.axis:

@@ -1,0 +1,1 @@
+"""Generates tokens for many callers at once, from a plain ONNX decoder."""

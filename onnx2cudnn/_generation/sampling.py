@@ -1,0 +1,95 @@
+"""Chooses each row's next token on the device.
+
+A sample is the greatest of the logits plus Gumbel noise. The noise is a hash of a request's key and
+the token's id, so it does not depend on what else is in the batch.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from onnx2cudnn._generation.scheduler import Sampling
+from onnx2cudnn._importer.lowerings.onnx.ordering import top_k
+from onnx2cudnn._importer.lowerings.onnx.reductions import position_of
+from onnx2cudnn._importer.model import Block, OnnxNode
+from onnx2cudnn._importer.tracing.tracer import Tracer
+from onnx2cudnn._ir.graph import Value
+from onnx2cudnn._ir.scans import accumulate
+from onnx2cudnn._ir.types import FLOAT32, Array
+
+NOT_A_NUMBER = -1  # the choice where the logits hold NaN, or their greatest is infinite
+
+_SETTINGS = "temperature", "top_k", "top_p", "seed", "position"
+_FEW, _ALL = 256, math.inf  # of the best tokens. Selecting a few is far quicker than sorting all.
+_DIGITS = 23  # of a uniform number, which must round to neither 0 nor 1
+_COLDEST = 1e-30
+
+
+def _choose(b: Tracer, node: OnnxNode, items: list[Any]) -> Sequence[Value]:
+    logits, *settings = items
+    scores = b.cast(logits, FLOAT32)
+    peak = b.reduce("max", scores, [1])
+    if settings:
+        temperature, k, p, seed, position = (b.unsqueeze(x, 1) for x in settings)
+        scores = b.div(b.sub(scores, peak), b.apply("max", temperature, _COLDEST))
+        if ranked := min(node.attributes["ranked"], scores.shape[1]):
+            scores = b.where(
+                b.apply("less", scores, _least_kept(b, scores, ranked, k, p)), -math.inf, scores
+            )
+        noise = b.where(b.apply("less", 0, temperature), _gumbel(b, scores, seed, position), 0)
+        scores = b.add(scores, noise)
+    is_finite = b.apply("less", b.apply("abs", peak), math.inf)
+    return [b.where(is_finite, position_of(b, "max", scores, 1), NOT_A_NUMBER)]
+
+
+def _least_kept(b: Tracer, scores: Value, ranked: int, k: Value, p: Value) -> Value:
+    """The best `k` are kept, and of those the fewest that hold the share `p` of their mass."""
+    best, _ = top_k(b, scores, ranked)
+    is_kept = b.apply("less", b.positions(best.shape, 1), k)
+    weights = b.where(is_kept, b.apply("exp", best), 0)
+    before = b.sub(accumulate(b, "add", weights, 1), weights)
+    is_needed = b.apply("less", before, b.mul(b.reduce("sum", weights, [1]), p))
+    is_kept = b.apply("and", is_kept, b.apply("or", is_needed, b.apply("equal", p, 1)))
+    least = b.reduce("min", b.where(is_kept, best, 0), [1])
+    return b.where(
+        b.apply("and", b.apply("less", ranked, k), b.apply("equal", p, 1)), -math.inf, least
+    )
+
+
+def _gumbel(b: Tracer, scores: Value, seed: Value, position: Value) -> Value:
+    key = b.apply("scramble", b.add(b.apply("scramble", seed), position))
+    words = b.apply("scramble", b.add(key, b.positions(scores.shape, 1, key.dtype)))
+    bits = b.cast(b.apply("shift_right", words, 64 - _DIGITS), FLOAT32)
+    uniform = b.mul(b.add(bits, 0.5), 2.0**-_DIGITS)
+    return b.apply("neg", b.apply("log", b.apply("neg", b.apply("log", uniform))))
+
+
+@functools.cache
+def _block(settings: tuple[str, ...], ranked: float) -> Block:
+    inputs = "logits", *settings
+    node = OnnxNode("sampling", "Sample", inputs, ("token",), {"ranked": ranked}, _choose)
+    return Block(inputs, node.outputs, (node,), {})
+
+
+def sampler(
+    settings: Sequence[Sampling], positions: Sequence[int]
+) -> tuple[Block, dict[str, Array]]:
+    """The cheapest block that serves all these rows, and its inputs but for the logits."""
+    if not any(x.temperature for x in settings):
+        return _block((), 0), {}
+    temperatures, ks, ps, seeds = zip(*settings, strict=True)
+    cutting = [x.top_k or _ALL for x in settings if x.top_k or x.top_p < 1]
+    ranked = _ALL if max(cutting, default=0) > _FEW else _FEW if cutting else 0
+    columns = (
+        np.array(temperatures, np.float32),
+        np.array([k or np.iinfo(np.int64).max for k in ks], np.int64),
+        np.array(ps, np.float32),
+        np.array(seeds, np.uint64),
+        np.array(positions, np.uint64),
+    )
+    return _block(_SETTINGS, ranked), dict(zip(_SETTINGS, columns, strict=True))

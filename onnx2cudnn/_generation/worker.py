@@ -1,0 +1,171 @@
+"""The thread that takes a generator's requests, runs their batches and answers them."""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from onnx2cudnn._generation.runner import Feeds, Runner
+from onnx2cudnn._generation.sampling import NOT_A_NUMBER
+from onnx2cudnn._generation.scheduler import Batch, Request, Row, Scheduler
+from onnx2cudnn._serving.callbacks import Callbacks, CallerFuture
+from onnx2cudnn._util.errors import Error
+
+_MOST_PENDING_CALLBACKS = 1024
+
+
+@dataclass(eq=False)
+class Caller:
+    """`on_token` gets each token as it is chosen, and None once the future is done."""
+
+    request: Request
+    future: CallerFuture
+    on_token: Callable[[int | None], object] | None = None
+
+    def tell(self, token: int | None) -> None:
+        if self.on_token:
+            try:
+                self.on_token(token)
+            except RuntimeError:  # its event loop has closed
+                self.future.cancel()
+
+
+# A caller comes when it submits, and again if it cancels.
+_Message: TypeAlias = Caller | Literal["finish", "cancel all"]
+
+
+class Worker(threading.Thread):
+    """It alone touches the scheduler. Other threads reach it through the inbox."""
+
+    def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
+        super().__init__(name="onnx2cudnn generator", daemon=True)
+        self._runner, self._scheduler = runner, scheduler
+        self.callbacks = Callbacks(_MOST_PENDING_CALLBACKS)
+        self.callbacks.start()
+        self._inbox: queue.SimpleQueue[_Message] = queue.SimpleQueue()
+        self._callers: dict[Request, Caller] = {}
+        self._planned: deque[Feeds] = deque()
+        self._posting, self._is_open, self._is_finishing = threading.RLock(), True, False
+        self._submitted = self._answered = self._batches = self._tokens = 0
+
+    def submit(self, caller: Caller) -> None:
+        with self._posting:
+            if not self._is_open:
+                raise Error("the generator is closed; open a new one")
+            self._submitted += 1
+            self._inbox.put(caller)
+        caller.future.on_cancel(lambda: self._inbox.put(caller))
+
+    def close(self, cancels: bool, timeout: float | None = None) -> None:
+        with self._posting:
+            self._is_open = False
+            self._inbox.put("cancel all" if cancels else "finish")
+        current = threading.current_thread()
+        for thread in () if current is self else (self, self.callbacks):
+            if thread is not current:
+                thread.join(timeout)
+
+    def stats(self) -> dict[str, int]:
+        scheduler, answered = self._scheduler, self._answered
+        return {
+            "requests": answered,
+            "batches": self._batches,
+            "queued": self._submitted - answered,
+            "running": len(scheduler.running),
+            "tokens": self._tokens,
+            "reused_tokens": scheduler.reused_tokens,
+            "pages": scheduler.pool.count,
+            "free_pages": scheduler.pool.free,
+        }
+
+    def run(self) -> None:
+        try:
+            while self._callers or not self._is_finishing:
+                self._plan(waits=not self._callers)
+                if self._planned:
+                    self._run(self._planned.popleft())
+        except BaseException as error:
+            self.close(cancels=False)
+            self._read_inbox(waits=False)
+            for caller in [*self._callers.values()]:
+                self._answer(caller, error)
+            raise
+        finally:
+            self._planned.clear()
+            self.callbacks.close()
+            self._runner.close()
+
+    def _read_inbox(self, waits: bool) -> None:
+        with suppress(queue.Empty):
+            while True:
+                message, waits = self._inbox.get(waits), False
+                if not isinstance(message, Caller):
+                    self._is_finishing = True
+                    for caller in self._callers.values() if message == "cancel all" else ():
+                        caller.future.cancel()
+                elif message.request in self._callers:
+                    self._end(message.request)
+                elif not message.request.is_over:
+                    self._callers[message.request] = message
+                    self._scheduler.waiting.append(message.request)
+
+    def _plan(self, waits: bool = False) -> None:
+        self._read_inbox(waits)
+        if not self._planned:
+            self._planned += map(Feeds, self._scheduler.plan())
+
+    def _run(self, feeds: Feeds) -> None:
+        """A batch that fails is halved, until the requests at fault stand alone."""
+        rows, length = feeds.batch
+        if any(row.request.is_over for row in rows):
+            return self._run_rows([row for row in rows if not row.request.is_over], length)
+        try:
+            tokens = self._runner.run(feeds, meanwhile=self._plan)
+        except Exception as error:
+            if len(rows) == 1:
+                return self._end(rows[0].request, error)
+        else:
+            self._batches += 1
+            for row, token in zip(rows, tokens, strict=True):
+                self._record(row, length, token)
+            return None
+        self._run_rows([*rows[: len(rows) // 2]], length)
+        self._run_rows([*rows[len(rows) // 2 :]], length)
+
+    def _run_rows(self, rows: list[Row], length: int) -> None:
+        if rows:
+            self._run(Feeds(Batch(rows, length)))
+
+    def _record(self, row: Row, length: int, token: int) -> None:
+        request = row.request
+        if request.is_over:
+            return
+        if token == NOT_A_NUMBER:
+            problem = "the model's logits are not finite; if they overflow, try precision 'bf16'"
+            self._end(request, Error(problem))
+        elif self._scheduler.record(row, length, token):
+            self._tokens += 1
+            (caller := self._callers[request]).tell(token)
+            if request.is_over:
+                self._answer(caller)
+
+    def _end(self, request: Request, error: Exception | None = None) -> None:
+        if not request.is_over:
+            self._scheduler.end(request)
+            self._answer(self._callers[request], error)
+
+    def _answer(self, caller: Caller, error: BaseException | None = None) -> None:
+        request, future = caller.request, caller.future
+        del self._callers[request]
+        self._answered += 1  # first, so that whoever has an answer finds it in the counts
+        if future.set_running_or_notify_cancel():
+            if error:
+                future.set_exception(error)
+            else:
+                future.set_result(request.tokens[request.prompt_length :])
+        caller.tell(None)

@@ -1,0 +1,138 @@
+"""The scheduler, on a model of the cache in which each slot holds the prefix that wrote it."""
+
+from collections import deque
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+
+from onnx2cudnn._generation.pages import PAGE
+from onnx2cudnn._generation.scheduler import Limits, Request, Scheduler
+
+PAGES, RUNNING, CHUNK, STOP = 7, 3, 24, 0
+
+
+def next_token(prefix):
+    return hash(prefix) % 30
+
+
+def request_for(prompt, count, stop=()):
+    return Request([*prompt], len(prompt), len(prompt) + count, stop=stop)
+
+
+class Traffic(RuleBasedStateMachine):
+    """As in the worker, the next round is planned before the last batch's tokens are known."""
+
+    @initialize(pads=st.booleans(), is_hybrid=st.booleans(), rows=st.integers(1, RUNNING))
+    def start(self, pads, is_hybrid, rows):
+        self.limits = Limits(PAGES, RUNNING, rows, CHUNK, pads, shares=not is_hybrid)
+        self.scheduler, self.planned = Scheduler(self.limits), deque()
+        self.requests, self.cancelled, self.keys, self.states = [], set(), {}, {0: ()}
+
+    @rule(
+        text=st.integers(1, 2),
+        length=st.integers(1, 60),
+        last=st.integers(1, 3),
+        count=st.integers(1, 40),
+    )
+    def arrive(self, text, length, last, count):
+        self.requests.append(request_for([text] * (length - 1) + [last], count, [STOP]))
+        self.scheduler.waiting.append(self.requests[-1])
+
+    @rule(which=st.integers(0, 9))
+    def cancel(self, which):
+        if live := [x for x in self.requests if not x.is_over]:
+            self.scheduler.end(request := live[which % len(live)])
+            self.cancelled.add(request)
+
+    @rule(count=st.integers(1, 12), cancels=st.none() | st.integers(0, 9))
+    def run(self, count, cancels):
+        for _ in range(count):
+            self.plan()
+            if self.planned:
+                rows, length = self.planned.popleft()
+                rows = [row for row in rows if not row.request.is_over]
+                assert len(rows) <= self.limits.rows and length <= CHUNK
+                assert self.limits.pads or len({row.seen for row in rows}) <= 1
+                tokens = [self.read(row, length) for row in rows]
+                for row in rows:
+                    self.write(row, length)
+                if cancels is not None:
+                    cancels = self.cancel(cancels)
+                self.plan()
+                for row, token in zip(rows, tokens, strict=True):
+                    if not row.request.is_over:
+                        self.scheduler.record(row, length, token)
+
+    def plan(self):
+        self.planned += () if self.planned else self.scheduler.plan()
+
+    def read(self, row, length):
+        tokens, pages = tuple(row.request.tokens), row.request.pages
+        assert len(tokens) >= row.seen + length
+        for place in range(row.seen):
+            assert self.keys[pages[place // PAGE], place % PAGE] == tokens[: place + 1]
+        assert self.limits.shares or self.states[row.read_slot] == tokens[: row.seen]
+        return next_token(tokens[: row.seen + length])
+
+    def write(self, row, length):
+        tokens, pages = tuple(row.request.tokens), row.request.pages
+        for place in range(row.seen, row.seen + length):
+            self.keys[pages[place // PAGE], place % PAGE] = tokens[: place + 1]
+        assert row.write_slot not in (0, row.read_slot)
+        self.states[row.write_slot] = tokens[: row.seen + length]
+
+    @invariant()
+    def no_page_is_lost(self):
+        held = {page for request in self.requests for page in request.pages}
+        assert len(held) + self.scheduler.pool.free == PAGES and 0 not in held
+        assert len(self.scheduler.running) <= RUNNING
+
+    def teardown(self):
+        if not hasattr(self, "requests"):
+            return
+        self.run(sum(request.final_length for request in self.requests) + RUNNING, None)
+        assert self.scheduler.pool.free == PAGES
+        for request in set(self.requests) - self.cancelled:
+            expected = request.tokens[: request.prompt_length]
+            while len(expected) < request.final_length and expected[-1] != STOP:
+                expected.append(next_token(tuple(expected)))
+            assert request.is_over and request.tokens == expected
+
+
+TestTraffic = Traffic.TestCase
+TestTraffic.settings = settings(max_examples=150, stateful_step_count=40, deadline=None)
+
+
+def scheduler_with(*requests, chunk=64):
+    scheduler = Scheduler(Limits(10_000, 64, 64, chunk, pads=True, shares=True))
+    scheduler.waiting += requests
+    return scheduler
+
+
+def a_round(scheduler):
+    """Gives each batch's rows and new tokens."""
+    batches = scheduler.plan()
+    for rows, length in batches:
+        for row in rows:
+            scheduler.record(row, length, 1)
+    return [(len(rows), length) for rows, length in batches]
+
+
+def test_a_long_prompt_runs_in_chunks_beside_the_steps_of_others():
+    scheduler = scheduler_with(request_for([5], 9), request_for([6], 9), request_for([7] * 150, 2))
+    rounds = [a_round(scheduler) for _ in range(5)]
+    assert rounds[1:] == [[(2, 1), (1, 63)], [(2, 1), (1, 64)], [(2, 1), (1, 23)], [(3, 1)]]
+
+
+def test_requests_that_arrive_together_compute_their_common_start_once():
+    requests = [request_for([3] * 40 + [n], 2) for n in range(5)]
+    scheduler = scheduler_with(*requests, chunk=2048)
+    assert [a_round(scheduler) for _ in range(2)] == [[(1, 41)], [(1, 1), (4, 9)]]
+    assert scheduler.reused_tokens == 4 * 2 * PAGE
+
+
+def test_one_long_past_does_not_pad_many_short_ones():
+    short = [request_for([n], 9) for n in range(40)]
+    scheduler = scheduler_with(request_for([50] * 9000, 9), *short, chunk=10_000)
+    assert [a_round(scheduler) for _ in range(2)][1] == [(3, 1), (38, 1)]
