@@ -129,8 +129,12 @@ def text(batch, length, seed=0):
 BUILT = "gemma2", "gpt-oss", "lfm2", "lfm2-moe", "qwen3", "qwen3.5"
 
 
+def builders_folder():
+    return real_model("builder", "python tools/builder_models.py")
+
+
 def built(name, form):
     """A file that `tools/builder_models.py` has made, some tokens, and their right logits."""
-    folder = real_model("builder", "python tools/builder_models.py") / name
+    folder = builders_folder() / name
     with np.load(folder / "logits.npz") as stored:
         return folder / form / "model.onnx", stored["tokens"], stored[form.partition("-")[0]]

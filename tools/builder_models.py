@@ -86,6 +86,8 @@ MORE_FORMS = {
         "fp16-paged": ["fp16", "cuda", "use_paged_attention=true"],
         "int4-paged": ["int4", "cuda", "use_paged_attention=true"],
         "int4-ampere": ["int4", "cuda", "matmulnbits_weights_prepacked=1"],
+        "int8-raw": ["int8", "cuda"],
+        "int8-ampere": ["int8", "cuda", "matmulnbits_weights_prepacked=1"],
         "int4-hopper": ["int4", "cuda", "matmulnbits_weights_prepacked=2"],
     },
     "lfm2-moe": {"int4-raw": ["int4", "cuda", "qmoe_weights_prepacked=0"]},

@@ -24,6 +24,7 @@ from onnx2cudnn._util.errors import Error, InputError
 Axes: TypeAlias = Mapping[str, tuple[int, ...]]  # the padded ones, by a tensor's name
 
 _MOST_REMEMBERED = 4096  # requests whose preconditions have been tested
+_LARGEST_REMEMBERED = 16 << 10  # bytes of one
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +48,9 @@ class Padding:
         if (answer := self._admitted.get(key)) is None:
             if len(self._admitted) >= _MOST_REMEMBERED:
                 self._admitted.clear()
-            answer = self._admitted[key] = self._test(inputs, length)
+            answer = self._test(inputs, length)
+            if sum(inputs[name].nbytes for name in self.tested) <= _LARGEST_REMEMBERED:
+                self._admitted[key] = answer
         return answer
 
     def _test(self, inputs: Mapping[str, Array], length: int) -> bool:

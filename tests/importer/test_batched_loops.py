@@ -81,6 +81,7 @@ def test_bags_that_overlap_or_leave_ids_out(device):
     given["offsets"], given["ids"][:2] = np.array([2, 9, 4, -3]), 99
     given["gains"][:2] = np.nan
     check(counted("ReduceSum"), device, **given)
+    check(counted("ReduceSum"), device, **given | {"offsets": np.array([12, 12])})
 
 
 def test_an_id_out_of_range(device):

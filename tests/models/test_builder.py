@@ -5,7 +5,7 @@ import pytest
 
 from onnx2cudnn import Session
 from tests import offline
-from tests.decoders import BUILT, built
+from tests.decoders import BUILT, builders_folder, built
 from tests.support import TOLERANCES, assert_close
 
 PROMPT, PAGE = 11, 8  # the prompt is longer than any window
@@ -61,3 +61,11 @@ def test_pages(placement, form):
             found.append(state.run(given | pools)["logits"].reshape(*ids.shape, -1))
             pools = {}
     assert_close(np.float32(np.hstack(found)), expected, tolerance(form))
+
+
+def test_prepacked_weights_of_8_bits():
+    def logits(form):
+        with Session(builders_folder() / "qwen3" / form / "model.onnx", device="cpu") as session:
+            return session.state().run({"input_ids": [[5, 9, 70]], "attention_mask": [[1, 1, 1]]})
+
+    assert_close(logits("int8-ampere")["logits"], logits("int8-raw")["logits"], 0)

@@ -185,11 +185,12 @@ class CudaDevice:
     def _raise_fault(self) -> None:
         uncertain, self._left_running = self._left_running, False
         if fault := self._encoder.take_fault():
-            raise (
-                InputError(f"{fault}, perhaps in an earlier run on a stream")
-                if uncertain
-                else fault
-            )
+            try:
+                if uncertain:
+                    raise InputError(f"{fault}, perhaps in an earlier run on a stream")
+                raise fault
+            finally:
+                del fault  # or its traceback would hold it, and the run's tensors, in a cycle
 
     def close(self) -> None:
         self.staging.close()

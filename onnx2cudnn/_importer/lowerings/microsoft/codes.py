@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-import math
+from dataclasses import dataclass
 
+from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.builder import Builder
+from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._ir.types import UINT8, require
+from onnx2cudnn._ir.types import UINT8, Array, TensorType, require
+from onnx2cudnn._util.errors import UnsupportedError
 
 _TILE = 64  # codes along a row
+_RUNS_AT_ONCE = 1 << 13  # which stay in the cache
 
 
 def unpacked_codes(b: Builder, x: Value, bits: int, high_first: bool = False) -> Value:
@@ -31,17 +35,47 @@ def packed_codes(b: Builder, codes: Value, bits: int) -> Value:
 
 
 def in_rows(b: Builder, packed: Value, bits: int, interleaved: bool = True) -> Value:
-    """`packed` has the shape of the result: matrices whose rows hold a product's terms.
+    """Undoes prepacking. `packed` has the result's shape, whose rows hold a product's terms."""
+    if not isinstance(packed, Constant) or bits < 4:
+        raise UnsupportedError("prepacked weights must be constants of 4 or 8 bits")
+    return b.emit(_Unshuffle(bits, interleaved), packed)
+
+
+@dataclass(frozen=True)
+class _Unshuffle(ops.Op):
+    """Only a weight's recipe, so it has no kernel. Primitives would take ten times as long.
 
     A run of 128 bits holds a word for each of four threads. A word holds the first codes of that
     thread's pairs, and then the second ones. Except on Hopper, a few rows are also `interleaved`
     tile by tile.
     """
-    pairs, terms = 16 // bits, packed.shape[-1] * 8 // bits
-    together, tile = (pairs, _TILE) if interleaved else (1, 8 * pairs)
-    fits = packed.shape[-2] % together == 0 and terms % tile == 0
-    require(fits, f"{packed.type} does not hold whole tiles of prepacked weights")
-    groups = math.prod(packed.shape[:-1]) // together
-    stored = groups, terms // tile, together, tile // (8 * pairs), 4, 2, pairs
-    codes = b.transpose(b.reshape(unpacked_codes(b, packed, bits), stored), (0, 2, 1, 3, 6, 4, 5))
-    return packed_codes(b, b.reshape(codes, (*packed.shape[:-1], terms)), bits)
+
+    kind = "unshuffle"
+    bits: int
+    interleaved: bool
+
+    @property
+    def _tile(self) -> tuple[int, int]:
+        """Its rows, and the bytes of each."""
+        return (16 // self.bits, _TILE * self.bits // 8) if self.interleaved else (1, 16)
+
+    def infer(self, packed: TensorType) -> TensorType:
+        fits = not any(n % size for n, size in zip(packed.shape[-2:], self._tile, strict=True))
+        require(fits and packed.dtype == UINT8, f"{packed} does not hold whole prepacked tiles")
+        return packed
+
+    def evaluate(self, packed: Array) -> Array:
+        bits, (rows, width) = self.bits, self._tile
+        tiles = packed.reshape(-1, packed.shape[-1] // width, rows, width).swapaxes(1, 2)
+        result = tiles.copy()
+        runs = result.reshape(-1, 16)
+        for start in range(0, len(runs), _RUNS_AT_ONCE):
+            part = runs[start : start + _RUNS_AT_ONCE]
+            words, pairs = (
+                part.view("<u4").copy(),
+                part.view(f"<u{bits // 4}").reshape(len(part), -1, 4),
+            )
+            for pair in range(16 // bits):
+                both = words >> bits * pair & (2**bits - 1) * 0x10001
+                pairs[:, pair] = both | both >> 16 - bits
+        return result.reshape(packed.shape)

@@ -253,14 +253,15 @@ class _Trips:
         given = others[0] if others else b.constant(node.attributes.get("axes", ()), INT64)
         _need(scalar(_tensor(given)) == 0)
         lengths = b.unsqueeze(b.apply("max", b.sub(x.ends, x.starts), 0), 1)
-        longest = max(b.known_symbolically(b.reduce("max", lengths, [0]))[0].item(), 1)
+        longest = b.known_symbolically(b.reduce("max", lengths, [0]))[0].item()
         _need(self.count * longest * math.prod(x.shape) <= _MOST_ELEMENTS)
-        places, starts = b.positions((1, longest), 1), b.unsqueeze(x.starts, 1)
+        places, starts = b.positions((1, max(longest, 1)), 1), b.unsqueeze(x.starts, 1)
         # Padding repeats a row that some trip reads, so that it meets no index out of range.
         spare = b.reduce("max", b.where(b.apply("less", 0, lengths), starts, 0), [0])
         is_real = b.apply("less", places, lengths)
         rows = x.rows(b.where(is_real, b.add(starts, places), spare))
         _need(rows.dtype in FLOATS)
+        rows = rows if longest > 0 else b.full(rows.shape, 0, rows.dtype)
         is_real, lengths = (b.reshape(y, y.shape + (1,) * len(x.shape)) for y in (is_real, lengths))
         y = b.reduce(function, b.where(is_real, b.widen(rows), fill), [1])
         if node.op_type == "ReduceMean":
