@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from onnx2cudnn._ir.ops.base import Op, common_dtype
-from onnx2cudnn._ir.types import Array, Shape, TensorType, with_axis
+from onnx2cudnn._ir.types import Array, DType, Shape, TensorType, with_axis
 
 
 @dataclass(frozen=True)
@@ -57,12 +57,18 @@ class Append(Op):
     def infer(self, past: TensorType, new: TensorType, *_: TensorType) -> TensorType:
         return TensorType(common_dtype(past, new), with_axis(past.shape, self.axis, self.length))
 
+    def run(self, inputs: Sequence[Array], dtypes: Sequence[DType]) -> list[Array]:
+        """A pool is written where it lies, since a copy of it would take far longer."""
+        if self.axis or len(inputs) < 3:
+            return super().run(inputs, dtypes)
+        pool, new, starts = inputs
+        with np.errstate(over="ignore"):
+            pool[starts + np.arange(len(new))] = new.reshape(len(new), *pool.shape[1:])
+        return [pool]
+
     def evaluate(self, past: Array, new: Array, starts: Array | None = None) -> Array:
         axis, count = self.axis, new.shape[self.axis]
         new = new.reshape(with_axis(past.shape, axis, count))
-        if starts is not None and not axis:
-            past[starts + np.arange(count)] = new
-            return past
         y = np.zeros(with_axis(past.shape, axis, self.length), past.dtype)
         if starts is None:
             return np.concatenate([past, new], axis, out=y)

@@ -11,7 +11,16 @@ import numpy as np
 from onnx2cudnn._ir.dims import all_equal
 from onnx2cudnn._ir.ops.base import Op, common_dtype
 from onnx2cudnn._ir.ops.pointwise import FUNCTIONS, checked_index
-from onnx2cudnn._ir.types import INTEGERS, Array, DType, Shape, TensorType, require, with_axis
+from onnx2cudnn._ir.types import (
+    INTEGERS,
+    Array,
+    DType,
+    Shape,
+    TensorType,
+    require,
+    widened,
+    with_axis,
+)
 from onnx2cudnn._util.errors import ModelError
 
 Combination = Literal["none", "add", "mul", "min", "max"]
@@ -93,6 +102,11 @@ class Gather(Op):
         y = np.zeros(x.shape[: self.axis] + indices.shape + x.shape[self.axis + 1 :], x.dtype)
         y[*before, inside] = x.take(indices[inside], self.axis)
         return y
+
+    def run(self, inputs: Sequence[Array], dtypes: Sequence[DType]) -> list[Array]:
+        """Widens only what it takes, since the table may be far larger."""
+        taken = np.asarray(self.evaluate(*inputs))
+        return [widened(taken).astype(dtypes[0], copy=False)]
 
 
 @dataclass(frozen=True)
