@@ -7,12 +7,11 @@ padded as its attention expects. After it, only the new ones are written, in pla
 from __future__ import annotations
 
 import dataclasses
-import functools
-import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
+from onnx2cudnn._generation.head import last_logits
 from onnx2cudnn._generation.pages import PAGE
 from onnx2cudnn._importer.model import Block, OnnxNode, TensorInfo
 from onnx2cudnn._importer.state.spec import CacheSpec, Lengths
@@ -33,7 +32,8 @@ READ_SLOTS, WRITE_SLOTS = "\0read slots", "\0write slots"  # [batch], of recurre
 LOGITS = "\0logits"  # [batch, words], of each row's last token
 _PAST_SLOTS, _NEW_SLOTS = "\0past slots", "\0new slots"
 
-_DEEPEST_HEAD = 16  # ops, from the last product to the logits
+# Where shorter pasts are padded. With None, all rows of a batch have seen as many tokens.
+Side: TypeAlias = Literal["left", "right", None]
 
 
 def table_width(tokens: int) -> int:
@@ -68,7 +68,7 @@ class Pool(NamedTuple):
         return CacheType(self.row.dtype, (slots, *self.row.shape), self.storage, 0)
 
 
-class Step:
+class ModelInputs:
     """The inputs that a decoder may have, by name, for a batch whose pasts are padded."""
 
     NAMES = frozenset(
@@ -76,22 +76,19 @@ class Step:
         use_cache_branch""".split()
     )
 
-    def __init__(
-        self, b: Tracer, tokens: Value, seen: Value, longest: int, pads_left: bool
-    ) -> None:
+    def __init__(self, b: Tracer, tokens: Value, seen: Value, longest: int, side: Side) -> None:
         self._b, self._tokens, self._longest = b, tokens, longest
         seen, count = b.unsqueeze(seen, 1), tokens.shape[1]
         self.positions = b.add(seen, b.positions(tokens.shape, 1))
-        self._padding = b.sub(longest, seen) if pads_left else b.constant(0, INT64)
+        self._padding = b.sub(longest, seen) if side == "left" else b.constant(0, INT64)
         self._seen, self._ends = seen, b.add(seen, count)
 
     def places(self, columns: int, limit: Value) -> tuple[Value, Value]:
         """Which token each column is, and whether that is one of those below `limit`."""
         b = self._b
         places = b.sub(b.positions((1, columns), 1), self._padding)
-        return places, b.apply(
-            "and", b.apply("less_equal", 0, places), b.apply("less", places, limit)
-        )
+        bounds = b.apply("less_equal", 0, places), b.apply("less", places, limit)
+        return places, b.apply("and", *bounds)
 
     def past_places(self) -> tuple[Value, Value]:
         return self.places(self._longest, self._seen)
@@ -122,10 +119,10 @@ def _begin(
     longest: Value,
     *,
     fed: Sequence[TensorInfo],
-    pads_left: bool,
+    side: Side,
 ) -> Sequence[Value]:
     require(equal(table.shape[1], table_width(longest.size + tokens.shape[1])), "a wrong table")
-    step = Step(b, tokens, seen, longest.size, pads_left)
+    step = ModelInputs(b, tokens, seen, longest.size, side)
 
     def slots(places: Value) -> Value:
         pages = b.emit(ops.GatherElements(1), table, b.div(places, PAGE))
@@ -144,57 +141,31 @@ def _read(b: Tracer, cache: Value, slots: Value, *, pool: Pool) -> Sequence[Valu
 
 
 def _write(
-    b: Tracer, cache: Value, slots: Value, present: Value, longest: Value, *, pool: Pool
+    b: Tracer, cache: Value, slots: Value, present: Value, longest: Value, *, pool: Pool, side: Side
 ) -> Sequence[Value]:
-    new = (
-        _new_rows(b, present, pool.axes[1], longest.size, slots.shape[1])
-        if pool.is_paged
-        else present
-    )
+    new = present
+    if pool.is_paged:
+        new = _new_rows(b, present, pool.axes[1], longest.size, slots.shape[1], side)
     new = b.reshape(b.transpose(new, pool.order), (slots.size, *pool.row.shape))
     starts = b.sub(b.reshape(slots, (slots.size,)), b.positions((slots.size,), 0, slots.dtype))
     written = b.emit(ops.Append(0, cache.shape[0], in_place=True), cache, new, starts)
     return [b.emit(ops.Keep(0), written, cache)]
 
 
-def _new_rows(b: Tracer, present: Value, axis: int, longest: int, count: int) -> Value:
+def _new_rows(b: Tracer, present: Value, axis: int, longest: int, count: int, side: Side) -> Value:
     if not equal(present.shape[axis], longest + count):
         raise UnsupportedError("a Generator needs each cache to keep all its tokens")
-    if present.node and isinstance(present.op, ops.Cast):
-        return b.cast(_new_rows(b, present.source, axis, longest, count), present.dtype)
-    if present.node and isinstance(present.op, ops.Append | ops.Concat) and longest > 0:
-        if present.op.axis == axis and equal((new := present.node.inputs[1]).shape[axis], count):
-            return new
+    if longest < 1:
+        return present
+    op, inputs = present.op, present.node.inputs if present.node else ()
+    if isinstance(op, ops.Cast):
+        return b.cast(_new_rows(b, present.source, axis, longest, count, side), present.dtype)
+    if side == ("left" if isinstance(op, ops.Append) else "right"):
+        raise UnsupportedError("a Generator cannot tell where this cache's new tokens are")
+    if isinstance(op, ops.Append | ops.Concat) and op.axis == axis:
+        if equal(inputs[1].shape[axis], count):
+            return inputs[1]
     return b.narrow(present, axis, longest, count)
-
-
-def _last_logits(b: Tracer, logits: Value, tokens: Value) -> Sequence[Value]:
-    """Takes the last token as early as it can, so that the head computes no other."""
-    batch, count = tokens.shape
-
-    def last(x: Value, depth: int) -> Value:
-        if math.prod(x.shape[:-1]) == 1:  # a bias, or a scalar
-            return b.reshape(x, x.shape[-1:])
-        op, inputs = x.op, x.node.inputs if x.node and depth else ()
-        rows = [y for y in inputs if math.prod(y.shape[:-1]) != 1]
-        if (
-            inputs
-            and isinstance(op, ops.Elementwise)
-            and all(y.shape[:-1] == x.shape[:-1] for y in rows)
-        ):
-            return b.emit(op, *(last(y, depth - 1) for y in inputs))
-        if inputs and isinstance(op, ops.MatMul) and inputs[1].rank == 2:
-            return b.matmul(last(inputs[0], 0), inputs[1])
-        if inputs and isinstance(op, ops.Reshape) and x.source.shape[-1:] == x.shape[-1:]:
-            return last(x.source, depth - 1)
-        if inputs and isinstance(op, ops.Slice) and x.source.shape[:-1] == x.shape[:-1]:
-            if set(op.steps) == {1}:
-                return b.narrow(last(x.source, depth - 1), 1, op.starts[-1], x.shape[-1])
-        return b.select(b.reshape(x, (batch, count, x.shape[-1])), 1, count - 1)
-
-    has_every_token = logits.rank == 3 and logits.shape[1] > 1
-    y = last(logits, _DEEPEST_HEAD) if has_every_token else logits
-    return [b.reshape(y, (batch, logits.shape[-1]))]
 
 
 def _node(
@@ -203,27 +174,29 @@ def _node(
     outputs: Sequence[str],
     **given: Any,
 ) -> OnnxNode:
-    name, bound = f"generation of {outputs[-1].lstrip(chr(0))}", functools.partial(lower, **given)
-    return OnnxNode(
-        name, "Paging", (*inputs,), (*outputs,), {}, lambda b, _, items: bound(b, *items)
-    )
+    def lowering(b: Tracer, _: OnnxNode, items: list[Any]) -> Sequence[Value]:
+        return lower(b, *items, **given)
+
+    name = "generation of " + outputs[-1].removeprefix("\0")
+    return OnnxNode(name, "Paging", tuple(inputs), tuple(outputs), {}, lowering)
 
 
 def paged(
-    main: Block, fed: Sequence[TensorInfo], pools: Sequence[Pool], logits: str, pads_left: bool
+    main: Block, fed: Sequence[TensorInfo], pools: Sequence[Pool], logits: str, side: Side
 ) -> CacheSpec:
     given = TOKENS, SEEN, TABLE, LONGEST
     made = _PAST_SLOTS, _NEW_SLOTS, *(x.name for x in fed)
-    first, following = [_node(_begin, given, made, fed=fed, pads_left=pads_left)], defaultdict(list)
+    first = [_node(_begin, given, made, fed=fed, side=side)]
+    following: dict[OnnxNode | None, list[OnnxNode]] = defaultdict(list)
     results = {pool.name: f"\0{pool.present}" for pool in pools}
     for pool in pools:
         read, write = (_PAST_SLOTS, _NEW_SLOTS) if pool.is_paged else (READ_SLOTS, WRITE_SLOTS)
         first.append(_node(_read, (pool.name, read), [pool.past], pool=pool))
         operands = pool.name, write, pool.present, LONGEST
-        written = _node(_write, operands, [results[pool.name]], pool=pool)
+        written = _node(_write, operands, [results[pool.name]], pool=pool, side=side)
         following[main.producer(pool.present)].append(written)
     nodes = [each for node in main.nodes for each in (node, *following[node])]
-    last = _node(_last_logits, (logits, TOKENS), [LOGITS])
+    last = _node(last_logits, (logits, TOKENS), [LOGITS])
     caches: Mapping[str, str] = {x: name for name, y in results.items() for x in (name, y)}
     block = dataclasses.replace(
         main,

@@ -38,9 +38,8 @@ def _choose(b: Tracer, node: OnnxNode, items: list[Any]) -> Sequence[Value]:
         temperature, k, p, seed, position = (b.unsqueeze(x, 1) for x in settings)
         scores = b.div(b.sub(scores, peak), b.apply("max", temperature, _COLDEST))
         if ranked := min(node.attributes["ranked"], scores.shape[1]):
-            scores = b.where(
-                b.apply("less", scores, _least_kept(b, scores, ranked, k, p)), -math.inf, scores
-            )
+            least = _least_kept(b, scores, ranked, k, p)
+            scores = b.where(b.apply("less", scores, least), -math.inf, scores)
         noise = b.where(b.apply("less", 0, temperature), _gumbel(b, scores, seed, position), 0)
         scores = b.add(scores, noise)
     is_finite = b.apply("less", b.apply("abs", peak), math.inf)
@@ -56,9 +55,8 @@ def _least_kept(b: Tracer, scores: Value, ranked: int, k: Value, p: Value) -> Va
     is_needed = b.apply("less", before, b.mul(b.reduce("sum", weights, [1]), p))
     is_kept = b.apply("and", is_kept, b.apply("or", is_needed, b.apply("equal", p, 1)))
     least = b.reduce("min", b.where(is_kept, best, 0), [1])
-    return b.where(
-        b.apply("and", b.apply("less", ranked, k), b.apply("equal", p, 1)), -math.inf, least
-    )
+    keeps_all = b.apply("and", b.apply("less", ranked, k), b.apply("equal", p, 1))
+    return b.where(keeps_all, -math.inf, least)
 
 
 def _gumbel(b: Tracer, scores: Value, seed: Value, position: Value) -> Value:
@@ -66,7 +64,9 @@ def _gumbel(b: Tracer, scores: Value, seed: Value, position: Value) -> Value:
     words = b.apply("scramble", b.add(key, b.positions(scores.shape, 1, key.dtype)))
     bits = b.cast(b.apply("shift_right", words, 64 - _DIGITS), FLOAT32)
     uniform = b.mul(b.add(bits, 0.5), 2.0**-_DIGITS)
-    return b.apply("neg", b.apply("log", b.apply("neg", b.apply("log", uniform))))
+    # Among many tokens the winner's number is tiny, and log(1 - u) would lose its digits.
+    exponential = b.apply("neg", b.apply("log1p", b.apply("neg", uniform)))
+    return b.apply("neg", b.apply("log", exponential))
 
 
 @functools.cache

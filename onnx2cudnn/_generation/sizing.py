@@ -34,10 +34,9 @@ def capacity(decoder: Decoder, device: Device, max_batch: int, cache_bytes: int 
             f"the cache needs at least {nbytes - left + PAGE * token:,} bytes, and may have "
             f"{nbytes:,}; raise cache_bytes or memory_limit"
         )
-    usual = (
-        max(requests * _USUAL_TOKENS, _LEAST_TOKENS) if token and not cache_bytes else MOST_TOKENS
-    )
-    tokens = min(left // token if token else usual, usual, MOST_TOKENS)
+    tokens = min(left // token, MOST_TOKENS) if token else MOST_TOKENS
+    if token and not cache_bytes:
+        tokens = min(tokens, max(requests * _USUAL_TOKENS, _LEAST_TOKENS))
     return Capacity(min(tokens // PAGE, requests * pages_for(decoder.positions)), requests)
 
 

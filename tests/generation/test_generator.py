@@ -388,6 +388,30 @@ def test_a_model_with_no_positions_is_not_padded():
         assert_all_greedy(model, session)
 
 
+def test_a_merged_decoder_and_a_head_with_a_cap(placement):
+    head = "raw = MatMul(final, head)", "small = Mul(raw, root)", "logits = Tanh(small)"
+    merged = copy.deepcopy(model := edited(LLAMAS["plain"], "logits", *head))
+    graph, names = merged.graph, [y.name for y in model.graph.output]
+
+    def branch(mark):
+        nodes, own = copy.deepcopy([*graph.node]), {y for x in graph.node for y in x.output}
+        for node in nodes:
+            node.input[:] = [x + mark * (x in own) for x in node.input]
+            node.output[:] = [y + mark for y in node.output]
+        return onnx.helper.make_graph(
+            nodes, mark, [], [onnx.ValueInfoProto(name=y + mark) for y in names]
+        )
+
+    branches = {"then_branch": branch("+"), "else_branch": branch("-")}
+    del graph.node[:]
+    graph.node.append(onnx.helper.make_node("If", ["use_cache_branch"], names, **branches))
+    graph.input.append(
+        onnx.helper.make_tensor_value_info("use_cache_branch", onnx.TensorProto.BOOL, [1])
+    )
+    with Session(merged, precision="fp32", **placement) as session:
+        assert_all_greedy(model, session)
+
+
 def test_models_that_it_cannot_feed():
     with pytest.raises(UnsupportedError, match="export it with its KV cache"):
         Generator(Session(DIGITS, device="cpu"))
