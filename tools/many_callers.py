@@ -20,8 +20,8 @@ MOST_AT_ONCE = 128
 random = np.random.default_rng(0)
 
 
-def prompts_of(lengths: Sequence[int], words: int) -> list[list[int]]:
-    return [random.integers(3, words, length).tolist() for length in lengths]
+def prompts_of(lengths: Sequence[int], vocab_size: int) -> list[list[int]]:
+    return [random.integers(3, vocab_size, length).tolist() for length in lengths]
 
 
 def seconds_for(generator: onnx2cudnn.Generator, prompts: list[list[int]], count: int) -> float:
@@ -47,11 +47,11 @@ def streamed(
 
 @click.command(help=__doc__)
 @click.argument("model", type=click.Path(exists=True, path_type=Path))
-@click.option("--words", default=32000, help="Prompts hold tokens below this.")
+@click.option("--vocab-size", default=32000, help="Prompts hold tokens below this.")
 @click.option("--device", default="cuda")
 @click.option("--prefer", default="fastest")
 @click.option("--shrink", default=1, help="Divides lengths and counts, for a quick trial.")
-def main(model: Path, words: int, device: str, prefer: str, shrink: int) -> None:
+def main(model: Path, vocab_size: int, device: str, prefer: str, shrink: int) -> None:
     length, mixed = 128 // shrink, np.random.default_rng(1)
     lengths, counts = (mixed.integers(16, n + 1, 512 // shrink) // shrink + 1 for n in (1024, 256))
     with (
@@ -60,7 +60,7 @@ def main(model: Path, words: int, device: str, prefer: str, shrink: int) -> None
     ):
 
         def timed(lengths: Sequence[int], count: int) -> float:
-            return [seconds_for(generator, prompts_of(lengths, words), count) for _ in "12"][1]
+            return [seconds_for(generator, prompts_of(lengths, vocab_size), count) for _ in "12"][1]
 
         for requests in 1, 8, 32, 128:
             first, whole = (timed([length] * requests, count) for count in (1, length))
@@ -68,7 +68,7 @@ def main(model: Path, words: int, device: str, prefer: str, shrink: int) -> None
             click.echo(f"{requests} at once: {rate:,.0f} tokens a second, {step:.2f} ms a step")
         click.echo(f"first token after a long prompt: {timed([2000 // shrink], 1) * 1e3:.1f} ms")
         for _ in "12":
-            seconds, gap = streamed(generator, prompts_of(lengths, words), counts)
+            seconds, gap = streamed(generator, prompts_of(lengths, vocab_size), counts)
         rate = counts.sum() / seconds
         click.echo(f"mixed lengths: {rate:,.0f} tokens a second, p99 gap {gap * 1e3:.1f} ms")
 

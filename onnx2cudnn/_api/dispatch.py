@@ -91,7 +91,7 @@ class Dispatcher:
         stream: Any = None,
         only: Collection[str] | None = None,
     ) -> StateResult:
-        """As `State.run`, but for the commit."""
+        """One step of a state, which advances only when the caller stores the new checkpoint."""
         asked: CacheSpec = runner.spec
         if only is not None:
             chosen = chosen_outputs(self._model, only)

@@ -28,7 +28,7 @@ _LARGEST_REMEMBERED = 16 << 10  # bytes of one
 
 
 @dataclass(frozen=True, eq=False)
-class Padding:
+class RequestPadding:
     """The `zeroed` inputs are padded with zeros, and the others with their last position."""
 
     inputs: Axes
@@ -68,7 +68,7 @@ class Padding:
 
 def find_padding(
     model: Model, row: Mapping[str, TensorType], axes: Axes, length: int, backends: Capabilities
-) -> Padding | None:
+) -> RequestPadding | None:
     """For requests whose rows have these types, but for their `length` along `axes`.
 
     It is judged once attention has been recognised, since all of a mask's terms then lie together.
@@ -106,4 +106,6 @@ def find_padding(
     outputs = {name: (*found.axes_of(graph.outputs[cast(int, at)]),) for name, at in places.items()}
     read = (x for formula, _ in found.preconditions for x in formula.sources.values())
     tested = tuple(dict.fromkeys(name for name in read if isinstance(name, str)))
-    return Padding(axes, outputs, frozenset(found.zeroed), scope, found.preconditions, tested)
+    return RequestPadding(
+        axes, outputs, frozenset(found.zeroed), scope, found.preconditions, tested
+    )

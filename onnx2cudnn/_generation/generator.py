@@ -168,7 +168,7 @@ class Generator:
         future = CallerFuture()
         future.callbacks = self._worker.callbacks
         try:
-            request = checked_request(self._decoder.words, prompt, max_new_tokens, **choices)
+            request = checked_request(self._decoder.vocab_size, prompt, max_new_tokens, **choices)
             self._check_fits(request)
         except InputError as error:
             future.set_exception(error)

@@ -29,7 +29,7 @@ SEEN = "\0seen"  # [batch]: how many tokens each row has before those
 TABLE = "\0block table"  # [batch, table_width(longest + new)]
 LONGEST = "\0longest"  # only its shape is read: [the most that any row has seen]
 READ_SLOTS, WRITE_SLOTS = "\0read slots", "\0write slots"  # [batch], of recurrent states
-LOGITS = "\0logits"  # [batch, words], of each row's last token
+LOGITS = "\0logits"  # [batch, vocab_size], of each row's last token
 _PAST_SLOTS, _NEW_SLOTS = "\0past slots", "\0new slots"
 
 # Where shorter pasts are padded. With None, all rows of a batch have seen as many tokens.

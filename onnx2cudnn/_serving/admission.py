@@ -12,7 +12,7 @@ from typing import NamedTuple
 from onnx2cudnn._backends.capabilities import RankedBackends
 from onnx2cudnn._compile.analysis.independence import Finding, Verdict, analyse
 from onnx2cudnn._compile.options import Options
-from onnx2cudnn._compile.padding import Axes, Padding, find_padding
+from onnx2cudnn._compile.padding import Axes, RequestPadding, find_padding
 from onnx2cudnn._device.target import H100
 from onnx2cudnn._importer.model import Model
 from onnx2cudnn._importer.tracing.tracer import Tracer
@@ -41,7 +41,7 @@ class Terms(NamedTuple):
     kind: Hashable  # requests of one kind can be joined
     # If the proof has preconditions: whether a request meets them. One that does not runs alone.
     admits: Callable[[Arrays], bool] | None
-    padding: Padding | None = None  # which joins it with requests of other lengths
+    padding: RequestPadding | None = None  # which joins it with requests of other lengths
     length: int = 0
     free_padding: float = 0  # the positions of it that a batch may have at almost no cost
 
@@ -137,10 +137,10 @@ class _Paddings:
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._proved: deque[tuple[object, Padding]] = deque(maxlen=_MOST_VERDICTS)
+        self._proved: deque[tuple[object, RequestPadding]] = deque(maxlen=_MOST_VERDICTS)
         self._unproved: set[Hashable] = set()  # axes, which are not tried again at other sizes
 
-    def find(self, row: Mapping[str, TensorType]) -> tuple[Padding, int] | None:
+    def find(self, row: Mapping[str, TensorType]) -> tuple[RequestPadding, int] | None:
         axes, length = self._axes_of_length(row)
         if not length:
             return None

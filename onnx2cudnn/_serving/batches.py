@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnx2cudnn._compile.padding import Padding
+from onnx2cudnn._compile.padding import RequestPadding
 from onnx2cudnn._ir.types import Array, TensorType
 from onnx2cudnn._serving.admission import MOST_BATCH_BYTES, Terms
 from onnx2cudnn._serving.buffers import HostBuffers
@@ -116,7 +116,11 @@ class JoinedBatch(Batch):
 
 
 def _padded(
-    contents: Sequence[bytes], requests: Sequence[Request], name: str, padding: Padding, length: int
+    contents: Sequence[bytes],
+    requests: Sequence[Request],
+    name: str,
+    padding: RequestPadding,
+    length: int,
 ) -> list[bytes]:
     axes, is_zeroed, parts = padding.inputs[name], name in padding.zeroed, list[bytes]()
     for content, (_, terms, _, _) in zip(contents, requests, strict=True):

@@ -169,7 +169,7 @@ def test_frequencies_follow_the_distribution(placement, choices):
 
 
 def test_a_seed_gives_the_same_tokens_whatever_runs_beside_it(placement):
-    path, tokens, _ = built("qwen3", "fp32-cpu")  # with more words than are selected without a sort
+    path, tokens, _ = built("qwen3", "fp32-cpu")  # whose vocabulary is large enough to need a sort
     settings = [
         {},
         {"temperature": 1},

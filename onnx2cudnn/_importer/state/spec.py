@@ -146,7 +146,7 @@ class StateSpecs:
         return self._pruned[spec, only]
 
     def add(self, spec: CacheSpec) -> None:
-        """Has its block compiled with its lengths."""
+        """Records which axes of its block are cache lengths, for the compiler to look up."""
         if spec.block is not self._model.main:
             self._lengths[spec.block] = spec.lengths
 

@@ -43,7 +43,7 @@ def in_rows(b: Builder, packed: Value, bits: int, interleaved: bool = True) -> V
 
 @dataclass(frozen=True)
 class _Unshuffle(ops.Op):
-    """Only a weight's recipe, so it has no kernel. Primitives would take ten times as long.
+    """Only a weight's recipe, so it has no kernel. Primitives take several times as long.
 
     A run of 128 bits holds a word for each of four threads. A word holds the first codes of that
     thread's pairs, and then the second ones. Except on Hopper, a few rows are also `interleaved`
@@ -71,10 +71,8 @@ class _Unshuffle(ops.Op):
         runs = result.reshape(-1, 16)
         for start in range(0, len(runs), _RUNS_AT_ONCE):
             part = runs[start : start + _RUNS_AT_ONCE]
-            words, pairs = (
-                part.view("<u4").copy(),
-                part.view(f"<u{bits // 4}").reshape(len(part), -1, 4),
-            )
+            words = part.view("<u4").copy()
+            pairs = part.view(f"<u{bits // 4}").reshape(len(part), -1, 4)
             for pair in range(16 // bits):
                 both = words >> bits * pair & (2**bits - 1) * 0x10001
                 pairs[:, pair] = both | both >> 16 - bits

@@ -6,15 +6,8 @@ from typing import Literal
 
 from onnx2cudnn._importer.lowerings.microsoft.general import DOMAIN
 from onnx2cudnn._importer.lowerings.onnx.activations import swish
-from onnx2cudnn._importer.lowerings.onnx.attention import join_heads
 from onnx2cudnn._importer.lowerings.onnx.convolution import conv
-from onnx2cudnn._importer.lowerings.onnx.linear_attention import (
-    Tokens,
-    UpdateRule,
-    first_state,
-    recur,
-    tokens_in_heads,
-)
+from onnx2cudnn._importer.lowerings.onnx.linear_attention import Tokens, UpdateRule, attend_linearly
 from onnx2cudnn._importer.lowerings.onnx.normalization import rms_norm
 from onnx2cudnn._importer.lowerings.registry import lowers
 from onnx2cudnn._importer.tracing.tracer import Tracer
@@ -68,14 +61,11 @@ def linear_attention(
     scale: float = 0.0,
     state_window: Literal[0] = 0,
     update_rule: UpdateRule = "gated_delta",
-) -> tuple[Value, Value]:
+) -> tuple[Value, ...]:
     """`kv_num_heads` counts the states. Unlike the standard op, it allows a gate that is unused."""
     gates = decay if "gated" in update_rule else None, beta if "delta" in update_rule else None
     given = Tokens(q, k, v, *gates)
-    tokens = tokens_in_heads(b, given, update_rule, q_num_heads, kv_num_heads, scale)
-    result = recur(b, tokens, first_state(b, tokens, past))
-    y, state = join_heads(b, result.y), result.final_state(b)
-    return b.cast(y, q.dtype), b.cast(state, (past or q).dtype)
+    return attend_linearly(b, given, past, update_rule, q_num_heads, kv_num_heads, scale)
 
 
 @lowers("LinearAttentionGate", domain=DOMAIN)

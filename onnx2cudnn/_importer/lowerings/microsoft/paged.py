@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-import functools
-import math
 from typing import Literal
 
-from onnx2cudnn._importer.lowerings.microsoft.decoder import projections, rms_normalised
+from onnx2cudnn._importer.lowerings.microsoft.decoder import (
+    projections,
+    rms_normalised,
+    within_reach,
+)
 from onnx2cudnn._importer.lowerings.microsoft.general import DOMAIN
 from onnx2cudnn._importer.lowerings.microsoft.quantised_cache import CacheCodec, QuantType
 from onnx2cudnn._importer.lowerings.microsoft.rotary import rotated
-from onnx2cudnn._importer.lowerings.onnx.attention import attend, join_heads
+from onnx2cudnn._importer.lowerings.onnx.attention import attend, join_heads, masked
 from onnx2cudnn._importer.lowerings.onnx.indexing import from_start, gather, scatter
 from onnx2cudnn._importer.lowerings.registry import Dims, lowers
 from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir.dims import all_equal
 from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._ir.types import FLOAT32, INT64, require
+from onnx2cudnn._ir.types import INT64, require
 from onnx2cudnn._util.errors import ModelError
 
 
@@ -95,8 +97,8 @@ def paged_attention(
     fits = q.rank == block_table.rank == 2 and key_cache.rank == value_cache.rank == 4
     require(fits, "it takes packed tokens, and caches of [pages, tokens, heads, width]")
     count, (pages, page_size, *_) = q.shape[0], key_cache.shape
-    packed = (x and b.unsqueeze(x, 0) for x in (k, v))
-    q, k, v = projections(b, b.unsqueeze(q, 0), next(packed), next(packed), num_heads, kv_num_heads)
+    k, v = (x and b.unsqueeze(x, 0) for x in (k, v))
+    q, k, v = projections(b, b.unsqueeze(q, 0), k, v, num_heads, kv_num_heads)
     longest = min(attention_metadata[0], count) if attention_metadata[0] > 0 else count
     sequences = _Sequences(b, cumulative_lengths, past_lengths, count, longest)
     batch, keys = block_table.shape[0], block_table.shape[1] * page_size
@@ -119,27 +121,21 @@ def paged_attention(
         targets = gather(b, b.reshape(slots, (slots.size,)), at)
     key = b.positions((1, 1, 1, keys), 3)
     is_held = b.apply("less", -1, b.reshape(slots, (batch, 1, 1, keys)))
-    visible = [b.apply("and", is_held, b.apply("less", key, sequences.lengths))]
+    is_held = b.apply("and", is_held, b.apply("less", key, sequences.lengths))
 
     def cached(cache: Value, new: Value, codec: CacheCodec, dtype: str) -> tuple[Value, Value]:
         require((codec.bits == 4) == bool(dtype), f"a cache of {cache.dtype} cannot hold {dtype!r}")
         present = _written(b, cache, codec.encode(new), targets)
         rows = gather(b, b.reshape(present, (pages * page_size, *cache.shape[2:])), slots)
         rows = codec.decode(b.move_axis(rows, 1, 2))
-        return present, b.where(b.move_axis(visible[0], 3, 2), rows, 0)
+        return present, b.where(b.move_axis(is_held, 3, 2), rows, 0)
 
-    key_cache, k = cached(
-        key_cache, k, CacheCodec(b, k_quant_type, k_scale, key_cache, k), k_cache_dtype
-    )
-    value_cache, v = cached(
-        value_cache, v, CacheCodec(b, v_quant_type, v_scale, value_cache, v), v_cache_dtype
-    )
-    if is_causal:
-        visible.append(b.apply("less_equal", key, sequences.places))
-    if local_window_size >= 0:
-        visible.append(b.apply("less", b.sub(sequences.places, local_window_size), key))
-    is_seen = functools.reduce(functools.partial(b.apply, "and"), visible)
-    mask = b.where(is_seen, b.constant(0, FLOAT32), -math.inf)
+    key_codec = CacheCodec(b, k_quant_type, k_scale, key_cache, k)
+    key_cache, k = cached(key_cache, k, key_codec, k_cache_dtype)
+    value_codec = CacheCodec(b, v_quant_type, v_scale, value_cache, v)
+    value_cache, v = cached(value_cache, v, value_codec, v_cache_dtype)
+    reach = within_reach(b, key, sequences.places, is_causal, local_window_size)
+    mask = masked(b, [is_held, *reach])
     q = b.move_axis(gather(b, b.move_axis(b.squeeze(q, 0), 0, 1), sequences.padded), 1, 2)
     sinks = head_sink and b.along(head_sink, 1, 4)
     y, _ = attend(b, q, k, v, mask, scale or None, softcap, sinks)

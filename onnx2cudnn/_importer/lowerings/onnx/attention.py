@@ -63,10 +63,13 @@ def _bias(b: Tracer, mask: Value | None, visible: list[Value], keys: int) -> Val
             visible = [*visible, mask]
         else:
             bias = b.widen(mask) if mask.dtype in FLOATS else b.cast(mask, FLOAT32)
-    if visible:
-        seen = functools.reduce(functools.partial(b.apply, "and"), visible)
-        return b.where(seen, bias or b.constant(0, FLOAT32), -math.inf)
-    return bias
+    return masked(b, visible, bias) if visible else bias
+
+
+def masked(b: Tracer, visible: list[Value], bias: Value | None = None) -> Value:
+    """An additive mask: `bias` or 0 where all the conditions hold, and -inf elsewhere."""
+    seen = functools.reduce(functools.partial(b.apply, "and"), visible)
+    return b.where(seen, bias or b.constant(0, FLOAT32), -math.inf)
 
 
 def attend(

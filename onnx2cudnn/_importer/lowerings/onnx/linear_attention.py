@@ -45,11 +45,28 @@ class Result(NamedTuple):
     y: Value
     states: Value  # after each chunk: [batch, heads, chunks, key width, value width]
 
-    def final_state(self, b: Tracer) -> Value:
-        return b.select(self.states, 2, self.states.shape[2] - 1)
+
+def attend_linearly(
+    b: Tracer,
+    given: Tokens,
+    past: Value | None,
+    rule: UpdateRule,
+    query_heads: int,
+    heads: int,
+    scale: float,
+    every_state: bool = False,
+) -> tuple[Value, ...]:
+    """The output and the final state, then the state after each token if `every_state`."""
+    tokens = _in_heads(b, given, rule, query_heads, heads, scale)
+    y, after_chunks = _recur(b, tokens, _first_state(b, tokens, past), every_state)
+    states = [b.select(after_chunks, 2, after_chunks.shape[2] - 1)]
+    if every_state:
+        states.append(b.move_axis(b.narrow(after_chunks, 2, 0, given.q.shape[1]), 2, 1))
+    y = b.cast(join_heads(b, y), given.q.dtype)
+    return y, *(b.cast(x, (past or given.q).dtype) for x in states)
 
 
-def tokens_in_heads(
+def _in_heads(
     b: Tracer, given: Tokens, rule: UpdateRule, query_heads: int, heads: int, scale: float
 ) -> Tokens:
     """From inputs of `[batch, tokens, channels]`. Adjacent `heads` may share queries or keys."""
@@ -70,7 +87,7 @@ def tokens_in_heads(
     return Tokens(q, k, v, decay, rate)
 
 
-def first_state(b: Tracer, tokens: Tokens, past: Value | None) -> Value:
+def _first_state(b: Tracer, tokens: Tokens, past: Value | None) -> Value:
     shape = (*tokens.v.shape[:2], tokens.k.shape[3], tokens.v.shape[3])
     if not past:
         return b.full(shape, 0, tokens.v.dtype)
@@ -78,7 +95,7 @@ def first_state(b: Tracer, tokens: Tokens, past: Value | None) -> Value:
     return b.cast(past, tokens.v.dtype)
 
 
-def recur(b: Tracer, tokens: Tokens, state: Value, every_state: bool = False) -> Result:
+def _recur(b: Tracer, tokens: Tokens, state: Value, every_state: bool) -> Result:
     length = tokens.q.shape[2]
     if length == 0:
         y = b.full((*tokens.q.shape[:3], tokens.v.shape[3]), 0, state.dtype)
@@ -196,10 +213,4 @@ def linear_attention(
     require(fits and v_num_heads % kv_num_heads == 0, "its heads do not form groups")
     require(q.shape[-1] * kv_num_heads == k.shape[-1] * q_num_heads, "keys must suit queries")
     given, heads = Tokens(q, k, v, decay, beta), v_num_heads or kv_num_heads
-    tokens = tokens_in_heads(b, given, update_rule, q_num_heads, heads, scale)
-    result = recur(b, tokens, first_state(b, tokens, past), every_state=any(wanted[2:]))
-    states = [result.final_state(b)]
-    if any(wanted[2:]):
-        states.append(b.move_axis(b.narrow(result.states, 2, 0, q.shape[1]), 2, 1))
-    y = b.cast(join_heads(b, result.y), q.dtype)
-    return y, *(b.cast(x, (past or q).dtype) for x in states)
+    return attend_linearly(b, given, past, update_rule, q_num_heads, heads, scale, any(wanted[2:]))
