@@ -16,6 +16,7 @@ from onnx2cudnn._api.inputs import (
     check_shape,
     chosen_outputs,
     host_array,
+    with_maps,
     wrong_type,
 )
 from onnx2cudnn._compile.analysis.precision import narrow_dtype
@@ -104,7 +105,7 @@ class Dispatcher:
         self._exchange.finish()
         if self._watches_for_nan:
             self._warn_of_nan(inputs, result.outputs)
-        return result
+        return result._replace(outputs=with_maps(self._model, result.outputs))
 
     def _blame(self, error: Error, inputs: Mapping[str, Any], only: object) -> None:
         """Raises an `InputError` that names the input at fault, or else returns."""

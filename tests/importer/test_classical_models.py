@@ -1,5 +1,7 @@
 """The domain ai.onnx.ml, against ONNX Runtime."""
 
+import copy
+
 import numpy as np
 import onnx
 import pytest
@@ -25,6 +27,14 @@ def model_of(op, outputs="y", inputs=None, **attributes):
     )
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid("ai.onnx.ml", 3)]
     return helper.make_model(graph, ir_version=10, opset_imports=opsets)
+
+
+def with_a_carried_input(model):
+    model = copy.deepcopy(model)
+    model.graph.node.append(helper.make_node("Neg", ["before"], ["after"]))
+    model.graph.input.append(helper.make_tensor_value_info("before", onnx.TensorProto.FLOAT, [1]))
+    model.graph.output.append(helper.make_tensor_value_info("after", onnx.TensorProto.FLOAT, [1]))
+    return model
 
 
 def with_nan(x):
@@ -142,6 +152,8 @@ def test_maps_of_probabilities_come_as_onnx_runtime_gives_them(device, labels, t
     (expected,), declared = theirs.run(None, given), theirs.get_outputs()[0]
     with Session(model, device=device) as session, Batcher(session, max_batch=2) as batcher:
         assert session.run(given) == batcher.run(given) == {"y": expected}
+    with Session(with_a_carried_input(model), device=device) as session:
+        assert session.state(carry={"after": "before"}).run(given) == {"y": expected}
     ours = ort.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
     assert (ours.run(None, given), ours.get_outputs()[0].type) == ([expected], declared.type)
     onnx.save(model, path := tmp_path / "model.onnx")
