@@ -2,9 +2,11 @@
 
 from onnx2cudnn import Session
 from onnx2cudnn._api.internals import context_of, ir_after
-from onnx2cudnn._plan.linking import link
+from onnx2cudnn._compile.generalise import form_and_dims
+from onnx2cudnn._plan.linking import Extent, link
 from onnx2cudnn._plan.program import Program
 from onnx2cudnn._runtime.binding import Binding
+from onnx2cudnn._runtime.executor import entry_of
 
 
 def engine_of(session):
@@ -60,10 +62,17 @@ def run_steps(session, other_steps, inputs, backwards=False):
     """Runs a model of one program with other steps in place of its own, and gives its outputs."""
     engine, (variant,) = engine_of(session), variants(session)
     device, program = engine.device, variant.program
-    linked = link(Program.of(program.inputs, other_steps, program.outputs), device.target)
+    linked = link(
+        Program.of(program.inputs, other_steps, program.outputs, program.bucket), device.target
+    )
     linked.calls[:] = [call._replace(backwards=backwards) for call in linked.calls]
+    extent = None
+    if template := variant.template:  # at any sizes in its bucket
+        _, dims = form_and_dims(entry_of(engine.model.main, inputs))
+        extent = Extent.of(linked, template.fit(dims))
     with device:
         arena = device.reserve(linked.arena_bytes)
         bases = [arena.address + offset for offset in linked.offsets]
         binding = Binding(device, linked, bases + engine.weights.addresses(linked.weights), 1, {})
-        return binding.run([inputs[source.name] for source in variant.segment.sources], True)
+        fed = [inputs[source.name] for source in variant.segment.sources]
+        return binding.run(fed, True, extent)

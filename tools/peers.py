@@ -175,7 +175,7 @@ def onnxruntime_bound(
     binding, output = session.io_binding(), torch.empty(shape, dtype=torch.half, device="cuda")
     for key, x in (*fed.items(), ("output", output)):
         bind = binding.bind_output if x is output else binding.bind_input
-        dtype = np.float16 if x.is_floating_point() else np.int64
+        dtype = np.dtype(str(x.dtype).removeprefix("torch.")).type
         bind(key, "cuda", 0, dtype, tuple(x.shape), x.data_ptr())
     torch.cuda.synchronize()
     yield Runner(functools.partial(session.run_with_iobinding, binding), lambda: output)

@@ -10,7 +10,9 @@ from __future__ import annotations
 import dataclasses
 import functools
 import multiprocessing
+import statistics
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
@@ -129,22 +131,31 @@ def _compile(setting: Setting) -> None:
         session.prepare(setting.shapes)
 
 
-def _timed(setting: Setting) -> Iterator[str]:
+def _timed(setting: Setting, profile: bool) -> Iterator[tuple[tuple[str, str], float]]:
     with setting.open() as session:
         session.prepare(setting.shapes)
-        for title, inputs, expected in setting.requests:
+        for request in setting.requests:
+            title, inputs, expected = request
             run = functools.partial(session.run, inputs)
             milliseconds = median_seconds(run, duration=0.1) * 1e3
-            error = (
-                (torch.from_dlpack(run()["output"]) - expected).norm() / expected.norm()
-            ).item()
+            error = (torch.from_dlpack(run()["output"]) - expected).norm() / expected.norm()
             if not error <= LARGEST_ERROR:
                 raise ValueError(f"{setting.title}, {title}: its output is off by {error:.1e}")
-            yield f"{setting.title}, {title} {milliseconds:.3f}"
+            if profile and title == "top":
+                click.echo(f"  {setting.title}: {_profile(session, request)}")
+            yield (setting.title, title), milliseconds
+
+
+def _profile(session: onnx2cudnn.Session, request: Request) -> str:
+    totals: Counter[str] = Counter()
+    for step in session.report(inputs=request.inputs, profile=True).to_dict()["partitions"]:
+        totals[step["kind"]] += step["seconds"] * 1e3
+    return ", ".join(f"{kind} {ms:.3f}" for kind, ms in totals.most_common())
 
 
 @torch.no_grad()
-def measure(row: str, prefer: str, compiled: Any, turn: Any) -> None:
+def measure(row: str, prefer: str, profile: bool, compiled: Any, turn: Any) -> list[float]:
+    """Gives the range's time over the exact shape's, at each end."""
     torch.set_num_threads(2)
     with tempfile.TemporaryDirectory() as folder:
         try:
@@ -155,18 +166,27 @@ def measure(row: str, prefer: str, compiled: Any, turn: Any) -> None:
         finally:
             compiled.wait()
         with turn:
-            click.echo(f"{row:14}{' | '.join(x for each in settings for x in _timed(each))}")
+            times = dict(x for each in settings for x in _timed(each, profile))
+            cells = (f"{', '.join(titles)} {ms:.3f}" for titles, ms in times.items())
+            click.echo(f"{row:14}{' | '.join(cells)}")
+    return [ms / times["exact", end] for (title, end), ms in times.items() if title == "range"]
 
 
 @click.command(help=__doc__)
 @click.argument("rows", nargs=-1, type=click.Choice([*ROWS, "padding"]))
 @click.option("--prefer", default="fastest")
-def main(rows: tuple[str, ...], prefer: str) -> None:
+@click.option(
+    "--profile", is_flag=True, help="Also show where the time goes, by kind of partition."
+)
+def main(rows: tuple[str, ...], prefer: str, profile: bool) -> None:
     rows, context = rows or ("padding", *ROWS), multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(len(rows), context) as pool:
         shared = manager.Barrier(len(rows)), manager.Lock()
-        for future in [pool.submit(measure, row, prefer, *shared) for row in rows]:
-            future.result()
+        futures = [pool.submit(measure, row, prefer, profile, *shared) for row in rows]
+        ratios = [ratio for future in futures for ratio in future.result()]
+    if ratios:
+        mean = statistics.geometric_mean(ratios)
+        click.echo(f"range over exact: geometric mean {mean:.2f}, at most {max(ratios):.2f}")
 
 
 if __name__ == "__main__":

@@ -4,17 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from onnx2cudnn._backends.effort import GENERIC
+from onnx2cudnn._backends.family import Request
 from onnx2cudnn._backends.kernels.attention import append, key_spans, mma, wgmma_long
 from onnx2cudnn._backends.kernels.conv import depthwise, stem
 from onnx2cudnn._backends.kernels.gemm import wgmma
 from onnx2cudnn._backends.kernels.gemm.matvec.matching import MOST_ROWS
+from onnx2cudnn._backends.kernels.gemm.problem import has_narrow_groups
 from onnx2cudnn._backends.ranking import table_for
+from onnx2cudnn._compile.analysis.precision import narrow_dtype
 from onnx2cudnn._compile.options import Options
+from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._compile.partition.quotient import Fusion
 from onnx2cudnn._device.target import Target
 from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.constants import Constant, Weight
 from onnx2cudnn._ir.declined import Declined
-from onnx2cudnn._ir.graph import Node
+from onnx2cudnn._ir.dims import Dim
+from onnx2cudnn._ir.graph import Node, Value
+from onnx2cudnn._ir.layout import Layout, channels_last
 from onnx2cudnn._ir.types import FLOAT32, NARROW_FLOATS, DType, Shape
 
 _FEWEST_PACKED = 1024  # tokens, below which all of a product's tiles run at once anyway
@@ -30,10 +38,11 @@ class RankedBackends:
 
     def __init__(self, target: Target, options: Options) -> None:
         self._target, self._families = target, table_for(target.architecture)
+        self._options = options
         self._on_cudnn, self._exact = options.prefer == "cudnn", options.precision == "fp32"
         # Any group but that of a KV cache's appends would take its anchors from cuDNN.
         self.fusions = [
-            Fusion(family.group, family.match, is_optional=not family.sized)
+            Fusion(family.group, family.match, family.only_proposes or not family.sized)
             for family in self._families
             if family.group and family.match and (family is append.FAMILY or not self._on_cudnn)
         ]
@@ -67,12 +76,31 @@ class RankedBackends:
     def reads_true_sizes(self, node: Node) -> bool:
         if isinstance(node.op, ops.Attention):
             return not (self._on_cudnn and node.op.suits_cudnn)
-        return not (self._on_cudnn or depthwise.why_not_this_shape(node))
+        if self._on_cudnn:
+            return False
+        return not depthwise.why_not_this_shape(node) or self._suits_a_sized_gemm(node)
+
+    def _suits_a_sized_gemm(self, node: Node) -> bool:
+        """Whether wgmma or the stem kernel takes a convolution, however it comes to be stored."""
+        if wgmma.FAMILY not in self._families or not isinstance(node.inputs[1], Constant):
+            return False
+        stored = {node.output.dtype}
+        if node.output.dtype == FLOAT32 and (narrow := narrow_dtype(self._options)):
+            stored.add(narrow)
+        requests = [Request(_bare(node, x), self._target, self._options, GENERIC) for x in stored]
+        return all(
+            not (wgmma.supports(each) and stem.supports(each))
+            and not has_narrow_groups(each.partition)
+            for each in requests
+        )
 
     def takes_raw_mask(self, keys: int, varies_by_query: bool) -> bool:
         # Without wgmma, cuDNN is a close rival wherever the mask is small enough to store.
         is_large = varies_by_query and key_spans.repays_the_search(keys)
         return not self._on_cudnn and (is_large or wgmma_long.FAMILY in self._families)
+
+    def needs_structure(self, keys: int) -> bool:
+        return self._on_cudnn and key_spans.repays_the_search(keys)
 
     def packs(self, tokens: int) -> bool:
         stops_early = wgmma.FAMILY in self._families and not self._on_cudnn
@@ -80,3 +108,15 @@ class RankedBackends:
 
     def skips_hidden_keys(self, op: ops.Attention, keys: int) -> bool:
         return not (self._on_cudnn and op.suits_cudnn) and key_spans.repays_the_search(keys)
+
+
+def _bare(node: Node, dtype: DType) -> Partition:
+    """A convolution with symbolic sizes and no epilogue, as the layout pass would store it."""
+    (old, w), order = node.inputs, channels_last(node.output.rank)
+    assert isinstance(w, Constant)
+    x, weight = Value(old.type), Weight(w, Layout.dense(dtype, w.shape, order))
+    new = Node(node.op, [x, weight])
+    for each in (x, new.output):
+        each.layout = Layout.dense(dtype, each.shape, order)
+    scope = next(size.scope for size in x.shape if isinstance(size, Dim))
+    return Partition((new,), new.outputs, "", scope.hints.bucket)

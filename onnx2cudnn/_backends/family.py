@@ -48,8 +48,9 @@ class Family:
         lengths: For a library, how many of the partition's nodes it could run, best first. A
             pointwise kernel runs the rest.
         sized: Whether its kernels read their sizes at run time, and so can take symbolic ones.
-            Such a family must run every group that it matches. Another's are only proposed, and
-            stay apart in a program where it does not support them, or is not likely to win.
+        only_proposes: Whether its groups stay apart in a program where it does not support them, or
+            is not likely to win. That always holds unless it is `sized`. Otherwise it must run
+            every group that it matches.
     """
 
     name: str
@@ -61,3 +62,4 @@ class Family:
     variants: Callable[[Request], Sequence[Kernel]] | None = None
     lengths: Callable[[Request], Sequence[int]] = lambda request: [len(request.partition.nodes)]
     sized: bool = False
+    only_proposes: bool = False

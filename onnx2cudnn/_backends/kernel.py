@@ -18,7 +18,9 @@ class Operand(NamedTuple):
 
 
 # An operand, the bits of a number, or what is known only when a launch is bound.
-Setting: TypeAlias = Literal["fault", "workspace", "sizes", "live_rows", "repetition", "backwards"]
+Setting: TypeAlias = Literal[
+    "fault", "workspace", "sizes", "tensor_maps", "live_rows", "repetition", "backwards"
+]
 Argument: TypeAlias = Operand | int | Setting
 
 
@@ -38,3 +40,5 @@ class Kernel:
     repetitions: int = 1
     overwritable: int | None = None  # the position of an operand that the result may replace
     admits_early: bool = False  # whether it lets its successor start before it has waited itself
+    # Maps whose sizes are symbolic. Each run writes them behind its table of sizes.
+    sized_maps: tuple[tuple[int, TensorMap], ...] = ()  # each with its operand's position

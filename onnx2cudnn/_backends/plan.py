@@ -10,6 +10,7 @@ from onnx2cudnn._backends.family import Request
 from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device.cuda_graph import GpuCommand
+from onnx2cudnn._device.tensor_map import TensorMap
 from onnx2cudnn._ir.layout import Layout
 
 
@@ -58,6 +59,11 @@ class Plan:
     @property
     def kernels(self) -> list[Kernel]:
         return [routine for routine in self.routines if isinstance(routine, Kernel)]
+
+    @property
+    def sized_maps(self) -> Sequence[tuple[int, TensorMap]]:
+        """Only its last routine may have any."""
+        return last.sized_maps if isinstance(last := self.routines[-1], Kernel) else ()
 
     @property
     def is_reversible(self) -> bool:

@@ -91,9 +91,9 @@ def _is_depthwise_volume(request: Request) -> bool:
 
 
 def _underuses_wgmma(request: Request) -> bool:
-    """TF32 is no quicker there than in a library, and a narrow group fills little of a K tile."""
-    problem, stored = gemm.in_16_bit_words(request.partition), request.partition.nodes[0].inputs[0]
-    return stored.layout.dtype == FLOAT32 or (problem.groups > 1 and problem.channels < 32)
+    """TF32 is no quicker there than in a library."""
+    stored = request.partition.nodes[0].inputs[0].layout.dtype
+    return stored == FLOAT32 or gemm.has_narrow_groups(request.partition)
 
 
 def _half(request: Request) -> int:
@@ -102,7 +102,7 @@ def _half(request: Request) -> int:
 
 def _third_if_tiny(request: Request) -> int:
     """Below this many multiply-adds, wgmma's pipeline may not repay the time to set it up."""
-    problem = gemm.in_16_bit_words(request.partition)
+    problem = gemm.typical_problem(request.partition)
     return request.effort.candidates // 3 if problem.m * problem.n * problem.k <= 1 << 25 else 0
 
 

@@ -22,6 +22,9 @@ class AttentionKernels(Protocol):
     def takes_raw_mask(self, keys: int, varies_by_query: bool) -> bool:
         """Whether attention with such a mask is left to kernels that need no preparation of it."""
 
+    def needs_structure(self, keys: int) -> bool:
+        """Whether attention over so many keys goes to cuDNN, and gains by being told of them."""
+
 
 class Capabilities(AttentionKernels, Protocol):
     """Its answers depend on the GPU and on the options, which a pass therefore need not know."""

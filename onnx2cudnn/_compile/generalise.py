@@ -149,7 +149,9 @@ def generalise(
         scope.is_at_least_zero(scope.symbols[symbol] - least[dim])
 
     def size_of(dim: DimRef) -> int:
-        return scope.resolved(scope.symbols[symbols[dim]]) if dim in symbols else dims[dim]
+        if dim not in symbols:
+            return dims[dim]
+        return scope.canonical(scope.resolved(scope.symbols[symbols[dim]]))
 
     # Tied to the KV cache, a mask's length has no buckets of its own.
     if growing and lengths.new and (new := DimRef(*lengths.new)) in dims:
@@ -172,7 +174,7 @@ def generalise(
 def _attempt(
     entry: Entry, scope: Scope, pool: ConstantPool, options: Options, backends: Backends
 ) -> Template | None:
-    """Either compiles, or solves at least one more symbol."""
+    """Either compiles, or learns more of the symbols."""
     known = len(scope.solved)
     try:
         template = compile_segment(entry, pool, options, backends, scope)

@@ -17,7 +17,7 @@ from onnx2cudnn._compile.passes.packing import zero_padding
 from onnx2cudnn._device import nvtx
 from onnx2cudnn._importer.model import Block
 from onnx2cudnn._importer.tracing.segment import Answers, Segment, Signature
-from onnx2cudnn._importer.tracing.tracer import Tracer
+from onnx2cudnn._importer.tracing.tracer import Restart, Tracer
 from onnx2cudnn._ir.constants import ConstantPool
 from onnx2cudnn._ir.dims import Scope
 from onnx2cudnn._ir.graph import Graph
@@ -91,6 +91,8 @@ def compile_segment(
     """
     traced, segment = _traced_as_asked(entry, pool, options, scope)
     if scope:
+        if scope.adopt_equalities():
+            raise Restart
         scope.cause, scope.position = "the passes", None
     *_, (_, graph) = run_passes(traced, pool, options, backends)
     return Template(segment, graph, *partition_graph(graph, backends.fusions, options))

@@ -8,10 +8,11 @@ import operator
 from typing import NamedTuple
 
 from onnx2cudnn._device.driver import check, cu
+from onnx2cudnn._ir.dims import Sizes, is_symbolic
 from onnx2cudnn._ir.types import Shape
 
 _ITEM_BYTES = 2
-_MAP_BYTES = 128
+MAP_BYTES = 128
 _LAST_DRIVER_THAT_MISMARKS = 13010
 
 
@@ -43,6 +44,13 @@ class TensorMap(NamedTuple):
     rounds_to_tf32: bool = False
     origin: int = 0  # where its coordinates start, in elements from the tensor's address
 
+    @property
+    def is_symbolic(self) -> bool:
+        return is_symbolic(self.sizes + self.strides)
+
+    def at(self, sizes: Sizes) -> TensorMap:
+        return self._replace(sizes=sizes.shape(self.sizes), strides=sizes.shape(self.strides))
+
     def encoded(self, address: int) -> bytes:
         kind, width = ("TFLOAT32", 2) if self.rounds_to_tf32 else ("UINT16", 1)
         sizes, box = ((first // width, *others) for first, *others in (self.sizes, self.box))
@@ -66,7 +74,7 @@ class TensorMap(NamedTuple):
         else:
             steps = _words((1,) * len(self.sizes))
             result = cu.cuTensorMapEncodeTiled(*tensor, _words(box), steps, *manner)
-        content = bytearray(ctypes.string_at(check(result).getPtr(), _MAP_BYTES))
+        content = bytearray(ctypes.string_at(check(result).getPtr(), MAP_BYTES))
         words = max(map(operator.mul, self.sizes[1:], self.strides))
         if self.windows and words * _ITEM_BYTES < 128 << 10:
             if _driver_version() <= _LAST_DRIVER_THAT_MISMARKS:

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import math
 import operator
+import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from numbers import Integral
@@ -26,6 +27,7 @@ from onnx2cudnn._ir.polynomials import Polynomial
 LARGEST_SYMBOL = 2**31 - 2
 _TYPICAL_SYMBOL = 4096
 _MOST_CACHED = 4096  # results of one function
+_MOST_ADOPTED = 32
 _NEEDS_A_NUMBER = "it needs the size as a number"
 
 Interval: TypeAlias = tuple[int, int]
@@ -153,7 +155,8 @@ class Dim(_Size):
 
     def slot(self) -> int:
         """Its place in the table that kernels read their sizes from."""
-        return self.scope.slots.setdefault(self, len(self.scope.slots))
+        with self.scope.numbering:
+            return self.scope.slots.setdefault(self, len(self.scope.slots))
 
     @cached_property
     def symbols(self) -> frozenset[int]:
@@ -183,11 +186,15 @@ class Scope:
     """The symbols of one compilation, and all that it has assumed of them.
 
     A symbol that is `solved` has proved to be an integer, or an expression in the others. Whoever
-    compiles must then start again with `resolved` sizes.
+    compiles must then start again with `resolved` sizes. Other equalities, such as that of a size
+    with twice its half, hold by guards alone until they are adopted.
     """
 
     def __init__(self, names: Sequence[str], hints: Sequence[int]) -> None:
         self.names = names
+        self.numbering = threading.Lock()  # of atoms and slots, as kernels are written on threads
+        self._equalities: list[Dim] = []  # sizes that guards keep at 0
+        self._adopted: dict[int, int] = {}  # by an atom's number, the size that stands for it
         self.atoms = [Atom("symbol", number) for number in range(len(names))]
         self._numbers = {atom: number for number, atom in enumerate(self.atoms)}
         self.symbols = [*map(self._atom, self.atoms)]
@@ -210,10 +217,35 @@ class Scope:
         return Dim(self, terms) if number is None else number
 
     def _atom(self, atom: Atom) -> int:
-        if atom not in self._numbers:
-            self._numbers[atom] = len(self.atoms)
-            self.atoms.append(atom)
-        return Dim(self, polynomials.variable(self._numbers[atom]))
+        with self.numbering:
+            if atom not in self._numbers:
+                self._numbers[atom] = len(self.atoms)
+                self.atoms.append(atom)
+        return self._variable(self._numbers[atom])
+
+    def _variable(self, number: int) -> int:
+        return self._adopted.get(number) or Dim(self, polynomials.variable(number))
+
+    def canonical(self, size: int) -> int:
+        """`size`, in the one form that the adopted equalities leave it."""
+        return polynomials.evaluate(size.terms, self._variable) if type(size) is Dim else size
+
+    def adopt_equalities(self) -> bool:
+        """Gives one form to sizes that guards keep equal. If there are any, compiling restarts.
+
+        Passes compare forms, so only then can a skip connection be joined to an upsampled image.
+        """
+        known = len(self._adopted)
+        while self._equalities and known < _MOST_ADOPTED:
+            zero = self.canonical(self._equalities.pop(0))
+            if isinstance(zero, Dim) and (found := polynomials.solve(zero.terms)):
+                number, solution = found
+                if isinstance(size := self.size(solution), Dim):
+                    self._adopted[number] = size
+                    self._adopted = {n: self.canonical(x) for n, x in self._adopted.items()}
+        if changed := len(self._adopted) > known:
+            self.caches.clear()
+        return changed
 
     def name_of(self, number: int) -> str:
         kind, operand, divisor = self.atoms[number]
@@ -290,6 +322,8 @@ class Scope:
         signs = {factor > 0 for monomial, factor in zero.terms if monomial}
         if len(signs) == 1:  # it equals a constant
             self.pin(zero.symbols, "it takes only this size", avoidable=False)
+        else:
+            self._equalities.append(zero)
 
     def pin(self, symbols: Iterable[int], reason: str, avoidable: bool = True) -> None:
         if self.sealed:
@@ -355,7 +389,7 @@ class Sizes:
             coarse_rung_of(size) if number in self.scope.coarse else rung_of(size)
             for number, size in enumerate(self.values)
         ]
-        return Box(self.scope, rungs, is_bucket=True)
+        return Box(self.scope, rungs, example=self.values)
 
 
 def rung_of(size: int) -> Interval:
@@ -374,12 +408,23 @@ def coarse_rung_of(size: int) -> Interval:
 
 
 class Box:
-    """An interval for each symbol of a scope."""
+    """An interval for each symbol of a scope.
 
-    def __init__(self, scope: Scope, ranges: Sequence[Interval], is_bucket: bool = False) -> None:
-        self.scope, self.ranges, self._is_bucket = scope, ranges, is_bucket
+    A bucket has an `example`: the values that it was asked for. They meet the guards, which its
+    corners may not, so kernels are tuned on them.
+    """
+
+    def __init__(
+        self, scope: Scope, ranges: Sequence[Interval], example: Sequence[int] | None = None
+    ) -> None:
+        self.scope, self.ranges, self._example = scope, ranges, example
         self._atoms = dict(enumerate(ranges))
         self._known: dict[int, Interval] = {}
+
+    @cached_property
+    def example(self) -> Sizes:
+        assert self._example is not None
+        return Sizes(self.scope, self._example)
 
     def interval(self, size: int) -> Interval:
         """It holds every value of `size`, and may hold more."""
@@ -405,7 +450,7 @@ class Box:
             kind, operand, divisor = self.scope.atoms[number]
             low, high = self.interval(operand)
             if kind == "capacity":
-                self._atoms[number] = (high, high) if self._is_bucket else (1, 2 * high)
+                self._atoms[number] = (1, 2 * high) if self._example is None else (high, high)
             else:
                 ends = [n // max(d, 1) for n in (low, high) for d in self.interval(divisor)]
                 self._atoms[number] = min(ends), max(ends)

@@ -83,6 +83,16 @@ class Value:
         return f"<{self.op.name if self.op else type(self).__name__.lower()} {self.type}>"
 
 
+class Progression(Value):
+    """An input of evenly spaced integers, such as positions, whose length is symbolic."""
+
+    __slots__ = ("start", "step")
+
+    def __init__(self, type: TensorType, start: int, step: int) -> None:
+        super().__init__(type)
+        self.start, self.step = start, step
+
+
 # A model repeats its layers, and each pass makes their nodes again.
 _results = SizeCache(Op.results)
 

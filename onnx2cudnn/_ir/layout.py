@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from onnx2cudnn._ir.dims import SizeCache, guess, known_factor
+from onnx2cudnn._ir.dims import SizeCache, guess, is_symbolic, known_factor
 from onnx2cudnn._ir.types import DType, Shape
 
 # Every buffer starts on a multiple of this many bytes.
@@ -53,7 +53,7 @@ class Layout(NamedTuple):
         if flat is None or (self.strides[axis] != 1 and shape[axis] != 1):
             return None
         pitch = flat.strides[0] if math.prod(counts) != 1 else shape[axis]
-        return pitch if pitch >= shape[axis] else None
+        return None if is_symbolic([pitch]) or pitch < shape[axis] else pitch
 
     def broadcast(self, rank: int) -> Layout:
         return self._replace(strides=(0,) * (rank - len(self.strides)) + self.strides)

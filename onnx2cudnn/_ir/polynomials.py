@@ -77,6 +77,15 @@ def split_quotient(p: Polynomial, divisor: int) -> tuple[Polynomial, Polynomial,
     return _collected(whole), _collected(reduced), divisor // common
 
 
+def solve(p: Polynomial) -> tuple[int, Polynomial] | None:
+    """A variable, and what it is in terms of the others where `p` is 0."""
+    for monomial, factor in p:
+        rest = tuple(term for term in p if term[0] != monomial)
+        if len(monomial) == 1 and abs(factor) == 1 and all(monomial[0] not in m for m, _ in rest):
+            return monomial[0], multiply(rest, constant(-factor))
+    return None
+
+
 def evaluate(p: Polynomial, value_of: Callable[[int], int]) -> int:
     total = 0
     for monomial, product in p:

@@ -58,7 +58,7 @@ def takes_pitched(node: Node, layout: Layout, shape: Shape) -> bool:
     op, size = node.op, layout.dtype.itemsize
     if not isinstance(op, ops.Conv) or op.groups > 1 or op.window.rank > 3 or is_8_bit(node):
         return False
-    if size > 4 or is_symbolic((*shape, *layout.strides, layout.offset)) or len(shape) < 3:
+    if size > 4 or len(shape) < 3 or is_symbolic((shape[1], layout.offset)):
         return False
     pitch = layout.pitch(shape, 1) or 1
     return layout.alignment >= 16 and pitch * size % 16 == shape[1] * size % 16 == 0

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from onnx2cudnn._backends.candidates import rank
 from onnx2cudnn._backends.effort import GENERIC, Effort
 from onnx2cudnn._backends.family import Request
+from onnx2cudnn._backends.ranking import Priority
 from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device.target import Target
@@ -17,7 +18,8 @@ from onnx2cudnn._ir.dims import Box
 from onnx2cudnn._plan.choice import Choice, Step
 from onnx2cudnn._plan.prefix import at_capacity
 
-_CUT = "ends here: the operands of what follows are not whole rows"
+_CUT = "ends here: what follows needs true sizes, or a layout that the product cannot write"
+_FEWEST_TUNED_BYTES = 2 << 20  # that a sized kernel moves, below which its variants differ little
 
 
 class BucketPartition(NamedTuple):
@@ -32,6 +34,16 @@ class BucketPartition(NamedTuple):
     @property
     def is_sized(self) -> bool:
         return self.compiled_as.bucket is not None
+
+    def effort(self, programs: Effort) -> Effort:
+        """For its own plans, given that of its program."""
+        partition, bucket = self.compiled_as, self.compiled_as.bucket
+        if not bucket:
+            return programs
+        # A decoder has many buckets, and a step spends little time in what they would tune.
+        if bucket.scope.coarse or bucket.example.of(partition.moved_bytes) < _FEWEST_TUNED_BYTES:
+            return GENERIC
+        return dataclasses.replace(programs, specialise=False)
 
     def steps(self, choice: Choice) -> list[Step]:
         if self.compiled_as is self.partition:
@@ -49,12 +61,20 @@ def services(
         compiled_as = dataclasses.replace(piece, bucket=bucket, is_prepared=effort.specialise)
         return BucketPartition(piece, compiled_as)
 
+    def on_tensor_cores(piece: Partition) -> BucketPartition | None:
+        if static := at_capacity(piece, bucket):
+            return BucketPartition(piece, static)
+        if options.prefer == "cudnn":
+            return None
+        request = Request((served := sized(piece)).compiled_as, target, options, GENERIC)
+        return served if rank(request).candidates[0].priority < Priority.FALLBACK else None
+
     if not partition.is_symbolic:
         yield BucketPartition(partition, partition)
     elif partition.group:
         yield sized(partition)
     elif anchor and isinstance(anchor.op, ops.Conv | ops.ConvTranspose | ops.MatMul):
-        yield from _on_static_plans(partition, bucket, sized)
+        yield from _product(partition, on_tensor_cores, sized)
     elif options.prefer == "cudnn" and (static := at_capacity(partition, bucket)):
         takes_it = rank(Request(static, target, options, GENERIC)).candidates[0].is_whole_cudnn
         yield BucketPartition(partition, static) if takes_it else sized(partition)
@@ -62,16 +82,18 @@ def services(
         yield sized(partition)
 
 
-def _on_static_plans(
-    partition: Partition, bucket: Box, sized: Callable[[Partition], BucketPartition]
+def _product(
+    partition: Partition,
+    on_tensor_cores: Callable[[Partition], BucketPartition | None],
+    sized: Callable[[Partition], BucketPartition],
 ) -> Iterator[BucketPartition]:
-    """The anchor with as much of its epilogue as can run at capacity, and then the rest."""
-    if static := at_capacity(partition, bucket):
-        yield BucketPartition(partition, static)
+    """The anchor with as much of its epilogue as a quick kernel takes, and then the rest."""
+    if whole := on_tensor_cores(partition):
+        yield whole
         return
     for length in reversed(range(1, len(partition.nodes))):
         head, rest = partition.split(length, _CUT)
-        if len(head.outputs) == 1 and (static := at_capacity(head, bucket)):
-            yield from (BucketPartition(head, static), sized(rest))
+        if len(head.outputs) == 1 and (first := on_tensor_cores(head)):
+            yield from (first, sized(rest))
             return
     yield sized(partition)

@@ -34,6 +34,7 @@ class Launch(NamedTuple):
     sizes: Span | None = None  # the table of true sizes, if it reads that
     barrier: bool = False  # whether all earlier work must have ended before it starts
     live: Span | None = None  # the count of its partition's live rows, as an int32
+    tensor_maps: int = 0  # the address in `sizes` of its plan's `sized_maps`
 
     @property
     def addresses(self) -> list[int]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from onnx2cudnn._backends.plan import Plan
 from onnx2cudnn._device.target import Target
+from onnx2cudnn._device.tensor_map import TensorMap
 from onnx2cudnn._ir.caches import Cache, grows_in_place
 from onnx2cudnn._ir.constants import Constant, Weight
 from onnx2cudnn._ir.dims import Dim, Sizes
@@ -23,6 +24,7 @@ from onnx2cudnn._plan.direction import reversed_steps
 from onnx2cudnn._plan.launch import WHOLE, Launch, Span
 from onnx2cudnn._plan.memory import Buffer, stored_bytes
 from onnx2cudnn._plan.program import Program
+from onnx2cudnn._plan.size_table import map_offset
 
 # No two buffers have the same number, even in programs that take turns in one arena.
 _tensor_numbers = itertools.count()
@@ -53,13 +55,15 @@ class Call(NamedTuple):
     sizes: Location | None
     barrier: bool
     live: Location | None
+    map_offset: int  # in the table of sizes
 
     def at(self, bases: Sequence[int]) -> Launch:
         reads = tuple([location.at(bases) for location in self.reads])
         writes = tuple([location.at(bases) for location in self.writes])
         workspace, sizes = self.workspace.at(bases), self.sizes and self.sizes.at(bases)
         manner = self.backwards, sizes, self.barrier, self.live and self.live.at(bases)
-        return Launch(self.title, self.plan, reads, writes, workspace, *manner)
+        maps = sizes.address + self.map_offset if sizes else 0
+        return Launch(self.title, self.plan, reads, writes, workspace, *manner, maps)
 
 
 class CacheUse(NamedTuple):
@@ -90,6 +94,7 @@ class LinkedProgram:
     arena_bytes: int
     size_table: Location | None
     table_sizes: Sequence[int]
+    sized_maps: Sequence[tuple[Location, TensorMap]]
     adjacent_bytes: int
     caches: Sequence[CacheUse]
     appended: Mapping[int, TensorType]  # by position among the graph's outputs
@@ -111,13 +116,14 @@ class LinkedProgram:
 class Extent(NamedTuple):
     """One run's true sizes, as a bucket's program needs them."""
 
-    size_table: Array
+    sizes: Sizes
+    size_table: Array  # with no tensor maps, which depend on where the program is bound
     output_types: Sequence[TensorType]
 
     @staticmethod
     def of(program: LinkedProgram, sizes: Sizes) -> Extent:
         types = [TensorType(dtype, sizes.shape(shape)) for dtype, shape in program.output_types]
-        return Extent(np.array(sizes.shape(program.table_sizes), INT64), types)
+        return Extent(sizes, np.array(sizes.shape(program.table_sizes), INT64), types)
 
 
 def link(program: Program, target: Target) -> LinkedProgram:
@@ -140,6 +146,7 @@ def link(program: Program, target: Target) -> LinkedProgram:
             offsets.append(0)
     returned = [y for y in program.outputs if not grows_in_place(y)]
     weights: dict[tuple[Constant, Layout], Location] = {}
+    sized_maps: list[tuple[Location, TensorMap]] = []
     size_table = buffers[program.size_table] if program.size_table else None
 
     def locate(x: Value, restaged: Layout | None = None, is_sized: bool = False) -> Location:
@@ -168,16 +175,19 @@ def link(program: Program, target: Target) -> LinkedProgram:
         node = partition.anchor or partition.nodes[0]
         is_sized = step.serves == "sized"
         reads = [locate(x, plan.restaged.get(i), is_sized) for i, x in enumerate(partition.inputs)]
+        writes, first_map = [*map(locate, partition.outputs)], len(sized_maps)
+        sized_maps.extend(((reads + writes)[at], each) for at, each in plan.sized_maps)
         return Call(
             title=" ".join((node.op.name, *node.origins[:1])),
             plan=plan,
             reads=tuple(reads),
-            writes=tuple(map(locate, partition.outputs)),
+            writes=tuple(writes),
             workspace=buffers.get(step, no_workspace),
             backwards=step in turned,
             sizes=size_table if is_sized else None,
             barrier=step in behind_barriers,
             live=partition.live and locate_count(partition.live.number),
+            map_offset=map_offset(len(program.table_sizes), first_map),
         )
 
     return LinkedProgram(
@@ -190,6 +200,7 @@ def link(program: Program, target: Target) -> LinkedProgram:
         arena_bytes=memory.arena_bytes,
         size_table=size_table,
         table_sizes=program.table_sizes,
+        sized_maps=sized_maps,
         adjacent_bytes=memory.adjacent_bytes,
         caches=caches,
         appended={i: _stored_type(y) for i, y in enumerate(program.outputs) if grows_in_place(y)},

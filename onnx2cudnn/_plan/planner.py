@@ -8,7 +8,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from onnx2cudnn._backends.candidates import is_worth_fusing
-from onnx2cudnn._backends.effort import GENERIC, Effort
+from onnx2cudnn._backends.effort import Effort
 from onnx2cudnn._backends.family import Request
 from onnx2cudnn._compile.generalise import SymbolicTemplate
 from onnx2cudnn._compile.options import Options
@@ -99,15 +99,12 @@ class Planner:
     def _choices(
         self, served: Sequence[BucketPartition], effort: Effort
     ) -> Work[dict[Partition, Choice]]:
-        choices: dict[Partition, Choice] = {}
-        for is_sized, own_effort in ((False, effort), (True, GENERIC)):
-            partitions = [each.compiled_as for each in served if each.is_sized == is_sized]
-            if self._selector and partitions:
-                chosen = yield from self._selector.select(partitions, own_effort)
-            else:
-                chosen = predict(partitions, self._target, self._options, own_effort)
-            choices.update(zip(partitions, chosen, strict=True))
-        return choices
+        setting = self._target, self._options
+        requests = [Request(each.compiled_as, *setting, each.effort(effort)) for each in served]
+        chosen = (
+            (yield from self._selector.select(requests)) if self._selector else predict(requests)
+        )
+        return {each.partition: choice for each, choice in zip(requests, chosen, strict=True)}
 
     def clear(self) -> None:
         self._buckets.clear()

@@ -28,7 +28,7 @@ def at_capacity(partition: Partition, bucket: Box) -> Partition | None:
     if not partition.is_symbolic:
         return partition
     # The copy with settled sizes no longer knows which of its operands are views, nor of what.
-    buffers = [x.root.shape for x in partition.values]
+    buffers = [x.buffer.shape for x in partition.values]
     true_shape = _walked_shape(partition)
     partition = partition.with_sizes(bucket.settled)
     if not partition.is_symbolic:

@@ -9,10 +9,10 @@ from onnx2cudnn._ir.constants import Constant, Weight
 from onnx2cudnn._ir.dims import Box, Dim, is_symbolic
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.layout import Layout
-from onnx2cudnn._ir.types import INT64, TensorType
 from onnx2cudnn._plan.choice import Step
 from onnx2cudnn._plan.memory import MemoryPlan, plan_memory
 from onnx2cudnn._plan.schedule import Schedule, schedule
+from onnx2cudnn._plan.size_table import table_type
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +22,7 @@ class Program:
     schedule: Schedule
     memory: MemoryPlan
     bucket: Box | None  # the sizes that it serves, if they are symbolic
-    size_table: Value | None  # which has an element for each of `table_sizes`
+    size_table: Value | None  # which starts with `table_sizes`
     table_sizes: Sequence[int]
 
     @staticmethod
@@ -38,7 +38,8 @@ class Program:
             count.slot()
         sized = bucket and (is_symbolic(counts) or any(step.serves == "sized" for step in steps))
         sizes = tuple(bucket.scope.slots) if bucket and sized else ()
-        table = Value(TensorType(INT64, (len(sizes),))) if sizes else None
+        maps = sum(len(step.plan.sized_maps) for step in steps)
+        table = Value(table_type(len(sizes), maps)) if sizes else None
         memory = plan_memory(inputs, ordered, bucket, table)
         return Program(inputs, outputs, ordered, memory, bucket, table, sizes)
 

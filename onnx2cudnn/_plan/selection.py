@@ -10,13 +10,11 @@ from dataclasses import replace
 from typing import Any, TypeAlias, TypeVar
 
 from onnx2cudnn._backends.candidates import rank
-from onnx2cudnn._backends.effort import Effort
+from onnx2cudnn._backends.effort import GENERIC
 from onnx2cudnn._backends.family import Family, Request
 from onnx2cudnn._backends.plan import NoPlan, Plan
 from onnx2cudnn._backends.ranking import Priority
-from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.partition.partition import Partition
-from onnx2cudnn._device.target import Target
 from onnx2cudnn._plan.autotuning import Tuner
 from onnx2cudnn._plan.choice import Choice
 from onnx2cudnn._plan.tuning_cache import TuningCache
@@ -33,19 +31,16 @@ _REMEMBERED_CHOICES = 4096
 _FEW_KERNELS = 20
 
 
-def predict(
-    partitions: Sequence[Partition], target: Target, options: Options, effort: Effort
-) -> list[Choice]:
+def predict(requests: Sequence[Request]) -> list[Choice]:
     """The likeliest candidate for each partition, with plans for the CPU executor."""
     choices: dict[Hashable, Choice] = {}
-    for partition in partitions:
-        if partition.signature not in choices:
-            ranking = rank(Request(partition, target, options, effort))
-            best = ranking.candidates[0]
+    for request in requests:
+        if (partition := request.partition).signature not in choices:
+            best = (ranking := rank(request)).candidates[0]
             plans = [Plan("NumPy", (piece,)) for piece, _ in best.pieces(partition)]
             choice = Choice(best, plans, ranking.why_not_cudnn, ranking.declined)
             choices[partition.signature] = choice
-    return [choices[partition.signature] for partition in partitions]
+    return [choices[request.partition.signature] for request in requests]
 
 
 class Selector:
@@ -57,84 +52,85 @@ class Selector:
     def __init__(
         self,
         tuning_device: TuningDevice,
-        target: Target,
-        options: Options,
         bundled: Mapping[str, Any],
         progress: Progress | None,
     ) -> None:
-        self._device, self._target, self._options = tuning_device, target, options
-        self._progress = progress
+        self._device, self._progress = tuning_device, progress
         self.saved = TuningCache(tuning_device, bundled)
         # By signature, and by whether they are specialised to their sizes.
         self._remembered: OrderedDict[tuple[Hashable, bool], Choice] = OrderedDict()
 
-    def select(self, partitions: Sequence[Partition], effort: Effort) -> Work[list[Choice]]:
-        # Hashing a signature is slow, so the first partition of each stands for it.
-        firsts: dict[Hashable, Partition] = {}
-        examples = [firsts.setdefault(partition.signature, partition) for partition in partitions]
-        choices = {p: found for p in firsts.values() if (found := self._recall(p, effort))}
-        requests = [
-            Request(partition, self._target, self._options, effort)
-            for partition in firsts.values()
-            if partition not in choices
-        ]
-        for partition, choice in (yield from self._choose(requests, effort)).items():
-            choices[partition] = self._remembered[partition.signature, effort.specialise] = choice
+    def select(self, requests: Sequence[Request]) -> Work[list[Choice]]:
+        # Hashing a signature is slow, so the first request of each stands for it.
+        firsts: dict[Hashable, Request] = {}
+        examples = [firsts.setdefault(each.partition.signature, each) for each in requests]
+        choices = {x.partition: found for x in firsts.values() if (found := self._recall(x))}
+        wanted = [each for each in firsts.values() if each.partition not in choices]
+        choices |= yield from self._choose(wanted)
+        for each in wanted:
+            key = each.partition.signature, each.effort.specialise
+            self._remembered[key] = choices[each.partition]
         while len(self._remembered) > _REMEMBERED_CHOICES:
             self._remembered.popitem(last=False)
-        return [choices[example] for example in examples]
+        return [choices[example.partition] for example in examples]
 
     def clear(self) -> None:
         self._remembered.clear()
 
-    def _recall(self, partition: Partition, effort: Effort) -> Choice | None:
-        for key in ((partition.signature, True), (partition.signature, effort.specialise)):
+    def _recall(self, request: Request) -> Choice | None:
+        signature = request.partition.signature
+        for key in ((signature, True), (signature, request.effort.specialise)):
             if choice := self._remembered.get(key):
                 self._remembered.move_to_end(key)
                 return choice
         return None
 
-    def _choose(self, requests: Sequence[Request], effort: Effort) -> Work[dict[Partition, Choice]]:
+    def _choose(self, requests: Sequence[Request]) -> Work[dict[Partition, Choice]]:
         chosen = {}
-        if effort.specialise:
-            loads = (functools.partial(self.saved.load, request) for request in requests)
-            saved = zip(requests, (yield from self._on_threads(loads)), strict=True)
+        if kept := [each for each in requests if each.effort != GENERIC]:
+            loads = (functools.partial(self.saved.load, request) for request in kept)
+            saved = zip(kept, (yield from self._on_threads(loads)), strict=True)
             chosen = {request.partition: choice for request, choice in saved if choice}
         tuners = [Tuner(request) for request in requests if request.partition not in chosen]
 
         with closing(self._device.stopwatch()) as stopwatch:
             while tuners:
-                built = yield from self._build_round(tuners, effort)
+                built = yield from self._build_round(tuners)
                 for tuner in tuners:
                     if choice := tuner.pick(built.of, stopwatch):
                         chosen[tuner.request.partition] = choice
-                        if effort.specialise:
+                        if tuner.request.effort != GENERIC:
                             self.saved.store(tuner.request, choice)
                     yield None
                 tuners = [each for each in tuners if each.request.partition not in chosen]
         return chosen
 
-    def _build_round(self, tuners: Sequence[Tuner], effort: Effort) -> Work[_Round]:
+    def _build_round(self, tuners: Sequence[Tuner]) -> Work[_Round]:
         jobs = {
             (piece.signature, row.family.name): (row, replace(tuner.request, partition=piece))
             for tuner in tuners
             for candidate in tuner.this_round
             for piece, row in candidate.pieces(tuner.request.partition)
         }
-        generated = {signature for (signature, _), (row, _) in jobs.items() if row.family.variants}
+        generated = {
+            signature
+            for (signature, _), (row, request) in jobs.items()
+            if row.family.variants and request.effort.tunes
+        }
         owners: list[tuple[Hashable, str]] = []
 
         def tasks() -> Iterator[Callable[[], Sequence[Plan | NoPlan]]]:
             for job, (row, request) in jobs.items():
                 if row.family.variants and len(generated) > _FEW_KERNELS:
-                    request = replace(request, effort=effort.among_many())
+                    request = replace(request, effort=request.effort.among_many())
                 for task in build_tasks(self._device, row, request):
                     owners.append(job)
                     yield functools.partial(_attempt, task)
 
         # Generic kernels and precompiled engines are too quick to be worth a progress bar.
         compiles = any(each.priority is Priority.COMPILED for c in tuners for each in c.this_round)
-        progress = self._progress if effort.specialise or compiles else None
+        is_slow = compiles or any(each.request.effort != GENERIC for each in tuners)
+        progress = self._progress if is_slow else None
         results = yield from self._on_threads(tasks(), progress)
         built = _Round({job: [] for job in jobs})
         for job, result in zip(owners, results, strict=True):

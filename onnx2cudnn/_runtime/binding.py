@@ -12,9 +12,12 @@ import numpy as np
 
 from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._device.gpu import Command
+from onnx2cudnn._ir.dims import Sizes
 from onnx2cudnn._ir.layout import BUFFER_ALIGNMENT
+from onnx2cudnn._ir.types import Array
 from onnx2cudnn._plan.launch import Launch
 from onnx2cudnn._plan.linking import Extent, LinkedProgram
+from onnx2cudnn._plan.size_table import with_maps
 from onnx2cudnn._runtime.devices.base import Device, DeviceGraph, Tensor
 from onnx2cudnn._runtime.loop_invariants import LoopInvariant
 
@@ -53,6 +56,8 @@ class Binding:
         # Not the program itself, which is the weak key that this is kept under.
         self._device, self._program, self._bases = device, dataclasses.replace(program), bases
         self.size_table = program.size_table and program.size_table.at(bases)
+        self._sized_maps = [(x.at(bases).address, map) for x, map in program.sized_maps]
+        self._tables: WeakKeyDictionary[Sizes, Array] = WeakKeyDictionary()
         self.inputs = [location.at(bases) for location in program.inputs]
         self._adjacent = {
             position
@@ -69,6 +74,15 @@ class Binding:
     def launches(self) -> list[Launch]:
         """One for each step, as `commands` are."""
         return [call.at(self._bases) for call in self._program.calls]
+
+    def table_for(self, extent: Extent) -> Array:
+        """What a run writes to the `size_table`."""
+        if not self._sized_maps:
+            return extent.size_table
+        if (table := self._tables.get(sizes := extent.sizes)) is None:
+            maps = [self._device.encode_map(map.at(sizes), at) for at, map in self._sized_maps]
+            table = self._tables[sizes] = with_maps(extent.size_table, maps)
+        return table
 
     def run(
         self,
@@ -106,7 +120,7 @@ class Binding:
             self._eager_runs -= 1
         elif self.graph is None and self.commands:
             self.graph = self._device.graph(self.commands)
-        together = [(self.size_table, extent.size_table)] if extent and self.size_table else []
+        together = [(self.size_table, self.table_for(extent))] if extent and self.size_table else []
         apart = []
         for position, (span, tensor) in enumerate(zip(self.inputs, inputs, strict=True)):
             if position in self._invariants:

@@ -48,9 +48,10 @@ def _flops(node: Node) -> int:
             return 2 * results * math.prod(shapes[1][1:])
         case ops.ConvTranspose():
             return 2 * node.inputs[0].size * math.prod(shapes[1][1:])
-        case ops.Attention(causal=causal):
+        case ops.Attention(causal=causal, window=window):
             (batch, heads, queries, width), (*_, keys, values) = shapes[0], shapes[2]
-            pairs = sum(min(i + 1, keys) for i in range(queries)) if causal else queries * keys
+            seen = (min(i + 1, keys, window or keys) for i in range(queries))
+            pairs = sum(seen) if causal else queries * keys
             return 2 * batch * heads * pairs * (width + values)
         case ops.Recurrent(lengths=lengths):
             return 2 * sum(lengths) * node.inputs[1].size
@@ -124,7 +125,7 @@ class _Profiler:
         spans = [*binding.inputs]
         if binding.size_table and variant.extent:
             spans.append(binding.size_table)
-            fed.append(variant.extent.size_table)
+            fed.append(binding.table_for(variant.extent))
         on_device = [device.stack([x]) for x in fed]
         feeds = [
             Copy(stream, scratch.address + 1, scratch.address, 1),  # so that no graph is empty

@@ -25,16 +25,14 @@ class Replay(NamedTuple):
     sources: Sequence[str | int]
     tables: Mapping[int, Table]  # the inputs that the host computes from sizes
     outputs: Sequence[tuple[str, int]]  # each name, and its position among the program's results
+    own_tables: dict[int, Array]  # the `tables` at the variant's sizes
 
     def tables_at(self, sizes: Sizes) -> dict[int, Array]:
         return {key: table.at(sizes) for key, table in self.tables.items()}
 
     def repeat(self, context: Context, inputs: dict[Any, Any], to_host: bool) -> dict[str, Tensor]:
         """Runs on inputs of the same names and types as those of the run that it was found in."""
-        variant = self.variant
-        if self.tables and variant.sizes:
-            inputs = inputs | self.tables_at(variant.sizes)
-        return self.run(context, inputs, to_host, variant.extent)
+        return self.run(context, inputs | self.own_tables, to_host, self.variant.extent)
 
     def run(
         self,
@@ -46,7 +44,7 @@ class Replay(NamedTuple):
         meanwhile: Callable[[], None] | None = None,
     ) -> dict[str, Tensor]:
         """Runs at any sizes in the program's bucket. `inputs` hold the tables for those too."""
-        variant, sources, _, outputs = self
+        variant, sources, _, outputs, _ = self
         fed = [inputs[key] for key in sources]
         results = context.binding(variant, store).run(fed, to_host, extent, meanwhile)
         variant.counter.runs += 1
@@ -76,4 +74,5 @@ def find_replay(variant: Variant, block: Block, outputs: Sequence[str]) -> Repla
             return None
     # What is appended to a KV cache is not among the results.
     results = [(name, at - sum(x < at for x in program.appended)) for name, at in places.items()]
-    return Replay(variant, sources, tables, results)
+    replay = Replay(variant, sources, tables, results, {})
+    return replay._replace(own_tables=replay.tables_at(variant.sizes)) if variant.sizes else replay

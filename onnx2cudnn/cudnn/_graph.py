@@ -200,6 +200,10 @@ class Graph(GraphCore):
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         """`[batch, M, K]` by `[batch, K, N]`."""
+        return self._matmul(a, b)
+
+    def _matmul(self, a: Tensor, b: Tensor, **true_sizes: Tensor | None) -> Tensor:
+        """`true_sizes` give each matrix of the batch its own M, N or K."""
         expect(len(b.shape) > 1 and a.shape[-1] == b.shape[-2], f"{a} and {b} cannot be multiplied")
         batch = tuple(map(max, a.shape[:-2], b.shape[:-2]))
         y = self._result((*batch, *a.shape[-2:-1], b.shape[-1]), a, row_major=True)
@@ -215,6 +219,10 @@ class Graph(GraphCore):
                 Attr.OPERATION_MATMUL_DESC: Nested(
                     Kind.MATMUL, {Attr.MATMUL_COMP_TYPE: data_type(y.dtype)}
                 ),
+                **{
+                    Attr[f"OPERATION_MATMUL_GEMM_{x}_OVERRIDE_DESC"]: n
+                    for x, n in true_sizes.items()
+                },
             },
         )
 
@@ -270,13 +278,23 @@ class Graph(GraphCore):
         scale: float | None = None,
         bias: Tensor | None = None,
         causal: bool = False,
+        window: int | None = None,
+        lengths: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
-        """`softmax(scale * q @ k.T + bias) @ v` on `[batch, heads, length, width]`."""
+        """`softmax(scale * q @ k.T + bias) @ v` on `[batch, heads, length, width]`.
+
+        With a `window`, a causal query sees only so many keys, its own included. `lengths` count
+        each row's queries and its keys, as int32 of `[batch, 1, 1, 1]`. cuDNN skips the rest.
+        """
+        expect(window is None or (causal and window > 0), "a window must be positive, and causal")
+        for x in lengths or ():
+            suits = (x.shape, x.dtype) == ((q.shape[0], 1, 1, 1), INT32)
+            expect(suits, f"{x} is not one int32 for each row of {q}")
         expect(
             len(q.shape) == len(k.shape) == len(v.shape) == 4, "attention takes tensors of rank 4"
         )
         factor = self._scalar(q.shape[3] ** -0.5 if scale is None else scale, q)
-        if bias is None and not causal:
+        if not (bias or causal or lengths):
             y = self._result((*q.shape[:3], v.shape[3]), q)
             return self._add(
                 "attention",
@@ -292,25 +310,29 @@ class Graph(GraphCore):
             )
         # cuDNN 9.19's attention op takes no mask. It recognises this graph, and no variation on it.
         swap = ops.Transpose((0, 1, 3, 2)).permute
-        keys = self._alias(k, swap(k.shape), swap(k.strides))
-        scores = self.matmul(q, keys) * factor
+        queries, keys = lengths or (None, None)
+        transposed = self._alias(k, swap(k.shape), swap(k.strides))
+        scores = self._matmul(q, transposed, M=queries, N=keys) * factor
         if bias:
             scores = scores + bias
-        if causal:
-            row, column = (
-                self._pointwise("index", Mode.GEN_INDEX, [scores], {Attr.POINTWISE_AXIS: axis})
-                for axis in (2, 3)
+        if lengths:
+            within = (
+                self._pointwise("less", Mode.CMP_LT, pair, compute=BOOL)
+                for pair in zip(self._positions(scores, INT32), lengths, strict=True)
             )
-            row.dtype = column.dtype = INT32
-            seen = self._pointwise("at_least", Mode.CMP_GE, [row, column], compute=BOOL)
-            scores = self._pointwise("select", Mode.BINARY_SELECT, [scores, -math.inf, seen])
+            scores = self._hidden_unless("and", Mode.LOGICAL_AND, [*within], scores)
+        if causal:
+            scores = self._hidden_unless("at_least", Mode.CMP_GE, self._positions(scores), scores)
+        if window:
+            row, column = self._positions(scores)
+            scores = self._hidden_unless("greater", Mode.CMP_GT, [column + window, row], scores)
         peak = self._reduce("max", scores)
         weights = self.pointwise("exp", scores - peak)
         total = self._reduce("sum", weights)
         self.pointwise("add", peak, self.pointwise("log", total))
         weights = weights / total
         weights.dtype = v.dtype
-        return self.matmul(weights, v)
+        return self._matmul(weights, v, M=queries, K=keys)
 
     def layer_norm(
         self,
@@ -388,6 +410,22 @@ class Graph(GraphCore):
         return Plan(self, device, tf32)
 
     # What follows is not public.
+
+    def _positions(self, scores: Tensor, compute: DType | None = None) -> list[Tensor]:
+        """Each score's query, and its key."""
+        positions = [
+            self._pointwise("index", Mode.GEN_INDEX, [scores], {Attr.POINTWISE_AXIS: axis}, compute)
+            for axis in (2, 3)
+        ]
+        for x in positions:
+            x.dtype = INT32
+        return positions
+
+    def _hidden_unless(
+        self, name: str, test: Mode, operands: Sequence[Tensor], scores: Tensor
+    ) -> Tensor:
+        seen = self._pointwise(name, test, operands, compute=BOOL)
+        return self._pointwise("select", Mode.BINARY_SELECT, [scores, -math.inf, seen])
 
     def _row_norm(
         self,

@@ -278,14 +278,23 @@ class Translation:
         return form
 
     def _attention(self, node: Node) -> Form:
-        assert isinstance(node.op, ops.Attention)
+        op = node.op
+        assert isinstance(op, ops.Attention)
 
         def form(x: Value) -> tuple[Shape, Shape]:
             return x.shape, packed_strides(x.shape, x.layout.order, x.layout.strides)
 
         q, k, v, *mask = (self._input(x, form) for x in node.inputs[:4])
+        queries, keys = node.inputs[-2:]
         self._results[node.output] = self.graph.attention(
-            q, k, v, scale=node.op.scale, bias=mask[0] if mask else None, causal=node.op.causal
+            *(q, k, v),
+            scale=op.scale,
+            bias=mask[0] if mask else None,
+            causal=op.causal,
+            window=op.window or None,
+            lengths=(self._input(queries, form), self._input(keys, form))
+            if op.has_lengths
+            else None,
         )
         return form
 

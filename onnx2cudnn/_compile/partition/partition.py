@@ -40,7 +40,7 @@ class Partition:
     bucket: Box | None = None
     group: str | None = None  # the kind that its family gives it
     live: LiveRows | None = None
-    is_prepared: bool = False  # whether its bucket is worth a kernel with the fixed sizes built in
+    is_prepared: bool = False  # whether its bucket is worth tuning, and the fixed sizes built in
 
     @cached_property
     def anchors(self) -> list[Node]:
@@ -96,6 +96,11 @@ class Partition:
 
     def most(self, size: int) -> int:
         return self.bucket.most(size) if self.bucket else size
+
+    @property
+    def at_example(self) -> Partition:
+        """With no symbolic size: as it is timed, if it has a bucket."""
+        return self.with_sizes(self.bucket.example.of) if self.bucket else self
 
     @property
     def moved_bytes(self) -> int:

@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Iterator
+from functools import partial
 
 from onnx2cudnn._compile.analysis.precision import choose_precisions
 from onnx2cudnn._compile.capabilities import Capabilities
@@ -70,7 +71,9 @@ def run_passes(
     yield "pad", graph
 
     # Key spans describe the mask that the kernel reads, which is the padded one.
-    graph = pad_to_bucket(graph, pool, backends)
+    graph = pad_to_bucket(
+        graph, pool, backends, partial(choose_precisions, graph, options, output_needs)
+    )
     graph = attention.structure_masks(graph, pool, backends)
     yield "halo", graph
 

@@ -54,9 +54,14 @@ class Table:
         )
 
     @property
+    def ends(self) -> tuple[Any, ...] | None:
+        """Its first element and its step, if it is a `Range`. They may be symbolic."""
+        return {np.arange: (0, 1), progression: self.arguments[:2]}.get(self.function)
+
+    @property
     def progression(self) -> tuple[Any, Any] | None:
         """Its first element and its step, if it is a `Range` of which only the length varies."""
-        ends = {np.arange: (0, 1), progression: self.arguments[:2]}.get(self.function)
+        ends = self.ends
         return None if ends is None or is_symbolic(ends) else (ends[0], ends[1])
 
     def at(self, sizes: Sizes) -> Array:

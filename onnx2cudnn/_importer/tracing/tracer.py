@@ -31,9 +31,9 @@ from onnx2cudnn._ir.builder import Builder
 from onnx2cudnn._ir.caches import Cache, CacheType
 from onnx2cudnn._ir.constants import Constant, ConstantPool, scalar
 from onnx2cudnn._ir.dims import Dim, Scope, all_equal, is_symbolic, symbols_in
-from onnx2cudnn._ir.graph import Graph, Lineage, Value
+from onnx2cudnn._ir.graph import Graph, Lineage, Progression, Value
 from onnx2cudnn._ir.need import INDEX, OUTPUT, Need
-from onnx2cudnn._ir.types import BOOL, INT64, Array, DType, Shape, TensorType, require
+from onnx2cudnn._ir.types import BOOL, INT64, INTEGERS, Array, DType, Shape, TensorType, require
 from onnx2cudnn._util.errors import Error, ModelError, UnsupportedError
 from onnx2cudnn._util.turns import pause
 
@@ -317,8 +317,10 @@ class Tracer(Builder):
             return Cache(signature)
         if isinstance(signature, Table):
             if signature not in self._table_values:
-                value = self._table_values[signature] = self.input_for(signature.type)
-                self.tables[value] = signature
+                value = self.input_for(signature.type)
+                if value.dtype in INTEGERS and value.rank == 1 and signature.ends:
+                    value = Progression(value.type, *signature.ends)
+                self._table_values[signature], self.tables[value] = value, signature
             return self._table_values[signature]
         limits.check_tensor(signature.shape)
         return Value(signature) if signature.size else self.empty(signature)

@@ -58,12 +58,15 @@ class Attention(Op):
 
     Attributes:
         causal: Query `i` sees only the keys up to `i`.
+        window: Unless it is 0, a causal query sees only so many keys, its own included.
         empty_rows: What a query gives when it sees no key. With None, what the arithmetic gives.
         cap: Unless it is 0, a scaled score `s` becomes `cap * tanh(s / cap)` before it is masked.
         mask: Computes the mask, if any, which is float32 and broadcasts to the scores.
         raw_mask: The mask is the graph's own. Otherwise it is prepared for cuDNN, and has `HIDDEN`
             in place of -inf.
         has_spans: The mask's `KeySpans` are an input.
+        has_lengths: Two inputs count each row's queries, and its keys up to the last that has any
+            weight. They change no result, and let cuDNN stop early.
         has_sinks: An input gives each query one more score, whose value is zero.
         packed: Queries, keys, values and results hold their tokens in the slots of a `TokenOrder`.
             The last input has each row's first slot and length. Masks count positions from there.
@@ -81,6 +84,8 @@ class Attention(Op):
     has_spans: bool = False
     has_sinks: bool = False
     packed: bool = False
+    window: int = 0
+    has_lengths: bool = False
 
     @property
     def suits_cudnn(self) -> bool:
@@ -88,6 +93,7 @@ class Attention(Op):
 
     def operands(self, inputs: Sequence[T]) -> AttentionOperands[T]:
         q, k, v, *mask = inputs[:-1] if self.packed else inputs
+        mask = mask[:-2] if self.has_lengths else mask
         sinks = mask.pop() if self.has_sinks else None
         spans = mask.pop() if self.has_spans else None
         return AttentionOperands(q, k, v, mask, spans, sinks)
@@ -97,6 +103,8 @@ class Attention(Op):
 
     def evaluate(self, *inputs: Array) -> Any:
         operands = self.operands(inputs)
+        if self.has_lengths:
+            return self._attend(*operands, np.arange(operands.k.shape[2]) < inputs[-1])
         if not self.packed:
             return self._attend(*operands)
         starts, lengths = inputs[-1].reshape(-1, 2, 1).swapaxes(0, 1)
@@ -136,6 +144,9 @@ class Attention(Op):
         scores = np.where(exists, scores, -np.inf)
         if self.causal:
             scores = np.where(np.tri(*scores.shape[2:], dtype=np.bool_), scores, -np.inf)
+        if self.window:
+            too_early = np.tri(q.shape[2], keys, -self.window, np.bool_)
+            scores = np.where(too_early, -np.inf, scores)
         if sinks is not None:
             scores = np.concatenate([scores, np.broadcast_to(sinks, (*scores.shape[:3], 1))], 3)
         weights = softmax(scores, (3,))[..., :keys]

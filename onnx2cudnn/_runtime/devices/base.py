@@ -9,6 +9,7 @@ from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._device.budget import Budget
 from onnx2cudnn._device.gpu import Command
 from onnx2cudnn._device.target import Target
+from onnx2cudnn._device.tensor_map import TensorMap
 from onnx2cudnn._ir.types import Array, TensorType
 from onnx2cudnn._plan.launch import Launch, Span
 from onnx2cudnn._plan.tuning_device import TuningDevice
@@ -55,6 +56,8 @@ class Device(Protocol):
 
     def encode(self, launch: Launch) -> Command:
         """Does once all that need not be done each time that `launch` is queued."""
+
+    def encode_map(self, map: TensorMap, address: int) -> bytes: ...
 
     def encode_read(self, span: Span, tensor: DeviceArray) -> Command:
         """A copy from `span` into `tensor`, which it does not keep alive."""

@@ -26,6 +26,7 @@ from onnx2cudnn._device.memory import DeviceMemory, MemoryPool
 from onnx2cudnn._device.nan_screen import NanScreen
 from onnx2cudnn._device.nvrtc import nvrtc_version
 from onnx2cudnn._device.staging import Staging
+from onnx2cudnn._device.tensor_map import TensorMap
 from onnx2cudnn._ir.types import Array, TensorType
 from onnx2cudnn._plan.launch import Launch, Span
 from onnx2cudnn._plan.tuning_device import TuningDevice
@@ -79,11 +80,14 @@ class CudaDevice:
 
     def encode(self, launch: Launch) -> GpuCommand:
         places = launch.addresses, launch.workspace.address
-        tables = (span.address if span else 0 for span in (launch.sizes, launch.live))
+        tables = *(x.address if x else 0 for x in (launch.sizes, launch.live)), launch.tensor_maps
         commands = [self._encoder.encode(launch.plan, *places, launch.backwards, *tables)]
         if launch.barrier and self.target.has_dependent_launch:
             commands.insert(0, Barrier(self.stream))
         return Series(commands, launch.title)
+
+    def encode_map(self, map: TensorMap, address: int) -> bytes:
+        return map.encoded(address)
 
     def encode_read(self, span: Span, tensor: DeviceArray) -> GpuCommand:
         return Copy(self.stream, tensor._address, span.address, tensor._type.nbytes)

@@ -39,11 +39,13 @@ class Encoder:
         backwards: bool = False,
         size_table: int = 0,
         live_rows: int = 0,
+        tensor_maps: int = 0,
     ) -> GpuCommand:
         settings: dict[Setting, int] = {
             "fault": self._fault_memory.address,
             "workspace": workspace,
             "sizes": size_table,
+            "tensor_maps": tensor_maps,
             "live_rows": live_rows,
             "backwards": int(backwards),
         }

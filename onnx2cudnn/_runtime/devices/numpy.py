@@ -17,6 +17,7 @@ from onnx2cudnn._device.budget import Budget
 from onnx2cudnn._device.driver import OutOfMemory
 from onnx2cudnn._device.gpu import Command
 from onnx2cudnn._device.target import H100, Target
+from onnx2cudnn._device.tensor_map import TensorMap
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.dims import Dim, Sizes
 from onnx2cudnn._ir.graph import Value
@@ -90,12 +91,15 @@ class NumpyDevice:
         ]
         true = partition.with_sizes(sizes.of)
         self._evaluate(true, self._views(true, launch, addresses), launch)
-        for y, span in zip(true.outputs, launch.writes, strict=True):
-            self._spoil_slack(span, y.size * y.layout.dtype.itemsize)
+        for y, span in zip(partition.outputs, launch.writes, strict=True):
+            self._spoil_slack(span, sizes.of(y.buffer.size) * y.layout.dtype.itemsize)
 
     def _spoil_slack(self, span: Span, used_bytes: int) -> None:
         content, start = self._memory.find(span.start, span.nbytes)
         content[start + used_bytes : start + span.nbytes] = 0xFF
+
+    def encode_map(self, map: TensorMap, address: int) -> bytes:
+        raise AssertionError("a plan for NumPy has no tensor maps")
 
     def encode_read(self, span: Span, tensor: DeviceArray) -> Command:
         return functools.partial(self.read, [(span, tensor._unowned())])

@@ -22,6 +22,7 @@ from onnx2cudnn._device.budget import Budget
 from onnx2cudnn._device.driver import OutOfMemory
 from onnx2cudnn._device.gpu import Command, Gpu
 from onnx2cudnn._device.target import H100, Target
+from onnx2cudnn._device.tensor_map import MAP_BYTES, TensorMap
 from onnx2cudnn._ir.types import Array, TensorType
 from onnx2cudnn._plan.launch import WHOLE, Launch, Span
 from onnx2cudnn._plan.tuning_device import Stopwatch, TuningDevice
@@ -146,6 +147,9 @@ class RecordingDevice:
             replaced = position == launch.plan.overwritable and span.start == launch.writes[0].start
             if not replaced:
                 self._check_read(span, title)
+
+    def encode_map(self, map: TensorMap, address: int) -> bytes:
+        return bytes(MAP_BYTES)
 
     def encode_read(self, span: Span, tensor: DeviceArray) -> Command:
         return functools.partial(self.read, [(span, tensor._unowned())])

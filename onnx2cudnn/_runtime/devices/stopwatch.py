@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Hashable, Sequence
 from contextlib import closing
 
@@ -19,9 +20,11 @@ from onnx2cudnn._device.driver import OutOfMemory
 from onnx2cudnn._device.gpu import Command, Stream
 from onnx2cudnn._device.memory import DeviceMemory
 from onnx2cudnn._ir.constants import Weight
+from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.layout import BUFFER_ALIGNMENT
-from onnx2cudnn._ir.types import Array, TensorType, round_up
+from onnx2cudnn._ir.types import INT64, Array, TensorType, round_up
+from onnx2cudnn._plan.size_table import map_offset, table_type, with_maps
 from onnx2cudnn._runtime.devices.encoding import Encoder
 from onnx2cudnn._util.errors import DeviceError
 
@@ -35,6 +38,11 @@ _LARGEST_DISAGREEMENT = 0.03
 def _footprint(x: Value) -> int:
     low, high = x.layout.reach(x.shape)
     return round_up((high - low + 1) * x.layout.dtype.itemsize, BUFFER_ALIGNMENT)
+
+
+def _table_bytes(partition: Partition, plan: Plan) -> int:
+    bucket = partition.bucket
+    return table_type(len(bucket.scope.slots), len(plan.sized_maps)).nbytes if bucket else 0
 
 
 @functools.cache
@@ -76,9 +84,12 @@ class CudaStopwatch:
 
         The first plan that runs is the reference, as it is what would run without tuning.
         """
-        least = sum(map(_footprint, partition.operands))
+        true = partition.at_example
+        least = sum(map(_footprint, true.operands))
         fitting = [plan for plan in plans if self._fits(least + plan.workspace_bytes)] or plans
-        operand_sets, workspace = self._lay_out(partition, max(p.workspace_bytes for p in fitting))
+        table_bytes = round_up(max(_table_bytes(partition, p) for p in plans), BUFFER_ALIGNMENT)
+        most = max(p.workspace_bytes for p in fitting)
+        operand_sets, table = self._lay_out(true, table_bytes + most)
         results: list[float | NoPlan] = []
         best = math.inf
         for plan in plans:
@@ -86,7 +97,7 @@ class CudaStopwatch:
                 results.append(NoPlan(f"'{plan.engine}' needs more than memory_limit leaves"))
                 continue
             try:
-                commands = [self._encoder.encode(plan, each, workspace) for each in operand_sets]
+                commands = self._encode(partition, plan, operand_sets, table, table + table_bytes)
                 self._check(partition, plan, commands[0], result_address=operand_sets[0][-1])
             except OutOfMemory:
                 raise
@@ -97,6 +108,35 @@ class CudaStopwatch:
                 results.append(seconds := self._seconds(commands, best))
                 best = min(best, seconds)
         return results
+
+    def _encode(
+        self,
+        partition: Partition,
+        plan: Plan,
+        operand_sets: Sequence[Sequence[int]],
+        table: int,
+        workspace: int,
+    ) -> list[GpuCommand]:
+        """A sized partition runs at its bucket's example, whose sizes this writes to `table`."""
+        if not partition.bucket:
+            return [self._encoder.encode(plan, each, workspace) for each in operand_sets]
+        sizes = partition.bucket.example
+        numbers = np.array(sizes.shape(sizes.scope.slots), INT64)
+        maps = [map.at(sizes).encoded(operand_sets[0][at]) for at, map in plan.sized_maps]
+        content = with_maps(numbers, maps)
+        memory.copy(self._stream, table, content.ctypes.data, content.nbytes)
+        # Its kernels add an offset that is symbolic themselves.
+        leads = [
+            sizes.of(x.layout.offset) * x.layout.dtype.itemsize * is_symbolic([x.layout.offset])
+            for x in partition.operands
+        ]
+        tables = {"size_table": table, "tensor_maps": table + map_offset(len(numbers), 0)}
+        return [
+            self._encoder.encode(
+                plan, [*map(operator.sub, each, leads)], workspace, False, **tables
+            )
+            for each in operand_sets
+        ]
 
     def _fits(self, nbytes: int) -> bool:
         return self._budget.has_room_for(nbytes - (self._scratch.nbytes if self._scratch else 0))
@@ -130,7 +170,7 @@ class CudaStopwatch:
         self, partition: Partition, plan: Plan, command: Command, result_address: int
     ) -> None:
         """Runs a plan, and compares the end of its result with the first plan's."""
-        y = partition.outputs[-1]
+        y = partition.at_example.outputs[-1]
         sample = TensorType(y.layout.dtype, (min(y.size, _CHECKED_ELEMENTS),))
         address = result_address + (y.size - sample.size) * sample.dtype.itemsize
         memory.fill(self._stream, address, 0xFF, sample.nbytes)  # NaN, unless it is written

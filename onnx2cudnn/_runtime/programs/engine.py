@@ -51,11 +51,7 @@ class Engine:
         self.model, self.options, self.device = model, options, device
         self.weights = WeightStore(device)
         tuning_device = device.tuning_device
-        self.selector = (
-            Selector(tuning_device, device.target, options, choices, progress)
-            if tuning_device
-            else None
-        )
+        self.selector = Selector(tuning_device, choices, progress) if tuning_device else None
         fixed_shapes = all(
             x.shape is not None and all(isinstance(n, int) for n in x.shape) for x in model.inputs
         )

@@ -185,13 +185,15 @@ def is_transposed(tuned):
     return tuned.kind == "conv_transpose"
 
 
-def check_each(model, device, kernels_of, precision="fp16", kinds=TUNED_KINDS, answer=None):
+def check_each(
+    model, device, kernels_of, precision="fp16", kinds=TUNED_KINDS, answer=None, **options
+):
     """`answer` gives the inputs, the outputs and a tolerance, in place of ONNX Runtime's."""
     if not answer:
         inputs = random_inputs(model)
         answer = inputs, onnxruntime_session(model).run(None, inputs), TOLERANCES[precision]
     inputs, expected, tolerance = answer
-    with Session(model, device=device, precision=precision, tune="off") as session:
+    with Session(model, device=device, precision=precision, tune="off", **options) as session:
         session.report()
         (program,) = inspection.programs(session)
         if not inspection.engine_of(session).device.target.has_wgmma:

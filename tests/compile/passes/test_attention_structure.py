@@ -12,7 +12,7 @@ from tests import inspection, offline
 from tests.backends.kernels.test_tensor_cores import check_each
 from tests.compile.passes.test_attention import LOWEST, SCALED, attention, check_fused
 from tests.fuzzing import attention as drawn
-from tests.support import TOLERANCES, check, parse, partitions
+from tests.support import TOLERANCES, assert_close, check, onnxruntime_session, parse, partitions
 
 PLAIN = drawn.Case(
     0, "ops", "fp16", heads=4, key_heads=2, width=64, causal=True, window=None, padding=None, cap=0,
@@ -76,6 +76,76 @@ def test_a_cap_or_sinks_fuse_even_where_cudnn_is_preferred(device, name):
         PLAIN, **STRUCTURES[name], seed=1, shapes=((2, 300, 300), (1, 1, 290))
     )
     assert drawn.compare(case, device, "cudnn") == "fused"
+
+
+FOR_CUDNN = {
+    "a window": {"window": 100, "fill": LOWEST},
+    "padded, with a guard": {"padding": "left", "guarded": True},
+    "padded, and blind queries average": {"padding": "left", "fill": LOWEST},
+    "a window and holes": {"window": 3, "padding": "holes", "fill": LOWEST},
+    "opset 23": {"spelling": "Attention", "guarded": True, "padding": "right"},
+    "the builder's": {"spelling": "GroupQueryAttention", "window": 200},
+}
+
+
+@pytest.mark.parametrize("is_range", [False, True])
+@pytest.mark.parametrize("name", FOR_CUDNN)
+def test_cudnn_is_told_of_causality_windows_and_lengths(device, name, is_range):
+    case = dataclasses.replace(PLAIN, **FOR_CUDNN[name])
+    options = {"precision": "fp16", "prefer": "cudnn", "tune": "off" if is_range else "quick"}
+    with Session(drawn.model_of(case), device=device, **options) as session:
+        for length in (700, 520, 700) if is_range else (700,) * 3:
+            inputs, expected = drawn.request(case, (2, length, length), np.random.default_rng(1))
+            assert_close(session.run(inputs)["y"], expected, TOLERANCES["fp16"])
+        if device == "cpu":
+            offline.ask_cudnn(session)
+        (*_, program) = inspection.programs(session)
+    (step,) = (x for x in program.steps if x.partition.kind == "attention")
+    op = step.partition.anchor.op
+    assert step.backend == "cudnn" and op.causal and bool(op.window) == bool(case.window)
+    assert op.has_lengths >= bool(case.padding)
+    stored = [x.size for step in program.steps for x in step.partition.operands]
+    assert max(map(program.bucket.most, stored) if program.bucket else stored) < 700 * 700
+
+
+@pytest.mark.parametrize("name", ["a window", "a window and holes"])
+def test_generated_kernels_take_what_was_meant_for_cudnn(device, name):
+    model, inputs, expected = fixed(dataclasses.replace(PLAIN, **FOR_CUDNN[name]), (2, 300, 300))
+    answer, quick = (inputs, [expected], TOLERANCES["fp16"]), EFFORTS["quick"]
+    check_each(model, device, lambda x: offline.variants(x, quick), answer=answer, prefer="cudnn")
+
+
+@pytest.mark.parametrize(
+    ("test", "window"),
+    [
+        ("seen = LessOrEqual(key, query)", 0),
+        ("later = Greater(key, query) seen = Not(later)", 0),
+        ("d = Sub(query, key) a = Less(d, nine) b = Less(d, none) c = Not(b) seen = And(a, c)", 9),
+        ("seen = Less(key, query)", None),
+        ("d = Sub(query, key) seen = Less(d, nine)", None),
+        ("e = Add(key, key) seen = LessOrEqual(e, query)", None),
+        ("a = LessOrEqual(key, query) b = Less(key, nine) seen = Or(a, b)", None),
+    ],
+)
+@pytest.mark.parametrize("tune", ["off", "quick"])
+def test_only_what_is_causal_is_called_so(test, window, tune):
+    model = parse(
+        "float[1,2,n,16] q, float[1,2,16,n] k, float[1,2,n,16] v",
+        "z = Shape<start=3>(k) n = Squeeze(z) key = Range(none, n, one) query = Unsqueeze(key, last) "
+        f"{test} h = Where(seen, zero, fill) t = MatMul(q, k) s = Add(t, h) p = Softmax(s) y = MatMul(p, v)",
+        none=0, one=1, nine=9, last=[1], zero=0.0, fill=LOWEST,
+    )  # fmt: skip
+    q, k, v = np.random.default_rng(0).standard_normal((3, 1, 2, 300, 16), "f") / 2
+    inputs = {"q": q, "k": k.swapaxes(2, 3).copy(), "v": v}
+    with Session(model, device="cpu", precision="fp16", prefer="cudnn", tune=tune) as session:
+        expected = onnxruntime_session(model).run(None, inputs)
+        assert_close([*session.run(inputs).values()], expected, TOLERANCES["fp16"])
+        (op,) = (
+            x.partition.anchor.op
+            for x in inspection.steps(session)
+            if x.partition.kind == "attention"
+        )
+    assert (op.window if op.causal else None) == window
 
 
 @pytest.mark.parametrize(("keys", "family"), [(100, "short_attention"), (700, "long_attention")])

@@ -39,7 +39,12 @@ def sizes_of(source: Source, keys: int | None = None) -> str:
 
 
 def write_function(
-    source: Source, name: str, expression: ops.Expression, operands: Sequence[Value], width: int = 1
+    source: Source,
+    name: str,
+    expression: ops.Expression,
+    operands: Sequence[Value],
+    width: int = 1,
+    window: int = 0,
 ) -> str:
     """Writes a lambda that gives the expression at `width` adjacent keys. With no operands, 0."""
     position = ", ".join(f"Index {axis}" for axis in _POSITION)
@@ -49,6 +54,8 @@ def write_function(
             terms.append(term := Node(op, [terms[i] for i in taken]).output)
             lanes.known[term] = lanes.compute(term)
         lanes.assign("result", f"{lanes.get(terms[-1])}[l]" if terms else "0")
+        if window:
+            lanes.assign("result", f"key + l > row - {source.size(window)} ? result[l] : HIDDEN")
     return name
 
 
@@ -62,7 +69,7 @@ def score_mod(source: Source, mask_lanes: int = 1) -> str:
         "causal": op.causal,
         "capped": op.cap != 0,
         "exact_cap": op.cap > _LARGEST_QUICK_CAP or node.output.layout.dtype == FLOAT32,
-        "masked": bool(mask),
+        "masked": bool(mask or op.window),
         "mask_lanes": mask_lanes,
         "raw_mask": op.raw_mask,
         "has_spans": op.has_spans,
@@ -72,7 +79,7 @@ def score_mod(source: Source, mask_lanes: int = 1) -> str:
     }
     source.constants("ScoreForm", form)
     arguments = (
-        write_function(source, "mask", op.mask, mask, mask_lanes),
+        write_function(source, "mask", op.mask, mask, mask_lanes, op.window),
         write_function(source, "sink", ops.Expression(), [sinks] if sinks else []),
         heads_of(source, spans) if spans else "{}",
         *(source.number(x, FLOAT32) for x in (op.scale, op.cap)),
@@ -82,7 +89,8 @@ def score_mod(source: Source, mask_lanes: int = 1) -> str:
 
 def mask_varies_by_query(node: Node) -> bool:
     assert isinstance(node.op, ops.Attention)
-    return any(x.rank and x.shape[2] != 1 for x in node.op.operands(node.inputs).mask)
+    mask = node.op.operands(node.inputs).mask
+    return node.op.window > 0 or any(x.rank and x.shape[2] != 1 for x in mask)
 
 
 def ragged_heads(source: Source, x: Value, columns: int, rows: int) -> str:

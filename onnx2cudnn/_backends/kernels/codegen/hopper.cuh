@@ -6,6 +6,8 @@
 struct alignas(128) TensorMap {
   u64 opaque[16];
   void prefetch() const { ASM("prefetch.tensormap [%0];" ::"l"(this)); }
+  // For a map in global memory that the host has rewritten, of which TMA may have cached the last.
+  void acquire() const { ASM("fence.proxy.tensormap::generic.acquire.sys [%0], 128;" ::"l"(this)); }
 };
 
 // True in one lane of a whole warp, always the same one.

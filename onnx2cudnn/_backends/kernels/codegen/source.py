@@ -92,9 +92,10 @@ class Source:
         self._names = itertools.count()
         self._depth = 1
         self._table_reads: dict[int, str] = {}  # by symbolic size, its name
+        self._sized_maps: dict[tuple[int, TensorMap], int] = {}
         if partition.bucket:
             spans = [
-                partition.most(size) for x in partition.values for size in (x.size, x.root.size)
+                partition.most(size) for x in partition.values for size in (x.size, x.buffer.size)
             ]
         else:
             spans = [max(x.size, *map(abs, x.layout.reach(x.shape))) for x in partition.operands]
@@ -108,9 +109,15 @@ class Source:
         """Adds code before the kernel."""
         self._declarations.append(text)
 
-    def constants(self, title: str, numbers: Mapping[str, int], more: str = "") -> None:
-        fields = ", ".join(f"{name.upper()} = {number:d}" for name, number in numbers.items())
-        self.declare(f"struct {title} {{ static constexpr int {fields}; {more}}};")
+    def constants(self, title: str, numbers: Mapping[str, int], more: str = "") -> str:
+        """Declares a struct, and gives an instance of it. Only symbolic sizes take room there."""
+        varying = {name: n for name, n in numbers.items() if isinstance(n, Dim)}
+        fixed = (f"{name.upper()} = {n:d}" for name, n in numbers.items() if name not in varying)
+        members = "".join(f"int {name.upper()}; " for name in varying)
+        self.declare(
+            f"struct {title} {{ static constexpr int {', '.join(fixed)}; {members}{more}}};"
+        )
+        return f"{title}{{{', '.join(f'int({self.size(n)})' for n in varying.values())}}}"
 
     def line(self, text: str) -> None:
         self._lines.append("  " * self._depth + text)
@@ -166,6 +173,10 @@ class Source:
 
     def tensor_map(self, value: Value, map: TensorMap) -> str:
         operand = Operand(self.partition.operands.index(value), map)
+        if map.is_symbolic:
+            self._parameters["const TensorMap* tensor_maps"] = "tensor_maps"
+            place = self._sized_maps.setdefault((operand.position, map), len(self._sized_maps))
+            return f"tensor_maps[{place}]"
         self._parameters[f"const __grid_constant__ TensorMap {(name := self.name('t'))}"] = operand
         return name
 
@@ -263,6 +274,7 @@ class Source:
             self.workspace_bytes,
             turned=self.turned,
             admits_early=admits_early,
+            sized_maps=tuple(self._sized_maps),
         )
 
     def _true_sizes(self, blocks: int) -> list[str]:
@@ -270,10 +282,13 @@ class Source:
         count, live = self.size(blocks), self.partition.live
         if live and self.is_in_order:
             count = f"live_blocks({count}, {self.live_rows()}, {self.size(live.total)})"
+        maps = len(self._sized_maps)
         return [
             *(f"  const Index {name} = sizes[{name}_slot];" for name in self._table_reads.values()),
             f"  const u32 true_blocks = {count};",
             "  if (blockIdx.x >= true_blocks) return;",
+            # The barrier that follows in every kernel with TMA passes this on to all threads.
+            *([f"  if (threadIdx.x < {maps}) tensor_maps[threadIdx.x].acquire();"] if maps else ()),
         ]
 
     def _prefetches(self) -> Iterator[str]:

@@ -28,11 +28,11 @@ def lanes_at_result(source: Source, width: int) -> Lanes:
 def call(source: Source, function: str, problem: Problem, tiling: Mapping[str, int]) -> None:
     """Calls a kernel that hands its accumulators to the epilogue eight channels at a time."""
     node = source.partition.nodes[0]
-    source.constants("Problem", problem._asdict())
+    sizes = source.constants("Problem", problem._asdict())
     source.constants("Tiling", tiling, f"using Acc = {register_type(node.output)};")
     with source.block("auto epilogue = [&](Index m, Index n, Tiling::Acc (&acc)[8])", "};"):
         lanes = lanes_at_result(source, 8)
         lanes.known[node.output] = "acc"
         lanes.store(source.partition.outputs[0])
     x, w = map(source.pointer, node.inputs)
-    source.line(f"{function}<Problem, Tiling>({x}, {w}, {source.block_index}, epilogue);")
+    source.line(f"{function}<Tiling>({sizes}, {x}, {w}, {source.block_index}, epilogue);")

@@ -12,15 +12,18 @@ from onnx2cudnn._device.target import Target
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.declined import Declined
+from onnx2cudnn._ir.dims import exact_quotient, is_symbolic
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.products import matrix_strides
-from onnx2cudnn._ir.types import FLOAT32, NARROW_FLOATS, with_rank
+from onnx2cudnn._ir.types import FLOAT32, NARROW_FLOATS, round_up, with_rank
 
 # Rough figures for one nanosecond on Hopper, which only rank the candidates.
 FLOPS_PER_MULTIPROCESSOR = 3000
 _MEMORY_BYTES = 3000
 # A block that takes no more shared memory than this leaves room for the next kernel to start.
 _MODEST_SHARED_BYTES = 99 << 10
+_MOST_ROWS = 1 << 30
+_TYPICAL_SIDES = 16, 64, 256  # of one square image
 
 
 class Problem(NamedTuple):
@@ -59,6 +62,13 @@ class Problem(NamedTuple):
     is_transposed: bool = False
 
     @property
+    def planes(self) -> int:
+        """Of results, in all images. A flat image has one."""
+        planes = exact_quotient(self.m, self.out_width * self.out_height)
+        assert planes is not None
+        return planes
+
+    @property
     def is_matrix(self) -> bool:
         return (
             self.k == self.channels
@@ -82,7 +92,8 @@ def problem_of(request: Request, takes_tf32: bool = False) -> Problem | Declined
     """The GEMM that a tensor core kernel would run for the partition's anchor."""
     node = request.partition.nodes[0]
     w, y = node.inputs[1], node.output
-    if not request.effort.specialise:
+    is_sized = request.partition.bucket and not isinstance(node.op, ops.MatMul)
+    if not (request.effort.specialise or is_sized):
         return NEEDS_EXACT_SIZES
     if takes_tf32 and y.layout.dtype == FLOAT32:
         if request.exact:
@@ -91,14 +102,18 @@ def problem_of(request: Request, takes_tf32: bool = False) -> Problem | Declined
         return Declined("the result is not a 16-bit float")
     if not isinstance(w, Weight):
         return Declined("the second operand is not a constant")
-    return problem_of_node(node)
+    return problem_of_shapes(request.partition)
 
 
-def problem_of_node(node: Node) -> Problem | Declined:
-    """From its shapes alone, whatever its types."""
+def problem_of_shapes(partition: Partition) -> Problem | Declined:
+    """From the shapes of its first node alone, whatever their types. They may be symbolic."""
+    node = partition.nodes[0]
     op, (x, w), y = node.op, node.inputs, node.output
-    if max(x.layout.reach(x.shape)[1], y.size, w.size) >= 1 << 30:
-        return Declined("an operand is too large for 32-bit offsets")
+    if isinstance(op, ops.Conv | ops.ConvTranspose) and is_symbolic(op.sizes):
+        return Declined("its padding depends on the size")
+    axis = -1 if isinstance(op, ops.MatMul) else 1
+    if max(partition.most(each.size // each.shape[axis]) for each in (x, y)) >= _MOST_ROWS:
+        return Declined("an operand has too many rows to count in 32 bits")
     if isinstance(op, ops.ConvTranspose):
         return _transposed_convolution(node)
     if not isinstance(op, ops.Conv):
@@ -149,7 +164,9 @@ def _transposed_convolution(node: Node) -> Problem | Declined:
         return Declined("the transposed convolution has groups, dilation or negative padding")
     if max(window.strides) == 1 or any(map(operator.mod, y.shape[2:], window.strides)):
         return Declined("the result's sizes are not multiples of a stride above 1")
-    problem = _convolution(convolution_of(node), node.inputs[0], y.shape[1])
+    if is_symbolic((first_phase := convolution_of(node)).window.after):
+        return Declined("what is cropped from the result depends on its size")
+    problem = _convolution(first_phase, node.inputs[0], y.shape[1])
     if isinstance(problem, Declined):
         return problem
     return problem._replace(groups=math.prod(window.strides), is_transposed=True)
@@ -196,18 +213,43 @@ def in_16_bit_words(partition: Partition) -> Problem:
     """The GEMM of a partition that has one, with all its products side by side, and its terms
     counted as tensor cores and TMA take them."""
     node = partition.nodes[0]
-    p, size = problem_of_node(node), node.inputs[0].layout.dtype.itemsize
+    p, size = problem_of_shapes(partition), node.inputs[0].layout.dtype.itemsize
     assert isinstance(p, Problem)
     k, channels, stride = (count * size // 2 for count in (p.k, p.channels, p.pixel_stride))
     return p._replace(n=len(partition.anchors) * p.n, k=k, channels=channels, pixel_stride=stride)
 
 
+def typical_problem(partition: Partition) -> Problem:
+    """`in_16_bit_words`, with numbers for any symbolic sizes: those that tiles are chosen for."""
+    return with_typical_sizes(in_16_bit_words(partition), partition)
+
+
+def with_typical_sizes(p: Problem, partition: Partition) -> Problem:
+    """A prepared bucket has its example's. Any other has one of a few, so as to share its code."""
+    if not partition.bucket:
+        return p
+    if partition.is_prepared:
+        return Problem._make(partition.bucket.example.shape(p))
+    most = partition.most(p.m)
+    side = min(_TYPICAL_SIDES, key=lambda side: abs(math.log(max(most, 1) / side**2)))
+    height = side if is_symbolic([p.out_height]) else p.out_height
+    width = max(side**2 // height, 1) if is_symbolic([p.out_width]) else p.out_width
+    p = p._replace(m=round_up(side**2, height * width), out_height=height, out_width=width)
+    return Problem._make(1 if is_symbolic([size]) else size for size in p)
+
+
+def has_narrow_groups(partition: Partition) -> bool:
+    """Whether a convolution's groups each fill little of a K tile."""
+    problem = in_16_bit_words(partition)
+    return problem.groups > 1 and problem.channels < 32
+
+
 def is_memory_bound(request: Request) -> bool:
     """Whether arithmetic is a small part of the work. Libraries multiply twice as fast as mma."""
-    problem = in_16_bit_words(request.partition)
+    problem = typical_problem(request.partition)
     flops = 2 * problem.m * problem.n * problem.k
     arithmetic = flops / (request.target.multiprocessors * FLOPS_PER_MULTIPROCESSOR)
-    memory = request.partition.moved_bytes / _MEMORY_BYTES
+    memory = request.partition.most(request.partition.moved_bytes) / _MEMORY_BYTES
     return arithmetic < max(memory, 4000) or problem.channels < 32
 
 

@@ -55,7 +55,7 @@ struct Lstm : Layer {
       const T* biases = weights + DIRECTIONS * MATRICES + direction * 8 * HIDDEN;
       store_with_biases<HIDDEN>(acc, biases, n, projected(direction, 0) + m * 4 * HIDDEN + n);
     };
-    gemm<Problem, Tiling>(x, weights + direction * MATRICES, block, epilogue);
+    gemm<Tiling>(Problem(), x, weights + direction * MATRICES, block, epilogue);
   }
 
   template <class Problem, class Tiling>
@@ -79,6 +79,6 @@ struct Lstm : Layer {
       else store(h, hidden(step) + unit), store(c, cells() + unit);
     };
     const T* recurrence = weights + direction * MATRICES + 4 * HIDDEN * INPUTS;
-    gemm<Problem, Tiling>(previous, recurrence, block, epilogue);
+    gemm<Tiling>(Problem(), previous, recurrence, block, epilogue);
   }
 };

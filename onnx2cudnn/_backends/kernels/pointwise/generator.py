@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from onnx2cudnn._backends.kernel import Kernel
@@ -25,47 +26,66 @@ def generate(partition: Partition, specialised: bool) -> Kernel:
         width = width if axis == 1 and is_depthwise(anchor) else 1
 
     source.is_in_order = True
+    across = _run_across(source, walked)
+    # Where the largest operand lies across the result, a warp takes a tile and not a line. Its
+    # loads and its stores then both fill whole sectors.
+    vectors = max(SECTOR_BYTES // (width * y.layout.dtype.itemsize), 1)
+    threads = y.size // width
+    if across:
+        *outer, line = (run.size for run in walked)
+        threads = math.prod(outer) * -(-line // (vectors * width)) * vectors
     index = source.thread_index(_THREADS)
-    source.line(f"if ({index} >= {source.size(y.size // width)}) return;")
+    source.line(f"if ({index} >= {source.size(threads)}) return;")
     coordinates = ["0"] * y.rank
-    if not _place_transposed(source, coordinates, index, walked, width):
+    if across:
+        _place_transposed(source, coordinates, index, walked, across, vectors, width)
+    else:
         place(source, coordinates, index, walked, width)
     lanes = Lanes(source, coordinates, axis, width)
     if anchor:
         lanes.known[anchor.output] = _anchor(lanes, anchor)
     lanes.store(y)
-    blocks = -(-y.size // width // _THREADS)
+    blocks = -(-threads // _THREADS)
     return source.finish(partition.kind, f"vec{width}", blocks, _THREADS)
 
 
-def _place_transposed(
-    source: Source, coordinates: list[str], index: str, walked: Sequence[Run], width: int
-) -> bool:
-    """Where the largest operand lies across the result, a warp takes a tile and not a line.
-
-    Its loads and its stores then both fill whole sectors.
-    """
+def _run_across(source: Source, walked: Sequence[Run]) -> Run | None:
+    """The result's outer run along which its largest operand is contiguous, if there is one."""
     partition, y = source.partition, source.partition.outputs[0]
     anchor = partition.anchor
-    if not source.specialised or partition.live:
-        return False
+    if not (source.specialised or partition.is_prepared) or partition.live:
+        return None
     if anchor and not isinstance(anchor.op, ops.Concat | ops.Pad):
-        return False
+        return None
     alike = [x for x in partition.inputs if x.rank == y.rank]
     if not alike or len(walked) < 2:
-        return False
-    strides, (*outer, line) = max(alike, key=lambda x: x.size).layout.strides, walked
-    across = next((run for run in outer if strides[run.axis] == 1 and run.size >= 8), None)
-    vectors = max(SECTOR_BYTES // (width * y.layout.dtype.itemsize), 1)
-    if not across or not strides[line.axis] or line.size % (vectors * width):
-        return False
-    outer.remove(across)
-    sizes = *(run.size for run in outer), line.size // (vectors * width), across.size, vectors
+        return None
+    strides = max(alike, key=lambda x: partition.most(x.size)).layout.strides
+    *outer, line = walked
+    if not strides[line.axis] or partition.most(line.size) * y.layout.dtype.itemsize < SECTOR_BYTES:
+        return None
+    return next((x for x in outer if strides[x.axis] == 1 and partition.most(x.size) >= 8), None)
+
+
+def _place_transposed(
+    source: Source,
+    coordinates: list[str],
+    index: str,
+    walked: Sequence[Run],
+    across: Run,
+    vectors: int,
+    width: int,
+) -> None:
+    """A line of the result is cut into sectors, of so many `vectors`. Its last may be partial."""
+    *outer, line = (run for run in walked if run is not across)
+    sectors = -(-line.size // (vectors * width))
+    sizes = *(run.size for run in outer), sectors, across.size, vectors
     *places, sector, coordinates[across.axis], vector = source.unravel(index, sizes)
     for run, coordinate in zip(outer, places, strict=True):
         coordinates[run.axis] = coordinate
     coordinates[line.axis] = source.let(f"({sector} * {vectors} + {vector}) * {width}")
-    return True
+    if sectors * vectors * width != line.size:
+        source.line(f"if ({coordinates[line.axis]} >= {source.size(line.size)}) return;")
 
 
 def _anchor(lanes: Lanes, node: Node) -> str:

@@ -34,20 +34,20 @@ def _forms(request: Request) -> list[WholeRows | SplitRows]:
     split = _split(request, team)
     if not effort.tunes:
         return [split] if split and is_too_long else [usual]
-    shapes = _other_shapes(team)[: effort.candidates * 2 // 3]
-    others = (WholeRows(partition, True, shape) for shape in shapes)
+    shapes = _other_shapes(team, partition.most(team.steps))[: effort.candidates * 2 // 3]
+    others = (WholeRows(partition, effort.specialise, shape) for shape in shapes)
     fitting = [each for each in others if each.team.exchanged_bytes <= _MOST_EXCHANGED]
     return [usual, *fitting, split] if split else [usual, *fitting]
 
 
-def _other_shapes(usual: Team) -> list[TeamShape]:
+def _other_shapes(usual: Team, steps: int) -> list[TeamShape]:
     if usual.lanes_in_row:
         size = usual.shape.size
         shapes = [(n, 1) for n in (size // 2, size * 2, size // 4, size // 8) if 2 <= n <= 1024]
     else:
         shapes = [(256, 2), (256, 4), (128, 4), (64, 4), (16, 16), (8, 32), (4, 32), (2, 64)]
         # About eight steps a thread keep its loads in flight, and leave enough blocks.
-        shapes.sort(key=lambda shape: abs(math.log(usual.steps / shape[0] / 8)))
+        shapes.sort(key=lambda shape: abs(math.log(steps / shape[0] / 8)))
     return [TeamShape(*shape) for shape in shapes if shape != usual.shape]
 
 

@@ -90,9 +90,10 @@ def mean(b: Rewriter, node: Node) -> Value | None:
 
 def _run_along(x: Value, axis: int) -> tuple[Value, int] | None:
     """The tensor of which `x` takes a run along `axis` alone, and where that starts."""
-    if not isinstance(x.op, ops.Slice) or set(x.op.steps) != {1} or is_symbolic(x.op.sizes):
+    if not isinstance(x.op, ops.Slice) or set(x.op.steps) != {1}:
         return None
     is_run = x.shape == with_axis(x.source.shape, axis, x.shape[axis])
+    is_run &= not is_symbolic((*x.op.starts, x.shape[axis], x.source.shape[axis]))
     return (x.source, x.op.starts[axis]) if is_run else None
 
 

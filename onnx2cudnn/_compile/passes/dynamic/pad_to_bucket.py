@@ -9,22 +9,28 @@ it to stay in the epilogue. Independent rows need no border: see `_plan/prefix.p
 from __future__ import annotations
 
 import dataclasses
+import functools
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
+from onnx2cudnn._compile.analysis.precision import Precisions
 from onnx2cudnn._compile.capabilities import Capabilities
 from onnx2cudnn._compile.passes.rewriter import Rewriter
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import ConstantPool, scalar
 from onnx2cudnn._ir.dims import capacity, is_symbolic
 from onnx2cudnn._ir.graph import Graph, Node, Value
+from onnx2cudnn._ir.products import is_depthwise
 from onnx2cudnn._ir.types import FLOAT32, FLOATS, with_axis, with_rank
 
 
-def pad_to_bucket(graph: Graph, pool: ConstantPool, backends: Capabilities) -> Graph:
+def pad_to_bucket(
+    graph: Graph, pool: ConstantPool, backends: Capabilities, precisions: Callable[[], Precisions]
+) -> Graph:
+    """`precisions` are those that `graph` would get. Only a library multiplies exact float32."""
     if not any(is_symbolic(node.output.shape + node.inputs[0].shape) for node in graph.nodes):
         return graph
-    padder = _BucketPadder(Rewriter(graph, pool, ()), backends)
+    padder = _BucketPadder(Rewriter(graph, pool, ()), backends, functools.cache(precisions))
     return padder.b.sweep(padder.replace)
 
 
@@ -33,8 +39,10 @@ def _is_ragged(stored: int, true: int) -> bool:
 
 
 class _BucketPadder:
-    def __init__(self, b: Rewriter, backends: Capabilities) -> None:
-        self.b, self._backends = b, backends
+    def __init__(
+        self, b: Rewriter, backends: Capabilities, precisions: Callable[[], Precisions]
+    ) -> None:
+        self.b, self._backends, self._precisions = b, backends, precisions
         self._at_capacity: dict[Value, Value] = {}  # by old value
 
     def replace(self, node: Node) -> Value | None:
@@ -71,9 +79,7 @@ class _BucketPadder:
         window = op.window
         if not is_symbolic(x.shape[2:]):
             return None
-        if isinstance(op, ops.Conv) and (
-            window.is_pointwise or self._backends.reads_true_sizes(node)
-        ):
+        if (isinstance(op, ops.Conv) and window.is_pointwise) or self._runs_at_true_sizes(node):
             return None
         if not is_symbolic(window.before + window.after):
             # With no padding at the far end, no true result reads the border, so any will do.
@@ -88,6 +94,12 @@ class _BucketPadder:
         none = (0,) * window.rank
         bare = dataclasses.replace(op, window=dataclasses.replace(window, before=none, after=none))
         return self.b.emit(bare, self.b.pad(x, (0, 0, *window.before), (0, 0, *after)), w)
+
+    def _runs_at_true_sizes(self, node: Node) -> bool:
+        if not self._backends.reads_true_sizes(node):
+            return False
+        kept = None if is_depthwise(node) else self._precisions().kept.get(node)
+        return not (kept and kept.exact)
 
     def _matmul(self, a: Value, b: Value) -> Value | None:
         own_axes = (-2, -1) if b.rank > 2 else (-1,)

@@ -35,20 +35,14 @@ _ANY_STRIDES = (
 
 
 def join_in_place(graph: Graph) -> Graph:
-    """Only for exact sizes, since a bucket packs each tensor at its true size."""
+    """In a bucket, only where the pieces start at the same offsets whatever the sizes."""
     concats = [n for n in graph.nodes if isinstance(n.op, ops.Concat) and n.output.dtype in FLOATS]
-    if not concats or _has_symbols(graph):
+    if not concats:
         return graph
     joiner = _Joiner(graph)
     for node in reversed(concats):
         joiner.join(node)
     return Graph(graph.inputs, graph.outputs)
-
-
-def _has_symbols(graph: Graph) -> bool:
-    values = (*graph.inputs, *(y for node in graph.nodes for y in node.outputs))
-    attributes = (size for node in graph.nodes for size in node.op.sizes)
-    return any(x.is_symbolic for x in values) or is_symbolic(attributes)
 
 
 def _places(node: Node, whole: Layout) -> list[Layout]:
@@ -77,7 +71,7 @@ class _Joiner:
         runs = [
             x.shape[axis] * y.layout.strides[axis] * y.layout.dtype.itemsize for x in node.inputs
         ]
-        if any(nbytes < SECTOR_BYTES or nbytes % 16 for nbytes in runs):
+        if is_symbolic(runs) or any(nbytes < SECTOR_BYTES or nbytes % 16 for nbytes in runs):
             return
         if first.home and self._lie_in(node.inputs, first.home, _places(node, first.layout)):
             if first.layout.strides[axis] and self._can_move(y, first.layout):

@@ -13,7 +13,7 @@ from onnx2cudnn._importer.lowerings.registry import Ints, lowers
 from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir import limits, ops
 from onnx2cudnn._ir.constants import Constant
-from onnx2cudnn._ir.dims import all_equal
+from onnx2cudnn._ir.dims import all_equal, is_symbolic
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.ops.movement import Combination
 from onnx2cudnn._ir.types import BOOL, FLOAT64, FLOATS, INT64, Array, Shape, require, with_axis
@@ -27,19 +27,30 @@ def gather(b: Tracer, x: Value, indices: Value, *, axis: int = 0) -> Value:
     return b.emit(ops.Gather(x.axis(axis)), x, indices)
 
 
-def pick(b: Tracer, x: Value, positions: Mapping[int, Array]) -> Value:
-    """Takes known positions along some axes. A pair of axes, as in any image, takes one gather."""
+def pick(b: Tracer, x: Value, positions: Mapping[int, Array | Value]) -> Value:
+    """Takes positions that are in range, along some axes. An image's two axes take one gather."""
+
+    def take(x: Value, axis: int, at: Array | Value) -> Value:
+        return b.emit(ops.Gather(axis), x, at) if isinstance(at, Value) else b.take(x, axis, at)
+
     left = dict(positions)
     while left:
         axis = max(left)
         columns = left.pop(axis)
         if (rows := left.pop(axis - 1, None)) is None:
-            x = b.take(x, axis, columns)
+            x = take(x, axis, columns)
+            continue
+        height, width = x.shape[axis - 1 : axis + 1]
+        merged = b.reshape(x, (*x.shape[: axis - 1], height * width, *x.shape[axis + 1 :]))
+        if isinstance(rows, Value) or isinstance(columns, Value) or is_symbolic([width]):
+            down, across = (
+                b.cast(each, INT64) if isinstance(each, Value) else b.constant(each, INT64)
+                for each in (rows, columns)
+            )
+            x = take(merged, axis - 1, b.add(b.mul(b.unsqueeze(down, 1), width), across))
         else:
-            height, width = x.shape[axis - 1 : axis + 1]
             limits.check_table(len(rows), len(columns))
-            merged = b.reshape(x, (*x.shape[: axis - 1], height * width, *x.shape[axis + 1 :]))
-            x = b.take(merged, axis - 1, rows[:, None] * width + columns)
+            x = take(merged, axis - 1, rows[:, None] * width + columns)
     return x
 
 

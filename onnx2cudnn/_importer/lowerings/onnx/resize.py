@@ -101,14 +101,18 @@ def resize(
     )
     y = x if mode == "nearest" or x.dtype in FLOATS else b.cast(x, FLOAT32)
     outside = np.zeros((), bool)
-    nearest: dict[int, Array] = {}
+    nearest: dict[int, Array | Value] = {}
     for axis in sorted(resized, key=lambda axis: axis.scale):
         if is_symbolic((axis.old, axis.new)):
             if cropping or (antialias and axis.scale < 1):
                 pinned(axis.old), pinned(axis.new)
             elif (axis.new, axis.scale) != (axis.old, 1):
                 sampling = coordinate_transformation_mode, mode, nearest_mode, cubic_coeff_a
-                y = _from_host_tables(b, y, axis, _Sampling(*sampling, bool(exclude_outside)))
+                tables = _host_tables(b, y, axis, _Sampling(*sampling, bool(exclude_outside)))
+                if mode == "nearest":
+                    (nearest[axis.index],) = tables
+                else:
+                    y = b.emit(ops.Interpolate(axis.index), y, *tables)
             continue
         sources = axis.sources(coordinate_transformation_mode)
         if axis.new == axis.old and (
@@ -207,8 +211,8 @@ class _Sampling(NamedTuple):
     inside_only: bool
 
 
-def _from_host_tables(b: Tracer, x: Value, axis: _Axis, sampling: _Sampling) -> Value:
-    """Resizes an axis whose sizes are symbolic."""
+def _host_tables(b: Tracer, x: Value, axis: _Axis, sampling: _Sampling) -> list[Value]:
+    """For an axis whose sizes are symbolic: the positions to read, and any weights for them."""
     limits.check_table(axis.new, 4)
 
     def table(part: int, dtype: DType, *taps: int) -> Value:
@@ -216,10 +220,9 @@ def _from_host_tables(b: Tracer, x: Value, axis: _Axis, sampling: _Sampling) -> 
         return b.table(TensorType(dtype, (axis.new, *taps)), b.pool.cached(_host_table), *arguments)
 
     if sampling.mode == "nearest":
-        return b.emit(ops.Gather(axis.index), x, table(0, INT32))
+        return [table(0, INT32)]
     taps = 2 if sampling.mode == "linear" else 4
-    weights = table(1, compute_dtype(x.dtype), taps)
-    return b.emit(ops.Interpolate(axis.index), x, table(0, INT32, taps), weights)
+    return [table(0, INT32, taps), table(1, compute_dtype(x.dtype), taps)]
 
 
 def _host_table(part: int, old: int, new: int, scale: float, sampling: _Sampling) -> Array:

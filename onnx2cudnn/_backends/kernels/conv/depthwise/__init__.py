@@ -40,7 +40,9 @@ def supports(request: Request) -> Declined | None:
 
 def variants(request: Request) -> list[Kernel]:
     partition, effort = request.partition, request.effort
-    ranked = tiles(partition.nodes[0], effort.specialise, request.target.multiprocessors)
+    knows_sizes = effort.specialise or partition.is_prepared
+    node = (partition.at_example if knows_sizes else partition).nodes[0]
+    ranked = tiles(node, knows_sizes, request.target.multiprocessors)
     return [generate(partition, effort.specialise, tile) for tile in ranked[: effort.candidates]]
 
 

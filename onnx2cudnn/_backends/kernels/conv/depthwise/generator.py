@@ -34,7 +34,7 @@ class Tile(NamedTuple):
     swept: bool = False
 
 
-def tiles(node: Node, specialised: bool, multiprocessors: int) -> list[Tile]:
+def tiles(node: Node, knows_sizes: bool, multiprocessors: int) -> list[Tile]:
     """Likeliest first. Larger tiles read less, and smaller ones fill the GPU at small batches."""
     assert isinstance(node.op, ops.Conv)
     y, window = node.output, node.op.window
@@ -43,7 +43,7 @@ def tiles(node: Node, specialised: bool, multiprocessors: int) -> list[Tile]:
     half = min(lanes, 4)
     if window.extent != window.size:
         return [Tile(1, 1, lanes)]
-    if not specialised:
+    if not knows_sizes:
         return [Tile(1, 2, half)]
     wide = 7 if width % 7 == 0 else 4
     pair = min(lanes, 2)

@@ -11,7 +11,8 @@ from onnx2cudnn._backends.kernels.gemm.problem import (
     Problem,
     flat_problem,
     problem_of,
-    problem_of_node,
+    problem_of_shapes,
+    with_typical_sizes,
 )
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.declined import Declined
@@ -31,7 +32,7 @@ def takes_codes(op: ops.Op, dtype: DType, weights: Shape) -> bool:
 
 def _problem_of(request: Request) -> Problem | Declined:
     node = request.partition.nodes[0]
-    problem = problem_of_node(node) if is_8_bit(node) else problem_of(request)
+    problem = problem_of_shapes(request.partition) if is_8_bit(node) else problem_of(request)
     return flat_problem(problem)
 
 
@@ -42,7 +43,7 @@ def supports(request: Request) -> Declined | None:
         return Declined(f"the input has {problem.channels} channels, not {CHANNELS}")
     if problem.k > CHANNELS * _MOST_TAPS:
         return Declined(f"the window has more than {_MOST_TAPS} taps")
-    if not tilings(problem, request.target):
+    if not tilings(with_typical_sizes(problem, request.partition), request.target):
         return Declined("no patch of the image fits in shared memory")
     return None
 
@@ -50,8 +51,9 @@ def supports(request: Request) -> Declined | None:
 def variants(request: Request) -> list[Kernel]:
     problem = _problem_of(request)
     assert not isinstance(problem, Declined)
-    ranked = tilings(problem, request.target)[: request.effort.candidates]
+    typical = with_typical_sizes(problem, request.partition)
+    ranked = tilings(typical, request.target)[: request.effort.candidates]
     return [generate(request.partition, problem, tiling) for tiling in ranked]
 
 
-FAMILY = Family(name="stem", anchors=(ops.Conv,), supports=supports, variants=variants)
+FAMILY = Family(name="stem", anchors=(ops.Conv,), supports=supports, variants=variants, sized=True)

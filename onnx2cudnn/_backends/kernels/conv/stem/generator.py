@@ -30,7 +30,7 @@ class Tiling(NamedTuple):
 
     def blocks(self, p: Problem) -> int:
         sizes = (p.out_height, self.down), (p.out_width, self.across), (p.n, self.columns)
-        return p.m // (p.out_height * p.out_width) * math.prod(-(-n // each) for n, each in sizes)
+        return p.planes * math.prod(-(-n // each) for n, each in sizes)
 
     def shared_bytes(self, p: Problem) -> int:
         return -(-p.k // 16) * 32 * self.columns + self.patch_rows * self.patch_columns * 8

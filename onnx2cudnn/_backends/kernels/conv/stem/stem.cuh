@@ -1,6 +1,6 @@
 // Convolution of an image of four channels. A pixel is eight bytes at most, too narrow for TMA, so a
 // block brings a patch to shared memory once, and gathers each window from there.
-// `Problem` is that of gemm_mma/gemm.cuh.
+// `Problem` is that of gemm/mma/gemm.cuh.
 //
 //            PATCH_COLUMNS
 //         +-----------------+                     ACROSS
@@ -30,8 +30,6 @@ struct Stem : Tiling {
   static constexpr int WORDS = sizeof(T), QUADS = 2 / WORDS;  // WORDS in a pixel
   static constexpr int THREADS = WARPS * 32, TAPS = P::K / 4, STEPS = ceil_div(TAPS, 4 * QUADS);
   static constexpr int PITCH = Tiling::PATCH_COLUMNS, PATCH_PIXELS = Tiling::PATCH_ROWS * PITCH;
-  static constexpr int TILES_DOWN = ceil_div(P::OUT_HEIGHT, DOWN);
-  static constexpr int TILES_ACROSS = ceil_div(P::OUT_WIDTH, ACROSS);
   static constexpr int TILES_DEEP = ceil_div(P::N, COLUMNS);
 
   using Pixel = Vector<u32, WORDS>;
@@ -39,14 +37,16 @@ struct Stem : Tiling {
   using Acc = typename Tiling::Acc;
   using Accumulators = Acc[SLABS][COLUMNS / 8][4];
 
+  const P p;  // in a bucket, the images' sizes are known only at run time
   Fragments* const weights;
   const u32 block;
 
   Pixel* const patch = reinterpret_cast<Pixel*>(weights + STEPS);
+  const u32 tiles_down = ceil_div(p.OUT_HEIGHT, DOWN), tiles_across = ceil_div(p.OUT_WIDTH, ACROSS);
   const int first_column = block % TILES_DEEP * COLUMNS;
-  const int left = block / TILES_DEEP % TILES_ACROSS * ACROSS;
-  const int top = block / (TILES_DEEP * TILES_ACROSS) % TILES_DOWN * DOWN;
-  const int image = block / (TILES_DEEP * TILES_ACROSS * TILES_DOWN);
+  const int left = block / TILES_DEEP % tiles_across * ACROSS;
+  const int top = block / TILES_DEEP / tiles_across % tiles_down * DOWN;
+  const int image = block / TILES_DEEP / tiles_across / tiles_down;
 
   template <class Epilogue>
   void run(const T* x, const void* w, Epilogue& epilogue) const {
@@ -92,8 +92,8 @@ struct Stem : Tiling {
     _Pragma("unroll 4") for (u32 i = threadIdx.x; i < PATCH_PIXELS; i += THREADS) {
       const u32 row = top * P::STRIDE_H - P::PAD_TOP + i / PITCH;
       const u32 column = left * P::STRIDE_W - P::PAD_LEFT + i % PITCH;
-      const bool inside = row < P::HEIGHT && column < P::WIDTH;
-      const T* pixel = x + (inside ? ((image * P::HEIGHT + row) * P::WIDTH + column) * 4 : 0);
+      const bool inside = row < p.HEIGHT && column < p.WIDTH;
+      const T* pixel = x + u64(inside ? (image * p.HEIGHT + row) * p.WIDTH + column : 0) * 4;
       cp_async<sizeof(Pixel)>(patch + i, pixel, inside);
     }
   }
@@ -135,16 +135,16 @@ struct Stem : Tiling {
       const u32 n = first_column + group * 32 + lane % 4 * 8;
       Acc total[8];
       EACH(j, 8) total[j] = acc[i / 2][group * 4 + j / 2][i % 2 * 2 + j % 2];
-      if (pixel < DOWN * ACROSS && row < P::OUT_HEIGHT && column < P::OUT_WIDTH && n < P::N)
-        epilogue((image * P::OUT_HEIGHT + row) * P::OUT_WIDTH + column, n, total);
+      if (pixel < DOWN * ACROSS && row < p.OUT_HEIGHT && column < p.OUT_WIDTH && n < P::N)
+        epilogue((image * p.OUT_HEIGHT + row) * p.OUT_WIDTH + column, n, total);
     }
   }
 };
 
 // Calls `epilogue(m, n, acc)` for eight channels from n on. This awaits the kernel ahead.
-template <class Problem, class Tiling, class T, class Epilogue>
-void stem(const T* x, const void* w, u32 block, Epilogue epilogue) {
+template <class Tiling, class Problem, class T, class Epilogue>
+void stem(Problem problem, const T* x, const void* w, u32 block, Epilogue epilogue) {
   using Kernel = Stem<Problem, Tiling, T>;
   extern __shared__ __align__(16) char shared[];
-  Kernel{{}, reinterpret_cast<typename Kernel::Fragments*>(shared), block}.run(x, w, epilogue);
+  Kernel{{}, problem, reinterpret_cast<typename Kernel::Fragments*>(shared), block}.run(x, w, epilogue);
 }

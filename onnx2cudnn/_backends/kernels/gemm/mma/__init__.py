@@ -13,7 +13,12 @@ from onnx2cudnn._ir.declined import Declined
 
 def supports(request: Request) -> Declined | None:
     problem = flat_problem(problem_of(request))
-    return problem if isinstance(problem, Declined) else None
+    if isinstance(problem, Declined):
+        return problem
+    x, w = request.partition.nodes[0].inputs
+    if max(x.layout.reach(x.shape)[1], w.size) >= 1 << 30:
+        return Declined("an operand is too large for 32-bit offsets")
+    return None
 
 
 def variants(request: Request) -> list[Kernel]:

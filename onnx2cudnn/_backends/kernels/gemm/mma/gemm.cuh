@@ -198,8 +198,8 @@ struct Gemm : Tiling {
 };
 
 // Calls `epilogue(m, n, acc)` for eight channels from n on. This awaits the kernel ahead.
-template <class Problem, class Tiling, class T, class Epilogue>
-void gemm(const T* x, const T* w, u32 block, Epilogue epilogue) {
+template <class Tiling, class Problem, class T, class Epilogue>
+void gemm(Problem, const T* x, const T* w, u32 block, Epilogue epilogue) {
   using Kernel = Gemm<Problem, Tiling, T>;
   extern __shared__ __align__(16) char shared[];
   // `exchange` waits for this, since a block must have started before another writes to it.

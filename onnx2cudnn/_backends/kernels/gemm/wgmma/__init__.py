@@ -92,4 +92,6 @@ FAMILY = Family(
     match=match,
     supports=supports,
     variants=variants,
+    sized=True,
+    only_proposes=True,
 )

@@ -18,6 +18,7 @@ struct TmaEpilogue {
   static constexpr int SHARED_BYTES = ceil_div(C::WARPS, C::SPLIT_K) * SETS * C::BUFFERS * BOX_BYTES;
   static constexpr int BARRIERS = C::WARPS;
 
+  const Pixels& pixels;
   char* const shared;
   const Barrier residual_loaded;  // for each warp
   const TensorMap &output, &residual;
@@ -47,16 +48,18 @@ struct TmaEpilogue {
   void load_residual(const WarpTile& tile) const {
     tma_store_wait<0>();
     residual_loaded[warp].arrive_expect_tx(C::BUFFERS * BOX_BYTES);
+    const auto origin = pixels.origin(tile.m, tile.group);
     EACH(i, C::BUFFERS)
-      Pixels::at_box(tile.m + i % C::MMAS_M * 64, tile.group, tile.n + i / C::MMAS_M * BOX_N,
-                     [&](auto... at) { tma_load(tile.buffers + i * BOX_BYTES, residual, residual_loaded[warp], at...); });
+      pixels.at_box(origin, i % C::MMAS_M * 64, tile.n + i / C::MMAS_M * BOX_N,
+                    [&](auto... at) { tma_load(tile.buffers + i * BOX_BYTES, residual, residual_loaded[warp], at...); });
   }
 
   void wait_residual(int count) const { residual_loaded[warp].wait(count / C::CONSUMERS % 2); }
 
   template <class Op>
   void store(const typename C::Accumulators& acc, const WarpTile& tile, State& state, Op& op) const {
-    auto at_row = [&](int row, auto&&... others) { return op(Pixels::output_row(row, tile.group), others...); };
+    const auto origin = pixels.origin(tile.m, tile.group);
+    auto at_row = [&](int offset, auto&&... others) { return op(pixels.output_row(origin, offset), others...); };
     EACH(box, BOXES) EACH(mma, C::MMAS_M) {
       const u32 slot = BOXES * C::MMAS_M % C::BUFFERS ? state.stage : (box * C::MMAS_M + mma) % C::BUFFERS;
       const u32 buffer = tile.buffers + slot * BOX_BYTES;
@@ -69,7 +72,7 @@ struct TmaEpilogue {
         stage_fragments(buffer, acc[mma], tile, box, mma, at_row);
       }
       if (elect_one())
-        Pixels::at_box(tile.m + mma * 64, tile.group, tile.n + box * BOX_N, [&](auto... at) { tma_store(buffer, output, at...); });
+        pixels.at_box(origin, mma * 64, tile.n + box * BOX_N, [&](auto... at) { tma_store(buffer, output, at...); });
       state.advance();
     }
   }
@@ -96,9 +99,9 @@ struct TmaEpilogue {
 
     EACH(piece, BOX_N / 16) if (exists(piece)) EACH(i, 4) {
       const int column = box * BOX_N + piece * 16 + i / 2 * 8;
-      const int m = tile.m + mma * 64 + i % 2 * 8 + lane / 4;
+      const int row = mma * 64 + i % 2 * 8 + lane / 4;
       const float added[2] = {T::from_bits(pairs[piece][i]), T::from_bits(pairs[piece][i] >> 16)};
-      const float2 result = op(m, channel(tile, column), pairs_at(acc, column, i % 2).lane, added);
+      const float2 result = op(row, channel(tile, column), pairs_at(acc, column, i % 2).lane, added);
       pairs[piece][i] = pack(T(), result.x, result.y);
     }
 
@@ -113,7 +116,6 @@ struct TmaEpilogue {
   // The same for outputs of one byte or four, which ldmatrix and stmatrix cannot move.
   template <class Op>
   void stage_pairs(u32 buffer, const Fragment& acc, const WarpTile& tile, int box, int mma, Op& op) const {
-    const int top = tile.m + mma * 64;
     if (!C::RESIDUAL) {
       tma_store_wait<C::BUFFERS - 1>();
       __syncwarp();
@@ -130,7 +132,7 @@ struct TmaEpilogue {
       }
       EACH(i, 4) {
         const int column = box * BOX_N + piece * 16 + i / 2 * 8;
-        pairs[i] = op(top + i % 2 * 8 + lane / 4, channel(tile, column), pairs_at(acc, column, i % 2).lane, pairs[i]);
+        pairs[i] = op(mma * 64 + i % 2 * 8 + lane / 4, channel(tile, column), pairs_at(acc, column, i % 2).lane, pairs[i]);
       }
       EACH(i, 4) *places[i] = pairs[i];
     }
@@ -143,7 +145,7 @@ struct TmaEpilogue {
     const int top = tile.m + mma * 64;
     EACH(n8, BOX_N / 8) if (const int column = box * BOX_N + n8 * 8; column < C::OUT_TILE_N) EACH(r, 2) {
       const int m = top + r * 8 + lane / 4, n = tile.n + column + lane % 4 * 2;
-      if (m < C::P::M && n < C::OUT_N) op(m, n, pairs_at(acc, column, r).lane, 0);
+      if (m < pixels.p.M && n < C::OUT_N) op(m, n, pairs_at(acc, column, r).lane, 0);
     }
   }
 };

@@ -27,25 +27,26 @@ struct Gemm {
   static constexpr int BARRIERS = Pipe::BARRIERS + Epilogue::BARRIERS + Reduction::BARRIERS;
   static_assert(BARRIERS_AT + 8 * BARRIERS <= Tiling::SHARED_BYTES);
 
+  const typename C::Pixels pixels;
   char* const shared;
   const int backwards;
   const int* const live_rows;
   const Barrier barriers{shared_address(shared) + BARRIERS_AT};
   const Pipe pipeline{shared_address(shared), barriers};
-  const Scheduler scheduler{backwards, live_rows};
+  const Scheduler scheduler{pixels.rows, backwards, live_rows};
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
 
   // `bias(product, n)` gives the initial accumulators of channels n and n + 1. `op` is the epilogue's.
   template <class Bias, class Op>
   void run(const TensorMap& inputs, const TensorMap* const (&weights)[C::PRODUCTS], const TensorMap& output,
            const TensorMap& residual, Bias bias, Op op) const {
-    if (C::ALL_ROWS && scheduler.first_index >= scheduler.tiles) return;  // with its whole cluster
+    if (scheduler.first_index >= scheduler.tiles) return;  // with its whole cluster
     if (const int i = threadIdx.x; i < BARRIERS) barriers[i].init(Pipe::arrivals(i));
     fence_barrier_init<Scheduler::CLUSTER_SIZE>();
 
     if (warp >= C::WARPS) {
       if constexpr (C::REGISTERS > 0) asm volatile("setmaxnreg.dec.sync.aligned.u32 32;");
-      const Producer producer{pipeline, scheduler};
+      const Producer producer{pipeline, scheduler, pixels};
       if (warp == C::WARPS && elect_one()) producer.load_inputs(inputs);
       if (warp == C::WARPS + 1 && elect_one()) producer.load_weights(weights);
     } else {
@@ -59,7 +60,7 @@ struct Gemm {
   template <class Bias, class Op>
   void consume(const TensorMap& output, const TensorMap& residual, Bias bias, Op op) const {
     const Mainloop mainloop{pipeline, scheduler.first_k_tile, warp, lane};
-    const Epilogue epilogue{shared, barriers[Pipe::BARRIERS], output, residual, warp, lane};
+    const Epilogue epilogue{pixels, shared, barriers[Pipe::BARRIERS], output, residual, warp, lane};
     const Reduction split_k{shared, barriers[Pipe::BARRIERS + Epilogue::BARRIERS], scheduler.rank, warp, lane};
     const bool owns_rows = split_k.owns_rows();
     if (warp == 0 && lane == 0) epilogue.prefetch_descriptors();

@@ -19,16 +19,18 @@ from onnx2cudnn._backends.kernels.gemm.problem import (
     convolution_of,
     in_16_bit_words,
     problem_of,
-    problem_of_node,
+    problem_of_shapes,
+    typical_problem,
     window_of,
 )
 from onnx2cudnn._backends.kernels.gemm.wgmma import phases
-from onnx2cudnn._backends.kernels.gemm.wgmma.tiling import Tiling, Work, band
+from onnx2cudnn._backends.kernels.gemm.wgmma.tiling import Tiling, Work, band, for_any_size
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device.tensor_map import TensorMap, Windows
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.declined import Declined
+from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.products import is_8_bit
@@ -57,7 +59,7 @@ def suits_tma(window: ops.Window) -> bool:
 
 def work_of(request: Request) -> Work | Declined:
     partition, node = request.partition, request.partition.nodes[0]
-    problem = problem_of_node(node) if is_8_bit(node) else problem_of(request, True)
+    problem = problem_of_shapes(request.partition) if is_8_bit(node) else problem_of(request, True)
     if isinstance(problem, Declined):
         return problem
     size = node.inputs[0].layout.dtype.itemsize
@@ -73,9 +75,14 @@ def work_of(request: Request) -> Work | Declined:
         return Declined("the window's extent, padding or stride is beyond TMA")
     cost = 2 + sum(_INSTRUCTIONS.get(later.op.name, 1) for later in partition.epilogue)
     has_residual = _residual(partition, out_bytes) is not None
-    needs_patches = problem.is_transposed and math.prod(node.output.shape[2:-1]) > 1
+    needs_patches = problem.is_transposed and math.prod(node.output.shape[2:-1]) != 1
     products = len(partition.anchors)
-    return Work(problem, has_residual, cost, request.target, out_bytes, needs_patches, products)
+    strips = problem.planes * -(-problem.out_width // 8)
+    return Work(
+        typical_problem(partition),
+        *(has_residual, cost, request.target, out_bytes, needs_patches, products),
+        has_room_for_patches=partition.most(strips * (8 * problem.out_height + 256)) < 1 << 31,
+    )
 
 
 def _out_bytes(partition: Partition, problem: Problem) -> int:
@@ -89,7 +96,7 @@ def _out_bytes(partition: Partition, problem: Problem) -> int:
 
 def _pitch(x: Value, node: Node) -> int | None:
     """In 16-bit words from row to row, where `x` has an element for each sum and suits TMA."""
-    if x.shape != node.output.shape or x.layout.alignment < 16:
+    if x.shape != node.output.shape or x.layout.alignment < 16 or is_symbolic([x.layout.offset]):
         return None
     nbytes = (x.layout.pitch(x.shape, channel_axis(node)) or 0) * x.layout.dtype.itemsize
     return nbytes // 2 if nbytes and nbytes % 16 == 0 else None
@@ -131,7 +138,7 @@ def _result_map(x: Value, node: Node, work: Work, tiling: Tiling) -> TensorMap:
         return phases.result_map(node, p, pitch, words, box, tiling.patch)
     if tiling.patch:
         plane = p.out_width * p.out_height
-        sizes = words, p.out_width, p.out_height, p.m // plane
+        sizes = words, p.out_width, p.out_height, p.planes
         return TensorMap(sizes, (pitch, p.out_width * pitch, plane * pitch), (box, 8, 2, 1))
     if p.groups > 1:
         return TensorMap((words, p.m, p.groups, 1), (pitch, words, pitch), (box, 16, 1, 1))
@@ -214,19 +221,24 @@ def _tensor_maps(source: Source, work: Work, tiling: Tiling, residual: Value | N
 
 
 def generate(partition: Partition, work: Work, tiling: Tiling) -> Kernel:
-    node, p = partition.nodes[0], work.problem
+    node, p = partition.nodes[0], in_16_bit_words(partition)
+    clusters, band_height = tiling.clusters, band(work, tiling)
+    if partition.bucket:
+        tiling = for_any_size(work, tiling)
+        clusters = tiling.tiles(p) if tiling.split_k > 1 else tiling.clusters
+    work = work._replace(problem=p)
     own_headers = (f"gemm/wgmma/{name}" for name in _HEADERS)
     source = Source(partition, True, "codegen/mma", "codegen/hopper", *own_headers)
     (x, w), y, result = node.inputs, node.output, partition.outputs[0]
     residual = _residual(partition, work.out_bytes)
-    source.constants("Problem", p._asdict() | phases.constants(node))
+    problem = source.constants("Problem", p._asdict() | phases.constants(node))
     more = {
         "registers": tiling.registers,
         "im2col": not p.is_matrix,
         "residual": work.residual,
         "out_bytes": work.out_bytes,
         "products": work.products,
-        "band": band(work, tiling),
+        "band": band_height,
         "is_tf32": is_tf32(node),
         "all_rows": partition.live.total if partition.live else 0,
     }
@@ -248,14 +260,14 @@ def generate(partition: Partition, work: Work, tiling: Tiling) -> Kernel:
     kind = c_type(result.layout.dtype)
     source.line("extern __shared__ __align__(1024) char shared[];")
     live_rows = source.live_rows() if partition.live else "nullptr"
-    members = f"shared, {source.setting('backwards')}, {live_rows}"
+    members = f"{{{problem}}}, shared, {source.setting('backwards')}, {live_rows}"
     source.line(f"Gemm<Problem, Tiling, {kind}>{{{members}}}.run({arguments}, bias, epilogue);")
     cluster = tiling.multicast * tiling.split_k
     kernel = source.finish(
         f"wgmma, {tiling}",
         f"{'patch_' if tiling.patch else ''}{tiling.tile_m}x{tiling.tile_n}"
         + (f"_splitk{tiling.split_k}" if tiling.split_k > 1 else ""),
-        tiling.clusters * cluster,
+        clusters * cluster,
         tiling.threads,
         tiling.shared_bytes,
         cluster=cluster,

@@ -22,8 +22,6 @@ struct PhaseAxis {
 
 template <class P>
 struct Phase {
-  static constexpr int LINE = P::OUT_WIDTH * P::PHASES_W;  // of the whole result, in pixels
-  static constexpr int PLANE = P::OUT_HEIGHT * P::PHASES_H * LINE;
   PhaseAxis<P::PHASES_D, P::FILTER_D, P::CROP_D> d;
   PhaseAxis<P::PHASES_H, P::FILTER_H, P::CROP_H> h;
   PhaseAxis<P::PHASES_W, P::FILTER_W, P::CROP_W> w;
@@ -33,9 +31,9 @@ struct Phase {
         h{group / P::PHASES_W % P::PHASES_H}, w{group % P::PHASES_W} {}
 
   // The index in the whole output of one of this phase's pixels.
-  int pixel(int x = 0, int y = 0, int plane = 0) const {
-    return (plane * P::PHASES_D + d.phase) * PLANE + (y * P::PHASES_H + h.phase) * LINE +
-           x * P::PHASES_W + w.phase;
+  int pixel(const P& p, int x = 0, int y = 0, int plane = 0) const {
+    const int line = (plane * P::PHASES_D + d.phase) * (p.OUT_HEIGHT * P::PHASES_H) + y * P::PHASES_H + h.phase;
+    return line * (p.OUT_WIDTH * P::PHASES_W) + x * P::PHASES_W + w.phase;
   }
 
   bool has(u32 tap) const {

@@ -34,7 +34,7 @@ def result_map(node: Node, p: Problem, pitch: int, words: int, box: int, patch: 
         return TensorMap((words, p.m, across, 1), (across * pitch, pitch, pitch), (box, 16, 1, 1))
     line = p.out_width * across
     plane = p.out_height * down * line
-    sizes = words, p.out_width, p.out_height, p.m // (p.out_width * p.out_height)
+    sizes = words, p.out_width, p.out_height, p.planes
     last_offset = (deep - 1) * plane + (down - 1) * line + across - 1
     strides = tuple(pixels * pitch for pixels in (across, down * line, deep * plane, 1))
     return TensorMap((*sizes, last_offset + 1), strides, (box, 8, 2, 1, 1))

@@ -7,6 +7,7 @@ struct TmaProducer {
 
   const Pipe& pipeline;
   const Scheduler& scheduler;
+  const Pixels& pixels;
 
   // Weights do not depend on the previous kernel, so they load while it still runs. With MULTICAST,
   // each block loads its share of them for the whole cluster.
@@ -34,10 +35,11 @@ struct TmaProducer {
     await_predecessor();
     typename Pipe::State state;
     for (int index = scheduler.first_index; index < scheduler.tiles; index += Scheduler::STRIDE) {
+      const auto tile = pixels.origin(scheduler.m_of(index), scheduler.group_of(index));
       NO_UNROLL for (u32 i = 0, k_tile = scheduler.first_k_tile; i < C::K_TILES; ++i, ++k_tile, state.advance()) {
         pipeline.producer_acquire(state, Pixels::LOADED_BYTES);
-        Pixels::load_inputs(pipeline.inputs(state.stage), inputs, pipeline.full[state.stage], scheduler.m_of(index), scheduler.group_of(index),
-                            k_tile / C::K_TILES_PER_TAP * C::TAPS, Pixels::channel_of(k_tile % C::K_TILES_PER_TAP));
+        pixels.load_inputs(pipeline.inputs(state.stage), inputs, pipeline.full[state.stage], tile,
+                           k_tile / C::K_TILES_PER_TAP * C::TAPS, Pixels::channel_of(k_tile % C::K_TILES_PER_TAP));
       }
     }
   }

@@ -10,6 +10,7 @@ struct TileScheduler {
   static constexpr int TILES_N = C::P::GROUPS * TILES_N_PER_GROUP;
   static constexpr int CLUSTER_SIZE = C::MULTICAST * C::SPLIT_K, STRIDE = C::CLUSTERS;
 
+  const int all_rows;
   const int backwards;  // reverses M, to start on the rows that the previous kernel left in L2
   const int* const live_rows;  // as `Source.live_rows` says, out of C::ALL_ROWS; or else that is 0
   const int tiles_m = ceil_div(rows(), C::TILE_M * C::MULTICAST), tiles = tiles_m * TILES_N;
@@ -18,8 +19,8 @@ struct TileScheduler {
 
   // At least one, so that some block awaits the kernel ahead.
   int rows() const {
-    if constexpr (C::ALL_ROWS == 0) return C::Pixels::ROWS;
-    else return live_rows ? max(*live_rows * (C::Pixels::ROWS / C::ALL_ROWS), 1) : C::Pixels::ROWS;
+    if constexpr (C::ALL_ROWS == 0) return all_rows;
+    else return live_rows ? max(*live_rows * (all_rows / C::ALL_ROWS), 1) : all_rows;
   }
 
   // This block's share of the tile numbered `index`.

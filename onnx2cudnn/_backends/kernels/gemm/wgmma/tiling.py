@@ -15,6 +15,7 @@ from onnx2cudnn._ir.types import round_up
 _SPARE_REGISTERS = 40  # what a thread needs beside its accumulators
 _MOST_TAPS = 49  # in a patch, whose instructions are all written out
 _LARGEST_BOX = 256  # that TMA moves, along any axis
+_NO_SECOND_TILE = 1 << 28  # as the stride of a cluster that splits K, and so takes only one
 _TILE_NS = (32, 64, 96, 128, 160, 192, 256)
 # Warpgroups in a consumer, MMAs of 64 rows in a warpgroup, and consumers.
 _ARRANGEMENTS = (
@@ -39,6 +40,7 @@ class Work(NamedTuple):
     out_bytes: int = 2  # of an element that leaves by TMA; 0 if threads store their own
     needs_patches: bool = False  # since a phase's results in an image are not evenly spaced rows
     products: int = 1  # which share the problem's columns, and each tile's
+    has_room_for_patches: bool = True  # whose rows, with those outside the images, count in 32 bits
 
     @property
     def half_of_shared(self) -> int:
@@ -55,7 +57,7 @@ class Work(NamedTuple):
         p, taps = self.problem, self.problem.taps_h * self.problem.taps_w
         is_dense = p.groups == p.stride_h == p.stride_w == 1 and p.out_height > 1
         is_wanted = self.needs_patches or (is_dense and taps > 1)
-        return is_wanted and self.out_bytes > 0 and taps <= _MOST_TAPS
+        return is_wanted and self.has_room_for_patches and self.out_bytes > 0 and taps <= _MOST_TAPS
 
 
 class Tiling(NamedTuple):
@@ -124,7 +126,7 @@ class Tiling(NamedTuple):
     def tiles(self, p: Problem) -> int:
         rows = p.m
         if self.patch:
-            strips = p.m // (p.out_width * p.out_height) * -(-p.out_width // 8)
+            strips = p.planes * -(-p.out_width // 8)
             rows = strips * round_up(8 * p.out_height, self.tile_m)
         return -(-rows // (self.tile_m * self.multicast)) * self.tiles_n(p)
 
@@ -223,6 +225,13 @@ def _fitted(work: Work, t: Tiling, budget: int) -> Tiling | None:
     buffers = min(boxes, (budget - fixed - stages * stage) // max(buffer, 1))
     total = fixed + stages * stage + buffers * buffer
     return t._replace(stages=stages, buffers=buffers, shared_bytes=total)
+
+
+def for_any_size(work: Work, t: Tiling) -> Tiling:
+    """`t`, for a problem that may have many more tiles than the one that it was chosen for."""
+    if t.split_k > 1:
+        return t._replace(clusters=_NO_SECOND_TILE)
+    return t if t.resident else t._replace(clusters=work.target.multiprocessors // t.multicast)
 
 
 def band(work: Work, t: Tiling) -> int:

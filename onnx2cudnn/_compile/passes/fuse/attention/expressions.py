@@ -52,12 +52,12 @@ def varies_by_query_and_key(x: Value) -> bool:
 
 
 def inline_mask(b: Builder, mask: Value) -> InlinedMask:
-    mask, lineage = _with_views_on_operands(b, mask)
+    mask, lineage = with_views_on_operands(b, mask)
     steps: dict[Value, tuple[ops.Op, Sequence[Value]]] = {}
     operands: dict[Value, None] = {}
 
     def visit(x: Value, depth: int) -> None:
-        op, inputs = _producer(x)
+        op, inputs = producer(x)
         if x in steps or x in operands:
             return
         if op and depth and len(steps) < _MOST_STEPS and _is_step(x):
@@ -73,7 +73,7 @@ def inline_mask(b: Builder, mask: Value) -> InlinedMask:
     return InlinedMask(ops.Expression(len(operands), code), list(operands), lineage)
 
 
-def _producer(x: Value) -> tuple[ops.Op | None, Sequence[Value]]:
+def producer(x: Value) -> tuple[ops.Op | None, Sequence[Value]]:
     """With exact sizes, positions are constants, and what follows from them has been folded."""
     if isinstance(x, Constant):
         return x.recipe or (None, ())
@@ -81,7 +81,7 @@ def _producer(x: Value) -> tuple[ops.Op | None, Sequence[Value]]:
 
 
 def _is_cheap(x: Value) -> bool:
-    op, inputs = _producer(x)
+    op, inputs = producer(x)
     is_plain = SMALL_TYPES.isdisjoint(each.dtype for each in (x, *inputs))
     return isinstance(op, ops.Elementwise) and op.name in _CHEAP and is_plain
 
@@ -96,7 +96,7 @@ def _keeps_axes_apart(op: ops.Op | None, before: Shape, after: Shape) -> bool:
     return isinstance(op, ops.Transpose | ops.Slice)
 
 
-def _with_views_on_operands(b: Builder, mask: Value) -> tuple[Value, Lineage]:
+def with_views_on_operands(b: Builder, mask: Value) -> tuple[Value, Lineage]:
     """view(f(x, y))  ->  f(view(x), view(y)), which also leaves out what is only broadcast."""
     passed: list[Lineage] = []
 
@@ -105,7 +105,7 @@ def _with_views_on_operands(b: Builder, mask: Value) -> tuple[Value, Lineage]:
         if isinstance(x, Constant) and x.size == 1:
             return b.reshape(x, ())
         seen = functools.reduce(lambda y, view: view.of(b, y), views, x)
-        seen, (op, inputs) = b.reshape(seen, with_rank(seen.shape, 4)), _producer(x)
+        seen, (op, inputs) = b.reshape(seen, with_rank(seen.shape, 4)), producer(x)
         if not (op and depth and varies_by_query_and_key(seen)):
             return seen
         if isinstance(op, ops.Expand):

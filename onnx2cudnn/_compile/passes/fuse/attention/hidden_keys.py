@@ -64,17 +64,17 @@ def shielded(b: Builder, q: Value, k: Value, visible: Value, largest: float) -> 
     # Some queries may see a key that others do not. Its fault moves into the queries that do.
     sound = b.apply("less_equal", b.apply("abs", k), largest)
     faulty = b.move_axis(b.apply("not", b.reduce("min", sound, [3])), 2, 3)
-    spoilt = b.reduce("max", b.apply("and", visible, _for_each_head(b, faulty, q)), [3])
+    spoilt = b.reduce("max", b.apply("and", visible, for_each_head(b, faulty, q)), [3])
     return b.where(spoilt, math.nan, q), b.where(sound, k, 0)
 
 
 def with_spoilt_rows_zeroed(b: Builder, y: Value, v: Value) -> Value:
     """Attention's result `y`, where the graph zeroes NaN weights. The values' own NaN stays."""
     sound = b.reduce("min", b.apply("less", b.apply("abs", v), math.inf), [2])
-    return b.where(b.apply("and", b.apply("isnan", y), _for_each_head(b, sound, y)), 0, y)
+    return b.where(b.apply("and", b.apply("isnan", y), for_each_head(b, sound, y)), 0, y)
 
 
-def _for_each_head(b: Builder, x: Value, like: Value) -> Value:
+def for_each_head(b: Builder, x: Value, like: Value) -> Value:
     """Repeats the heads of `x`, which groups of queries share."""
     batch, shared, *rest = x.shape
     repeated = b.expand(b.unsqueeze(x, 2), (batch, shared, like.shape[1] // shared, *rest))

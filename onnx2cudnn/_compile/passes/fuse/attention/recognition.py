@@ -22,6 +22,7 @@ from onnx2cudnn._compile.capabilities import AttentionKernels
 from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.passes.canonicalise.views import factors_of
 from onnx2cudnn._compile.passes.fuse.attention import hidden_keys, sinks
+from onnx2cudnn._compile.passes.fuse.attention.causality import CausalMask, causal_mask
 from onnx2cudnn._compile.passes.fuse.attention.expressions import varies_by_query_and_key
 from onnx2cudnn._compile.passes.fuse.attention.masks import (
     Guard,
@@ -39,6 +40,7 @@ from onnx2cudnn._compile.passes.fuse.attention.scores import (
 )
 from onnx2cudnn._compile.passes.rewriter import Rewriter, Rule
 from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.builder import Operand
 from onnx2cudnn._ir.caches import is_cache
 from onnx2cudnn._ir.constants import Constant, is_filled_with
 from onnx2cudnn._ir.declined import Declined
@@ -52,6 +54,7 @@ from onnx2cudnn._ir.types import (
     DType,
     Shape,
     with_axis,
+    with_rank,
 )
 
 _LARGEST_BFLOAT16 = 255 * 2.0**120
@@ -88,6 +91,9 @@ class _AnyAttention:
 
     def takes_raw_mask(self, keys: int, varies_by_query: bool) -> bool:
         return True
+
+    def needs_structure(self, keys: int) -> bool:
+        return False
 
 
 def rules(options: Options, backends: AttentionKernels) -> list[Rule]:
@@ -209,7 +215,16 @@ def _fuse(
 
     op, others = ops.Attention(scale, causal, cap=cap, has_sinks=sink is not None), []
     lineage, b.lineage = b.lineage, ()
-    if mask and not causal and not is_filled_with(mask, 0):
+    band = None
+    if mask and not causal and (band := _causal_for_cudnn(b, op, mask, shape, backends)):
+        op, lineage = (
+            dataclasses.replace(op, causal=True, window=band.window),
+            (lineage, band.lineage),
+        )
+        if band.seen:
+            seen = b.expand(band.seen, with_axis(with_rank(band.seen.shape, 4), 3, shape[3]))
+            others.append(b.where(seen, b.constant(0, FLOAT32), op.HIDDEN))
+    elif mask and not causal and not is_filled_with(mask, 0):
         op, mask = _masked(b, op, mask, guard, shape[3], backends)
         others.append(mask)
     if sink:
@@ -220,9 +235,29 @@ def _fuse(
         b.absorb_between(node.inputs[0], scores.result, sink)
     y = b.emit(op, *(_widened(b, x) for x in (q, k, v)), *others)
     y = b.slice(y, 3, range(v.shape[3]))
+    if band and band.seen:
+        y = b.where(band.blind_queries(b), _without_keys(b, y, v, band.hidden, guard), y)
     if guards_fed_scores:
         y = hidden_keys.with_spoilt_rows_zeroed(b, y, v)
     return b.reshape(y, node.output.shape)
+
+
+def _causal_for_cudnn(
+    b: Rewriter, op: ops.Attention, mask: Value, shape: Shape, backends: AttentionKernels
+) -> CausalMask | None:
+    """The structure of a mask that is too large to store, if cuDNN is to run the attention."""
+    queries, keys = shape[2:]
+    if not (op.suits_cudnn and varies_by_query_and_key(mask) and backends.needs_structure(keys)):
+        return None
+    found = causal_mask(b, mask)
+    return found if found and queries <= keys else None
+
+
+def _without_keys(b: Rewriter, y: Value, v: Value, hidden: float, guard: Guard) -> Operand:
+    """What a query gives that sees no key. A finite mask swallows all its scores alike."""
+    if hidden == -math.inf:
+        return 0 if guard else math.nan
+    return hidden_keys.for_each_head(b, b.reduce("mean", v, [2]), y)
 
 
 def _masked(

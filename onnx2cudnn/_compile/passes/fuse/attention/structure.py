@@ -4,6 +4,7 @@
 
 The spans are found from the mask's numbers, once for all layers. They cover causal offsets,
 windows and each row's lengths alike. A kernel then computes the mask only at their edges.
+cuDNN takes only each row's length from them.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from onnx2cudnn._compile.passes.rewriter import Rewriter
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, ConstantPool
 from onnx2cudnn._ir.graph import Graph, Node, Value
-from onnx2cudnn._ir.types import broadcast
+from onnx2cudnn._ir.types import INT32, broadcast
 
 
 def structure_masks(graph: Graph, pool: ConstantPool, backends: Capabilities) -> Graph:
@@ -33,6 +34,8 @@ def structure_masks(graph: Graph, pool: ConstantPool, backends: Capabilities) ->
         op = node.op
         assert isinstance(op, ops.Attention)
         q, k, v, stored, *others = (b.new.get(x, x) for x in node.inputs)
+        if op.suits_cudnn and backends.needs_structure(k.shape[2]):
+            return _with_lengths(b, op, q, k, v, stored)
         mask = inlined(stored) if op.raw_mask else InlinedMask(op.mask, [stored])
         spans = None
         if _may_hide_keys(mask):
@@ -49,7 +52,19 @@ def _gains(node: Node, backends: Capabilities) -> bool:
     if not isinstance(node.op, ops.Attention) or node.output.shape[2] == 1:
         return False
     _, k, _, mask, _, _ = node.op.operands(node.inputs)
+    if mask and node.op.suits_cudnn and backends.needs_structure(k.shape[2]):
+        return not isinstance(mask[0], Constant) and mask[0].shape[1] == 1 != mask[0].shape[3]
     return bool(mask) and backends.skips_hidden_keys(node.op, k.shape[2])
+
+
+def _with_lengths(
+    b: Rewriter, op: ops.Attention, q: Value, k: Value, v: Value, mask: Value
+) -> Value:
+    batch, _, queries, _ = q.shape
+    ends = b.narrow(b.emit(ops.KeySpans(), mask), 3, 2, 1)
+    keys = b.expand(b.apply("max", b.reduce("max", ends, [2]), 1), (batch, 1, 1, 1))
+    lengths = b.reduce("sum", b.full((batch, 1, queries, 1), 1, INT32), [2]), keys
+    return b.emit(dataclasses.replace(op, has_lengths=True), q, k, v, mask, *lengths)
 
 
 def _may_hide_keys(mask: InlinedMask) -> bool:
