@@ -63,3 +63,13 @@ def test_batch_norm_with_no_convolution_before_it(device):
         "float[2,3,4] x", body, weights="float[3] s, float[3] b, float[3] m", v=[0.5, 1, 2]
     )
     assert check(model, device) == ["mul add"]
+
+
+def test_the_statistics_of_empty_rows_are_nan(device):
+    model = parse(
+        "float[3,0] x, float[0] gain",
+        "y, mean, scale = LayerNormalization(x, gain)",
+        "y mean scale",
+    )
+    nan = np.full((3, 1), np.nan, np.float32)
+    check(model, device, expected=[np.empty((3, 0), np.float32), nan, nan])

@@ -94,7 +94,7 @@ class Team:
 
     def _count_items(self) -> int:
         """The most steps that one thread takes."""
-        items = -(-self.source.partition.most(self.steps) // self.shape.size)
+        items = -(-self.source.partition.most(self.steps) // self.shape.size) or 1
         return items if self.source.knows(self.steps) else max(4, _power_of_two_from(items))
 
     def enter(self) -> None:
@@ -131,7 +131,7 @@ class Team:
 
     def _unrolled_loop(self, first: str, steps_in_a_block: int, may_repeat: bool = False) -> str:
         step, test = f"{first} + item * {self.shape.size}", "true"
-        if not self.source.knows(self.steps) or self.steps % steps_in_a_block:
+        if not (self.source.knows(self.steps) and self.steps) or self.steps % steps_in_a_block:
             if may_repeat:
                 step = f"min({step}, {self.source.size(self.steps - 1)})"
             else:
