@@ -23,6 +23,11 @@ def held_bytes(session):
     return engine_of(session).device.budget.held
 
 
+def cache_bytes(session):
+    """Of the KV caches of all its states and generators."""
+    return sum(x.nbytes for store in context_of(session)._stores for x in store._blocks.values())
+
+
 def weight_bytes(session):
     """Of each weight on the device."""
     stored = engine_of(session).weights._stored.values()

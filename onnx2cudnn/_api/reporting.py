@@ -79,7 +79,7 @@ class Reporter(NamedTuple):
             run_path = executor.dry_run(inputs, always_runs=profile)
         about = self.file_name, ranges, self.memory_limit, inputs.are_real, is_step
         subject = Subject.of(self.context.engine, *about)
-        return Report(subject, run_path, measure(executor) if profile else {})
+        return Report(subject, run_path, measure(executor) if profile else None)
 
 
 def _as_dummies(block: Block, feeds: dict[str, Any]) -> DummyInputs:

@@ -55,7 +55,11 @@ def bench(
     if profile:
         timed = [entry for entry in report["partitions"] if "seconds" in entry]
         totals = {key: sum(entry[key] for entry in timed) for key in _MEASURES}
-        result["profile"] = {**totals, "partitions": timed}
+        result["profile"] = {
+            **totals,
+            "overhead_seconds": report["overhead_seconds"],
+            "partitions": timed,
+        }
     if as_json:
         print_json(result)
         return
@@ -87,7 +91,8 @@ def _profile_table(profile: dict[str, Any]) -> str:
         f"{x['id']:5} {figures(x)}  {x['backend']:7}  {'+'.join(x['ops'])} {x['shape']}"
         for x in profile["partitions"]
     ]
-    return "\n".join([*lines, f"total {figures(profile)}"])
+    overhead = f"{'':5} {profile['overhead_seconds'] * 1e6:9.1f} more to copy, launch and wait"
+    return "\n".join([*lines, f"total {figures(profile)}", overhead])
 
 
 def _measure(run: Callable[[], object], runs: int | None) -> dict[str, Any]:

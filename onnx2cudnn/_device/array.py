@@ -43,10 +43,6 @@ class DeviceArray:
                 check(cu.cuMemcpyDtoH(array.ctypes.data, self._address, array.nbytes))
         return array
 
-    def _unowned(self) -> DeviceArray:
-        """The same memory, without keeping it from being used again."""
-        return DeviceArray(self._gpu, self._address, self._type, None)
-
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CUDA, self._gpu.ordinal
 

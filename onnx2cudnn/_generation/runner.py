@@ -52,13 +52,15 @@ class Runner:
     """A run writes only slots that no other reads yet, so one that fails can simply be repeated."""
 
     def __init__(self, session: Session, decoder: Decoder, limits: Limits) -> None:
-        self._session, self._context, self._spec = session, session._context, decoder.spec
+        self._session, self._context = session, session._context
         slots = {True: (limits.pages + 1) * PAGE, False: 2 * limits.running + 1}
+        self._spec = decoder.spec_for(tuple(slots.values()))
         self._pools = {x.name: KVCacheEntry(x.type(slots[x.is_paged])) for x in decoder.pools}
         self._steps: dict[bool, DecodeStep | None] = {}  # the latest for one token, and for more
         session._lock.call(self._open)
 
     def _open(self) -> None:
+        self._context.engine.state_specs.add(self._spec)
         self._store = self._context.new_store()
         self._journal = Journal(self._store, {}, {})  # which stays empty
         try:

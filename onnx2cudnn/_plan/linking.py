@@ -92,25 +92,15 @@ class LinkedProgram:
     offsets: Sequence[int]
     weights: Sequence[tuple[Constant, Layout]]
     arena_bytes: int
+    serves_bucket: bool
     size_table: Location | None
     table_sizes: Sequence[int]
     sized_maps: Sequence[tuple[Location, TensorMap]]
     adjacent_bytes: int
     caches: Sequence[CacheUse]
     appended: Mapping[int, TensorType]  # by position among the graph's outputs
-
-    def stand_ins(self, addresses: Sequence[int]) -> dict[int, int]:
-        """The bases that tensors replace, given an address for each input and then each output."""
-        whole = [True] * len(self.inputs) + [
-            location.base < len(self.offsets) and location.nbytes == type.nbytes
-            for location, type in zip(self.outputs, self.output_types, strict=True)
-        ]
-        moved: dict[int, int] = {}
-        ends = zip((*self.inputs, *self.outputs), whole, addresses, strict=True)
-        for location, is_whole, address in ends:
-            if is_whole:
-                moved.setdefault(location.base, address)
-        return moved
+    # For each input and then each output, whether a caller's tensor may stand in for its buffer.
+    replaceable: Sequence[bool]
 
 
 class Extent(NamedTuple):
@@ -190,21 +180,31 @@ def link(program: Program, target: Target) -> LinkedProgram:
             map_offset=map_offset(len(program.table_sizes), first_map),
         )
 
+    fed = [x for x in program.inputs if not isinstance(x, Cache)]
+    # A plan for a bucket's capacity would run past a tensor's end, and a map holds one address.
+    fixed = (x for x in program.steps if x.serves == "prefix" or x.plan.sized_maps)
+    in_arena = {x.buffer for step in fixed for x in step.partition.operands}
     return LinkedProgram(
         calls=[*map(call, program.steps)],
-        inputs=[locate(x) for x in program.inputs if not isinstance(x, Cache)],
+        inputs=[*map(locate, fed)],
         outputs=[*map(locate, returned)],
         output_types=[*map(_stored_type, returned)],
         offsets=offsets,
         weights=list(weights),
         arena_bytes=memory.arena_bytes,
+        serves_bucket=program.bucket is not None,
         size_table=size_table,
         table_sizes=program.table_sizes,
         sized_maps=sized_maps,
         adjacent_bytes=memory.adjacent_bytes,
         caches=caches,
         appended={i: _stored_type(y) for i, y in enumerate(program.outputs) if grows_in_place(y)},
+        replaceable=[_fills_its_buffer(x) and x.buffer not in in_arena for x in (*fed, *returned)],
     )
+
+
+def _fills_its_buffer(x: Value) -> bool:
+    return not isinstance(x.root, Weight) and x.size == x.buffer.size
 
 
 def _stored_type(y: Value) -> TensorType:

@@ -9,7 +9,14 @@ from onnx2cudnn._report.phrases import Record, counted, format_seconds
 
 def summary(report: Record) -> list[str]:
     launched = [p for p in report["partitions"] if p["backend"] != "host"]
-    return [*_fusion(report, launched), *_on_cudnn(launched, report["options"]["prefer"])]
+    on_cudnn = _on_cudnn(launched, report["options"]["prefer"])
+    return [*_fusion(report, launched), *on_cudnn, *_time(report)]
+
+
+def _time(report: Record) -> Iterator[str]:
+    if "seconds" in report:
+        total, overhead = (format_seconds(report[key]) for key in ("seconds", "overhead_seconds"))
+        yield f"A run takes {total}, of which {overhead} go to copying, launching and waiting."
 
 
 def _fusion(report: Record, launched: Sequence[Record]) -> Iterator[str]:

@@ -6,13 +6,16 @@ import functools
 import itertools
 import math
 import statistics
+import time
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
+from typing import NamedTuple
 
 from onnx2cudnn._backends.effort import Effort
 from onnx2cudnn._backends.family import Request
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device import memory
+from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._device.cuda_graph import Copy, CudaGraph, Series
 from onnx2cudnn._device.gpu import Command
 from onnx2cudnn._ir import ops
@@ -26,9 +29,11 @@ from onnx2cudnn._runtime.devices.base import Tensor
 from onnx2cudnn._runtime.devices.cuda import CudaDevice
 from onnx2cudnn._runtime.dry_run import WarmUp
 from onnx2cudnn._runtime.programs.variants import Variant
+from onnx2cudnn._util.errors import InputError
 
 _WINDOW, _RUN_UP = 8, 2  # steps
 _BUDGET_SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 2.0, 3, 15
+_FEWEST_RUNS, _MOST_RUNS = 10, 50
 _HEAD_START_SECONDS = 2e-4  # of queued work, so that the device never waits for the host
 _COPIED_BYTES = 512 << 20
 _PRODUCT = 8192, 4096, 4096
@@ -80,14 +85,29 @@ def product_partition(dtype: DType) -> Partition:
     return Partition((node,), node.outputs, "")
 
 
-def measure(executor: WarmUp) -> dict[Step, dict[str, float]]:
-    """The steps of the programs that it has run, on what each was first fed."""
-    profiler, measured = _Profiler(executor), dict[Step, dict[str, float]]()
+class Profile(NamedTuple):
+    steps: dict[Step, dict[str, float]]
+    overhead_seconds: float  # that the run spends outside its steps
+
+
+def measure(executor: WarmUp) -> Profile:
+    """The programs that it has run, on what each was first fed."""
+    profiler, steps, overhead = _Profiler(executor), dict[Step, dict[str, float]](), 0.0
+    given = [x for fed in [*executor.first_inputs.values()][:1] for x in fed]
+    is_on_host = DeviceArray not in map(type, given)
     for variant, fed in executor.first_inputs.items():
         assert variant.program
-        if measured.keys().isdisjoint(variant.program.steps):  # as a loop may return to a bucket
-            measured |= executor.context.with_room(profiler.measure, variant, fed)
-    return measured
+        if steps.keys().isdisjoint(variant.program.steps):  # as a loop may return to a bucket
+            steps |= (own := executor.context.with_room(profiler.measure, variant, fed))
+            to_host = is_on_host and variant is executor.last
+            whole = executor.context.with_room(profiler.time_run, variant, fed, to_host)
+            overhead += max(whole - sum(each["seconds"] for each in own.values()), 0)
+    return Profile(steps, overhead)
+
+
+def _without_caches(variant: Variant, inputs: Sequence[Tensor]) -> list[Tensor]:
+    caches = {cache.position for cache in variant.linked.caches}
+    return [x for position, x in enumerate(inputs) if position not in caches]
 
 
 class _Profiler:
@@ -112,6 +132,18 @@ class _Profiler:
             }
         return measured
 
+    def time_run(self, variant: Variant, inputs: Sequence[Tensor], to_host: bool) -> float:
+        """By the host's clock, with the copies of its inputs and outputs, and the wait for it."""
+        binding, fed = self._binding(variant), _without_caches(variant, inputs)
+        times: list[float] = []
+        while len(times) < _FEWEST_RUNS or (len(times) < _MOST_RUNS and sum(times) < 0.1):
+            start = time.perf_counter()
+            with suppress(InputError):  # an index out of range is only the dummy inputs' fault
+                binding.run(fed, to_host, variant.extent)
+            self._device.abandon()
+            times.append(time.perf_counter() - start)
+        return statistics.median(times[_FEWEST_RUNS // 2 :])  # the first build CUDA graphs
+
     def _time_steps(self, variant: Variant, inputs: Sequence[Tensor]) -> list[float]:
         """A step's time is what it adds to a CUDA graph of the few steps before it.
 
@@ -120,9 +152,7 @@ class _Profiler:
         """
         device, stream = self._device, self._stream
         binding, scratch = self._binding(variant), device.reserve(2)
-        caches = {cache.position for cache in variant.linked.caches}
-        fed = [x for position, x in enumerate(inputs) if position not in caches]
-        spans = [*binding.inputs]
+        fed, spans = _without_caches(variant, inputs), [*binding.inputs]
         if binding.size_table and variant.extent:
             spans.append(binding.size_table)
             fed.append(binding.table_for(variant.extent))
@@ -200,7 +230,7 @@ class _Profiler:
             request = Request(product, device.target, self._context.engine.options, Effort(3, 0))
             with closing(device.stopwatch()) as stopwatch:
                 times = stopwatch.time(product, device.libraries["cublas"].build(request))
-            seconds = min(time for time in times if isinstance(time, float))
+            seconds = min(each for each in times if isinstance(each, float))
             self._flop_rates[dtype] = count_flops(product) / seconds
         return self._flop_rates[dtype]
 

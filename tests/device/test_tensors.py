@@ -9,7 +9,7 @@ from onnx2cudnn import DeviceArray, InputError, Session
 from onnx2cudnn._api.internals import to_device
 from tests import inspection
 from tests.inspection import address_of
-from tests.support import assert_close, parse
+from tests.support import assert_close, onnxruntime_session, parse
 
 pytestmark = pytest.mark.gpu
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -45,6 +45,22 @@ def test_tensors_stay_on_the_device(torch):
     assert torch.from_dlpack(outputs["y"]).data_ptr() == address_of(outputs["y"])
     assert torch.from_dlpack(outputs["x"]).data_ptr() != x.data_ptr()
     np.testing.assert_array_equal(again.numpy(), x.cpu().numpy())
+
+
+@pytest.mark.parametrize("prefer", ["fastest", "cudnn"])
+def test_a_bucket_uses_large_tensors_in_place_and_stops_at_their_ends(torch, prefer):
+    body = "e = Softmax(x) m = MatMul(e, w) y = Softmax(m) z = ReduceMax(x)"
+    model = parse("float[n,1024] x", body, "y z", weights="float[1024,1024] w")
+    memory = torch.empty(1536, 1024, device="cuda")
+    with Session(model, device="cuda", precision="fp16", prefer=prefer) as session:
+        session.prepare({"x": [(1025, 1536), 1024]})
+        for rows in (*[1100] * 8, 1536, 1025, 1100):
+            x = memory.fill_(torch.nan)[:rows].normal_(std=4)
+            got = [torch.from_dlpack(y).cpu().numpy() for y in session.run({"x": x}).values()]
+            assert_close(got, onnxruntime_session(model).run(None, {"x": x.cpu().numpy()}), 4e-3)
+        assert (
+            inspection.context_of(session).binding(inspection.variants(session)[0]).graphs_in_place
+        )
 
 
 def test_tensors_that_keep_their_addresses_are_used_in_place(torch):

@@ -121,6 +121,14 @@ def test_the_memory_limit_bounds_the_cache_and_closing_frees_it(device):
     assert held[-1] < limit / 2
 
 
+def test_a_second_generator_keeps_to_its_own_bytes(device):
+    with Session(MODEL, device=device) as session:
+        assert_all_greedy(MODEL, session, "tf32", cache_bytes=1 << 20)
+        with Generator(session, max_batch=512, cache_bytes=(nbytes := 5 << 20)) as generator:
+            generator.generate(PROMPTS[3], 4)
+            assert nbytes * 0.9 < inspection.cache_bytes(session) <= nbytes
+
+
 def test_a_common_start_is_computed_once(generator):
     start = PROMPTS[4][:50]
     futures = {n: generator.submit([*start, n], 5) for n in range(3)}

@@ -3,6 +3,7 @@
 from onnx2cudnn import Report, Session
 from onnx2cudnn._api.preparing import inspect, plain_ranges
 from onnx2cudnn._report.subject import Subject
+from onnx2cudnn._runtime.profile import Profile
 from tests import inspection
 from tests.support import parse
 
@@ -24,7 +25,7 @@ def timed_report(model, microseconds, floor=1, **options):
             step: {"seconds": us * 1e-6, "flops": 8e9, "bytes": 2e6, "floor_seconds": floor * 1e-6}
             for step, us in zip(inspection.steps(session), microseconds, strict=True)
         }
-    return Report(subject, run_path, measured)
+    return Report(subject, run_path, Profile(measured, 0.0))
 
 
 def blocks(count):

@@ -224,3 +224,17 @@ def test_a_loop_body_gets_a_graph_and_its_rows_are_stacked():
         k = Identity(c) t = Tanh(s) row = Neg(t) }>"""
     events = Recorder(parse("float[4] x", body, "last y", trips=6)).run(x=(4,))
     assert (events["graph"], events["replay"]) == (1, 5)
+
+
+def test_a_bucket_copies_only_what_a_plan_for_its_capacity_touches():
+    model = parse(
+        "float[n,1024] x", "e = Softmax(x) y = MatMul(e, w)", weights="float[1024,1024] w"
+    )
+    recorder = Recorder(model)
+    recorder.prepare({"x": [(1025, 1536), (1024, 1024)]})
+    x = recorder.device.stack([np.zeros(1024, "f")] * 1100)
+    for _ in range(3):
+        before = recorder.device.copied_bytes
+        recorder.run_on_device(x=x)
+    assert recorder.device.copied_bytes - before < 1024  # its table of sizes
+    assert next(iter(recorder.engine.variants)).linked.replaceable == [True, False]

@@ -75,7 +75,18 @@ def test_bench_profiles_every_partition(precision):
         assert entry["seconds"] >= 0 and entry["floor_seconds"] > 0 and entry["bytes"] > 0
         assert (entry["flops"] > 0) == (entry["kind"] in ("conv", "matmul"))
     assert profile["seconds"] == sum(entry["seconds"] for entry in profile["partitions"]) > 0
-    assert invoke(*arguments).stdout.splitlines()[-1].startswith("total")
+    assert invoke(*arguments).stdout.splitlines()[-2].startswith("total")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("prefer", ["fastest", "cudnn"])
+def test_the_total_counts_what_a_run_spends_outside_its_partitions(prefer):
+    with Session(DIGITS, device="cuda", tune="off", prefer=prefer) as session:
+        assert "seconds" not in session.report().to_dict()
+        report = session.report(profile=True).to_dict()
+    inside = sum(entry["seconds"] for entry in report["partitions"])
+    assert report["seconds"] == inside + report["overhead_seconds"] >= inside > 0
+    assert report["summary"][-1].startswith("A run takes")
 
 
 @pytest.mark.gpu

@@ -59,9 +59,6 @@ class Device(Protocol):
 
     def encode_map(self, map: TensorMap, address: int) -> bytes: ...
 
-    def encode_read(self, span: Span, tensor: DeviceArray) -> Command:
-        """A copy from `span` into `tensor`, which it does not keep alive."""
-
     def graph(self, commands: Sequence[Command]) -> DeviceGraph | None:
         """Takes what this device has encoded, and runs none of it. None where it has no graphs."""
 

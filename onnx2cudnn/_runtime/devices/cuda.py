@@ -19,7 +19,7 @@ from onnx2cudnn._backends.plan import Library
 from onnx2cudnn._device import memory
 from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._device.budget import Budget
-from onnx2cudnn._device.cuda_graph import Copy, CudaGraph, GpuCommand, Series
+from onnx2cudnn._device.cuda_graph import CudaGraph, GpuCommand, Series
 from onnx2cudnn._device.gpu import Command, Event, Gpu, Stream
 from onnx2cudnn._device.kernel import Barrier, largest_cluster
 from onnx2cudnn._device.memory import DeviceMemory, MemoryPool
@@ -88,9 +88,6 @@ class CudaDevice:
 
     def encode_map(self, map: TensorMap, address: int) -> bytes:
         return map.encoded(address)
-
-    def encode_read(self, span: Span, tensor: DeviceArray) -> GpuCommand:
-        return Copy(self.stream, tensor._address, span.address, tensor._type.nbytes)
 
     def graph(self, commands: Sequence[Command]) -> CudaGraph:
         return CudaGraph(self.stream, cast(Sequence[GpuCommand], commands))

@@ -12,7 +12,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnx2cudnn._compile.partition.partition import Partition
-from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._device.budget import Budget
 from onnx2cudnn._device.driver import OutOfMemory
 from onnx2cudnn._device.gpu import Command
@@ -100,9 +99,6 @@ class NumpyDevice:
 
     def encode_map(self, map: TensorMap, address: int) -> bytes:
         raise AssertionError("a plan for NumPy has no tensor maps")
-
-    def encode_read(self, span: Span, tensor: DeviceArray) -> Command:
-        return functools.partial(self.read, [(span, tensor._unowned())])
 
     def graph(self, commands: Sequence[Command]) -> None:
         return None

@@ -51,6 +51,7 @@ class _Contents:
     """The writes to a block that are still whole."""
 
     is_arena: bool
+    nbytes: int
     writes: list[_Write] = field(default_factory=list)
 
 
@@ -94,7 +95,7 @@ class RecordingDevice:
     def _block(self, nbytes: int, is_arena: bool) -> Block[_Contents]:
         if self.used_bytes + nbytes > self._memory_bytes:
             raise OutOfMemory(f"out of device memory: {nbytes:,} bytes are needed")
-        return self._memory.add(nbytes, _Contents(is_arena))
+        return self._memory.add(nbytes, _Contents(is_arena, nbytes))
 
     def reserve(self, nbytes: int) -> Memory:
         return self._block(nbytes, is_arena=True)
@@ -138,6 +139,9 @@ class RecordingDevice:
     def _carry_out(self, launch: Launch) -> None:
         self.events.append(Event("launch", launch))
         title = f"'{launch.title}'"
+        if launch.sizes:  # such a kernel stops at the end of a caller's tensor
+            reads, writes = (tuple(map(self._clipped, x)) for x in (launch.reads, launch.writes))
+            launch = launch._replace(reads=reads, writes=writes)
         for span in filter(None, (*launch.reads, launch.sizes, launch.live)):
             self._check_read(span, title)
         for span in (launch.workspace, *launch.writes):
@@ -151,8 +155,10 @@ class RecordingDevice:
     def encode_map(self, map: TensorMap, address: int) -> bytes:
         return bytes(MAP_BYTES)
 
-    def encode_read(self, span: Span, tensor: DeviceArray) -> Command:
-        return functools.partial(self.read, [(span, tensor._unowned())])
+    def _clipped(self, span: Span) -> Span:
+        contents, start = self._memory.find(span.start)
+        nbytes = span.nbytes if contents.is_arena else min(span.nbytes, contents.nbytes - start)
+        return span._replace(nbytes=nbytes)
 
     def graph(self, commands: Sequence[Command]) -> DeviceGraph:
         self.events.append(Event("graph"))

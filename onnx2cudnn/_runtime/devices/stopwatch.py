@@ -122,7 +122,7 @@ class CudaStopwatch:
             return [self._encoder.encode(plan, each, workspace) for each in operand_sets]
         sizes = partition.bucket.example
         numbers = np.array(sizes.shape(sizes.scope.slots), INT64)
-        maps = [map.at(sizes).encoded(operand_sets[0][at]) for at, map in plan.sized_maps]
+        maps = [each.at(sizes).encoded(operand_sets[0][at]) for at, each in plan.sized_maps]
         content = with_maps(numbers, maps)
         memory.copy(self._stream, table, content.ctypes.data, content.nbytes)
         # Its kernels add an offset that is symbolic themselves.
