@@ -18,7 +18,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar, cast
 
 from onnx2cudnn._ir import polynomials
 from onnx2cudnn._ir.polynomials import Polynomial
@@ -153,6 +153,10 @@ class Dim(_Size):
         self.scope.pin(self.symbols, reason)
         return self.scope.hints.of(self)
 
+    def reciprocal(self, bits: int) -> Dim:
+        """In fixed point, rounded up. It records no guard, and takes a size of 0 for 1."""
+        return cast(Dim, self.scope.atom(Atom("quotient", 1 << bits, self)) + 1)
+
     def slot(self) -> int:
         """Its place in the table that kernels read their sizes from."""
         with self.scope.numbering:
@@ -197,7 +201,7 @@ class Scope:
         self._adopted: dict[int, int] = {}  # by an atom's number, the size that stands for it
         self.atoms = [Atom("symbol", number) for number in range(len(names))]
         self._numbers = {atom: number for number, atom in enumerate(self.atoms)}
-        self.symbols = [*map(self._atom, self.atoms)]
+        self.symbols = [*map(self.atom, self.atoms)]
         self.hints = Sizes(self, hints)
         self.typical = Sizes(self, [_TYPICAL_SYMBOL] * len(names))
         self.everywhere = Box(self, [(1, LARGEST_SYMBOL)] * len(names))
@@ -216,7 +220,7 @@ class Scope:
         number = polynomials.as_constant(terms)
         return Dim(self, terms) if number is None else number
 
-    def _atom(self, atom: Atom) -> int:
+    def atom(self, atom: Atom) -> int:
         with self.numbering:
             if atom not in self._numbers:
                 self._numbers[atom] = len(self.atoms)
@@ -266,7 +270,7 @@ class Scope:
         if (exact := polynomials.divide(above, below)) is not None:
             return self.size(exact)
         if type(divisor) is Dim:
-            return self._atom(Atom("quotient", dividend, divisor))
+            return self.atom(Atom("quotient", dividend, divisor))
         whole, rest, divisor = polynomials.split_quotient(above, divisor)
         if not isinstance(remainder := self.size(rest), Dim):
             return self.size(whole)
@@ -277,10 +281,10 @@ class Scope:
                 _, inner, first = self.atoms[number]
                 inner += polynomials.constant_term(rest) * first
                 return self.size(whole) + self.quotient(inner, first * divisor)
-        return self.size(whole) + self._atom(Atom("quotient", remainder, divisor))
+        return self.size(whole) + self.atom(Atom("quotient", remainder, divisor))
 
     def capacity(self, size: Dim) -> int:
-        return self._atom(Atom("capacity", size))
+        return self.atom(Atom("capacity", size))
 
     def is_at_least_zero(self, size: int) -> bool:
         if not isinstance(size, Dim):

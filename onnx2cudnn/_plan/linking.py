@@ -165,7 +165,7 @@ def link(program: Program, target: Target) -> LinkedProgram:
         node = partition.anchor or partition.nodes[0]
         is_sized = step.serves == "sized"
         reads = [locate(x, plan.restaged.get(i), is_sized) for i, x in enumerate(partition.inputs)]
-        writes, first_map = [*map(locate, partition.outputs)], len(sized_maps)
+        writes, first_map = [locate(y, None, is_sized) for y in partition.outputs], len(sized_maps)
         sized_maps.extend(((reads + writes)[at], each) for at, each in plan.sized_maps)
         return Call(
             title=" ".join((node.op.name, *node.origins[:1])),

@@ -92,3 +92,22 @@ def test_the_ladder_has_no_gap_and_wastes_under_half():
         assert least <= size <= most < 2 * size
         assert rung_of(least) == rung_of(most) == (least, most)
         assert Sizes(scope, [size]).of(capacity(scope.symbols[0])) == most
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 641, 8400, 2**29, 2**30 - 1])
+def test_a_reciprocal_divides_exactly(size):
+    scope = Scope(["n"], [size])
+    reciprocal = scope.hints.of(scope.symbols[0].reciprocal(62))
+    last = 2**32 // size * size
+    for index in (0, size - 1, size, last - 1, min(last, 2**32 - 1), 2**32 - 1):
+        assert index * reciprocal >> 62 == index // size
+
+
+def test_sizes_that_a_guard_keeps_equal_get_one_form():
+    scope = Scope(["h"], [12])
+    (h,) = scope.symbols
+    assert equal(h // 4 * 2, h // 2) and equal(h // 2 * 2, h) and h // 2 * 2 != h
+    assert scope.adopt_equalities() and not scope.adopt_equalities()
+    h = scope.canonical(h)
+    assert h // 4 * 4 == h // 2 * 2 == h
+    assert [Sizes(scope, [n]).meet_guards() for n in (8, 10, 11)] == [True, False, False]

@@ -91,7 +91,7 @@ class Source:
         self._lines: list[str] = []
         self._names = itertools.count()
         self._depth = 1
-        self._table_reads: dict[int, str] = {}  # by symbolic size, its name
+        self._table_reads: dict[int, tuple[str, str]] = {}  # by symbolic size, its type and name
         self._sized_maps: dict[tuple[int, TensorMap], int] = {}
         if partition.bucket:
             spans = [
@@ -142,13 +142,16 @@ class Source:
         if self.knows(number):
             return f"Index({number})"
         if isinstance(number, Dim):
-            if number not in self._table_reads:
-                name = self._table_reads[number] = self.name("n")
-                self._parameters["const i64* sizes"] = "sizes"
-                self._parameters[f"int {name}_slot"] = number.slot()
-            return self._table_reads[number]
+            return self._from_table(number, "Index")
         self._parameters[f"Index {(name := self.name('n'))}"] = number
         return name
+
+    def _from_table(self, size: Dim, kind: str) -> str:
+        if size not in self._table_reads:
+            self._table_reads[size] = kind, (name := self.name("n"))
+            self._parameters["const i64* sizes"] = "sizes"
+            self._parameters[f"int {name}_slot"] = size.slot()
+        return self._table_reads[size][1]
 
     def number(self, value: Any, dtype: DType) -> str:
         """A scalar of the type that `dtype` computes in, exact to the bit."""
@@ -216,8 +219,15 @@ class Source:
         coordinates = []
         for size in reversed(sizes[1:]):
             divisor = f"Count({self.size(size)})"
-            coordinates.append(self.let(f"Count({index}) % {divisor}"))
-            index = self.let(f"Count({index}) / {divisor}")
+            if isinstance(size, Dim) and self._index_bits == 32:
+                # The host has divided once, and a product takes a fifth of a division's time.
+                reciprocal = self._from_table(size.reciprocal(62), "u64")
+                quotient = self.let(f"__umul64hi(u64(Count({index})) << 2, {reciprocal})")
+                coordinates.append(self.let(f"Count({index}) - {quotient} * {divisor}"))
+                index = quotient
+            else:
+                coordinates.append(self.let(f"Count({index}) % {divisor}"))
+                index = self.let(f"Count({index}) / {divisor}")
         return [index, *reversed(coordinates)][: len(sizes)]
 
     def finish(
@@ -284,7 +294,7 @@ class Source:
             count = f"live_blocks({count}, {self.live_rows()}, {self.size(live.total)})"
         maps = len(self._sized_maps)
         return [
-            *(f"  const Index {name} = sizes[{name}_slot];" for name in self._table_reads.values()),
+            *(f"  const {kind} {x} = sizes[{x}_slot];" for kind, x in self._table_reads.values()),
             f"  const u32 true_blocks = {count};",
             "  if (blockIdx.x >= true_blocks) return;",
             # The barrier that follows in every kernel with TMA passes this on to all threads.

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from onnx2cudnn._compile.passes.layout.orders import Epilogues
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.dims import is_symbolic
+from onnx2cudnn._ir.dims import guess, is_symbolic
 from onnx2cudnn._ir.graph import Graph, Node, Value
 from onnx2cudnn._ir.layout import SECTOR_BYTES, Layout
 from onnx2cudnn._ir.products import takes_pitched
@@ -35,7 +35,7 @@ _ANY_STRIDES = (
 
 
 def join_in_place(graph: Graph) -> Graph:
-    """In a bucket, only where the pieces start at the same offsets whatever the sizes."""
+    """In a bucket, only along an axis whose sizes are fixed."""
     concats = [n for n in graph.nodes if isinstance(n.op, ops.Concat) and n.output.dtype in FLOATS]
     if not concats:
         return graph
@@ -71,7 +71,9 @@ class _Joiner:
         runs = [
             x.shape[axis] * y.layout.strides[axis] * y.layout.dtype.itemsize for x in node.inputs
         ]
-        if is_symbolic(runs) or any(nbytes < SECTOR_BYTES or nbytes % 16 for nbytes in runs):
+        if is_symbolic(x.shape[axis] for x in node.inputs):
+            return
+        if any(nbytes < SECTOR_BYTES or nbytes % 16 for nbytes in map(guess, runs)):
             return
         if first.home and self._lie_in(node.inputs, first.home, _places(node, first.layout)):
             if first.layout.strides[axis] and self._can_move(y, first.layout):
