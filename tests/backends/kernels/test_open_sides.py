@@ -106,7 +106,8 @@ def test_a_prepared_u_net_joins_its_skip_connections_in_place(placement):
             assert "concat" not in kinds and "pad" not in kinds and kinds.count("gather") == 2
 
 
-def test_a_range_times_variants_and_then_loads_nothing():
+def test_a_range_times_variants_and_then_loads_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("ONNX2CUDNN_CACHE_DIR", str(tmp_path))  # where no earlier choice is stored
     recorder = Recorder(U_NET, precision="fp16")
     recorder.prepare({"x": [(4, 4), (16, 16), (132, 160), (100, 128)]})
     assert any(plan.sized_maps for plan in recorder.events("time"))
