@@ -29,6 +29,8 @@ def at_capacity(partition: Partition, bucket: Box) -> Partition | None:
         return partition
     # The copy with settled sizes no longer knows which of its operands are views, nor of what.
     buffers = [x.buffer.shape for x in partition.values]
+    if any(is_symbolic([bucket.settled(x.buffer.size)]) for x in partition.lengths):
+        return None  # the spare rows would have none
     true_shape = _walked_shape(partition)
     partition = partition.with_sizes(bucket.settled)
     if not partition.is_symbolic:

@@ -82,6 +82,14 @@ class Partition:
         return [x for x in self.operands if x in used]
 
     @property
+    def lengths(self) -> dict[Value, int]:
+        """The inputs that may hold no made-up number, each with the most that it can hold."""
+        match self.anchor:
+            case Node(op=ops.Attention(has_lengths=True), inputs=[q, k, *_, queries, keys]):
+                return {queries: q.shape[2], keys: k.shape[2]}
+        return {}
+
+    @property
     def values(self) -> tuple[Value, ...]:
         return (*self.inputs, *(y for node in self.nodes for y in node.outputs))
 

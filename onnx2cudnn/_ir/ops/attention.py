@@ -66,7 +66,8 @@ class Attention(Op):
             in place of -inf.
         has_spans: The mask's `KeySpans` are an input.
         has_lengths: Two inputs count each row's queries, and its keys up to the last that has any
-            weight. They change no result, and let cuDNN stop early.
+            weight. They change no result, and let cuDNN stop early. It does not check them: any
+            other number sends it over billions of keys.
         has_sinks: An input gives each query one more score, whose value is zero.
         packed: Queries, keys, values and results hold their tokens in the slots of a `TokenOrder`.
             The last input has each row's first slot and length. Masks count positions from there.
@@ -104,6 +105,8 @@ class Attention(Op):
     def evaluate(self, *inputs: Array) -> Any:
         operands = self.operands(inputs)
         if self.has_lengths:
+            for lengths, x in zip(inputs[-2:], operands[:2], strict=True):
+                assert ((lengths > 0) & (lengths <= x.shape[2])).all(), "a length is out of range"
             return self._attend(*operands, np.arange(operands.k.shape[2]) < inputs[-1])
         if not self.packed:
             return self._attend(*operands)

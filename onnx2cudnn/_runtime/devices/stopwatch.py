@@ -164,6 +164,10 @@ class CudaStopwatch:
             [address(x, start, launch % count) for x, start, count in places]
             for launch in range(_LAUNCHES)
         ]
+        for x, most in partition.lengths.items():
+            full = np.full(x.size, most, x.layout.dtype)
+            for at in {each[operands.index(x)] for each in operand_sets}:
+                memory.copy(self._stream, at, full.ctypes.data, full.nbytes)
         return operand_sets, base + end
 
     def _check(

@@ -85,6 +85,8 @@ FOR_CUDNN = {
     "a window and holes": {"window": 3, "padding": "holes", "fill": LOWEST},
     "opset 23": {"spelling": "Attention", "guarded": True, "padding": "right"},
     "the builder's": {"spelling": "GroupQueryAttention", "window": 200},
+    "a window past the padding": {"window": 3, "padding": "right", "fill": LOWEST},
+    "an encoder's": {"causal": False, "padding": "right", "fill": LOWEST},
 }
 
 
@@ -94,18 +96,25 @@ def test_cudnn_is_told_of_causality_windows_and_lengths(device, name, is_range):
     case = dataclasses.replace(PLAIN, **FOR_CUDNN[name])
     options = {"precision": "fp16", "prefer": "cudnn", "tune": "off" if is_range else "quick"}
     with Session(drawn.model_of(case), device=device, **options) as session:
-        for length in (700, 520, 700) if is_range else (700,) * 3:
-            inputs, expected = drawn.request(case, (2, length, length), np.random.default_rng(1))
+        # A bucket's spare rows need lengths too, or cuDNN walks over billions of keys.
+        for batch, length in [(3, 700), (4, 520), (3, 700)] if is_range else [(2, 700)] * 3:
+            shape = batch, length, length
+            inputs, expected = drawn.request(case, shape, np.random.default_rng(1))
             assert_close(session.run(inputs)["y"], expected, TOLERANCES["fp16"])
         if device == "cpu":
             offline.ask_cudnn(session)
         (*_, program) = inspection.programs(session)
     (step,) = (x for x in program.steps if x.partition.kind == "attention")
     op = step.partition.anchor.op
-    assert step.backend == "cudnn" and op.causal and bool(op.window) == bool(case.window)
+    assert step.backend == "cudnn"
+    assert (op.causal, bool(op.window)) == (case.causal, bool(case.window))
     assert op.has_lengths >= bool(case.padding)
-    stored = [x.size for step in program.steps for x in step.partition.operands]
-    assert max(map(program.bucket.most, stored) if program.bucket else stored) < 700 * 700
+    if op.has_lengths and not is_range:  # what tuning gives it in place of noise
+        lengths = step.partition.lengths
+        assert [*lengths.values()] == [700, 700] and {*lengths} < {*step.partition.operands}
+    most = program.bucket.most if program.bucket else int
+    for x in (x for step in program.steps for x in step.partition.operands):
+        assert sum(most(size) >= 700 for size in x.shape) < 2, "queries x keys are stored"
 
 
 @pytest.mark.parametrize("name", ["a window", "a window and holes"])

@@ -17,6 +17,7 @@ from onnx2cudnn._compile.passes.fuse.attention.expressions import InlinedMask, i
 from onnx2cudnn._compile.passes.rewriter import Rewriter
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, ConstantPool
+from onnx2cudnn._ir.dims import capacity, is_symbolic
 from onnx2cudnn._ir.graph import Graph, Node, Value
 from onnx2cudnn._ir.types import INT32, broadcast
 
@@ -63,7 +64,14 @@ def _with_lengths(
     batch, _, queries, _ = q.shape
     ends = b.narrow(b.emit(ops.KeySpans(), mask), 3, 2, 1)
     keys = b.expand(b.apply("max", b.reduce("max", ends, [2]), 1), (batch, 1, 1, 1))
-    lengths = b.reduce("sum", b.full((batch, 1, queries, 1), 1, INT32), [2]), keys
+    # cuDNN runs a bucket's spare rows too, so those get lengths, behind the ends of these views.
+    rows = capacity(batch)
+    at_capacity = (
+        b.reduce("sum", b.full((rows, 1, queries, 1), 1, INT32), [2]),
+        b.pad(keys, (0, 0, 0, 0), (rows - batch, 0, 0, 0), 1),
+    )
+    first_rows = ops.Slice((0,) * 4, (1,) * 4, (batch, 1, 1, 1))
+    lengths = (b.emit(first_rows, x) if is_symbolic([batch]) else x for x in at_capacity)
     return b.emit(dataclasses.replace(op, has_lengths=True), q, k, v, mask, *lengths)
 
 
