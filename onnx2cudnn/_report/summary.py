@@ -16,7 +16,8 @@ def summary(report: Record) -> list[str]:
 def _time(report: Record) -> Iterator[str]:
     if "seconds" in report:
         total, overhead = (format_seconds(report[key]) for key in ("seconds", "overhead_seconds"))
-        yield f"A run takes {total}, of which {overhead} go to copying, launching and waiting."
+        share = f", of which {overhead} go to copying, launching and waiting"
+        yield f"A run takes {total}{share if report['overhead_seconds'] else ''}."
 
 
 def _fusion(report: Record, launched: Sequence[Record]) -> Iterator[str]:
