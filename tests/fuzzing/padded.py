@@ -19,6 +19,8 @@ LAYERS = {
     "unit length": "{y}n = ReduceL2({x}, last) {y} = Div({x}, {y}n)",
     "masked": "{y} = Mul({x}, weights)",
     "filled": "{y} = Where(kept, {x}, fill)",
+    "filled pairs": "{y}t = Transpose<perm=[0,2,1]>({x}) {y}s = MatMul({x}, {y}t) {y}b = And(kept, seen) {y}m = Where({y}b, {y}s, fill) {y}r = ReduceMax({y}m, last) {y} = Add({x}, {y}r)",
+    "attention to a table": "{y}k = Transpose(table) {y}s = MatMul({x}, {y}k) {y}p = Softmax({y}s) {y} = MatMul({y}p, table)",
     "positions": "{y}p = Gather(table, places) {y} = Add({x}, {y}p)",
     "positions from the end": "{y}r = Sub(n, places) {y}p = Gather(table, {y}r) {y} = Add({x}, {y}p)",
     "scaled by the length": "{y}n = Cast<to=1>(n) {y} = Div({x}, {y}n)",
@@ -69,7 +71,9 @@ def from_seed(seed):
     """Its layers, its head, and what its masks put in place of a hidden score."""
     draw = random.Random(seed)
     layers = draw.choices([*LAYERS, *["attention", "dense", "masked"] * 4], k=draw.randint(0, 3))
-    lowest = -1e9 if "filled" in layers else -3e38  # whose products would overflow in any order
+    lowest = (
+        -1e9 if {"filled", "filled pairs"} & {*layers} else -3e38
+    )  # whose products would overflow in any order
     return layers, draw.choice([*HEADS]), draw.choice([-1e4, -1e9, lowest, -np.inf])
 
 

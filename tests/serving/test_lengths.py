@@ -62,6 +62,15 @@ def test_what_padding_would_change_is_not(layers, head):
     assert padded.count_batches(padded.model_of(layers, head), asked) == len(asked)
 
 
+@pytest.mark.parametrize("head", ["masked mean", "learnt pooling"])
+@pytest.mark.parametrize(
+    "layers", [["filled", "running sum"], ["filled pairs"], ["filled", "attention to a table"]]
+)
+def test_an_infinity_in_the_padding_reaches_no_result(layers, head):
+    asked = padded.requests(0, with_gaps=False)
+    assert padded.count_batches(padded.model_of(layers, head, -np.inf), asked) == len(asked)
+
+
 @pytest.mark.parametrize("first", range(0, 160, 40))
 def test_random_graphs(first):
     assert {padded.judge(seed) for seed in range(first, first + 40)} == {"joined", "apart"}

@@ -181,18 +181,22 @@ class PaddingAnalysis:
             if not self.axes_of(count) and self._assume(count, _is_at_most_length):
                 fills = dict.fromkeys(self.axes_of(y), Fill(False))
         may_be_nan |= (at_risk := operand_at_risk(node)) is not None and bool(self.axes_of(at_risk))
-        may_be_nan |= self._meets_huge_padding(node) and not fills
+        may_be_nan |= any(
+            axis + y.rank - each.rank not in fills
+            for each in node.inputs
+            for axis in self._huge_axes(each)
+        )
         keeps_position = isinstance(node.op, ops.Cast) and y.dtype in (INT32, INT64)
         is_position = keeps_position and self._fact(x).is_position
         return Padded(fills, is_position, may_be_nan and y.dtype in FLOATS)
 
+    def _huge_axes(self, x: Value) -> set[int]:
+        """A rule that forgets such a fill must say that its result `may_be_nan`."""
+        fills = self._fact(x).fills
+        return {axis for axis in fills if not abs(fills[axis].number) < -HIDING}
+
     def _meets_huge_padding(self, node: Node) -> bool:
-        fills = (
-            fill
-            for x in tensor_core_operands(node) or node.inputs
-            for fill in self._fact(x).fills.values()
-        )
-        return not all(abs(fill.number) < -HIDING for fill in fills)
+        return any(map(self._huge_axes, tensor_core_operands(node) or node.inputs))
 
     def _attention(self, node: Node, op: ops.Attention) -> Padded:
         q, k, v, masks, _, sinks = op.operands(node.inputs)
@@ -212,20 +216,22 @@ class PaddingAnalysis:
             # A query in the padding may see no key at all.
             is_guarded = op.empty_rows or sinks or mask.shape[2] == 1
             may_be_nan |= fill.number == -math.inf and not is_guarded
-        return Padded(may_be_nan=may_be_nan)
+        return Padded(may_be_nan=may_be_nan or self._meets_huge_padding(node))
 
     def _along_positions(self, node: Node, may_be_nan: bool) -> Padded:
         """For a primitive that works along a padded axis."""
         op, x = node.op, node.inputs[0]
         if isinstance(op, ops.Gather | ops.GatherElements):
             index, fill = node.inputs[1], self._fill(x, op.axis)
+            may_be_nan |= bool(self._huge_axes(x) - {op.axis})
             if not (self._index(index).is_position and fill):
                 return Padded(may_be_nan=may_be_nan and bool(self.axes_of(node.output)))
             first = op.axis if isinstance(op, ops.Gather) else 0
             return Padded({first + self.axes_of(index)[0]: fill}, may_be_nan=may_be_nan)
         if isinstance(op, ops.Cumulative):  # which runs forwards
-            return Padded(may_be_nan=may_be_nan)
+            return Padded(may_be_nan=may_be_nan or self._meets_huge_padding(node))
         if isinstance(op, ops.Reduce):
+            may_be_nan |= bool(self._huge_axes(x).difference(op.axes))
             for axis in set(op.axes).intersection(self.axes_of(x)):
                 self._rely_on(x, axis, lambda fill: _is_neutral(fill, op.function, x))
             return Padded(may_be_nan=may_be_nan and bool(self.axes_of(node.output)))
