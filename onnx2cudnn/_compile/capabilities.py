@@ -23,7 +23,7 @@ class AttentionKernels(Protocol):
         """Whether attention with such a mask is left to kernels that need no preparation of it."""
 
     def needs_structure(self, keys: int) -> bool:
-        """Whether attention over so many keys goes to cuDNN, and gains by being told of them."""
+        """Whether attention over so many keys goes to cuDNN with its causality and lengths."""
 
 
 class Capabilities(AttentionKernels, Protocol):

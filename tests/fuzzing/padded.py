@@ -71,9 +71,8 @@ def from_seed(seed):
     """Its layers, its head, and what its masks put in place of a hidden score."""
     draw = random.Random(seed)
     layers = draw.choices([*LAYERS, *["attention", "dense", "masked"] * 4], k=draw.randint(0, 3))
-    lowest = (
-        -1e9 if {"filled", "filled pairs"} & {*layers} else -3e38
-    )  # whose products would overflow in any order
+    is_filled = {"filled", "filled pairs"} & {*layers}
+    lowest = -1e9 if is_filled else -3e38  # whose products would overflow in any order
     return layers, draw.choice([*HEADS]), draw.choice([-1e4, -1e9, lowest, -np.inf])
 
 

@@ -285,16 +285,14 @@ class Translation:
             return x.shape, packed_strides(x.shape, x.layout.order, x.layout.strides)
 
         q, k, v, *mask = (self._input(x, form) for x in node.inputs[:4])
-        queries, keys = node.inputs[-2:]
+        lengths = [self._input(x, form) for x in op.lengths(node.inputs)]
         self._results[node.output] = self.graph.attention(
             *(q, k, v),
             scale=op.scale,
             bias=mask[0] if mask else None,
             causal=op.causal,
             window=op.window or None,
-            lengths=(self._input(queries, form), self._input(keys, form))
-            if op.has_lengths
-            else None,
+            lengths=(lengths[0], lengths[1]) if lengths else None,
         )
         return form
 

@@ -83,11 +83,12 @@ class Partition:
 
     @property
     def lengths(self) -> dict[Value, int]:
-        """The inputs that may hold no made-up number, each with the most that it can hold."""
-        match self.anchor:
-            case Node(op=ops.Attention(has_lengths=True), inputs=[q, k, *_, queries, keys]):
-                return {queries: q.shape[2], keys: k.shape[2]}
-        return {}
+        """Attention's sequence lengths, each with its greatest value. cuDNN does not check them."""
+        anchor = self.anchor
+        if not (anchor and isinstance(anchor.op, ops.Attention)):
+            return {}
+        most = (x.shape[2] for x in anchor.inputs)  # of the queries, and then of the keys
+        return dict(zip(anchor.op.lengths(anchor.inputs), most, strict=False))
 
     @property
     def values(self) -> tuple[Value, ...]:

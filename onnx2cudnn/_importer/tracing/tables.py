@@ -54,15 +54,15 @@ class Table:
         )
 
     @property
-    def ends(self) -> tuple[Any, ...] | None:
-        """Its first element and its step, if it is a `Range`. They may be symbolic."""
+    def start_and_step(self) -> tuple[Any, ...] | None:
+        """If it is a `Range`. They may be symbolic."""
         return {np.arange: (0, 1), progression: self.arguments[:2]}.get(self.function)
 
     @property
     def progression(self) -> tuple[Any, Any] | None:
         """Its first element and its step, if it is a `Range` of which only the length varies."""
-        ends = self.ends
-        return None if ends is None or is_symbolic(ends) else (ends[0], ends[1])
+        found = self.start_and_step
+        return None if found is None or is_symbolic(found) else (found[0], found[1])
 
     def at(self, sizes: Sizes) -> Array:
         arguments = [sizes.of(x) if isinstance(x, Dim) else x for x in self.arguments]

@@ -318,8 +318,8 @@ class Tracer(Builder):
         if isinstance(signature, Table):
             if signature not in self._table_values:
                 value = self.input_for(signature.type)
-                if value.dtype in INTEGERS and value.rank == 1 and signature.ends:
-                    value = Progression(value.type, *signature.ends)
+                if value.dtype in INTEGERS and value.rank == 1 and signature.start_and_step:
+                    value = Progression(value.type, *signature.start_and_step)
                 self._table_values[signature], self.tables[value] = value, signature
             return self._table_values[signature]
         limits.check_tensor(signature.shape)

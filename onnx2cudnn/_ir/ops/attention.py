@@ -92,6 +92,10 @@ class Attention(Op):
     def suits_cudnn(self) -> bool:
         return not (self.cap or self.has_sinks or self.raw_mask or self.packed)
 
+    def lengths(self, inputs: Sequence[T]) -> Sequence[T]:
+        """Those of the queries and of the keys, or none."""
+        return inputs[-2:] if self.has_lengths else ()
+
     def operands(self, inputs: Sequence[T]) -> AttentionOperands[T]:
         q, k, v, *mask = inputs[:-1] if self.packed else inputs
         mask = mask[:-2] if self.has_lengths else mask
@@ -104,10 +108,10 @@ class Attention(Op):
 
     def evaluate(self, *inputs: Array) -> Any:
         operands = self.operands(inputs)
-        if self.has_lengths:
-            for lengths, x in zip(inputs[-2:], operands[:2], strict=True):
-                assert ((lengths > 0) & (lengths <= x.shape[2])).all(), "a length is out of range"
-            return self._attend(*operands, np.arange(operands.k.shape[2]) < inputs[-1])
+        if given := self.lengths(inputs):
+            for counts, x in zip(given, operands[:2], strict=True):
+                assert ((counts > 0) & (counts <= x.shape[2])).all(), "a length is out of range"
+            return self._attend(*operands, np.arange(operands.k.shape[2]) < given[1])
         if not self.packed:
             return self._attend(*operands)
         starts, lengths = inputs[-1].reshape(-1, 2, 1).swapaxes(0, 1)

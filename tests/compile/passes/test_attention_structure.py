@@ -115,6 +115,7 @@ def test_cudnn_is_told_of_causality_windows_and_lengths(device, name, is_range):
     most = program.bucket.most if program.bucket else int
     for x in (x for step in program.steps for x in step.partition.operands):
         assert sum(most(size) >= 700 for size in x.shape) < 2, "queries x keys are stored"
+        assert most(x.size) < 700 * 700 * (2 if is_range else 1)  # a range has twice the rows
 
 
 @pytest.mark.parametrize("name", ["a window", "a window and holes"])

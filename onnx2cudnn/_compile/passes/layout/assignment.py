@@ -200,7 +200,7 @@ class _Assigner:
         return self._dense(old, dtype, _wanted_order(node, old), fresh=True)
 
     def _operand(self, node: Node, x: Value) -> Value:
-        if isinstance(node.op, ops.Attention) and node.op.has_lengths and x in node.inputs[-2:]:
+        if isinstance(node.op, ops.Attention) and x in node.op.lengths(node.inputs):
             return self._dense(x, x.dtype, _row_major(x))
         if isinstance(node.op, ops.Attention | ops.KeySpans):  # a mask is read with keys adjacent
             if isinstance(x, Constant) and not x.rank:

@@ -37,9 +37,6 @@ class Tokens(NamedTuple):
     decay: Value | None  # a logarithm, for each head or each key channel
     rate: Value | None
 
-    def part(self, b: Tracer, start: int, count: int) -> Tokens:
-        return Tokens._make(x and b.narrow(x, 2, start, count) for x in self)
-
 
 class Result(NamedTuple):
     y: Value
