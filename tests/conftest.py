@@ -9,8 +9,9 @@ os.environ.setdefault(
     "ONNX2CUDNN_CACHE_DIR", os.path.join(tempfile.gettempdir(), f"onnx2cudnn-tests-{os.getuid()}")
 )
 
+from onnx2cudnn import DeviceError  # noqa: E402
 from tests import compiling, offline  # noqa: E402
-from tests.support import has_gpu  # noqa: E402
+from tests.support import gpu_target, has_gpu  # noqa: E402
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -40,6 +41,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not has_gpu():
             item.add_marker(pytest.mark.skip("needs a GPU"))
+        elif item.get_closest_marker("gpu") and (suited := item.get_closest_marker("architecture")):
+            oldest, newest = suited.args
+            if not oldest <= gpu_target().architecture <= newest:
+                item.add_marker(pytest.mark.skip(f"needs sm_{oldest} to sm_{newest}"))
 
 
 def pytest_collection_finish():
@@ -48,9 +53,15 @@ def pytest_collection_finish():
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call():
-    """A test that could not ask cuDNN runs to its end, but does not count as passed."""
+    """A test that could not ask cuDNN runs to its end, but does not count as passed. Nor does
+    one that asks for a precision that its GPU lacks."""
     offline.unasked.clear()
-    result = yield
+    try:
+        result = yield
+    except DeviceError as error:
+        if "has no bfloat16" in str(error) and not gpu_target().has_bfloat16:
+            pytest.skip(str(error))
+        raise
     if offline.unasked:
         outcome = pytest.fail if os.environ.get("CI") else pytest.skip
         outcome(f"cuDNN was not asked: {offline.unasked[0]}")

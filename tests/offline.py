@@ -6,7 +6,7 @@ import functools
 from pathlib import Path
 
 from onnx2cudnn._backends.candidates import rank
-from onnx2cudnn._backends.cudnn.translation import Translation
+from onnx2cudnn._backends.cudnn.translation import Translation, spellings
 from onnx2cudnn._backends.effort import EFFORTS, GENERIC
 from onnx2cudnn._backends.family import Request
 from onnx2cudnn._backends.ranking import Priority
@@ -87,6 +87,7 @@ def ask_cudnn(session):
     for partition in partitions:
         request = Request(partition, H100, engine_of(session).options, EFFORTS["off"])
         (fused,) = (each for each in rank(request).candidates if each.is_whole_cudnn)
-        offered = _engines.engines(Translation(partition).graph, h100(), exact=request.exact)
+        graph = Translation(partition, spellings(request)[0]).graph
+        offered = _engines.engines(graph, h100(), exact=request.exact)
         assert any(fused.priority is Priority.COMPILED or not each.compiles for each in offered)
     return len(partitions)

@@ -22,6 +22,9 @@ ROOT = Path(__file__).parent.parent
 DIGITS, DIGIT = (ROOT / "models" / name for name in ("digits.onnx", "digit.npy"))
 # The largest relative L2 error that each precision may have.
 TOLERANCES = {"fp32": 1e-5, "tf32": 2e-3, "fp16": 4e-3, "bf16": 3e-2}
+needs_hopper = pytest.mark.architecture(90, 90)
+needs_ampere, needs_fp8 = (pytest.mark.architecture(oldest, 999) for oldest in (80, 89))
+WITH_TF32 = pytest.param("tf32", marks=needs_ampere)  # for what is fused only on tensor cores
 
 
 @functools.cache
@@ -30,6 +33,13 @@ def has_gpu():
         return device_count() > 0
     except onnx2cudnn.DeviceError:
         return False
+
+
+@functools.cache
+def gpu_target():
+    """What the GPU is planned as, which may be a card that it poses as."""
+    with onnx2cudnn.Session(DIGITS, device="cuda") as session:
+        return inspection.engine_of(session).device.target
 
 
 def real_model(name, command=None):

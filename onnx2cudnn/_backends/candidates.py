@@ -91,15 +91,20 @@ def rank(request: Request) -> Ranking:
 
 
 def is_worth_fusing(request: Request) -> bool:
-    """Whether a group's kernel nearly always wins. Its members cannot be timed against it."""
-    return any(each.priority <= Priority.LIKELY for each in _ask_families(request)[0])
+    """Whether a group's kernel nearly always wins. Its members cannot be timed against it.
+
+    Where cuDNN is preferred, it must take the group too.
+    """
+    offered, _ = _ask_families(request)
+    is_allowed = request.options.prefer != "cudnn" or any(x.is_whole_cudnn for x in offered)
+    return is_allowed and any(each.priority <= Priority.LIKELY for each in offered)
 
 
 def _ask_families(request: Request) -> tuple[list[Candidate], dict[str, str]]:
     partition = request.partition
     leading_op = (partition.anchor or partition.nodes[0]).op
     offered: list[Candidate] = []
-    declined = {cudnn.FUSED.name: _GROUPED} if partition.group else {}
+    declined = {} if partition.group in (None, cudnn.FUSED.group) else {cudnn.FUSED.name: _GROUPED}
     for family, rows in table_for(request.target.architecture).items():
         if partition.group:
             is_asked = partition.group == family.group

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 
 from onnx2cudnn._backends.effort import GENERIC
-from onnx2cudnn._backends.family import Request
+from onnx2cudnn._backends.family import Family, Request
 from onnx2cudnn._backends.kernels.attention import append, key_spans, mma, wgmma_long
+from onnx2cudnn._backends.kernels.codegen.mma import why_not_on_mma
 from onnx2cudnn._backends.kernels.conv import depthwise, stem
-from onnx2cudnn._backends.kernels.gemm import wgmma
+from onnx2cudnn._backends.kernels.gemm import eight_bit, matvec, wgmma
 from onnx2cudnn._backends.kernels.gemm.matvec.matching import MOST_ROWS
 from onnx2cudnn._backends.kernels.gemm.problem import has_narrow_groups
 from onnx2cudnn._backends.ranking import table_for
 from onnx2cudnn._compile.analysis.precision import narrow_dtype
 from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.partition.partition import Partition
-from onnx2cudnn._compile.partition.quotient import Fusion
+from onnx2cudnn._compile.partition.quotient import Fusion, Match, PartitionGraph
 from onnx2cudnn._device.target import Target
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, Weight
@@ -26,12 +28,13 @@ from onnx2cudnn._ir.layout import Layout, channels_last
 from onnx2cudnn._ir.types import FLOAT32, NARROW_FLOATS, DType, Shape
 
 _FEWEST_PACKED = 1024  # tokens, below which all of a product's tiles run at once anyway
+_BEYOND_CUDNN = append.FAMILY, matvec.FAMILY  # a KV cache's appends, and packed weights
 
 
 class RankedBackends:
     """The `Capabilities` that the passes are given, and the partitioner's `fusions`."""
 
-    stem_channels = stem.CHANNELS  # cuDNN has such kernels too
+    stem_channels = stem.CHANNELS
     longest_grouped_filter = 31  # cuDNN's limit
     most_matvec_rows = MOST_ROWS
     zeroes_spoilt_rows = False
@@ -40,21 +43,26 @@ class RankedBackends:
         self._target, self._families = target, table_for(target.architecture)
         self._options = options
         self._on_cudnn, self._exact = options.prefer == "cudnn", options.precision == "fp32"
-        # Any group but that of a KV cache's appends would take its anchors from cuDNN.
+        # A proposal is dropped later, unless cuDNN takes it where that is preferred.
         self.fusions = [
-            Fusion(family.group, family.match, family.only_proposes or not family.sized)
+            Fusion(family.group, partial(self._matches, family), is_proposal)
             for family in self._families
-            if family.group and family.match and (family is append.FAMILY or not self._on_cudnn)
+            if family.group and family.match
+            if (is_proposal := family.only_proposes or not family.sized)
+            or family in _BEYOND_CUDNN
+            or not self._on_cudnn
         ]
 
+    def _matches(self, family: Family, graph: PartitionGraph) -> Iterable[Match]:
+        return family.match(graph, self._options, self._target) if family.match else ()
+
     def has_stem_kernel(self, window: ops.Window) -> bool:
-        return sum(size > 1 for size in window.size) == 2  # an image's, here and in cuDNN
+        # cuDNN has such kernels too, but they take twice as long as unfolding the image does.
+        return sum(size > 1 for size in window.size) == 2 and not self._on_cudnn
 
     def why_no_attention(
         self, dtype: DType, queries: int, widths: Sequence[int]
     ) -> Declined | None:
-        if mma.FAMILY not in self._families:
-            return Declined(f"that needs Ampere or newer, and this is {self._target}")
         # The decode kernel uses no tensor cores, and is exact in float32.
         is_exact = queries == 1 and dtype == FLOAT32 and not self._on_cudnn
         in_tf32 = not (dtype in NARROW_FLOATS or is_exact)
@@ -62,16 +70,19 @@ class RankedBackends:
             return Declined("that exists only in TF32 and 16 bits; use precision 'tf32' or 'fp16'")
         if in_tf32 and self._on_cudnn:
             return Declined("that exists on cuDNN only in 16 bits; use precision 'fp16' or 'bf16'")
+        if not is_exact and (declined := why_not_on_mma(dtype, self._target)):
+            return declined
         return mma.why_not_these_heads(widths, in_tf32)
 
     def why_not_8_bit(
         self, op: ops.Op, x: DType, w: DType, weights: Shape, has_zero_point: bool
     ) -> Declined | None:
-        if wgmma.FAMILY not in self._families:
-            return Declined(f"that needs Hopper, and this is {self._target}")
-        if declined := wgmma.why_not_these_codes(x, w, has_zero_point, self._exact):
+        declined = eight_bit.why_not_these_codes(x, w, has_zero_point, self._exact)
+        if declined := declined or why_not_on_mma(x, self._target):
             return declined
-        return None if stem.takes_codes(op, w, weights) else wgmma.why_not_this_shape(op, weights)
+        return (
+            None if stem.takes_codes(op, w, weights) else eight_bit.why_not_this_shape(op, weights)
+        )
 
     def reads_true_sizes(self, node: Node) -> bool:
         if isinstance(node.op, ops.Attention):

@@ -39,6 +39,6 @@ class Effort:
 GENERIC = Effort(1, 1, specialise=False)
 EFFORTS: dict[Tune, Effort] = {
     "off": Effort(1, 1),
-    "quick": Effort(6, 2, most_kernels=3),
-    "full": Effort(24, 3),
+    "quick": Effort(6, 4, most_kernels=3),
+    "full": Effort(24, 8),
 }

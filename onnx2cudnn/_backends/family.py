@@ -57,7 +57,7 @@ class Family:
     backend: Backend = "kernel"
     anchors: tuple[type[Op], ...] = ()
     group: str | None = None
-    match: Callable[[PartitionGraph, Options], Iterable[Match]] | None = None
+    match: Callable[[PartitionGraph, Options, Target], Iterable[Match]] | None = None
     supports: Callable[[Request], Declined | None] = lambda request: None
     variants: Callable[[Request], Sequence[Kernel]] | None = None
     lengths: Callable[[Request], Sequence[int]] = lambda request: [len(request.partition.nodes)]

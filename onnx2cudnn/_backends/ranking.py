@@ -14,6 +14,7 @@ from onnx2cudnn._backends import cublas, cudnn
 from onnx2cudnn._backends.family import Family, Request
 from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.gemm import problem as gemm
+from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.products import PRODUCTS, is_8_bit, is_depthwise
 from onnx2cudnn._ir.types import FLOAT32, FLOATS
 
@@ -74,6 +75,20 @@ def _is_8_bit(request: Request) -> bool:
     return is_8_bit(request.partition.nodes[0])
 
 
+def _has_prologue(request: Request) -> bool:
+    return bool(request.partition.prologue)
+
+
+def _has_small_prologue(request: Request) -> bool:
+    """Unless its tiles fill the GPU, a pass of its own and a library's product are quicker."""
+    rows = _has_prologue(request) and gemm.typical_problem(request.partition).m
+    return 0 < rows < 128 * request.target.multiprocessors
+
+
+def _is_untuned_8_bit(request: Request) -> bool:
+    return _is_8_bit(request) and not request.effort.tunes
+
+
 def _is_packed(request: Request) -> bool:
     return request.partition.is_packed
 
@@ -83,6 +98,15 @@ def _is_product_for_a_library(request: Request) -> bool:
     if not (node and isinstance(node.op, PRODUCTS)):
         return False
     return node.output.dtype in FLOATS or is_8_bit(node)
+
+
+def _is_small_matmul(request: Request) -> bool:
+    """There a compiled engine starts sooner than cuBLASLt's, often enough to be timed beside it."""
+    node = request.partition.nodes[0]
+    if not isinstance(node.op, ops.MatMul) or is_8_bit(node):
+        return False
+    is_small = node.output.size * node.inputs[0].shape[-1] <= 1 << 29
+    return is_small and cublas.takes_whole_epilogue(request)
 
 
 def _is_depthwise_volume(request: Request) -> bool:
@@ -122,6 +146,8 @@ _DEPTHWISE_VOLUME = "cuDNN has no quick depthwise engine over three axes"
 _ONE_QUERY = (
     "one query leaves tensor cores idle, and a generated kernel spreads its keys over the GPU"
 )
+_SAVES_A_PASS = "a generated kernel computes its input as it loads it"
+_SMALL_PROLOGUE = "it is too small to gain by computing its input as it loads it"
 _FOR_STEM = "the stem kernel suits an image of four channels better"
 _FOR_WGMMA = "the wgmma kernel is likelier to be the quickest"
 _FOR_SHORT = "the keys are few enough for a row of scores to fit in registers"
@@ -152,22 +178,23 @@ _LAST = (
 )
 _ON_MMA = (
     _kernel("gemm.mma", NEVER, _FOR_STEM, beside="stem"),
-    _kernel("gemm.mma", RIVAL, when=gemm.is_memory_bound, share=_half),
-    _kernel("gemm.mma", FALLBACK, share=_half),
+    _kernel("gemm.mma", NEVER, _SMALL_PROLOGUE, when=_has_small_prologue),
+    _kernel("gemm.mma", LIKELY, _SAVES_A_PASS, when=_has_prologue),
+    _kernel("gemm.mma", LIKELY, _EIGHT_BITS, when=_is_untuned_8_bit),
+    _kernel("gemm.mma", RIVAL),
     _kernel("gemm.matvec", ALWAYS, share=_half),
     _kernel("attention.mma", RIVAL),
     _kernel("attention.key_spans", ALWAYS),
     _kernel("lstm", RIVAL, share=_half),
 )
 
-TURING = (*_LIBRARIES, *_ANY_GPU, *_LAST)
-
-# Also Ada and Blackwell, which have the same `mma.sync` and no wgmma.
+# Also Turing, Ada and Blackwell, which have `mma.sync` and no wgmma.
 AMPERE = (
+    Row(cudnn.FUSED, RIVAL, when=_is_small_matmul),
     *_LIBRARIES,
     *_ANY_GPU,
-    _kernel("conv.stem", RIVAL, when=gemm.is_memory_bound, share=_half),
-    _kernel("conv.stem", FALLBACK, share=_half),
+    _kernel("conv.stem", ALWAYS, _EIGHT_BITS, when=_is_8_bit, share=_half),
+    _kernel("conv.stem", RIVAL, share=_half),
     _kernel("attention.decode", LIKELY, _ONE_QUERY),
     *_ON_MMA,
     *_LAST,
@@ -197,7 +224,7 @@ HOPPER = (
 @functools.cache
 def table_for(architecture: int) -> dict[Family, list[Row]]:
     """Each family's rows, with the families in their order."""
-    rows = HOPPER if architecture == 90 else AMPERE if architecture >= 80 else TURING
+    rows = HOPPER if architecture == 90 else AMPERE
     table: dict[Family, list[Row]] = {}
     for row in rows:
         table.setdefault(row.family, []).append(row)

@@ -95,7 +95,7 @@ def compile_segment(
             raise Restart
         scope.cause, scope.position = "the passes", None
     *_, (_, graph) = run_passes(traced, pool, options, backends)
-    return Template(segment, graph, *partition_graph(graph, backends.fusions, options))
+    return Template(segment, graph, *partition_graph(graph, backends.fusions))
 
 
 def graph_after(

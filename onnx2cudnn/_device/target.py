@@ -23,9 +23,16 @@ class Target:
         return self.architecture >= 80
 
     @property
-    def has_async_mma(self) -> bool:
-        """Whether it has `cp.async` and `mma.sync` 16 deep, which tensor core kernels need."""
+    def has_tf32(self) -> bool:
         return self.architecture >= 80
+
+    @property
+    def has_async_copies(self) -> bool:
+        return self.architecture >= 80
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.architecture >= 89
 
     @property
     def has_clusters(self) -> bool:
@@ -69,7 +76,7 @@ def posing_as(card: str, real: Target) -> Target:
     """What a real GPU is planned as, to test another card's kernels on it."""
     if not (posed := CARDS.get(card.lower())):
         raise DeviceError(f"{POSE_AS} is {card!r}; choose from {', '.join(CARDS)}")
-    features = "has_async_mma", "has_clusters", "has_wgmma", "shared_bytes"
+    features = "has_async_copies", "has_fp8", "has_clusters", "has_wgmma", "shared_bytes"
     if any(getattr(posed, feature) > getattr(real, feature) for feature in features):
         raise DeviceError(f"{real.name} cannot run the kernels of {posed.name}; unset {POSE_AS}")
     # The name keeps its tuning results apart from those of both cards.

@@ -30,6 +30,11 @@ def is_8_bit(node: Node) -> bool:
     return isinstance(node.op, PRODUCTS) and node.inputs[0].dtype.itemsize == 1
 
 
+def channel_axis(node: Node) -> int:
+    """Of a product's result, and of its first operand."""
+    return node.output.rank - 1 if isinstance(node.op, ops.MatMul) else 1
+
+
 def is_depthwise(node: Node) -> bool:
     return (
         isinstance(node.op, ops.Conv)

@@ -46,11 +46,12 @@ def at_capacity(partition: Partition, bucket: Box) -> Partition | None:
     anchor = partition.anchor
     rows = {axis: full[axis] for axis in axes}
     most = {axis: bucket.most(size) for axis, size in rows.items()}
-    if anchor and isinstance(anchor.op, ops.MatMul):
+    if anchor and isinstance(anchor.op, ops.MatMul | ops.Norm):
         # Buckets with as many rows then share their plans.
         most = dict.fromkeys(axes, 1) | {axes[-1]: math.prod(most.values())}
 
-    is_shared = anchor and (partition.kind.startswith("conv") or anchor.inputs[-1].rank == 2)
+    is_conv = anchor and isinstance(anchor.op, ops.Conv | ops.ConvTranspose)
+    is_shared = anchor and (is_conv or anchor.inputs[-1].rank == 2)
     weights = [w for each in partition.anchors if is_shared for w in each.inputs[1:]]
     stored: dict[Value, tuple[Shape, Layout]] = {}
     for x, buffer in zip(partition.values, buffers, strict=True):

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from onnx2cudnn._backends import cudnn
-from onnx2cudnn._backends.cudnn.translation import Translation
+from onnx2cudnn._backends.cudnn.plans import spelling_of
+from onnx2cudnn._backends.cudnn.translation import Translation, spellings
 from onnx2cudnn._backends.effort import GENERIC
 from onnx2cudnn._backends.family import Request
 from onnx2cudnn._compile.partition.partition import Partition
@@ -104,11 +105,13 @@ def _as_cudnn_graph(step: Step, stretch: Stretch, subject: Subject) -> dict[str,
     """The operations that cuDNN gets, or would get, for the partition."""
     bucket = stretch.program.bucket
     partition = at_capacity(step.partition, bucket) if bucket else step.partition
-    if not partition or partition.group or partition.kind == "rnn":
+    if not partition or partition.group not in (None, cudnn.FUSED.group) or partition.kind == "rnn":
         return {}
-    if cudnn.FUSED.supports(Request(partition, subject.target, subject.options, GENERIC)):
+    request = Request(partition, subject.target, subject.options, GENERIC)
+    if cudnn.FUSED.supports(request):
         return {}
-    return {"cudnn_graph": [op.name for op in Translation(partition).graph._operations]}
+    graph = Translation(partition, spelling_of(step.plan) or spellings(request)[0]).graph
+    return {"cudnn_graph": [op.name for op in graph._operations]}
 
 
 def _why_large(step: Step, stretch: Stretch) -> str | None:

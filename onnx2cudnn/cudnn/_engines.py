@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from onnx2cudnn._device.cuda_graph import GpuCommand
 from onnx2cudnn._ir.types import FLOAT32
 from onnx2cudnn.cudnn._core import GraphCore
-from onnx2cudnn.cudnn._enums import Attr, Heuristics, Kind, Note, Type
+from onnx2cudnn.cudnn._enums import Attr, Heuristics, Kind, Knob, Note, Type
 from onnx2cudnn.cudnn._library import (
     Descriptor,
     Handle,
@@ -21,6 +21,7 @@ from onnx2cudnn.cudnn._refusal import Refusal, known_fault, wrong_engines
 from onnx2cudnn.cudnn._tensor import Tensor
 
 _RUNTIME_COMPILATION = 0
+_MOST_KNOBS = 20
 # Every plan accumulates in full precision, and gives the same bits on every run.
 _NEVER = frozenset(
     {
@@ -50,6 +51,40 @@ class Engine:
 
     def __str__(self) -> str:
         return f"engine {self.index}, {'compiled at run time' if self.compiles else 'precompiled'}"
+
+    @property
+    def knobs(self) -> dict[int, int]:
+        settings = {}
+        for choice in self.config.children(
+            Attr.ENGINECFG_KNOB_CHOICES, Kind.KNOB_CHOICE, _MOST_KNOBS
+        ):
+            (knob,) = choice.values(Attr.KNOB_CHOICE_KNOB_TYPE, Type.KNOB_TYPE, 1)
+            (settings[knob],) = choice.values(Attr.KNOB_CHOICE_KNOB_VALUE, Type.INT64, 1)
+        return settings
+
+    def turned(self, knob: Knob, value: int) -> Engine | None:
+        """With another setting of one knob, if cuDNN accepts that."""
+        if (knobs := self.knobs).get(knob, value) == value:
+            return None
+        (engine,) = self.config.children(Attr.ENGINECFG_ENGINE, Kind.ENGINE, 1)
+        try:
+            choices = [
+                Descriptor(
+                    Kind.KNOB_CHOICE,
+                    {
+                        Attr.KNOB_CHOICE_KNOB_TYPE: (Type.KNOB_TYPE, each),
+                        Attr.KNOB_CHOICE_KNOB_VALUE: setting,
+                    },
+                )
+                for each, setting in (knobs | {knob: value}).items()
+            ]
+            config = Descriptor(
+                Kind.ENGINECFG,
+                {Attr.ENGINECFG_ENGINE: engine, Attr.ENGINECFG_KNOB_CHOICES: choices},
+            )
+        except StatusError:
+            return None
+        return replace(self, config=config)
 
     def build(self, handle: Handle) -> ExecutionPlan:
         """A plan for these very sizes. cuDNN's kernel cache would share kernels between shapes,

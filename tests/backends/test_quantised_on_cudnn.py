@@ -14,7 +14,14 @@ from tests.backends.kernels.test_quantised import (
     product,
 )
 from tests.quantising import quantised
-from tests.support import assert_close, onnxruntime_session, parse, random_inputs, relative_error
+from tests.support import (
+    assert_close,
+    needs_fp8,
+    onnxruntime_session,
+    parse,
+    random_inputs,
+    relative_error,
+)
 
 
 def run(model, inputs, device, **options):
@@ -53,12 +60,13 @@ def test_int8_and_its_whole_epilogue(device, shape, ending, zero):
     model, inputs = product(*PRODUCTS[shape], ending=ending, zero=zero, nhwc=True)
     got, entries = run(model, inputs, device)
     assert_same_codes(got, reference(model, inputs))
-    assert_on_cudnn(entries)
+    assert [entry["backend"] for entry in entries] == ["kernel" if "stem" in shape else "cudnn"]
     assert entries[0]["ops"].count("quantize") == {"codes": 1, "residual": 2}.get(ending, 0)
 
 
 @pytest.mark.parametrize("ending", ["codes", "floats"])
 @pytest.mark.parametrize("shape", ["a matrix", "a 1x1 convolution", "a 3x3 convolution"])
+@needs_fp8
 def test_fp8(device, shape, ending):
     model, inputs = product(*PRODUCTS[shape], ending=ending, dtype=E4M3, nhwc=True)
     got, entries = run(model, inputs, device)
@@ -68,6 +76,7 @@ def test_fp8(device, shape, ending):
 
 
 @pytest.mark.parametrize("precision", ["tf32", "fp16"])
+@needs_fp8
 def test_fp8_with_gelu_and_a_residual_of_codes(device, precision):
     body = """fx = DequantizeLinear(x, sx) fw = DequantizeLinear(w, sw) p = MatMul(fx, fw)
     b = Add(p, bias) g = Gelu(b) y = Add(g, fx)"""
@@ -116,7 +125,12 @@ def test_a_zero_point_is_taken_off_the_sums_in_integers(device):
     ("shape", "arguments", "reason"),
     [
         ("a matrix", {"dtype": np.uint8, "zero": 131}, "does not multiply uint8 by int8"),
-        ("a matrix", {"dtype": E4M3, "ending": "residual"}, "only as it stores a result"),
+        pytest.param(
+            "a matrix",
+            {"dtype": E4M3, "ending": "residual"},
+            "only as it stores a result",
+            marks=needs_fp8,
+        ),
         ("a 3x3 convolution", {}, "lie in the same order as the result"),
     ],
 )

@@ -12,7 +12,7 @@ from tests.support import ROOT, check, parse, partitions
 BODY = "m = MatMul(x, w) s = Softmax(m)"
 
 
-def products_with_their_softmax(graph, options):
+def products_with_their_softmax(graph, options, target):
     for partition in graph.partitions:
         if partition.kind == "softmax" and (product := graph.writer(partition.inputs[0])):
             yield Match([product, partition])

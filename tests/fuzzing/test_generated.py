@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests import inspection, offline
 from tests.fuzzing import attention, generated, quantised, rearranged, resizing
 from tests.fuzzing.differential import build_offline, compare, distance, open_session
-from tests.support import TOLERANCES, parse, random_inputs
+from tests.support import TOLERANCES, gpu_target, parse, random_inputs
 
 seeded = settings(derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 
@@ -134,4 +134,5 @@ def test_attention_with_any_structure(placement, seed):
     if is_offline and seed % 2:
         attention.compare(case, "cpu", "cudnn", compiles=seed < 12)
     verdict = attention.compare(case, **placement, compiles=is_offline and seed < 12)
-    assert verdict == "fused" or (placement["prefer"], case.precision) == ("cudnn", "tf32")
+    fuses_tf32 = placement["prefer"] != "cudnn" and (is_offline or gpu_target().has_tf32)
+    assert verdict == "fused" or (case.precision == "tf32" and not fuses_tf32)

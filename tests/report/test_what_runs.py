@@ -120,11 +120,19 @@ def test_a_loops_body_is_listed_once_however_its_shapes_grow():
     assert softmax["shape"] == [48]
 
 
-@pytest.mark.parametrize(("card", "fuses"), [("t4", False), ("a100", True), ("rtx5090", True)])
-def test_a_prediction_for_another_card(tmp_path, card, fuses):
+@pytest.mark.parametrize(
+    ("card", "precision", "fuses"),
+    [
+        ("t4", "tf32", False),
+        ("t4", "fp16", True),
+        ("a100", "tf32", True),
+        ("rtx5090", "fp16", True),
+    ],
+)
+def test_a_prediction_for_another_card(tmp_path, card, precision, fuses):
     (path := tmp_path / "m.onnx").write_bytes(attention().SerializeToString())
     report = json.loads(
-        invoke("report", path, "--gpu", card, "--precision", "fp16", "--json").stdout
+        invoke("report", path, "--gpu", card, "--precision", precision, "--json").stdout
     )
     assert card in report["gpu"].lower().replace(" ", "") and report["predicted"]
     assert ("attention" in {p["kind"] for p in report["partitions"]}) == fuses

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from onnx2cudnn._backends import prologues
 from onnx2cudnn._backends.cudnn import rules
 from onnx2cudnn._backends.family import Family, Request
 from onnx2cudnn._ir import ops
@@ -51,7 +52,9 @@ def _lengths(request: Request) -> list[int]:
     return [length for length, objection in _heads(request).items() if not objection]
 
 
-FUSED = Family(name="cudnn", backend="cudnn", anchors=(ops.Op,), supports=_supports_whole)
+FUSED = Family(
+    name="cudnn", backend="cudnn", anchors=(ops.Op,), group=prologues.KIND, supports=_supports_whole
+)
 SPLIT = Family(
     name="cudnn_split",
     backend="cudnn",

@@ -5,14 +5,13 @@ from __future__ import annotations
 import itertools
 import math
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from onnx2cudnn._backends.cudnn import recurrent, rules
-from onnx2cudnn._backends.cudnn.translation import GATED, Translation
-from onnx2cudnn._backends.effort import Effort
+from onnx2cudnn._backends.cudnn import recurrent
+from onnx2cudnn._backends.cudnn.translation import GATED, Spelling, Translation, spellings
 from onnx2cudnn._backends.family import Request
 from onnx2cudnn._backends.kernels.attention.mma import empty_row_filler
 from onnx2cudnn._backends.plan import NoPlan, Plan, Routine
@@ -20,13 +19,16 @@ from onnx2cudnn._device.budget import Budget, Charge
 from onnx2cudnn._device.cuda_graph import GpuCommand
 from onnx2cudnn._device.gpu import Stream
 from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.products import PRODUCTS
 from onnx2cudnn._util.threads import COMPILING
 from onnx2cudnn.cudnn import Graph, Tensor
 from onnx2cudnn.cudnn._engines import Engine, ExecutionPlan, engines
+from onnx2cudnn.cudnn._enums import Knob
 from onnx2cudnn.cudnn._library import Handle, StatusError, library
 from onnx2cudnn.cudnn._refusal import Refusal, survives_serialising
 
 _HANDLE_BYTES, _SHARE_FOR_HANDLES = 9 << 20, 1 / 16
+_HOPPER, _CONFIGS_FOR_LONG_EPILOGUES = 90, (2, 9)
 
 
 class _Built(NamedTuple):
@@ -49,7 +51,7 @@ class _Execution:
     built: _Built
     graph: Graph
     positions: Mapping[Tensor, int]  # among the partition's operands
-    spelling: Mapping[str, bool]  # the translation's options
+    spelling: Spelling
 
     def bind(self, addresses: Sequence[int], workspace: int) -> GpuCommand:
         by_tensor = {tensor: addresses[i] for tensor, i in self.positions.items()}
@@ -59,11 +61,15 @@ class _Execution:
         built = self.built
         return {
             "graph": str(self.graph),
-            "spelling": self.spelling,
+            "spelling": self.spelling._asdict(),
             "engine": built.engine,
             "rank": built.rank,
             "plan": built.plan.serialised() if built.portable else None,
         }
+
+
+def spelling_of(plan: Plan) -> Spelling | None:
+    return first.spelling if isinstance(first := plan.routines[0], _Execution) else None
 
 
 class Cudnn:
@@ -113,26 +119,22 @@ class Cudnn:
         with self._borrowed_handle() as handle:
             if isinstance(partition.nodes[0].op, ops.Recurrent):
                 return recurrent.plans(request, handle, self._running_handle)
-            translations = [Translation(partition)]
-            if request.effort.tunes and partition.stores_narrow:
-                if partition.anchor and any(node.op.name in GATED for node in partition.nodes):
-                    translations.append(Translation(partition, quick_gate=True))
-            if request.effort.tunes and rules.has_compiled_rival(partition, request.exact):
-                translations.append(Translation(partition, ask_for_compiled=True))
             plans: list[Plan] = []
-            for translation in translations:
+            for spelling in spellings(request):
+                translation = Translation(partition, spelling)
                 try:
                     for built in _build(request, translation.graph, handle):
                         plans.append(self._plan(request, translation, built))
                 except Refusal as refusal:
-                    if not plans:
-                        raise NoPlan(f"cuDNN refused it: {refusal._summary}") from None
+                    why = refusal._summary
+            if not plans:
+                raise NoPlan(f"cuDNN refused it: {why}")
             return plans
 
     def restore(self, request: Request, recipe: Any) -> Plan:
         if isinstance(request.partition.nodes[0].op, ops.Recurrent):
             return self.build(request)[int(recipe)]
-        translation = Translation(request.partition, **recipe["spelling"])
+        translation = Translation(request.partition, Spelling(**recipe["spelling"]))
         if recipe["graph"] != str(translation.graph):
             raise NoPlan("the plan is for another graph")
         with self._borrowed_handle() as handle:
@@ -141,16 +143,15 @@ class Cudnn:
                     plan = ExecutionPlan.deserialised(handle, recipe["plan"])
                     built = _Built(plan, recipe["engine"], recipe["rank"], portable=True)
                 else:
-                    offered = _engines(request, translation.graph, handle)
-                    engine = next(itertools.islice(offered, recipe["rank"], None))
+                    offered = _in_order_of_trial(request, translation.graph, handle)
+                    engine = next(each for rank, each in offered if rank == recipe["rank"])
                     built = _Built(engine.build(handle), str(engine), recipe["rank"])
             except (Refusal, StatusError, StopIteration) as error:
                 raise NoPlan(str(error)) from None
         return self._plan(request, translation, built)
 
     def _plan(self, request: Request, translation: Translation, built: _Built) -> Plan:
-        quick = translation.quick_gate
-        spelling = {"quick_gate": quick, "ask_for_compiled": translation.ask_for_compiled}
+        spelling = translation.spelling
         routines: list[Routine] = [
             _Execution(
                 self._running_handle, built, translation.graph, translation.positions, spelling
@@ -160,7 +161,10 @@ class Cudnn:
         if isinstance(op, ops.Attention) and op.empty_rows:
             routines.append(empty_row_filler(request.partition, request.effort.specialise))
         gates = (GATED[n.op.name] for n in request.partition.nodes if n.op.name in GATED)
-        label = f"{built.engine}, quick {next(gates)}" if quick else built.engine
+        label = f"{built.engine}, quick {next(gates)}" if spelling.quick_gate else built.engine
+        label += ", as a 1x1 convolution" * spelling.as_convolution + ", knob turned" * (
+            built.rank < 0
+        )
         return Plan(label, tuple(routines), built.plan.workspace_bytes, translation.restaged)
 
     def close(self) -> None:
@@ -170,25 +174,30 @@ class Cudnn:
         self._charge = None
 
 
-def _engines(request: Request, graph: Graph, handle: Handle) -> Iterator[Engine]:
+def _in_order_of_trial(
+    request: Request, graph: Graph, handle: Handle
+) -> Iterator[tuple[int, Engine]]:
+    """The engines to try, each with its rank in the heuristics. One with a knob turned has a rank
+    below zero, and comes after the first two."""
     # Exact engines come late in the heuristics' list, behind all that use TF32.
     most = 64 if request.exact else 4 * request.effort.candidates
-    return engines(graph, handle, exact=request.exact, most=most)
+    ranked = enumerate(engines(graph, handle, exact=request.exact, most=most))
+    yield (first := next(ranked))
+    yield from itertools.islice(ranked, 1)
+    if (leader := first[1]).compiles:
+        turned = (leader.turned(*each) for each in _turns(request, leader, handle))
+        yield from ((-rank, engine) for rank, engine in enumerate(turned, 1) if engine)
+    yield from ranked
 
 
-def _in_order_of_trial(offered: Iterator[Engine], effort: Effort) -> Iterable[tuple[int, Engine]]:
-    """The engines to try, each with its rank in the heuristics.
-
-    Where only a few can be compiled, the second is another engine, and not the first with other
-    knobs.
-    """
-    first = next(offered)
-    ranked = enumerate(itertools.chain([first], offered))
-    if not (first.compiles and effort.compilations > 1):
-        return ranked
-    leader, *others = ranked
-    rivals = [(rank, x) for rank, x in others if x.compiles and x.index != first.index][:1]
-    return [leader, *rivals, *(each for each in others if each not in rivals)]
+def _turns(request: Request, engine: Engine, handle: Handle) -> list[tuple[Knob, int]]:
+    """Settings that the heuristics seldom offer, and that won a sweep of all on Hopper."""
+    if (rows := engine.knobs.get(Knob.TILE_ROWS)) is not None:  # a norm's block is too small
+        return [(Knob.TILE_ROWS, rows + 2)]
+    anchor = request.partition.anchor
+    if anchor and isinstance(anchor.op, PRODUCTS) and handle.stream.gpu.architecture == _HOPPER:
+        return [(Knob.KERNEL_CONFIG, config) for config in _CONFIGS_FOR_LONG_EPILOGUES]
+    return []
 
 
 def _build(request: Request, graph: Graph, handle: Handle) -> list[_Built]:
@@ -196,7 +205,7 @@ def _build(request: Request, graph: Graph, handle: Handle) -> list[_Built]:
     built: list[_Built] = []
     failures: list[str] = []
     compiled = 0
-    for rank, engine in _in_order_of_trial(_engines(request, graph, handle), effort):
+    for rank, engine in _in_order_of_trial(request, graph, handle):
         # Behind a precompiled engine, a compiled one is not worth its second.
         if built and engine.compiles and compiled in (0, effort.compilations):
             continue

@@ -20,7 +20,14 @@ from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, Weight, magnitude, scalar
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.layout import channels_last
-from onnx2cudnn._ir.products import is_8_bit, is_depthwise, takes_pitched, tensor_core_operands
+from onnx2cudnn._ir.products import (
+    channel_axis,
+    is_8_bit,
+    is_depthwise,
+    matrix_strides,
+    takes_pitched,
+    tensor_core_operands,
+)
 from onnx2cudnn._ir.types import (
     BFLOAT16,
     FLOAT8S,
@@ -45,11 +52,24 @@ _CODES = FLOAT8S | {INT8, UINT8}
 
 
 def precompiled_epilogue(partition: Partition) -> FixedEpilogue:
-    """As much of a convolution's epilogue as engines that need no compiling can take."""
-    if not isinstance(partition.nodes[0].op, ops.Conv) or is_8_bit(partition.nodes[0]):
+    """As much of a product's epilogue as convolution engines that need no compiling can take."""
+    node = partition.nodes[0]
+    if not isinstance(node.op, ops.Conv | ops.MatMul) or is_8_bit(node):
         return FixedEpilogue()
-    found = match_epilogue(partition, 1, ["relu"])
+    found = match_epilogue(partition, channel_axis(node), ["relu"])
     return found if found.bias and partition.outputs[0].dtype != FLOAT64 else FixedEpilogue()
+
+
+def suits_a_convolution(partition: Partition) -> bool:
+    """Whether it is a matrix product that precompiled engines take whole, as a 1x1 convolution."""
+    node = partition.nodes[0]
+    if not isinstance(node.op, ops.MatMul) or is_8_bit(node) or node.inputs[1].rank > 2:
+        return False
+    rows, weights = (matrix_strides(x, True) for x in node.inputs)
+    terms, size = node.inputs[1].shape[0], node.output.layout.dtype.itemsize
+    if not (rows and weights and weights[1:] == (1, terms) and rows[2] == 1) or rows[1] * size % 16:
+        return False
+    return 1 < precompiled_epilogue(partition).length == len(partition.nodes)
 
 
 def may_narrow_affine(affine: Affine, dtype: DType) -> bool:
@@ -125,7 +145,10 @@ def _operands_lie_alike(partition: Partition, y: Value) -> bool:
     """
     return all(
         x.layout.broadcast(y.rank).is_dense(with_rank(x.shape, y.rank), y.layout.order)
-        or (x.shape == y.shape and takes_pitched(partition.nodes[0], x.layout, x.shape))
+        or (
+            x.shape == y.shape
+            and takes_pitched(partition.anchor or partition.nodes[0], x.layout, x.shape)
+        )
         for x in partition.epilogue_operands
     )
 
@@ -146,19 +169,34 @@ def _chain_objection(partition: Partition, exact: bool) -> str | None:
     return None
 
 
-def _epilogue_objection(partition: Partition, channel_axis: int) -> str | None:
-    anchor = partition.nodes[0]
+def _epilogue_objection(partition: Partition) -> str | None:
+    (anchor,) = partition.anchors
     y = anchor.output
     if not _operands_lie_alike(partition, y):
         return "cuDNN fuses only operands that lie in the same order as the result"
     # It offers engines for other broadcasts too, but some of them fault the GPU.
     for x in (x for node in partition.epilogue for x in node.inputs if x in partition.inputs):
-        if x.size not in (1, y.size) and not is_vector_along(x, y, channel_axis):
+        if x.size not in (1, y.size) and not is_vector_along(x, y, channel_axis(anchor)):
             return "cuDNN reliably fuses only full-size operands, scalars and one value a channel"
     return None
 
 
+def _prologue_objection(partition: Partition) -> str | None:
+    """Only what has been checked goes before a convolution: a scale, a bias and ReLU, in turn."""
+    x, steps = partition.anchors[0].inputs[0], iter(("mul", "add", "relu"))
+    last = next((each for each in partition.prologue[0].inputs if each.shape == x.shape), None)
+    for node in partition.prologue:
+        others = [each for each in node.inputs if each is not last]
+        are_vectors = all(type(each) is Weight and is_vector_along(each, x, 1) for each in others)
+        if node.op.name not in steps or node.inputs.count(last) != 1 or not are_vectors:
+            return "cuDNN fuses before a convolution only a scale and a bias by channel, and ReLU"
+        last = node.output
+    return None
+
+
 def _conv_objection(partition: Partition, exact: bool) -> str | None:
+    if partition.prologue:
+        return _prologue_objection(partition) or _compiled_conv_objection(partition, exact)
     node = partition.nodes[0]
     assert isinstance(node.op, ops.Conv | ops.ConvTranspose)
     window, y = node.op.window, node.output
@@ -179,7 +217,7 @@ def _conv_objection(partition: Partition, exact: bool) -> str | None:
 
 
 def _compiled_conv_objection(partition: Partition, exact: bool) -> str | None:
-    node, y = partition.nodes[0], partition.nodes[0].output
+    node, y = partition.anchors[0], partition.anchors[0].output
     assert isinstance(node.op, ops.Conv | ops.ConvTranspose)
     # What is left to these is at best a generic engine, hundreds of times slower than splitting.
     if y.layout.dtype == FLOAT32 and exact:
@@ -190,7 +228,7 @@ def _compiled_conv_objection(partition: Partition, exact: bool) -> str | None:
         return "cuDNN compiles no epilogue for a depthwise convolution in bfloat16"
     if y.shape[1] * y.layout.dtype.itemsize % 16:
         return "cuDNN has no quick engine for this epilogue on unaligned channels"
-    return _epilogue_objection(partition, 1)
+    return _epilogue_objection(partition)
 
 
 def _matmul_objection(partition: Partition, exact: bool) -> str | None:
@@ -205,7 +243,7 @@ def _matmul_objection(partition: Partition, exact: bool) -> str | None:
         for x in node.inputs
     ):
         return "cuDNN takes no repeated operand of a batched product"
-    return _epilogue_objection(partition, y.rank - 1)
+    return _epilogue_objection(partition)
 
 
 def _8_bit_objection(partition: Partition, exact: bool) -> str | None:
@@ -213,6 +251,8 @@ def _8_bit_objection(partition: Partition, exact: bool) -> str | None:
     y, types = product.output, [x.dtype for x in product.inputs]
     if types != [INT8, INT8] and not FLOAT8S.issuperset(types):
         return f"cuDNN does not multiply {types[0]} by {types[1]}"
+    if product.inputs[0].shape[channel_axis(product)] % 16:
+        return "cuDNN has no quick engine for codes whose channels are not a multiple of 16"
     if isinstance(product.op, ops.Conv) and any(z.dtype == INT32 for z in partition.outputs):
         return "cuDNN stores a convolution's int32 sums wrongly"
     for node in partition.epilogue:
@@ -220,7 +260,7 @@ def _8_bit_objection(partition: Partition, exact: bool) -> str | None:
             return "cuDNN's epilogue does not work out its own scales and zero points"
         if problem := _coded_objection(node, partition):
             return problem
-    return _epilogue_objection(partition, 1 if isinstance(product.op, ops.Conv) else y.rank - 1)
+    return _epilogue_objection(partition)
 
 
 def _coded_objection(node: Node, partition: Partition) -> str | None:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from onnx2cudnn import cudnn
 from onnx2cudnn._backends.cudnn import rules
+from onnx2cudnn._backends.family import Request
 from onnx2cudnn._backends.fixed_epilogue import match_affine
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._ir import ops
@@ -35,19 +36,41 @@ _ROUNDER = 1.5 * 2**23
 GATED = {"gelu": "GELU", "silu": "SiLU"}  # which have a quicker spelling, for results in 16 bits
 
 
+class Spelling(NamedTuple):
+    """Ways to write one partition that reach other engines, or quicker code."""
+
+    quick_gate: bool = False  # GELU or SiLU by way of tanh
+    # cuDNN offers no compiled engine for a convolution whose epilogue has a precompiled one,
+    # however slow that is. So the epilogue ends in a product with 1.
+    ask_for_compiled: bool = False
+    # A matrix product's epilogue is always compiled, and a 1x1 convolution's need not be.
+    as_convolution: bool = False
+
+
+PLAIN = Spelling()
+
+
+def spellings(request: Request) -> list[Spelling]:
+    """Those worth building, likeliest first."""
+    partition, effort = request.partition, request.effort
+    if rules.suits_a_convolution(partition):
+        return [Spelling(as_convolution=True), *[PLAIN] * (effort.compilations > 1)]
+    is_gated = partition.anchor and any(node.op.name in GATED for node in partition.nodes)
+    if effort.tunes and is_gated and partition.stores_narrow:
+        return [Spelling(quick_gate=True)]
+    if effort.tunes and rules.has_compiled_rival(partition, request.exact):
+        return [PLAIN, Spelling(ask_for_compiled=True)]
+    return [PLAIN]
+
+
 class Translation:
     """A partition as a cuDNN graph.
 
     `positions` gives each stored tensor's place among the partition's operands.
-
-    cuDNN offers no compiled engine for a convolution whose epilogue has a precompiled one, however
-    slow that is. To `ask_for_compiled`, the epilogue ends in a product with 1.
     """
 
-    def __init__(
-        self, partition: Partition, quick_gate: bool = False, ask_for_compiled: bool = False
-    ) -> None:
-        self.quick_gate, self.ask_for_compiled = quick_gate, ask_for_compiled
+    def __init__(self, partition: Partition, spelling: Spelling = PLAIN) -> None:
+        self.spelling = spelling
         self.graph = cudnn.Graph()
         self.positions: dict[cudnn.Tensor, int] = {}
         self.restaged: dict[int, Layout] = {}
@@ -58,7 +81,7 @@ class Translation:
         for node in partition.epilogue if partition.outputs[-1] not in self._results else ():
             self._results[node.output] = self._pointwise(node)
         for y in partition.outputs:
-            result = self._results[y] * 1.0 if ask_for_compiled else self._results[y]
+            result = self._results[y] * 1.0 if spelling.ask_for_compiled else self._results[y]
             tensor = self.graph.output(result, y.layout.dtype, layout=self._form(y)[1])
             self.positions[tensor] = partition.operands.index(y)
 
@@ -98,7 +121,7 @@ class Translation:
             if node.output.dtype == INT32:  # float32 would round sums over 2^24
                 return self.graph._pointwise(name, ARITHMETIC[name], operands, compute=INT32)
             return self.graph.pointwise(name, *operands)
-        if node.op.name in GATED and self.quick_gate:
+        if node.op.name in GATED and self.spelling.quick_gate:
             return self._gated(node.op.name, *operands)
         if node.op.name == "softplus":
             return self._softplus(*operands)
@@ -179,12 +202,16 @@ class Translation:
         def form(x: Value) -> tuple[Shape, Shape]:
             shape = with_rank(x.shape, y.rank)
             shape = shape[:2] + (1,) * extra + shape[2:]
-            is_image = x is node.inputs[0] or x.shape == y.shape
+            is_image = x not in node.inputs[1:] and x.shape in (node.inputs[0].shape, y.shape)
             pitch = x.layout.pitch(x.shape, 1) if is_image else None
             whole = with_axis(shape, 1, pitch or shape[1])
             return shape, packed_strides(whole, channels_last(len(shape)))
 
-        x, *w = (self._input(operand, form) for operand in node.inputs)
+        self._form = form
+        for earlier in self._partition.prologue:
+            self._results[earlier.output] = self._pointwise(earlier)
+        x, *w = (self._results.get(each) or self._input(each, form) for each in node.inputs)
+        x.dtype = node.inputs[0].layout.dtype  # which a prologue's result is rounded to
         ones, zeros, window = (1,) * extra, (0,) * extra, op.window
         geometry: dict[str, Any] = {
             "padding": zeros + window.before,
@@ -199,18 +226,37 @@ class Translation:
             geometry |= {"dilation": ones + window.dilations, "groups": op.groups}
             result = self.graph.conv_transpose(x, w[0], ones + y.shape[2:], **geometry)
         self._results[y] = result
+        self._precompiled_epilogue(result, form)
+        return form
 
+    def _precompiled_epilogue(self, result: cudnn.Tensor, form: Form) -> None:
+        """Precompiled engines match only this order: residual, bias, ReLU."""
         epilogue = rules.precompiled_epilogue(self._partition)
         if epilogue.length == len(self._partition.nodes):
-            # The precompiled engines match only this order: residual, bias, ReLU.
             for addend in filter(None, (epilogue.residual, epilogue.bias)):
                 result = result + self._input(addend, form)
             if epilogue.activation:
                 result = self.graph.activation("relu", result)
             self._results[self._partition.outputs[0]] = result
+
+    def _matmul_as_convolution(self, node: Node) -> Form:
+        """Its rows are one line of pixels."""
+        x, w = node.inputs
+
+        def form(value: Value) -> tuple[Shape, Shape]:
+            columns = value.shape[-1]
+            strides = matrix_strides(value, True) if value is x else None
+            pitch, rows = strides[1] if strides else columns, value.size // columns
+            return (1, columns, 1, rows), (rows * pitch, 1, rows * pitch, pitch)
+
+        terms, outputs = w.shape
+        filters = self._input(w, lambda _: ((outputs, terms, 1, 1), (terms, 1, terms, terms)))
+        self._precompiled_epilogue(self.graph.conv(self._input(x, form), filters), form)
         return form
 
     def _matmul(self, node: Node) -> Form:
+        if self.spelling.as_convolution:
+            return self._matmul_as_convolution(node)
         y, shared = node.output, node.inputs[1].rank == 2
 
         def stacked(x: Value) -> Shape:

@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.partition.dataflow import Dataflow
 from onnx2cudnn._compile.partition.live_rows import packed_values, with_live_rows
 from onnx2cudnn._compile.partition.partition import Partition
@@ -26,18 +25,18 @@ class Partitioning(NamedTuple):
     proposals: Mapping[Partition, Sequence[Partition]]
 
 
-def partition_graph(graph: Graph, fusions: Sequence[Fusion], options: Options) -> Partitioning:
+def partition_graph(graph: Graph, fusions: Sequence[Fusion]) -> Partitioning:
     dataflow = Dataflow(graph)
     quotient = PartitionGraph(dataflow, grow_partitions(dataflow))
     for fusion in (each for each in fusions if not each.is_optional):
-        for match in fusion.match(quotient, options):
+        for match in fusion.match(quotient):
             quotient.fuse(match, fusion.kind)
     verify(graph, partitions := quotient.partitions)
 
     # Proposals are fused here too. As all of them together leave no cycle, any few leave none.
     proposals: dict[Partition, Sequence[Partition]] = {}
     for fusion in (each for each in fusions if each.is_optional):
-        for match in fusion.match(quotient, options):
+        for match in fusion.match(quotient):
             if group := quotient.fuse(match, fusion.kind):
                 proposals[group] = [
                     x for each in match.members for x in proposals.pop(each, [each])

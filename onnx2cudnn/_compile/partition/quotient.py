@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import networkx as nx
 
-from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.partition.dataflow import Dataflow
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._ir.graph import Node, Value
@@ -34,7 +33,7 @@ class Fusion(NamedTuple):
     """
 
     kind: str  # as the report shows it
-    match: Callable[[PartitionGraph, Options], Iterable[Match]]
+    match: Callable[[PartitionGraph], Iterable[Match]]
     is_optional: bool = False
 
 

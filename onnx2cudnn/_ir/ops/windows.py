@@ -70,6 +70,16 @@ class Window:
         steps = ones + self.size, ones + self.strides, ones + self.dilations
         return Window(*steps, zeros + self.before, zeros + self.after)
 
+    def along(self, axes: range) -> Window:
+        """The same along these axes. Along the others it takes one element at a time."""
+        mine, plain = vars(self).values(), vars(Window.dense((1,) * self.rank)).values()
+        return Window(
+            *(
+                tuple(a[axis] if axis in axes else b[axis] for axis in range(self.rank))
+                for a, b in zip(mine, plain, strict=True)
+            )
+        )
+
     def padded(self, x: Array, fill: Any) -> Array:
         """`x`, channels-last and padded."""
         x = np.moveaxis(x, 1, -1)

@@ -13,7 +13,7 @@ from elftools.elf.elffile import ELFFile
 
 from onnx2cudnn._backends.candidates import rank
 from onnx2cudnn._backends.capabilities import RankedBackends
-from onnx2cudnn._backends.effort import EFFORTS, GENERIC
+from onnx2cudnn._backends.effort import GENERIC, Effort
 from onnx2cudnn._backends.family import Request
 from onnx2cudnn._backends.kernels.attention.mma import empty_row_filler
 from onnx2cudnn._backends.ranking import table_for
@@ -42,7 +42,6 @@ TARGETS = [
     Target("RTX 5090", 120, 170, 99 << 10, 96 << 20),
 ]
 MOST_STATIC_BYTES, REGISTERS_IN_A_BLOCK = 48 << 10, 65536
-DECODING = "matvec", "decode_attention", "key_spans"
 FAMILIES = [family for family in table_for(H100.architecture) if family.variants]
 OPTIONS = Options(precision="fp16")
 
@@ -64,7 +63,10 @@ MODELS = {
         product((64, 64, 28, 28), (256, 64, 1, 1), "group=1", "residual")[0],
         product((4096, 768), (768, 768), dtype=E4M3)[0],
     ],
-    "gemm_mma": [conv("1,512,7,7", "512,512,3,3", "pads=[1,1,1,1]"), matmul("1,8", 2048, 1000)],
+    "gemm_mma": [
+        conv("1,512,7,7", "512,512,3,3", "pads=[1,1,1,1]"),
+        product((8, 16384), (16384, 64), dtype=np.uint8)[0],
+    ],
     "short_attention": [attention("2,3,256,64", "2,3,256,64")],
     "long_attention": [OTHERS["wide heads"], OTHERS["biased"]],
     "attention": [attention("2,4,300,256", "2,4,300,256", "is_causal=1"), OTHERS["masked"]],
@@ -122,7 +124,7 @@ def partitions_of_a_generation(model, target):
 @functools.cache
 def kernels_of(family, target):
     found = []
-    for model, effort in itertools.product(MODELS[family.name], (EFFORTS["full"], GENERIC)):
+    for model, effort in itertools.product(MODELS[family.name], (Effort(12, 1), GENERIC)):
         for partition in partitions_for(model, target):
             request = Request(partition, target, OPTIONS, GENERIC if partition.bucket else effort)
             for candidate in (x for x in rank(request).candidates if x.family is family):
@@ -155,9 +157,7 @@ def resources(kernel, architecture):
 def test_every_variant_compiles_and_fits(family, target):
     kernels = kernels_of(family, target)
     needs_hopper = family.name in ("gemm_wgmma", "short_attention", "long_attention")
-    needs_ampere = family.name in ("stem", "gemm_mma", "attention", "lstm", *DECODING)
-    offered = target.has_wgmma if needs_hopper else target.has_async_mma or not needs_ampere
-    assert bool(kernels) == offered
+    assert bool(kernels) == (target.has_wgmma or not needs_hopper)
     # The likeliest is compiled for this very GPU.
     others = (oldest_alike(kernel, target.architecture) for kernel in kernels[1:])
     with ThreadPoolExecutor(2) as threads:

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 from onnx2cudnn import Session
+from onnx2cudnn._backends.kernels.attention import decode
+from onnx2cudnn._device.target import CARDS
 from tests import inspection
-from tests.backends.kernels.test_tensor_cores import attention
+from tests.backends.kernels.test_tensor_cores import attention, check_each
 from tests.support import TOLERANCES, assert_close, check, onnxruntime_session, parse
 
 NORMS = {
@@ -40,13 +42,14 @@ def test_norm_products_and_epilogue_are_one_launch(device, norm, epilogue):
     assert fused.count("matmul") == (2 if epilogue == "gate" else 1)
 
 
-@pytest.mark.parametrize("precision", ["tf32", "fp16", "bf16"])
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16", "bf16"])
 @pytest.mark.parametrize(
     ("rows", "terms", "columns"),
     [(1, 8, 8), (1, 576, 960), (8, 2056, 264), (2, 8192, 72), (5, 64, 20008)],
 )
 def test_sizes_of_products(device, precision, rows, terms, columns):
-    check(step(rows, terms, columns), device, precision)
+    steps = check(step(rows, terms, columns), device, precision)
+    assert [ops.count("matmul") for ops in steps if "matmul" in ops] == [2]
 
 
 def test_nine_rows_are_left_to_a_gemm():
@@ -84,6 +87,16 @@ def test_one_query(device, precision, batch, heads, key_heads, keys, widths):
     mask = np.random.default_rng(0).standard_normal((batch, 1, 1, keys), np.float32)
     mask[..., 1 : keys // 2] = mask[1:2] = -np.inf
     assert "attention" in check(model, device, precision, mask=mask)
+
+
+@pytest.mark.parametrize("shapes", [("1,9,1,64", "1,3,1061,64"), ("2,2,1,256", "2,1,4100,256")])
+def test_without_clusters_a_second_kernel_merges_the_parts(device, shapes):
+    def kernels_of(tuned):
+        kernel = decode.generate(tuned, True, CARDS["a100"])
+        assert kernel.earlier[0].blocks >= 8 * kernel.blocks
+        return [kernel]
+
+    check_each(attention(*shapes), device, kernels_of)
 
 
 def test_one_causal_query_sees_the_first_key(device):

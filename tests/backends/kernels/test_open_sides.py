@@ -10,7 +10,7 @@ from onnx2cudnn._backends.effort import Effort
 from onnx2cudnn._backends.plan import Plan
 from tests import compiling, inspection, offline
 from tests.runtime.recording import Recorder
-from tests.support import TOLERANCES, assert_close, onnxruntime_session, parse
+from tests.support import TOLERANCES, assert_close, needs_hopper, onnxruntime_session, parse
 
 SAME = "<pads=[1,1,1,1]>"
 # Each has its input's channels and spatial axes, a body and weights.
@@ -72,14 +72,13 @@ def test_sizes_in_turn_on_one_program(placement, name, precision):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@needs_hopper
 def test_every_variant_of_a_prepared_range(device, name):
     model, sides = model_of(name), SIDES[MODELS[name][1]]
     with Session(model, device=device, precision="fp16", tune="off") as session:
         session.run({"x": images(name, 3, sides[0])})
         (program,) = inspection.programs(session)
         step = next(x for x in program.steps if x.partition.kind.startswith("conv"))
-        if step.serves != "sized":
-            pytest.skip("this GPU has no wgmma")
         prepared = dataclasses.replace(step.partition, bucket=program.bucket, is_prepared=True)
         kernels = offline.variants(prepared, Effort(4, 1, specialise=False))
         assert len(kernels) > 1

@@ -12,12 +12,22 @@ from onnx2cudnn._backends.family import Request
 from onnx2cudnn._backends.kernels.gemm import wgmma
 from onnx2cudnn._backends.plan import Plan
 from onnx2cudnn._device.nvrtc import _compile
-from onnx2cudnn._device.target import Target
+from onnx2cudnn._device.target import CARDS
 from onnx2cudnn._plan.choice import Step
 from onnx2cudnn._runtime.devices.recording import RecordingDevice
 from tests import inspection, offline
 from tests.runtime.recording import Recorder
-from tests.support import assert_close, check, dims, onnxruntime_session, parse, partitions
+from tests.support import (
+    assert_close,
+    check,
+    dims,
+    needs_fp8,
+    needs_hopper,
+    onnxruntime_session,
+    parse,
+    partitions,
+    random_inputs,
+)
 
 E4M3 = ml_dtypes.float8_e4m3fn
 ENDINGS = {
@@ -115,6 +125,7 @@ def test_integers_are_summed_exactly(device, shape, ending, dtype, zero):
     }
 
 
+@needs_fp8
 @pytest.mark.parametrize("ending", ["codes", "floats", "residual"])
 @pytest.mark.parametrize("shape", ["a matrix", "a 3x3 convolution"])
 def test_fp8(device, shape, ending):
@@ -130,6 +141,7 @@ def test_fp8(device, shape, ending):
 
 
 @pytest.mark.gpu
+@needs_hopper
 @pytest.mark.parametrize(
     "case",
     [
@@ -159,10 +171,11 @@ def test_what_stays_in_floats_says_why():
     assert conv["input_dtypes"] == ["float32", "float32"]
     model, inputs = product(*PRODUCTS["a matrix"])
     assert "i8>i8" in str(Session(model, device="cpu").report())
-    recorder = Recorder(model, RecordingDevice(Target("A100", 80, 108, 163 << 10, 40 << 20)))
+    model, inputs = product(*PRODUCTS["a matrix"], dtype=E4M3)
+    recorder = Recorder(model, RecordingDevice(CARDS["a100"]))
     recorder.run(**inputs)
     reasons = [step.partition.why_not_8_bit for step in recorder.variant(**inputs).program.steps]
-    assert "that needs Hopper, and this is sm_80" in reasons
+    assert "FP8 tensor cores need Ada or newer, and this is sm_80" in reasons
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8])
@@ -230,7 +243,7 @@ def few_bits(rows, terms, columns, bits=4, block=32, zeros=None, gated=False):
     )
 
 
-@pytest.mark.parametrize("precision", ["tf32", "fp16", "bf16"])
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16", "bf16"])
 @pytest.mark.parametrize(
     "arguments",
     [
@@ -245,6 +258,20 @@ def few_bits(rows, terms, columns, bits=4, block=32, zeros=None, gated=False):
 def test_few_rows_meet_their_weights_packed(device, precision, arguments):
     (fused,) = (ops for ops in check(few_bits(*arguments), device, precision) if "matmul" in ops)
     assert {"rmsnorm", "unpack"} <= set(fused.split())
+
+
+@pytest.mark.parametrize("card", ["t4", "h100"])
+@pytest.mark.parametrize("prefer", ["fastest", "cudnn"])
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16"])
+def test_no_card_and_no_option_unpacks_a_matrix_for_one_token(card, prefer, precision):
+    model, device = few_bits(1, 576, 960), RecordingDevice(CARDS[card])
+    recorder, inputs = (
+        Recorder(model, device, precision=precision, prefer=prefer),
+        random_inputs(model),
+    )
+    recorder.run(**inputs)
+    kinds = [step.partition.kind for step in recorder.variant(**inputs).program.steps]
+    assert "matvec" in kinds and "unpack" not in kinds
 
 
 @pytest.mark.parametrize("columns", [2048, 3072])

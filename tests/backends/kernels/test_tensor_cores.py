@@ -9,6 +9,7 @@ import pytest
 from onnx2cudnn import Session
 from onnx2cudnn._backends.effort import EFFORTS
 from onnx2cudnn._backends.family import Request
+from onnx2cudnn._backends.kernels.attention import mma
 from onnx2cudnn._backends.kernels.gemm import wgmma
 from onnx2cudnn._backends.kernels.gemm.wgmma.tiling import band, tilings
 from onnx2cudnn._backends.plan import Plan
@@ -21,7 +22,17 @@ from onnx2cudnn._device.target import H100
 from onnx2cudnn._ir.graph import Graph
 from onnx2cudnn._plan.choice import Step
 from tests import inspection, offline
-from tests.support import TOLERANCES, assert_close, dims, onnxruntime_session, parse, random_inputs
+from tests.support import (
+    TOLERANCES,
+    WITH_TF32,
+    assert_close,
+    dims,
+    needs_ampere,
+    needs_hopper,
+    onnxruntime_session,
+    parse,
+    random_inputs,
+)
 
 TUNED_KINDS = "conv", "conv_transpose", "matmul", "gated_matmul", "rnn", "attention"
 
@@ -196,8 +207,6 @@ def check_each(
     with Session(model, device=device, precision=precision, tune="off", **options) as session:
         session.report()
         (program,) = inspection.programs(session)
-        if not inspection.engine_of(session).device.target.has_wgmma:
-            pytest.skip("needs Hopper")
         graph = Graph(program.inputs, program.outputs)
         whole = [with_live_rows(p, packed_values(graph)) for p in grow_partitions(Dataflow(graph))]
         whole += [step.partition for step in program.steps if step.partition.group]
@@ -214,11 +223,13 @@ def check_each(
             assert_close(list(got), expected, tolerance)
 
 
+@needs_hopper
 @pytest.mark.parametrize("name", PIPELINED)
 def test_every_wgmma_tiling_is_right(device, name):
     check_each(PIPELINED[name], device, every_form, "bf16" if name == "shortcut" else "fp16")
 
 
+@needs_hopper
 @pytest.mark.parametrize(
     "name", ["ragged", "strided", "patches", "volume", "groups", "transposed", "transposed line"]
 )
@@ -226,6 +237,7 @@ def test_wgmma_in_tf32(device, name):
     check_each(PIPELINED[name], device, lambda tuned: every_form(tuned)[::2], "tf32")
 
 
+@needs_hopper
 @pytest.mark.parametrize("seed", range(24))
 def test_transposed_convolutions_of_any_geometry(device, seed):
     random, rank = np.random.default_rng(seed), seed % 3 + 1
@@ -262,6 +274,7 @@ def test_an_infinity_reaches_only_the_windows_that_hold_it(device, name):
     check_each(model, device, lambda x: offline.variants(x, EFFORTS["quick"]), answer=answer)
 
 
+@needs_hopper
 def test_tiles_are_walked_in_bands_where_weights_overflow_the_cache(device):
     def kernels_of(tuned):
         target = dataclasses.replace(H100, multiprocessors=6, l2_bytes=1 << 20)
@@ -291,7 +304,7 @@ def hiding(kind, queries=300, keys=700):
     }[kind]
 
 
-@pytest.mark.parametrize("precision", ["fp16", "tf32"])
+@pytest.mark.parametrize("precision", ["fp16", WITH_TF32])
 @pytest.mark.parametrize(
     "kind", ["padding", "left padding", "causal and padding", "window", "empty rows"]
 )
@@ -314,6 +327,17 @@ def test_attention_skips_only_what_its_mask_hides(device, kind, precision):
     check_each(model, device, kernels_of, precision, answer=answer)
 
 
+@pytest.mark.parametrize("name", ["attention", "masked", "narrow heads", "heads of 80", "biased"])
+def test_every_tiling_of_attention_on_mma(device, name):
+    def kernels_of(tuned):
+        target = dataclasses.replace(H100, multiprocessors=1)
+        kernels = mma.variants(Request(tuned, target, Options(), EFFORTS["full"]))
+        assert any("of 32x" in kernel.label for kernel in kernels)
+        return kernels
+
+    check_each(OTHERS[name], device, kernels_of)
+
+
 def test_attention_takes_scores_too_large_for_one_rounding(device):
     model, random = OTHERS["long"], np.random.default_rng(0)
     sizes = {"q": 333, "k": 590}
@@ -323,11 +347,13 @@ def test_attention_takes_scores_too_large_for_one_rounding(device):
     check_each(model, device, lambda x: offline.variants(x, EFFORTS["quick"]), answer=answer)
 
 
+@needs_ampere
 @pytest.mark.parametrize("name", ["attention", "long and causal", "odd heads", "biased"])
 def test_attention_in_tf32(device, name):
     check_each(OTHERS[name], device, lambda x: offline.variants(x, EFFORTS["full"]), "tf32")
 
 
+@needs_hopper
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("ending", "overwritten"),
@@ -344,8 +370,6 @@ def test_a_result_is_written_over_its_residual_only_when_that_is_spent(ending, o
     model = parse("float[8,96,61,59] x", body, weights=weights)
     inputs = random_inputs(model)
     with Session(model, device="cuda", precision="fp16", tune="off") as session:
-        if not inspection.engine_of(session).device.target.has_wgmma:
-            pytest.skip("needs Hopper")
         got = list(session.run(inputs).values())
         assert_close(got, onnxruntime_session(model).run(None, inputs), TOLERANCES["fp16"])
         (program,) = inspection.programs(session)

@@ -3,7 +3,16 @@ import pytest
 
 import onnx2cudnn
 from tests import inspection
-from tests.support import check, onnxruntime_session, parse, partitions, primitives, random_inputs
+from tests.support import (
+    WITH_TF32,
+    check,
+    needs_ampere,
+    onnxruntime_session,
+    parse,
+    partitions,
+    primitives,
+    random_inputs,
+)
 
 LOWEST = float(np.finfo(np.float32).min)
 
@@ -74,7 +83,7 @@ def test_lengths_and_head_sizes(device, queries, keys, width, precision):
     )
 
 
-@pytest.mark.parametrize("precision", ["tf32", "fp16"])
+@pytest.mark.parametrize("precision", [WITH_TF32, "fp16"])
 @pytest.mark.parametrize("width", [1, 12, 100])
 def test_a_head_of_any_width_is_padded_and_fused(device, width, precision):
     assert "attention" in check(attention(PLAIN, width=width), device, precision)
@@ -86,6 +95,7 @@ def test_what_no_kernel_takes_runs_unfused(device, width, precision):
     assert any("softmax" in step for step in steps)
 
 
+@needs_ampere
 def test_attention_that_gives_an_index_keeps_clear_of_tf32(device):
     model = parse(
         "float[1,2,40,16] q, float[1,2,50,16] k, float[1,2,50,16] v",
@@ -338,7 +348,7 @@ def left_padded(length, fill, padded):
     return later, np.float32(padding(length, range(padded), []) * fill)
 
 
-@pytest.mark.parametrize("precision", ["tf32", "fp16"])
+@pytest.mark.parametrize("precision", [WITH_TF32, "fp16"])
 @pytest.mark.parametrize("fill", [-1e9, -1e30, -1.1e38, LOWEST])
 @pytest.mark.parametrize(("queries", "keys"), [(20, 20), (1, 20), (300, 300)])
 def test_a_key_that_is_masked_twice_has_no_weight(device, queries, keys, fill, precision):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.support import check, parse
+from tests.support import check, needs_ampere, parse
 
 APART = """q = MatMul(x, wq) a = Add(q, b) s = Mul(a, half) k = MatMul(x, wk) v = MatMul(x, wv)
     qh = Reshape(s, heads) kh = Reshape(k, heads) vh = Reshape(v, heads)"""
@@ -37,7 +37,10 @@ def layer(projections, width, more="", outputs="y"):
     )
 
 
-@pytest.mark.parametrize(("width", "precision"), [(26, "fp16"), (36, "tf32"), (15, "bf16")])
+@pytest.mark.parametrize(
+    ("width", "precision"),
+    [(26, "fp16"), pytest.param(36, "tf32", marks=needs_ampere), (15, "bf16")],
+)
 @pytest.mark.parametrize("projections", [APART, SPLIT, STACKED], ids=["apart", "split", "stacked"])
 def test_no_step_pads_or_cuts_them(device, projections, width, precision):
     steps = check(layer(projections, width), device, precision)
@@ -59,6 +62,7 @@ def test_a_step_pads_them_where_the_weights_cannot(device, model, pads):
     assert steps[: steps.index("attention")].count("pad") == pads
 
 
+@needs_ampere
 def test_an_infinite_value_passes_through_padded_heads(device):
     body = """v = MatMul(x, w) r = Reshape(v, heads) vt = Transpose<perm=[0,2,1,3]>(r)
         s = MatMul(q, kt) p = Softmax(s) o = MatMul(p, vt) back = Transpose<perm=[0,2,1,3]>(o)

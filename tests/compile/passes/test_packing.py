@@ -15,7 +15,15 @@ from tests.compile.passes.test_attention_structure import PLAIN
 from tests.fuzzing import packed, padded
 from tests.fuzzing.attention import LOWEST
 from tests.runtime.recording import Recorder
-from tests.support import TOLERANCES, assert_close, invoke, onnxruntime_session, parse
+from tests.support import (
+    TOLERANCES,
+    assert_close,
+    gpu_target,
+    invoke,
+    needs_hopper,
+    onnxruntime_session,
+    parse,
+)
 
 ENCODER = dataclasses.replace(PLAIN, causal=False, padding="holes", fill=LOWEST)
 DECODER = dataclasses.replace(ENCODER, causal=True, window=90, padding="left", sinks=True)
@@ -30,10 +38,11 @@ def fixed(head, shape=(9, 120), case=ENCODER):
 @pytest.mark.parametrize("seed", [*range(23), 127])
 def test_encoders_with_any_attention(placement, seed):
     is_offline = placement["device"] == "cpu"
-    if placement["prefer"] == "cudnn" and seed >= 6:
-        pytest.skip("nothing is packed for cuDNN, so a few seeds show that its padding is zeros")
+    packs = placement["prefer"] != "cudnn" and (is_offline or gpu_target().has_wgmma)
+    if not packs and seed >= 6:
+        pytest.skip("nothing is packed here, so a few seeds show that padding is zeros")
     verdict = packed.compare(seed, **placement, compiles=is_offline and seed < 6)
-    assert verdict == ("padded" if placement["prefer"] == "cudnn" else "packed")
+    assert verdict == ("packed" if packs else "padded")
 
 
 def test_graphs_whose_padding_may_show():
@@ -86,6 +95,7 @@ def test_every_step_between_the_gathers_stops_at_the_last_token():
 
 
 @pytest.mark.parametrize(("case", "shape"), [(ENCODER, (9, 120)), (DECODER, (4, 333))], ids=str)
+@needs_hopper
 def test_every_attention_variant_takes_packed_tokens(device, case, shape):
     model, inputs, expected = fixed("masked mean", shape, case)
     answer = inputs, [expected], TOLERANCES["fp16"]
@@ -97,6 +107,7 @@ def test_every_attention_variant_takes_packed_tokens(device, case, shape):
     check_each(model, device, kernels_of, kinds=["attention"], answer=answer)
 
 
+@needs_hopper
 def test_every_gemm_tiling_stops_at_the_last_token(device):
     model, inputs, expected = fixed("masked mean", (70, 300))
     answer = inputs, [expected], TOLERANCES["fp16"]
@@ -109,6 +120,7 @@ def test_every_gemm_tiling_stops_at_the_last_token(device):
 
 
 @pytest.mark.filterwarnings("ignore:output 'y' holds NaN")
+@needs_hopper
 def test_one_rows_nan_stays_in_that_row(device):
     model, inputs, expected = fixed("masked mean")
     inputs["x"][4] = np.nan

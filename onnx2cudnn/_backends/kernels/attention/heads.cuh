@@ -31,6 +31,23 @@ struct Sizes {
   }
 };
 
+// Over all lanes of a warp, which is one instruction from Ampere on.
+#if __CUDA_ARCH__ >= 800
+#define OVER_WARP(name, combined) inline u32 warp_##name(u32 x) { return __reduce_##name##_sync(~0u, x); }
+#else
+#define OVER_WARP(name, combined)                       \
+  inline u32 warp_##name(u32 x) {                       \
+    EACH(bit, 5) {                                      \
+      const u32 y = __shfl_xor_sync(~0u, x, 1 << bit);  \
+      x = combined;                                     \
+    }                                                   \
+    return x;                                           \
+  }
+#endif
+OVER_WARP(min, min(x, y))
+OVER_WARP(max, max(x, y))
+OVER_WARP(add, x + y)
+
 // One register of a fragment: a float, or two adjacent 16-bit values.
 template <class T>
 u32 word_at(const T* first) { return *reinterpret_cast<const u32*>(first); }

@@ -31,8 +31,8 @@ struct ScoreMod : Form {
     const int queries = sizes.queries, keys = sizes.mask_keys;
     if constexpr (!Form::HAS_SPANS) return {0, Form::MASKED ? 0 : keys};
     const int* span = spans.at(batch, head, min(top + int(threadIdx.x % 16), queries - 1));
-    return {keys - int(__reduce_min_sync(~0u, min(u32(span[1]), u32(keys)))),
-            int(__reduce_min_sync(~0u, min(u32(span[0]), u32(keys))))};
+    return {keys - int(warp_min(min(u32(span[1]), u32(keys)))),
+            int(warp_min(min(u32(span[0]), u32(keys))))};
   }
 
   bool masks_any(Span plain, int start, int stop) const {
@@ -49,8 +49,8 @@ struct ScoreMod : Form {
       const int* span = spans.at(batch, head, min(top + row, queries - 1));
       from_first = max(from_first, u32(span[2])), from_last = max(from_last, u32(span[3]));
     }
-    const int end = min(__reduce_max_sync(~0u, from_first), u32(keys));
-    return {min(all - int(min(__reduce_max_sync(~0u, from_last), u32(all))), end - 1), end};
+    const int end = min(warp_max(from_first), u32(keys));
+    return {min(all - int(min(warp_max(from_last), u32(all))), end - 1), end};
   }
 
   // What a row's finished accumulator is multiplied by.

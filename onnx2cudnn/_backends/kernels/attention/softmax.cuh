@@ -27,10 +27,10 @@ struct OnlineSoftmax {
   float weight_of(float score, float scale = 1) const { return exp2_approx((score - row_max) * (scale * LOG2_E)); }
 
   // Takes a new maximum, and gives the correction that the accumulator needs.
-  float rescale(float new_max) {
+  float rescale(float new_max, float scale = 1) {
     const float old_max = row_max;
     row_max = new_max;
-    const float correction = weight_of(old_max);
+    const float correction = weight_of(old_max, scale);
     row_sum *= correction;
     return correction;
   }

@@ -1,38 +1,66 @@
-"""Writes the epilogue that a GEMM kernel hands its accumulators to."""
+"""Writes what a GEMM kernel is called with: its constants, its prologue and its epilogue."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from onnx2cudnn._backends.kernels.codegen.lanes import Lanes, place, runs
-from onnx2cudnn._backends.kernels.codegen.source import Source, register_type
-from onnx2cudnn._backends.kernels.gemm.problem import Problem
-from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.graph import Node
+from onnx2cudnn._backends.kernels.codegen.mma import arithmetic
+from onnx2cudnn._backends.kernels.codegen.source import Source, c_type, register_type
+from onnx2cudnn._backends.kernels.gemm.problem import Problem, stored_input
+from onnx2cudnn._ir.graph import Value
+from onnx2cudnn._ir.products import channel_axis
 
 
-def channel_axis(node: Node) -> int:
-    return node.output.rank - 1 if isinstance(node.op, ops.MatMul) else 1
-
-
-def lanes_at_result(source: Source, width: int) -> Lanes:
-    """The lanes from row `m` and column `n` of the GEMM on."""
-    partition = source.partition
-    y, axis = partition.nodes[0].output, channel_axis(partition.nodes[0])
-    coordinates = ["n" if i == axis else "0" for i in range(y.rank)]
-    rows = runs(y.shape, (i for i in range(y.rank) if i != axis), partition.epilogue_operands)
+def _lanes_at(source: Source, x: Value, width: int, operands: Sequence[Value]) -> Lanes:
+    """The lanes from row `m` and column `n` on, of the GEMM's input or its result."""
+    axis = channel_axis(source.partition.anchors[0])
+    coordinates = ["n" if i == axis else "0" for i in range(x.rank)]
+    rows = runs(x.shape, (i for i in range(x.rank) if i != axis), operands)
     place(source, coordinates, "m", rows, 1)
     return Lanes(source, coordinates, axis, width)
 
 
-def call(source: Source, function: str, problem: Problem, tiling: Mapping[str, int]) -> None:
-    """Calls a kernel that hands its accumulators to the epilogue eight channels at a time."""
-    node = source.partition.nodes[0]
-    sizes = source.constants("Problem", problem._asdict())
-    source.constants("Tiling", tiling, f"using Acc = {register_type(node.output)};")
-    with source.block("auto epilogue = [&](Index m, Index n, Tiling::Acc (&acc)[8])", "};"):
-        lanes = lanes_at_result(source, 8)
-        lanes.known[node.output] = "acc"
-        lanes.store(source.partition.outputs[0])
-    x, w = map(source.pointer, node.inputs)
-    source.line(f"{function}<Tiling>({sizes}, {x}, {w}, {source.block_index}, epilogue);")
+def lanes_at_result(source: Source, width: int) -> Lanes:
+    partition = source.partition
+    return _lanes_at(source, partition.anchors[0].output, width, partition.epilogue_operands)
+
+
+def declare(source: Source, problem: Problem, tiling: Mapping[str, int]) -> str:
+    """Declares the `Problem` and the `Tiling` of a kernel on mma, and gives the problem."""
+    node = source.partition.anchors[0]
+    types = arithmetic(*(x.layout.dtype for x in node.inputs[:2])), register_type(node.output)
+    source.constants("Tiling", tiling, "using Arithmetic = {}; using Acc = {};".format(*types))
+    return source.constants("Problem", problem._asdict())
+
+
+def write_prologue(source: Source) -> str:
+    """A function that makes eight stored inputs into the GEMM's, in their place."""
+    partition = source.partition
+    x, stored = partition.anchors[0].inputs[0], stored_input(partition)
+    read = {operand for node in partition.prologue for operand in node.inputs}
+    operands = [each for each in partition.inputs if each in read and each is not stored]
+    parameters = f"Index m, Index n, {c_type(x.layout.dtype)}* inputs"
+    with source.block(f"auto prologue = [&]({parameters})", "};"):
+        lanes = _lanes_at(source, x, 8, operands)
+        lanes.known[stored] = lanes.declare(register_type(stored))
+        source.line(f"load({lanes.known[stored]}, inputs);")
+        source.line(f"store({lanes.get(x)}, inputs);")
+    return "prologue"
+
+
+def write_epilogue(source: Source, width: int) -> str:
+    """An `Epilogue`, as epilogue.cuh has it, for `width` channels at a time."""
+    (y,), sums = source.partition.outputs, source.partition.anchors[0].output
+    results = f"Vector<{c_type(y.layout.dtype)}, {width}>"
+    with source.block(f"auto compute = [&](Index m, Index n, Tiling::Acc (&acc)[{width}])", "};"):
+        lanes = lanes_at_result(source, width)
+        lanes.known[sums] = "acc"
+        source.line(f"{results} results;")
+        source.line(f"store({lanes.storable(y)}, results.lane);")
+        source.line("return results;")
+    with source.block(f"auto keep = [&](Index m, Index n, const {results}& results)", "};"):
+        lanes = lanes_at_result(source, width)
+        lanes.known[y] = "results.lane"
+        lanes.store(y)
+    return "Epilogue{compute, keep}"

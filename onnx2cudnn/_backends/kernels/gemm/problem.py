@@ -14,23 +14,22 @@ from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.declined import Declined
 from onnx2cudnn._ir.dims import exact_quotient, is_symbolic
 from onnx2cudnn._ir.graph import Node, Value
-from onnx2cudnn._ir.products import matrix_strides
+from onnx2cudnn._ir.products import is_8_bit, matrix_strides
 from onnx2cudnn._ir.types import FLOAT32, NARROW_FLOATS, round_up, with_rank
 
-# Rough figures for one nanosecond on Hopper, which only rank the candidates.
-FLOPS_PER_MULTIPROCESSOR = 3000
-_MEMORY_BYTES = 3000
 # A block that takes no more shared memory than this leaves room for the next kernel to start.
 _MODEST_SHARED_BYTES = 99 << 10
 _MOST_ROWS = 1 << 30
 _TYPICAL_SIDES = 16, 64, 256  # of one square image
+NOT_A_CONSTANT = Declined("the second operand is not a constant")
 
 
 class Problem(NamedTuple):
     """The constants of `Problem` in the CUDA files, where an M x K matrix meets N x K weights.
 
     Each of a convolution's `groups` is such a product, and has the batch as a spatial axis. If it
-    `is_transposed`, they are its phases instead, which all read the same images.
+    `is_transposed`, they are its phases instead, which all read the same images. A batched matrix
+    product is a stack of `matrices` such products.
     """
 
     m: int
@@ -60,6 +59,7 @@ class Problem(NamedTuple):
     dilation_d: int = 1
     pad_front: int = 0
     is_transposed: bool = False
+    matrices: int = 1
 
     @property
     def planes(self) -> int:
@@ -79,19 +79,21 @@ class Problem(NamedTuple):
         )
 
 
-def flat_problem(problem: Problem | Declined) -> Problem | Declined:
-    """For the kernels on mma, which gather windows themselves."""
-    if isinstance(problem, Problem) and problem.groups > 1:
-        return Declined(f"the convolution has {problem.groups} groups")
-    if isinstance(problem, Problem) and problem.is_3d:
-        return Declined("the convolution has 3 spatial axes")
-    return problem
+def stored_input(partition: Partition) -> Value:
+    """What the GEMM loads: its first operand, or the tensor that a prologue makes into that."""
+    x = partition.anchors[0].inputs[0]
+    if x in partition.inputs:
+        return x
+    read = (operand for node in partition.prologue for operand in node.inputs)
+    return next(each for each in read if each in partition.inputs and each.shape == x.shape)
 
 
 def problem_of(request: Request, takes_tf32: bool = False) -> Problem | Declined:
     """The GEMM that a tensor core kernel would run for the partition's anchor."""
-    node = request.partition.nodes[0]
+    node = request.partition.anchors[0]
     w, y = node.inputs[1], node.output
+    if is_8_bit(node):  # a library is no quick stand-in, so it is compiled for any shape
+        return problem_of_shapes(request.partition)
     is_sized = request.partition.bucket and not isinstance(node.op, ops.MatMul)
     if not (request.effort.specialise or is_sized):
         return NEEDS_EXACT_SIZES
@@ -101,14 +103,14 @@ def problem_of(request: Request, takes_tf32: bool = False) -> Problem | Declined
     elif y.layout.dtype not in NARROW_FLOATS:
         return Declined("the result is not a 16-bit float")
     if not isinstance(w, Weight):
-        return Declined("the second operand is not a constant")
+        return NOT_A_CONSTANT
     return problem_of_shapes(request.partition)
 
 
 def problem_of_shapes(partition: Partition) -> Problem | Declined:
-    """From the shapes of its first node alone, whatever their types. They may be symbolic."""
-    node = partition.nodes[0]
-    op, (x, w), y = node.op, node.inputs, node.output
+    """From the shapes of its first anchor alone, whatever their types. They may be symbolic."""
+    node = partition.anchors[0]
+    op, x, w, y = node.op, stored_input(partition), node.inputs[1], node.output
     if isinstance(op, ops.Conv | ops.ConvTranspose) and is_symbolic(op.sizes):
         return Declined("its padding depends on the size")
     axis = -1 if isinstance(op, ops.MatMul) else 1
@@ -126,13 +128,14 @@ def problem_of_shapes(partition: Partition) -> Problem | Declined:
 
 def _matmul(x: Value, w: Value, y: Value) -> Problem | Declined:
     (k, n), strides = w.shape[-2:], matrix_strides(x, True)
-    if w.rank > 2:
+    if w.rank > 2 and w.dtype.itemsize > 1:
         return Declined("the weights have a batch axis")
     if k % 8 or n % 8:
         return Declined(f"the weights are {k} x {n}, and both must be multiples of 8")
     if not strides or strides[2] != 1 or strides[1] % 8:
         return Declined("the input's rows are not contiguous and aligned to 16 bytes")
-    return Problem(y.size // n, n, k, k, strides[1], y.size // n, y.size // n)
+    m = math.prod(y.shape[w.rank - 2 : -1])
+    return Problem(m, n, k, k, strides[1], m, m, matrices=math.prod(w.shape[:-2]))
 
 
 def window_of(op: ops.Conv) -> ops.Window:
@@ -212,7 +215,7 @@ def _convolution(op: ops.Conv, x: Value, outputs: int) -> Problem | Declined:
 def in_16_bit_words(partition: Partition) -> Problem:
     """The GEMM of a partition that has one, with all its products side by side, and its terms
     counted as tensor cores and TMA take them."""
-    node = partition.nodes[0]
+    node = partition.anchors[0]
     p, size = problem_of_shapes(partition), node.inputs[0].layout.dtype.itemsize
     assert isinstance(p, Problem)
     k, channels, stride = (count * size // 2 for count in (p.k, p.channels, p.pixel_stride))
@@ -242,15 +245,6 @@ def has_narrow_groups(partition: Partition) -> bool:
     """Whether a convolution's groups each fill little of a K tile."""
     problem = in_16_bit_words(partition)
     return problem.groups > 1 and problem.channels < 32
-
-
-def is_memory_bound(request: Request) -> bool:
-    """Whether arithmetic is a small part of the work. Libraries multiply twice as fast as mma."""
-    problem = typical_problem(request.partition)
-    flops = 2 * problem.m * problem.n * problem.k
-    arithmetic = flops / (request.target.multiprocessors * FLOPS_PER_MULTIPROCESSOR)
-    memory = request.partition.most(request.partition.moved_bytes) / _MEMORY_BYTES
-    return arithmetic < max(memory, 4000) or problem.channels < 32
 
 
 def shared_budget(target: Target) -> int:

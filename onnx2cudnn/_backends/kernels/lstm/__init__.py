@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from onnx2cudnn._backends.family import NEEDS_EXACT_SIZES, Family, Request
 from onnx2cudnn._backends.kernel import Kernel
+from onnx2cudnn._backends.kernels.codegen.mma import why_not_on_mma
 from onnx2cudnn._backends.kernels.lstm.generator import GATES, generate
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Weight
@@ -21,6 +22,8 @@ def supports(request: Request) -> Declined | None:
         return NEEDS_EXACT_SIZES
     if x.layout.dtype not in NARROW_FLOATS:
         return Declined("the input is not a 16-bit float")
+    if declined := why_not_on_mma(x.layout.dtype, request.target):
+        return declined
     if not isinstance(weights, Weight):
         return Declined("the weights are not constant")
     if min(node.op.lengths) != x.shape[0]:

@@ -6,8 +6,9 @@ import dataclasses
 
 from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.codegen.source import Source, c_type
-from onnx2cudnn._backends.kernels.gemm.mma.generator import finish
-from onnx2cudnn._backends.kernels.gemm.mma.tiling import Tiling, tilings
+from onnx2cudnn._backends.kernels.gemm.epilogue import declare
+from onnx2cudnn._backends.kernels.gemm.mma.generator import HEADERS, finish
+from onnx2cudnn._backends.kernels.gemm.mma.tiling import Tiling, Work, tilings
 from onnx2cudnn._backends.kernels.gemm.problem import Problem
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device.target import Target
@@ -26,16 +27,12 @@ def generate(partition: Partition, most: int, target: Target) -> list[Kernel]:
         return Problem(rows, GATES * hidden, depth, depth, depth, rows, rows, interleaved=GATES)
 
     def ranked(p: Problem) -> list[Tiling]:
-        return tilings(p._replace(n=p.n * directions), target)
+        return tilings(Work(p._replace(n=p.n * directions), target))
 
     def kernel(p: Problem, tiling: Tiling, stepping: bool) -> Kernel:
-        source = Source(partition, True, "codegen/mma", "gemm/mma/gemm", "lstm/lstm")
-        for title, numbers in {
-            "Layer": layer,
-            "Problem": p._asdict(),
-            "Tiling": tiling._asdict(),
-        }.items():
-            source.constants(title, numbers)
+        source = Source(partition, True, *HEADERS, "lstm/lstm")
+        source.constants("Layer", layer)
+        declare(source, p, tiling.constants)
         x, weights, *states = map(source.pointer, (*node.inputs, *node.outputs))
         kind, workspace = c_type(node.output.layout.dtype), source.workspace(workspace_bytes)
         method, arguments = (

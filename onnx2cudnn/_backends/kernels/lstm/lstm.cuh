@@ -3,32 +3,27 @@
 //   project_inputs    x[step, sample]  x  W  + biases           ->  projected[step, sample]
 //   advance           h[sample]        x  R  + projected[step]  ->  gates  ->  c, h
 //
-// Both interleave the gates, so that a thread's eight columns are the four gates of two units, and
-// the cell is the GEMM's epilogue:
+// Both interleave the gates, so that a thread's adjacent columns are the four gates of a unit or two,
+// and the cell is the GEMM's epilogue:
 //
 //   column   0      1       2     3       4      5       6     7
 //            input  forget  cell  output  input  forget  cell  output
 //            `--------- unit 0 --------'  `--------- unit 1 --------'
 
-template <int HIDDEN, class T>
-void store_with_biases(float (&acc)[8], const T* biases, int n, T* to) {
-  EACH(i, 8) {
-    const T* bias = biases + i % 4 * HIDDEN + (n + i) / 4;
-    acc[i] += float(bias[0]) + float(bias[4 * HIDDEN]);
-  }
-  store(acc, to);
-}
+template <int UNITS>
+struct Cells {
+  float c[UNITS], h[UNITS];
 
-inline void advance_cells(const float (&recurrent)[8], const float (&projected)[8], float (&c)[2],
-                          float (&h)[2]) {
-  enum { INPUT, FORGET, CELL, OUTPUT };
-  EACH(unit, 2) {
-    float gates[4];
-    EACH(i, 4) gates[i] = recurrent[unit * 4 + i] + projected[unit * 4 + i];
-    c[unit] = fn_sigmoid(gates[FORGET]) * c[unit] + fn_sigmoid(gates[INPUT]) * tanh(gates[CELL]);
-    h[unit] = fn_sigmoid(gates[OUTPUT]) * tanh(c[unit]);
+  void advance(const float (&recurrent)[UNITS * 4], const float (&projected)[UNITS * 4]) {
+    enum { INPUT, FORGET, CELL, OUTPUT };
+    EACH(unit, UNITS) {
+      float gates[4];
+      EACH(i, 4) gates[i] = recurrent[unit * 4 + i] + projected[unit * 4 + i];
+      c[unit] = fn_sigmoid(gates[FORGET]) * c[unit] + fn_sigmoid(gates[INPUT]) * tanh(gates[CELL]);
+      h[unit] = fn_sigmoid(gates[OUTPUT]) * tanh(c[unit]);
+    }
   }
-}
+};
 
 // Tensors are those of the Recurrent primitive. Each direction has an equal share of the blocks.
 template <class Layer, class T>
@@ -51,11 +46,20 @@ struct Lstm : Layer {
 
   template <class Problem, class Tiling>
   void project_inputs(const T* x) const {
-    auto epilogue = [&](i64 m, int n, float (&acc)[8]) {
-      const T* biases = weights + DIRECTIONS * MATRICES + direction * 8 * HIDDEN;
-      store_with_biases<HIDDEN>(acc, biases, n, projected(direction, 0) + m * 4 * HIDDEN + n);
+    constexpr int LANES = Tiling::LANES;
+    const T* biases = weights + DIRECTIONS * MATRICES + direction * 8 * HIDDEN;
+    auto with_biases = [&](int, int n, const float (&acc)[LANES]) {
+      Vector<T, LANES> sums;
+      EACH(i, LANES) {
+        const T* bias = biases + i % 4 * HIDDEN + (n + i) / 4;
+        sums.lane[i] = T(acc[i] + (float(bias[0]) + float(bias[4 * HIDDEN])));
+      }
+      return sums;
     };
-    gemm<Tiling>(Problem(), x, weights + direction * MATRICES, block, epilogue);
+    auto keep = [&](i64 m, int n, const Vector<T, LANES>& sums) {
+      store(sums.lane, projected(direction, 0) + m * 4 * HIDDEN + n);
+    };
+    gemm<Tiling>(Problem(), x, weights + direction * MATRICES, block, Epilogue{with_biases, keep});
   }
 
   template <class Problem, class Tiling>
@@ -65,20 +69,24 @@ struct Lstm : Layer {
     const int time = direction ? STEPS - 1 - step : step;
     const T* previous = (step ? hidden(step - 1) : first_h) + direction * BATCH * HIDDEN;
 
-    auto epilogue = [&](int m, int n, float (&acc)[8]) {
-      const int unit = (direction * BATCH + m) * HIDDEN + n / 4;
-      float inputs[8], c[2], h[2];
+    constexpr int LANES = Tiling::LANES;
+    auto unit_at = [&](int m, int n) { return (direction * BATCH + m) * HIDDEN + n / 4; };
+    auto advanced = [&](int m, int n, const float (&acc)[LANES]) {
+      float inputs[LANES];
+      Cells<LANES / 4> own;
       load(inputs, projected(direction, time) + m * 4 * HIDDEN + n);
-      if (step) load(c, cells() + unit);
-      else load(c, first_c + unit);
-
-      advance_cells(acc, inputs, c, h);
-
-      store(h, y + (i64(time * BATCH + m) * DIRECTIONS + direction) * HIDDEN + n / 4);
-      if (step == STEPS - 1) store(h, last_h + unit), store(c, last_c + unit);
-      else store(h, hidden(step) + unit), store(c, cells() + unit);
+      if (step) load(own.c, cells() + unit_at(m, n));
+      else load(own.c, first_c + unit_at(m, n));
+      own.advance(acc, inputs);
+      return own;
+    };
+    auto keep = [&](int m, int n, const Cells<LANES / 4>& own) {
+      const int unit = unit_at(m, n);
+      store(own.h, y + (i64(time * BATCH + m) * DIRECTIONS + direction) * HIDDEN + n / 4);
+      if (step == STEPS - 1) store(own.h, last_h + unit), store(own.c, last_c + unit);
+      else store(own.h, hidden(step) + unit), store(own.c, cells() + unit);
     };
     const T* recurrence = weights + direction * MATRICES + 4 * HIDDEN * INPUTS;
-    gemm<Tiling>(Problem(), previous, recurrence, block, epilogue);
+    gemm<Tiling>(Problem(), previous, recurrence, block, Epilogue{advanced, keep});
   }
 };

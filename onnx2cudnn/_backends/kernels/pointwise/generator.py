@@ -16,6 +16,7 @@ from onnx2cudnn._ir.layout import SECTOR_BYTES
 from onnx2cudnn._ir.products import is_depthwise
 
 _THREADS = 256
+_MOST_UNFOLDED = 32  # taps that one thread takes, so that the compiler knows where each lies
 
 
 def generate(partition: Partition, specialised: bool) -> Kernel:
@@ -24,6 +25,8 @@ def generate(partition: Partition, specialised: bool) -> Kernel:
     axis, width = (walked[-1].axis, vector_width(source, walked[-1].size)) if walked else (None, 1)
     if anchor and isinstance(anchor.op, ops.Conv | ops.ConvTranspose | ops.MatMul):
         width = width if axis == 1 and is_depthwise(anchor) else 1
+    if anchor and isinstance(anchor.op, ops.Unfold) and axis == 1 and y.shape[1] <= _MOST_UNFOLDED:
+        width = y.shape[1] if width * y.layout.dtype.itemsize == 16 else width
 
     source.is_in_order = True
     across = _run_across(source, walked)

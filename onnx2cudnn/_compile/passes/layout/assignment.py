@@ -37,19 +37,16 @@ def _row_major(value: Value) -> Shape:
     return tuple(range(value.rank))
 
 
-def _wanted_order(node: Node, operand: Value) -> Shape:
-    """The order that a tensor core op reads best."""
+def _wanted_order(node: Node, position: int) -> Shape:
+    """The order in which a tensor core op best reads its operand at this position."""
+    x = node.inputs[position]
     if isinstance(node.op, ops.Conv | ops.ConvTranspose):
-        return channels_last(operand.rank)
+        return channels_last(x.rank)
     if isinstance(node.op, ops.Attention) and node.op.packed:
         return HEADS_INSIDE_TOKENS
-    if (
-        isinstance(operand, Constant)
-        and isinstance(node.op, ops.MatMul)
-        and operand is node.inputs[1]
-    ):
-        return (*range(operand.rank - 2), operand.rank - 1, operand.rank - 2)
-    return _row_major(operand)
+    if isinstance(node.op, ops.MatMul) and position and (isinstance(x, Constant) or is_8_bit(node)):
+        return (*range(x.rank - 2), x.rank - 1, x.rank - 2)
+    return _row_major(x)
 
 
 def _is_readable(node: Node, position: int, x: Value) -> bool:
@@ -65,7 +62,7 @@ def _is_readable(node: Node, position: int, x: Value) -> bool:
         outer = zip(layout.strides[:-1], x.shape, strict=False)
         return layout.strides[-1] == 1 and all(s > 0 and s % 8 == 0 for s, n in outer if n != 1)
     is_pitched = position == 0 and takes_pitched(node, layout, x.shape)
-    return is_pitched or layout.is_dense(x.shape, _wanted_order(node, x))
+    return is_pitched or layout.is_dense(x.shape, _wanted_order(node, position))
 
 
 def _wishes(graph: Graph) -> dict[Value, Shape]:
@@ -78,7 +75,7 @@ def _wishes(graph: Graph) -> dict[Value, Shape]:
         if isinstance(op, ops.Keep):
             wishes[y.source] = outermost(op.axis, y.rank)
         elif operands := tensor_core_operands(node):
-            wishes.update((x, _wanted_order(node, x)) for x in operands)
+            wishes.update((x, _wanted_order(node, i)) for i, x in enumerate(operands))
         elif (order := wishes.get(y)) is None:
             continue
         elif isinstance(op, ops.Transpose):
@@ -197,7 +194,7 @@ class _Assigner:
         x = self._new.get(old)
         if x and x.layout.dtype == dtype and _is_readable(node, position, x):
             return x
-        return self._dense(old, dtype, _wanted_order(node, old), fresh=True)
+        return self._dense(old, dtype, _wanted_order(node, position), fresh=True)
 
     def _operand(self, node: Node, x: Value) -> Value:
         if isinstance(node.op, ops.Attention) and x in node.op.lengths(node.inputs):

@@ -103,8 +103,8 @@ class _ChannelPadder:
         wide = padding.apply(self.b, w, outputs)
         channels = self._padded(x.shape[1], x.dtype)
         if isinstance(op, ops.Conv) and x.shape[1] <= self._backends.stem_channels:
-            if self._prefers_im2col(op, x, w):
-                return Twin(self._im2col(op, self.b.new.get(x, x), wide), padding)
+            if (kept := self._axes_left_by_im2col(op, x, w)) is not None:
+                return Twin(self._im2col(op, self.b.new.get(x, x), wide, kept), padding)
             channels = self._backends.stem_channels
         operands = self._pad_terms(x, padding.axis, wide, inputs, channels)
         return Twin(self.b.emit(op, *operands), padding)
@@ -123,18 +123,27 @@ class _ChannelPadder:
             x = padding.apply(self.b, self.b.new.get(old, old))
         return x, padding.cancelling(self.b, w, w_axis)
 
-    def _prefers_im2col(self, op: ops.Conv, x: Value, w: Value) -> bool:
-        """Whether the kernel that would pad a few channels had better write out whole windows."""
+    def _axes_left_by_im2col(self, op: ops.Conv, x: Value, w: Value) -> int | None:
+        """Where the kernel that would pad a few channels had better write out windows, how many of
+        their first axes stay in the filter, so that it does not write too much."""
         if x.shape[1] == self._backends.stem_channels or x in self._twins:
-            return False
+            return None
         if self._backends.has_stem_kernel(op.window) or isinstance(x.root.op, ops.Dequantize):
-            return False
-        return x.shape[1] < math.prod(w.shape[1:]) <= _MOST_UNFOLDED * w.shape[0]
+            return None
+        for kept in range(op.window.rank):
+            terms = x.shape[1] * math.prod(op.window.size[kept:])
+            written = terms * math.prod(op.window.strides[:kept])
+            if x.shape[1] < terms and written <= _MOST_UNFOLDED * w.shape[0]:
+                return kept
+        return None
 
-    def _im2col(self, op: ops.Conv, x: Value, w: Value) -> Value:
-        """conv(x, w)  ->  a 1x1 conv of x's windows"""
-        terms, ones = math.prod(w.shape[1:]), (1,) * op.window.rank
+    def _im2col(self, op: ops.Conv, x: Value, w: Value, kept: int) -> Value:
+        """conv(x, w)  ->  a conv over the first `kept` axes, of x's windows along the others"""
+        b, rank = self.b, op.window.rank
+        left, unfolded = op.window.along(range(kept)), op.window.along(range(kept, rank))
+        terms = x.shape[1] * math.prod(unfolded.size)
         padding = Padding(1 - x.rank, terms, self._padded(terms, x.dtype), "zeros")
-        windows = self.b.emit(ops.Unfold(op.window, padding.padded), x)
-        w = padding.cancelling(self.b, self.b.reshape(w, (w.shape[0], terms, *ones)), 1)
-        return self.b.emit(ops.Conv(ops.Window.dense(ones), 1), windows, w)
+        windows = b.emit(ops.Unfold(unfolded, padding.padded), x)
+        w = b.transpose(w, (0, 1, *range(2 + kept, w.rank), *range(2, 2 + kept)))
+        w = padding.cancelling(b, b.reshape(w, (w.shape[0], terms, *left.size)), 1)
+        return b.emit(ops.Conv(left, 1), windows, w)

@@ -5,16 +5,12 @@ product(dequantize(x, s, z), dequantize(w, t))  ->  dequantize(product(x, w) - z
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 
 from onnx2cudnn._compile.analysis.chains import pointwise_operands, reachable
 from onnx2cudnn._compile.capabilities import Capabilities
-from onnx2cudnn._compile.passes.quantise.codes import (
-    coded_activation,
-    coded_weights,
-    zero_code,
-)
+from onnx2cudnn._compile.passes.quantise.codes import coded_activation, coded_weights
+from onnx2cudnn._compile.passes.quantise.integers import Centred, integer_product, sums_of_codes
 from onnx2cudnn._compile.passes.rewriter import Rewriter, Rule, rewrite, rule
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, ConstantPool, scalar
@@ -26,12 +22,20 @@ _LONGEST_EPILOGUE = 8  # pointwise ops between a product and its quantize
 
 
 def use_8_bit_products(graph: Graph, pool: ConstantPool, backends: Capabilities) -> Graph:
-    if not any(isinstance(node.op, ops.Dequantize) for node in graph.nodes):
+    if not any(map(_may_be_quantised, graph.nodes)):
         return graph
-    products = Rule(["conv", "matmul"], functools.partial(_product, backends=backends))
-    return rewrite(
-        graph, pool, [products, pad_codes, pad_before_quantising, requantise_by_multiplying]
+    products = (
+        Rule(["conv", "matmul"], functools.partial(each, backends=backends))
+        for each in (_product, integer_product)
     )
+    return rewrite(
+        graph, pool, [*products, pad_codes, pad_before_quantising, requantise_by_multiplying]
+    )
+
+
+def _may_be_quantised(node: Node) -> bool:
+    is_product = isinstance(node.op, ops.Conv | ops.MatMul)
+    return isinstance(node.op, ops.Dequantize) or (is_product and node.output.dtype == INT32)
 
 
 def _product(b: Rewriter, node: Node, backends: Capabilities) -> Value | None:
@@ -46,18 +50,7 @@ def _product(b: Rewriter, node: Node, backends: Capabilities) -> Value | None:
     if why:
         b.decline(node, NotEightBit(why.reason))
         return None
-    codes = x.codes
-    if x.zero and isinstance(op, ops.Conv):
-        # A kernel pads with zeros, and this border must be the zero point.
-        window, none = op.window, (0,) * op.window.rank
-        codes = b.pad(codes, (0, 0, *window.before), (0, 0, *window.after), zero_code(b, x))
-        op = ops.Conv(dataclasses.replace(window, before=none, after=none), op.groups)
-    sums = b.emit(op, codes, w.codes)
-    if x.zero:
-        others = (axis for axis in range(w.codes.rank) if axis != w_axis)
-        totals = b.along(b.reduce("sum", b.cast(w.codes, INT32), others), y_axis, y.rank)
-        zero = x.zero.source if isinstance(x.zero.op, ops.Cast) else x.zero
-        sums = b.sub(sums, b.mul(b.cast(zero, INT32), totals))
+    sums = sums_of_codes(b, op, Centred(x.codes, x.zero), w.codes)
     return b.emit(ops.Dequantize(y.dtype), sums, b.mul(x.scale, b.along(w.scale, y_axis, y.rank)))
 
 
@@ -93,6 +86,8 @@ def requantise_by_multiplying(b: Rewriter, node: Node) -> Value | None:
     if op.multiplies or not isinstance(scale, Constant) or not 1e-30 < (scalar(scale) or 0) < 1e30:
         return None
     epilogue = reachable(x, pointwise_operands, _LONGEST_EPILOGUE)
-    if not any(isinstance(y.op, ops.Conv | ops.MatMul) for y in epilogue):
+    sums = {y.dtype for y in epilogue if isinstance(y.op, ops.Conv | ops.MatMul)}
+    is_exact = sums == {INT32} and not any(isinstance(y.op, ops.Dequantize) for y in epilogue)
+    if not sums or is_exact:
         return None
     return b.emit(ops.Quantize(op.dtype, True), x, b.div(b.constant(1, FLOAT32), scale), *zero)

@@ -8,6 +8,7 @@ from onnx2cudnn._compile.analysis.chains import chain
 from onnx2cudnn._compile.analysis.matching import either_order, factors, operands
 from onnx2cudnn._compile.capabilities import Capabilities
 from onnx2cudnn._compile.passes.quantise.codes import coded_activation
+from onnx2cudnn._compile.passes.quantise.integers import centred_codes
 from onnx2cudnn._compile.passes.rewriter import Rewriter, Rule, rule
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, scalar
@@ -106,26 +107,18 @@ def scaled_integer_product(b: Rewriter, node: Node) -> Value | None:
         if not (sums.node and isinstance(sums.op, ops.Conv | ops.MatMul) and sums.shape == y.shape):
             continue
         (x, w), axis = sums.node.inputs, 1 if isinstance(sums.op, ops.Conv) else y.rank - 1
-        centred, scales = _centred_codes(x), _scales(b, factor, y, axis)
+        centred, scales = centred_codes(x), _scales(b, factor, y, axis)
         if not (centred and scales and isinstance(w, Constant)):
             continue
-        (codes, *zero), (x_scale, w_scale) = centred, scales
+        (codes, *zero), (x_scale, w_scale) = filter(None, centred), scales
+        if any(z.rank for z in zero):
+            continue
         b.absorb_between(y, codes, x_scale, *zero)
         x = b.emit(ops.Dequantize(FLOAT32), codes, x_scale, *(b.cast(z, FLOAT32) for z in zero))
         along = b.along(w_scale, 0 if isinstance(sums.op, ops.Conv) else w.rank - 1, w.rank)
         result = b.emit(sums.op, x, b.emit(ops.Dequantize(FLOAT32), w, along))
         return b.add(result, b.mul(b.cast(bias, FLOAT32), factor)) if bias else result
     return None
-
-
-def _centred_codes(x: Value) -> tuple[Value, ...] | None:
-    """The codes behind an integer product's operand, and their zero point if they have one."""
-    wide, *zero = operands(x, "sub") or (x,)
-    if wide.op != ops.Cast(INT32) or wide.source.dtype not in (INT8, UINT8):
-        return None
-    if wide.shape != x.shape or any(z.rank for z in zero):
-        return None
-    return wide.source, *(z.source if isinstance(z.op, ops.Cast) else z for z in zero)
 
 
 def _scales(b: Rewriter, factor: Value, y: Value, axis: int) -> tuple[Value, Value] | None:

@@ -9,11 +9,12 @@ from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.attention.append.generator import generate
 from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.partition.quotient import Match, PartitionGraph
+from onnx2cudnn._device.target import Target
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.caches import grows_in_place
 
 
-def match(graph: PartitionGraph, options: Options) -> Iterator[Match]:
+def match(graph: PartitionGraph, options: Options, target: Target) -> Iterator[Match]:
     """The appends before one attention with its queries' rotation, and then any that are left."""
     for node in graph.dataflow.nodes:
         if not isinstance(node.op, ops.Attention):

@@ -1,4 +1,4 @@
-"""Attention for one query, with its keys split among the blocks of a cluster."""
+"""Attention for one query, with its keys split among blocks."""
 
 from __future__ import annotations
 

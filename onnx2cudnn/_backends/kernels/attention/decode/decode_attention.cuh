@@ -1,6 +1,6 @@
 // Flash-Decoding: attention for one query. It reads each key and value once, so it needs no tensor cores.
 //
-//                       the keys of one head, among the SPLIT blocks of a cluster
+//                       the keys of one head, among SPLIT blocks
 //                     +-----------------------+-----------------------+--  --+
 //    TEAM threads     | 0 |   | n |   |       |                       |      |
 //    TEAM threads     |   | 1 |   |n+1|       |        block 1        | ...  |
@@ -8,7 +8,8 @@
 //                     +-----------------------+-----------------------+--  --+
 //
 // A team takes DEPTH keys at a time, eight columns to a thread, for HEADS queries that share them.
-// It keeps an online softmax. Those merge within a warp, within a block, and then in block 0.
+// It keeps an online softmax. Those merge within a warp, within a block, and then among blocks:
+// in block 0 of their cluster or, on a GPU that has none, in a second kernel.
 
 // Attention over some of the keys, with this thread's eight columns of its accumulator.
 struct Partial : OnlineSoftmax {
@@ -51,34 +52,39 @@ struct Parts {
 };
 
 template <class T>
-T* in_first_block(T* shared) {
-#if __CUDA_ARCH__ >= 900
-  asm("mapa.u64 %0, %0, 0;" : "+l"(shared));
-#endif
-  return shared;
-}
-
-template <class T>
 Vector<T, 8> eight_at(const T* first, bool present) {
   return present ? *reinterpret_cast<const Vector<T, 8>*>(first) : Vector<T, 8>{};
 }
 
+template <class Form>
+using BlockParts = Parts<Form::SPLIT, Form::HEADS, Form::VALUE_WIDTH>;
+
+// Merges the parts of one group of HEADS heads, which are counted through all batch rows.
+template <int PARTS, int HEADS, int WIDTH, class T, class Mod>
+void store_merged(const Parts<PARTS, HEADS, WIDTH>& parts, int group, Heads<T> out, const Sizes& sizes, const Mod& mod) {
+  for (int at = threadIdx.x; at < HEADS * WIDTH; at += blockDim.x) {
+    const auto [softmax, acc] = parts.merged(at / WIDTH, at % WIDTH);
+    const int batch = group * HEADS / sizes.heads, head = group * HEADS % sizes.heads + at / WIDTH;
+    out.at(batch, head, 0)[at % WIDTH] = T(acc * mod.normaliser(softmax, batch, head, 0));
+  }
+}
+
+// Without a cluster, blocks leave their parts in `spilled`.
 template <class Form, class T, class Mod>
-void attend_one_query(Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<T> out, Sizes sizes, Mod mod) {
+void attend_one_query(Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<T> out, Sizes sizes, Mod mod,
+                      BlockParts<Form>* spilled = nullptr) {
   const int heads = sizes.heads, keys = sizes.keys;
   constexpr int TEAM = Form::TEAM, WARPS = Form::WARPS, DEPTH = Form::DEPTH, HEADS = Form::HEADS;
   constexpr int SPLIT = Form::SPLIT, WIDTH = Form::VALUE_WIDTH, TEAMS = WARPS * 32 / TEAM;
   __shared__ Parts<WARPS, HEADS, WIDTH> warps;
-  __shared__ Parts<SPLIT, HEADS, WIDTH> blocks;
 
-  int part = blockIdx.x % SPLIT, first_head = blockIdx.x / SPLIT * HEADS % heads;
-  int batch = blockIdx.x / SPLIT * HEADS / heads, key_head = first_head / sizes.heads_per_key;
+  int part = blockIdx.x % SPLIT, group = blockIdx.x / SPLIT, first_head = group * HEADS % heads;
+  int batch = group * HEADS / heads, key_head = first_head / sizes.heads_per_key;
   int team = threadIdx.x / TEAM, column = threadIdx.x % TEAM * 8;
   int share = (keys + SPLIT - 1) / SPLIT, begin = part * share, end = min(keys, begin + share);
   bool has_key = column < Form::KEY_WIDTH, has_value = column < WIDTH;
 
-  // A block's shared memory can be written only once that block has started.
-  if constexpr (SPLIT > 1) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+  if constexpr (Form::CLUSTERED) cluster_arrive_at_start();
   // All rows but the newest are final, and can be on their way to L2 while the kernel ahead runs.
   EACH(i, DEPTH) if (int key = begin + team + i * TEAMS; key < end && column * sizeof(T) % 128 == 0) {
     if (has_key) asm volatile("prefetch.global.L2 [%0];" ::"l"(k.at(batch, key_head, key) + column));
@@ -130,26 +136,23 @@ void attend_one_query(Heads<const T> q, Heads<const T> k, Heads<const T> v, Head
   }
   __syncthreads();
 
-  auto store_merged = [&](const auto& parts) {
-    for (int at = threadIdx.x; at < HEADS * WIDTH; at += WARPS * 32) {
-      const auto [softmax, acc] = parts.merged(at / WIDTH, at % WIDTH);
-      const int head = first_head + at / WIDTH;
-      out.at(batch, head, 0)[at % WIDTH] = T(acc * mod.normaliser(softmax, batch, head, 0));
-    }
-  };
-  if constexpr (SPLIT == 1) {
-    store_merged(warps);
-  } else {
-    // Merge the cluster's blocks.
-    asm volatile("barrier.cluster.wait;" ::: "memory");
-    auto* gathered = in_first_block(&blocks);
+  auto hand_to = [&](BlockParts<Form>* gathered) {
     for (int at = threadIdx.x; at < HEADS * WIDTH; at += WARPS * 32) {
       int head = at / WIDTH;
       const auto [softmax, acc] = warps.merged(head, at % WIDTH);
       gathered->acc[part][head][at % WIDTH] = acc;
       if (at % WIDTH == 0) gathered->set(part, head, softmax);
     }
-    asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
-    if (part == 0) store_merged(blocks);
+  };
+  if constexpr (Form::CLUSTERED) {
+    __shared__ BlockParts<Form> blocks;
+    cluster_wait();
+    hand_to(in_block(&blocks, 0));
+    cluster_arrive(), cluster_wait();
+    if (part == 0) store_merged(blocks, group, out, sizes, mod);
+  } else if constexpr (SPLIT > 1) {
+    hand_to(spilled + group);
+  } else {
+    store_merged(warps, group, out, sizes, mod);
   }
 }

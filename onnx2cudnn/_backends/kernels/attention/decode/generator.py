@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.attention.heads import HEADERS, heads_of, score_mod, sizes_of
 from onnx2cudnn._backends.kernels.codegen.source import Source
@@ -9,13 +11,14 @@ from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device.target import Target
 from onnx2cudnn._ir import ops
 
-_WARPS, _KEYS_IN_FLIGHT = 8, 4
+_WARPS, _KEYS_IN_FLIGHT, _MERGING_THREADS = 8, 4, 128
+_MOST_PARTS, _ROUNDS_WORTH_A_LAUNCH = 32, 4  # where a second kernel merges the parts
+_HEADERS = "codegen/cluster", *HEADERS, "attention/decode/decode_attention"
 _MOST_ACCUMULATORS = 512  # of one block, which passes them through shared memory
 
 
 def generate(partition: Partition, specialised: bool, target: Target) -> Kernel:
-    headers = *HEADERS, "attention/decode/decode_attention"
-    node, source = partition.nodes[0], Source(partition, specialised, *headers)
+    node = partition.nodes[0]
     op, (q, k, v) = node.op, node.inputs[:3]
     assert isinstance(op, ops.Attention)
     (batch, heads, _, key_width), (_, key_heads, keys, value_width) = q.shape, v.shape
@@ -25,7 +28,10 @@ def generate(partition: Partition, specialised: bool, target: Target) -> Kernel:
     # Blocks are spent on more keys at once, until the GPU is full. Then on reading each key once.
     rounds = partition.most(keys) * team // (32 * _WARPS * _KEYS_IN_FLIGHT)
     all_heads, enough = partition.most(batch * heads), 2 * target.multiprocessors
-    most = min(target.largest_cluster, 2 * rounds, enough // all_heads)
+    if target.has_clusters:
+        most = min(target.largest_cluster, 2 * rounds, enough // all_heads)
+    else:
+        most = min(_MOST_PARTS, rounds * (rounds >= _ROUNDS_WORTH_A_LAUNCH), enough // all_heads)
     split = 1 << (max(most, 1).bit_length() - 1)
     together = max(
         count
@@ -39,12 +45,27 @@ def generate(partition: Partition, specialised: bool, target: Target) -> Kernel:
         )
     )
 
-    form = {"key_width": key_width, "value_width": value_width}
-    tiling = {"team": team, "warps": _WARPS, "depth": _KEYS_IN_FLIGHT}
-    source.constants("Form", form | tiling | {"heads": together, "split": split})
-    tensors = (heads_of(source, x) for x in (q, k, v, node.output))
-    arguments = *tensors, sizes_of(source, keys), score_mod(source)
-    source.line(f"attend_one_query<Form>({', '.join(arguments)});")
-    blocks = batch * (heads // together) * split
-    variant = f"decode_split{split}"
-    return source.finish("attention, one query", variant, blocks, 32 * _WARPS, 0, split, False)
+    cluster, groups = split if target.has_clusters else 1, batch * (heads // together)
+    form = {"key_width": key_width, "value_width": value_width, "heads": together, "split": split}
+    form |= {"team": team, "warps": _WARPS, "depth": _KEYS_IN_FLIGHT, "clustered": cluster > 1}
+
+    def begin() -> tuple[Source, str, str]:
+        """A kernel's source, its last arguments, and the parts that its blocks spill."""
+        source = Source(partition, specialised, *_HEADERS)
+        source.constants("Form", form)
+        last = heads_of(source, node.output), sizes_of(source, keys), score_mod(source)
+        nbytes = 4 * groups * split * together * (2 + value_width)
+        workspace = source.workspace(nbytes) if split > cluster else "nullptr"
+        return source, ", ".join(last), f"(BlockParts<Form>*){workspace}"
+
+    source, last, spilled = begin()
+    tensors = ", ".join(heads_of(source, x) for x in (q, k, v))
+    source.line(f"attend_one_query<Form>({tensors}, {last}, {spilled});")
+    label, variant = "attention, one query", f"decode_split{split}"
+    kernel = source.finish(label, variant, groups * split, 32 * _WARPS, 0, cluster, False)
+    if split == cluster:
+        return kernel
+    source, last, spilled = begin()
+    source.line(f"store_merged(({spilled})[blockIdx.x], blockIdx.x, {last});")
+    merging = source.finish(label, "decode_merge", groups, _MERGING_THREADS)
+    return dataclasses.replace(merging, earlier=(kernel,))

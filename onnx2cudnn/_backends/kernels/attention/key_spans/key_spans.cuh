@@ -9,7 +9,7 @@ struct Hull {
   int from_first = 0, from_last = 0;
 
   void take(int key, int keys) { from_first = key + 1, from_last = max(from_last, keys - key); }
-  void across_warp() { from_first = __reduce_max_sync(~0u, from_first), from_last = __reduce_max_sync(~0u, from_last); }
+  void across_warp() { from_first = warp_max(from_first), from_last = warp_max(from_last); }
 };
 
 template <class MaskFunction>
@@ -29,7 +29,7 @@ void find_spans(MaskFunction mask, Heads<int> spans, int batches, int heads, int
     highest = fmaxf(highest, bias[0]);
   }
   plain.across_warp(), visible.across_warp();
-  if (__reduce_add_sync(~0u, zeros) != plain.from_first + plain.from_last - keys) plain = {};
+  if (warp_add(zeros) != plain.from_first + plain.from_last - keys) plain = {};
   if (__any_sync(~0u, highest > -INF) && !visible.from_first) visible = {keys, keys};
 
   const int found[4] = {plain.from_first, plain.from_last, visible.from_first, visible.from_last};

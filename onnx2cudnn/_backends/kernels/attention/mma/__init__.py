@@ -9,8 +9,9 @@ from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.attention.mma.generator import (
     empty_row_filler,
     generate,
-    warp_counts,
+    tilings,
 )
+from onnx2cudnn._backends.kernels.codegen.mma import why_not_on_mma
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.declined import Declined
 from onnx2cudnn._ir.dims import is_symbolic
@@ -36,13 +37,13 @@ def supports(request: Request) -> Declined | None:
     is_one_query = not node.op.packed and request.partition.most(node.output.shape[2]) == 1
     if node.output.layout.dtype == FLOAT32 and is_one_query:
         return Declined("the kernel for one query is exact in float32")
-    return None
+    return why_not_on_mma(node.output.layout.dtype, request.target)
 
 
 def variants(request: Request) -> list[Kernel]:
     partition, effort = request.partition, request.effort
-    counts = warp_counts(partition.nodes[0], effort.specialise)[: effort.candidates]
-    return [generate(partition, effort.specialise, warps) for warps in counts]
+    ranked = tilings(request)[: effort.candidates]
+    return [generate(partition, effort.specialise, tiling) for tiling in ranked]
 
 
 FAMILY = Family(

@@ -6,17 +6,11 @@ import math
 
 from onnx2cudnn._backends.family import Family, Request
 from onnx2cudnn._backends.kernel import Kernel
+from onnx2cudnn._backends.kernels.codegen.mma import why_not_on_mma
 from onnx2cudnn._backends.kernels.conv.stem.generator import generate, tilings
-from onnx2cudnn._backends.kernels.gemm.problem import (
-    Problem,
-    flat_problem,
-    problem_of,
-    problem_of_shapes,
-    with_typical_sizes,
-)
+from onnx2cudnn._backends.kernels.gemm.problem import problem_of, with_typical_sizes
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.declined import Declined
-from onnx2cudnn._ir.products import is_8_bit
 from onnx2cudnn._ir.types import INT8, DType, Shape
 
 CHANNELS, _MOST_TAPS = 4, 128
@@ -30,15 +24,15 @@ def takes_codes(op: ops.Op, dtype: DType, weights: Shape) -> bool:
     return channels == CHANNELS and outputs % 8 == 0 and math.prod(op.window.extent) <= _MOST_TAPS
 
 
-def _problem_of(request: Request) -> Problem | Declined:
-    node = request.partition.nodes[0]
-    problem = problem_of_shapes(request.partition) if is_8_bit(node) else problem_of(request)
-    return flat_problem(problem)
-
-
 def supports(request: Request) -> Declined | None:
-    if isinstance(problem := _problem_of(request), Declined):
+    if isinstance(problem := problem_of(request), Declined):
         return problem
+    if problem.groups > 1 or problem.is_3d:
+        return Declined("the convolution has groups, or three spatial axes")
+    if declined := why_not_on_mma(
+        request.partition.nodes[0].inputs[0].layout.dtype, request.target
+    ):
+        return declined
     if problem.channels != CHANNELS:
         return Declined(f"the input has {problem.channels} channels, not {CHANNELS}")
     if problem.k > CHANNELS * _MOST_TAPS:
@@ -49,7 +43,7 @@ def supports(request: Request) -> Declined | None:
 
 
 def variants(request: Request) -> list[Kernel]:
-    problem = _problem_of(request)
+    problem = problem_of(request)
     assert not isinstance(problem, Declined)
     typical = with_typical_sizes(problem, request.partition)
     ranked = tilings(typical, request.target)[: request.effort.candidates]

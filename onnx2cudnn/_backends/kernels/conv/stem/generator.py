@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.codegen.source import Source
-from onnx2cudnn._backends.kernels.gemm.epilogue import call
+from onnx2cudnn._backends.kernels.gemm.epilogue import declare, write_epilogue
 from onnx2cudnn._backends.kernels.gemm.problem import Problem, shared_budget
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device.target import H100, Target
@@ -59,9 +59,11 @@ def tilings(p: Problem, target: Target) -> list[Tiling]:
 
 
 def generate(partition: Partition, problem: Problem, tiling: Tiling) -> Kernel:
-    source = Source(partition, True, "codegen/mma", "conv/stem/stem")
+    source = Source(partition, True, "codegen/mma", "gemm/epilogue", "conv/stem/stem")
     source.is_in_order = True
-    call(source, "stem", problem, tiling._asdict())
+    sizes, epilogue = declare(source, problem, tiling._asdict()), write_epilogue(source, 8)
+    x, w = map(source.pointer, partition.nodes[0].inputs)
+    source.line(f"stem<Tiling>({sizes}, {x}, {w}, {source.block_index}, {epilogue});")
     label = (
         f"stem, {tiling.down}x{tiling.across} pixels, {tiling.warps} warps of {16 * tiling.slabs}"
     )

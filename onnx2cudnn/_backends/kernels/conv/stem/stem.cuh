@@ -12,16 +12,6 @@
 // Warps take SLABS of 16 pixels in turn. One step of K is QUADS of taps, and each thread of a quad
 // takes one tap of each.
 
-#define MULTIPLY_CODES(T, name)                                                       \
-  inline void mma_sync(T, int (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {       \
-    asm volatile("mma.sync.aligned.m16n8k32.row.col.s32." name ".s8.s32"              \
-        " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                      \
-        : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])                              \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));              \
-  }
-MULTIPLY_CODES(i8, "s8")
-MULTIPLY_CODES(u8, "u8")
-
 template <class Problem, class Tiling, class T>
 struct Stem : Tiling {
   using P = Problem;
@@ -35,6 +25,7 @@ struct Stem : Tiling {
   using Pixel = Vector<u32, WORDS>;
   using Fragments = uint4[COLUMNS / 16][32];  // one step's weights, for each lane
   using Acc = typename Tiling::Acc;
+  using Arithmetic = typename Tiling::Arithmetic;
   using Accumulators = Acc[SLABS][COLUMNS / 8][4];
 
   const P p;  // in a bucket, the images' sizes are known only at run time
@@ -120,8 +111,8 @@ struct Stem : Tiling {
       EACH(j, COLUMNS / 16) {
         const uint4 pair = weights[step][j][lane];
         EACH(slab, SLABS) {
-          mma_sync(T(), acc[slab][j * 2], inputs[slab], pair.x, pair.y);
-          mma_sync(T(), acc[slab][j * 2 + 1], inputs[slab], pair.z, pair.w);
+          mma_sync(Arithmetic(), acc[slab][j * 2], inputs[slab], pair.x, pair.y);
+          mma_sync(Arithmetic(), acc[slab][j * 2 + 1], inputs[slab], pair.z, pair.w);
         }
       }
     }
@@ -135,13 +126,14 @@ struct Stem : Tiling {
       const u32 n = first_column + group * 32 + lane % 4 * 8;
       Acc total[8];
       EACH(j, 8) total[j] = acc[i / 2][group * 4 + j / 2][i % 2 * 2 + j % 2];
+      const u32 m = (image * p.OUT_HEIGHT + row) * p.OUT_WIDTH + column;
       if (pixel < DOWN * ACROSS && row < p.OUT_HEIGHT && column < p.OUT_WIDTH && n < P::N)
-        epilogue((image * p.OUT_HEIGHT + row) * p.OUT_WIDTH + column, n, total);
+        epilogue.store(m, n, epilogue.compute(m, n, total));
     }
   }
 };
 
-// Calls `epilogue(m, n, acc)` for eight channels from n on. This awaits the kernel ahead.
+// Hands `epilogue` eight channels at a time. This awaits the kernel ahead.
 template <class Tiling, class Problem, class T, class Epilogue>
 void stem(Problem problem, const T* x, const void* w, u32 block, Epilogue epilogue) {
   using Kernel = Stem<Problem, Tiling, T>;

@@ -10,7 +10,7 @@ from onnx2cudnn._backends.kernels.gemm.matvec.matching import match
 
 def variants(request: Request) -> list[Kernel]:
     ranked = tilings(request.partition, request.target)[: request.effort.candidates]
-    return [generate(request.partition, tiling) for tiling in ranked]
+    return [generate(request, tiling) for tiling in ranked]
 
 
 FAMILY = Family(name="matvec", group="matvec", match=match, variants=variants, sized=True)

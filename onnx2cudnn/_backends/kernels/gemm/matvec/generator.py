@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from onnx2cudnn._backends.family import Request
 from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.codegen.lanes import Lanes, place, runs
+from onnx2cudnn._backends.kernels.codegen.mma import why_not_on_mma
 from onnx2cudnn._backends.kernels.codegen.source import Source, c_type
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device.target import Target
@@ -69,7 +71,8 @@ def tilings(partition: Partition, target: Target) -> list[Tiling]:
     return [Tiling(max(8, split), split) for split in splits]
 
 
-def generate(partition: Partition, tiling: Tiling) -> Kernel:
+def generate(request: Request, tiling: Tiling) -> Kernel:
+    partition = request.partition
     is_packed = any(isinstance(node.op, ops.Unpack) for node in partition.nodes)
     packed = ["gemm/matvec/packed"] if is_packed else []
     headers = "codegen/mma", "rows/team", "gemm/matvec/weights", *packed, "gemm/matvec/matvec"
@@ -80,7 +83,16 @@ def generate(partition: Partition, tiling: Tiling) -> Kernel:
     depth = min(-(-_steps(w) // tiling.split), in_flight // len(products))
     source.constants("Problem", {"n": n, "k": k, "count": len(products)})
     norm = next((node for node in partition.anchors if isinstance(node.op, ops.Norm)), None)
-    source.constants("Tiling", {**tiling._asdict(), "depth": depth, "staged": bool(norm)})
+    is_exact = w.layout.dtype == FLOAT32 and (
+        request.exact or any(p.kept and p.kept.exact for p in products)
+    )
+    is_scalar = is_exact or why_not_on_mma(w.layout.dtype, request.target)
+    more = {
+        "depth": depth,
+        "staged": bool(norm),
+        "scalar_rows": partition.most(rows) if is_scalar else 0,
+    }
+    source.constants("Tiling", tiling._asdict() | more)
     kind, weights = _weights(source, products)
     source.line(f"Matvec<Problem, Tiling, {element}, {kind}> matvec({{{weights}}});")
     for weight in (each for each in partition.inputs if isinstance(each, Weight)):

@@ -13,6 +13,7 @@ from onnx2cudnn._backends.kernels.gemm.matvec.generator import row_pitch
 from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._compile.partition.quotient import Match, PartitionGraph
+from onnx2cudnn._device.target import Target
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.dims import is_symbolic
@@ -21,17 +22,21 @@ from onnx2cudnn._ir.types import FLOAT32, NARROW_FLOATS
 
 MOST_ROWS = 8
 _MOST_NORMALISED_BYTES = 64 << 10  # which each block holds in shared memory
+_OTHER_SHARED_BYTES = 16 << 10
 
 
-def match(graph: PartitionGraph, options: Options) -> Iterator[Match]:
+def match(graph: PartitionGraph, options: Options, target: Target) -> Iterator[Match]:
     """Each group grows by steps: the product, its gate, its norm, and its weights' unpacking."""
     is_decode = any(map(_takes_one_token, graph.dataflow.nodes))
-    products = [x.nodes[0] for x in graph.partitions if _is_matvec(graph, x, options, is_decode)]
+    products = [x.nodes[0] for x in graph.partitions if _is_matvec(graph, x, is_decode)]
+    if options.prefer == "cudnn":  # which cannot read packed weights
+        products = [each for each in products if _is_packed(graph, each.inputs[1])]
     for product in products:
         yield Match([graph.owner(product)])
         if gate := gate_of(graph, graph.owner(product)):
             yield Match([gate, graph.owner(product)])
-        yield from _with_norm(graph, product)
+        if options.prefer != "cudnn":
+            yield from _with_norm(graph, product, target)
     for product in products:
         if (w := product.inputs[1]).node and (unpacking := graph.writer(w)):
             yield Match([unpacking, graph.owner(product)], views=[w.node])
@@ -43,16 +48,13 @@ def _takes_one_token(node: Node) -> bool:
     return isinstance(node.op, ops.Attention) and node.output.shape[2] == 1
 
 
-def _is_matvec(
-    graph: PartitionGraph, partition: Partition, options: Options, is_decode: bool
-) -> bool:
+def _is_matvec(graph: PartitionGraph, partition: Partition, is_decode: bool) -> bool:
     """Outside a decode step, tuning finds a GEMM that is as quick, unless weights are packed."""
     node = partition.anchor
     if not node or not isinstance(node.op, ops.MatMul):
         return False
     (x, w), stored = node.inputs, node.inputs[0].layout.dtype
-    exact = options.precision == "fp32" or partition.exact
-    if not (stored in NARROW_FLOATS or (stored == FLOAT32 and not exact)):
+    if stored not in NARROW_FLOATS and stored != FLOAT32:
         return False
     is_packed, rows = _is_packed(graph, w), math.prod(x.shape[:-1])
     if not (is_packed or isinstance(w, Weight)) or w.rank != 2 or any(n % 8 for n in w.shape):
@@ -73,7 +75,7 @@ def _is_packed(graph: PartitionGraph, w: Value) -> bool:
     return are_weights and is_alone and not op.rows and op.block * op.bits % 128 == 0
 
 
-def _with_norm(graph: PartitionGraph, product: Node) -> Iterator[Match]:
+def _with_norm(graph: PartitionGraph, product: Node, target: Target) -> Iterator[Match]:
     """The norm whose rows only this group reads, through reshapes that keep them whole."""
     group, x, views = graph.owner(product), product.inputs[0], []
     while x.node and isinstance(x.op, ops.Reshape) and x.source.shape[-1:] == x.shape[-1:]:
@@ -89,7 +91,7 @@ def _with_norm(graph: PartitionGraph, product: Node) -> Iterator[Match]:
     epilogue = (node for node in group.nodes if node not in group.anchors)
     read = {operand.root for node in epilogue for operand in node.inputs}
     if (
-        held <= _MOST_NORMALISED_BYTES
+        held <= min(_MOST_NORMALISED_BYTES, target.shared_bytes - _OTHER_SHARED_BYTES)
         and set(graph.readers(x)) == set(group.anchors)
         and read.isdisjoint(norm.outputs)
         and not any(y.dtype.itemsize > 4 for y in norm.values)

@@ -12,6 +12,9 @@
 // mma's order of terms, but a sum needs only the same order in both. The input's registers serve
 // as they were loaded: mma takes the odd ones for eight more rows, so one instruction sums the even
 // registers' terms in its upper rows, and a second the odd ones' in its lower.
+//
+// Where tensor cores would round float32 that must be exact, or the GPU has none for the type, each
+// lane multiplies its weights with all of the SCALAR_ROWS inputs itself.
 
 inline u32 to_tf32(u32 bits) {
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
@@ -72,6 +75,13 @@ struct Matvec {
 
   // Gives whether this thread has got whole accumulators, for the epilogue.
   bool multiply(float (&acc)[COUNT][2], const T* x, int pitch, int rows) {
+    if constexpr (Tiling::SCALAR_ROWS > 0) multiply_scalars(acc, x, pitch, rows);
+    else multiply_on_tensor_cores(acc, x, pitch, rows);
+    if constexpr (SPLIT > 1) add_up_parts(acc);
+    return warp % SPLIT == 0 && row() < rows && tile == wanted_tile;
+  }
+
+  void multiply_on_tensor_cores(float (&acc)[COUNT][2], const T* x, int pitch, int rows) {
     float partial[COUNT][2][4] = {};
     const Fragment* terms = reinterpret_cast<const Fragment*>(x + row() * pitch + first_term);
     Fragment inputs[AHEAD][PARTS] = {};
@@ -92,8 +102,32 @@ struct Matvec {
       }
     }
     EACH(i, COUNT) EACH(j, 2) acc[i][j] = partial[i][0][j] + partial[i][1][2 + j];
-    if constexpr (SPLIT > 1) add_up_parts(acc);
-    return warp % SPLIT == 0 && row() < rows && tile == wanted_tile;
+  }
+
+  void multiply_scalars(float (&acc)[COUNT][2], const T* x, int pitch, int rows) {
+    constexpr int ROWS = Tiling::SCALAR_ROWS, IN_PART = LANE / PARTS;
+    float dots[COUNT][ROWS] = {};  // for column `lane / 4`
+    NO_UNROLL for (int start = 0; start < STEPS; start += DEPTH) EACH(slot, DEPTH) {
+      if (is_inside(start + slot)) EACH(part, PARTS) {
+        float w[COUNT][IN_PART], inputs[IN_PART];
+        EACH(i, COUNT) {
+          const Fragment terms = Weights::part(arriving[slot][i], part);
+          load(w[i], reinterpret_cast<const T*>(&terms));
+        }
+        EACH(r, ROWS) if (r < rows) {
+          load(inputs, x + r * pitch + first_term + (start + slot) * STEP + part * IN_PART);
+          EACH(i, COUNT) EACH(term, IN_PART) dots[i][r] += w[i][term] * inputs[term];
+        }
+      }
+      if constexpr (STEPS > DEPTH) fetch(arriving[slot], start + slot + DEPTH);
+    }
+    EACH(i, COUNT) EACH(r, ROWS) {
+      EACH(bit, 2) dots[i][r] += __shfl_xor_sync(~0u, dots[i][r], 1 << bit);
+      EACH(j, 2) {
+        const float sum = __shfl_sync(~0u, dots[i][r], (lane % 4 * 2 + j) * 4);
+        if (r == 0 || r == row()) acc[i][j] = sum;
+      }
+    }
   }
 
   void add_up_parts(float (&acc)[COUNT][2]) const {

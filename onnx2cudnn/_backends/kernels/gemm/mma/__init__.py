@@ -1,33 +1,43 @@
-"""16-bit convolutions and matrix multiplications too small or too thin for the libraries."""
+"""8-bit and 16-bit convolutions and GEMMs on `mma.sync`, with any epilogue, on every GPU."""
 
 from __future__ import annotations
 
 from onnx2cudnn._backends.family import Family, Request
 from onnx2cudnn._backends.kernel import Kernel
-from onnx2cudnn._backends.kernels.gemm.mma.generator import generate
+from onnx2cudnn._backends.kernels.codegen.mma import why_not_on_mma
+from onnx2cudnn._backends.kernels.gemm.mma.generator import generate, work_of
 from onnx2cudnn._backends.kernels.gemm.mma.tiling import tilings
-from onnx2cudnn._backends.kernels.gemm.problem import flat_problem, problem_of
+from onnx2cudnn._backends.kernels.gemm.problem import problem_of, stored_input
+from onnx2cudnn._backends.prologues import KIND, match
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.declined import Declined
 
 
 def supports(request: Request) -> Declined | None:
-    problem = flat_problem(problem_of(request))
-    if isinstance(problem, Declined):
+    if isinstance(problem := problem_of(request), Declined):
         return problem
-    x, w = request.partition.nodes[0].inputs
+    if problem.groups > 1:
+        return Declined(f"the convolution has {problem.groups} groups")
+    x, w = stored_input(request.partition), request.partition.anchors[0].inputs[1]
+    if problem.channels * x.layout.dtype.itemsize % 8:
+        return Declined(f"{problem.channels} channels do not fill a multiple of 8 bytes")
     if max(x.layout.reach(x.shape)[1], w.size) >= 1 << 30:
         return Declined("an operand is too large for 32-bit offsets")
-    return None
+    return why_not_on_mma(x.layout.dtype, request.target)
 
 
 def variants(request: Request) -> list[Kernel]:
-    problem = problem_of(request)
-    assert not isinstance(problem, Declined)
-    ranked = tilings(problem, request.target)[: request.effort.candidates]
-    return [generate(request.partition, problem, tiling) for tiling in ranked]
+    work = work_of(request.partition, request.target)
+    ranked = tilings(work)[: request.effort.candidates]
+    return [generate(request.partition, work, tiling) for tiling in ranked]
 
 
 FAMILY = Family(
-    name="gemm_mma", anchors=(ops.Conv, ops.MatMul), supports=supports, variants=variants
+    name="gemm_mma",
+    anchors=(ops.Conv, ops.MatMul),
+    group=KIND,
+    match=match,
+    supports=supports,
+    variants=variants,
+    only_proposes=True,
 )

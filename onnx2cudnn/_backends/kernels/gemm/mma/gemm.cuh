@@ -1,5 +1,5 @@
-// An implicit GEMM on mma.sync, for convolutions that are bound by latency or by memory. A matrix
-// multiplication is the case of a 1x1 window over one line of pixels.
+// An implicit GEMM on mma.sync. A matrix multiplication is the case of a 1x1 window over one line of
+// pixels. Terms are counted in 16-bit words, so that two 8-bit codes make one.
 //
 // `Problem` has M pixels by N channels of results, over K = the window's taps x CHANNELS. Adjacent
 // columns come from INTERLEAVED equal parts of the weights in turn. A block computes one tile:
@@ -15,194 +15,160 @@
 //                +--------+  +--------+--------+
 //                                WARPS_ACROSS
 //
-// It takes STEPS of DEPTH along K, and cp.async loads up to STAGES - 1 of them ahead. With a SPLIT,
-// that many blocks of a cluster divide the tile's K, and then its rows for the epilogue.
+// It takes STEPS along K, and cp.async loads up to STAGES - 1 of them ahead. Where tiles are too few to
+// fill the GPU, K is divided: SLICES such sets of warps share each step, and the SPLIT blocks of a
+// cluster each take some of the steps.
 
-template <class Problem, class Tiling, class T>
+struct NoPrologue {};
+
+template <class P, class Tiling>
 struct Gemm : Tiling {
-  using P = Problem;
-  using Tiling::ROWS, Tiling::COLUMNS, Tiling::DEPTH, Tiling::SPLIT, Tiling::STEPS, Tiling::STAGES;
-  using Tiling::WARPS_DOWN, Tiling::WARPS_ACROSS;
+  using Tiling::ROWS, Tiling::COLUMNS, Tiling::DEPTH, Tiling::STEPS, Tiling::STAGES, Tiling::LANES;
+  using Tiling::WARPS_DOWN, Tiling::WARPS_ACROSS, Tiling::SLICES, Tiling::SPLIT;
+  using Acc = typename Tiling::Acc;
+  using C = Copies<P, Tiling>;
+  using Inputs = typename InputsOf<P, Tiling>::Type;
 
-  static constexpr int THREADS = WARPS_DOWN * WARPS_ACROSS * 32;
   static constexpr int WARP_ROWS = ROWS / WARPS_DOWN, WARP_COLUMNS = COLUMNS / WARPS_ACROSS;
-  static constexpr int TILES_ACROSS = ceil_div(P::N, COLUMNS);
-  static constexpr int BUFFERS = STAGES < STEPS ? STAGES : STEPS;
-  static constexpr int OWNED = ROWS / SPLIT;  // the rows whose epilogue this block runs
+  static constexpr int PLACES = WARPS_DOWN * WARPS_ACROSS, PARTS = SLICES * SPLIT;
+  static constexpr int TILES_DOWN = ceil_div(P::M, ROWS), TILES_ACROSS = ceil_div(P::N, COLUMNS);
+  static constexpr int BUFFERS = STAGES < STEPS ? STAGES : STEPS, TAPS = Inputs::TAPS;
 
-  // In one round of copies, each thread takes a CHUNK of elements from one row.
-  static constexpr int CHUNK = P::CHANNELS % 8 ? 4 : 8, ROWS_AT_ONCE = THREADS / (DEPTH / CHUNK);
-  static constexpr int INPUT_ROUNDS = ceil_div(ROWS, ROWS_AT_ONCE);
-  static constexpr int WEIGHT_ROUNDS = ceil_div(COLUMNS, ROWS_AT_ONCE);
+  // The inputs, and then each tap's weights. Eight words of padding keep rows in different banks.
+  using Stage = u16[Inputs::ROWS + TAPS * COLUMNS][DEPTH + 8];
+  using Accumulators = Acc[WARP_ROWS / 16][WARP_COLUMNS / 8][4];
+  using Partials = Vector<Acc, 4>[PARTS][WARP_ROWS / 16][WARP_COLUMNS / 8][32];  // of one place
 
-  // Eight elements of padding keep neighbouring rows in different banks.
-  using Stage = T[ROWS + COLUMNS][DEPTH + 8];
-  using Partials = float[OWNED][COLUMNS + 8];
-  using Accumulators = float[WARP_ROWS / 16][WARP_COLUMNS / 8][4];
-
-  // Where the windows start, for the rows that one thread copies.
-  struct Windows {
-    int top[INPUT_ROUNDS], left[INPUT_ROUNDS], corner[INPUT_ROUNDS];
-  };
-
-  const T* const x;
-  const T* const w;
+  const u16 *const x, *const w;
   Stage* const stages;
   const u32 block;
 
-  // Other blocks write their partial sums while this one may still multiply, so with a split those
-  // get room of their own.
-  Partials* const partials = reinterpret_cast<Partials*>(stages + (SPLIT > 1 ? BUFFERS : 0));
-  const int rank = blockIdx.x % SPLIT, tile = block / SPLIT;
-  const int first_row = tile / TILES_ACROSS * ROWS, first_column = tile % TILES_ACROSS * COLUMNS;
-  const int own_row = threadIdx.x / (DEPTH / CHUNK), own_k = threadIdx.x % (DEPTH / CHUNK) * CHUNK;
+  const int rank = blockIdx.x % SPLIT, tile = block / SPLIT, first_step = rank * STEPS;
+  const int matrix = P::MATRICES > 1 ? tile / (TILES_DOWN * TILES_ACROSS) : 0;
+  const int first_row = (tile / TILES_ACROSS - matrix * TILES_DOWN) * ROWS, first_column = tile % TILES_ACROSS * COLUMNS;
+  const int lane = threadIdx.x % 32, place = threadIdx.x / 32 % PLACES, slice = SLICES > 1 ? threadIdx.x / 32 / PLACES : 0;
+  const int warp_row = place / WARPS_ACROSS * WARP_ROWS, warp_column = place % WARPS_ACROSS * WARP_COLUMNS;
+  const Inputs inputs{first_row};
 
-  template <class Epilogue>
-  void run(Epilogue& epilogue) const {
-    Windows windows;
-    find_windows(windows);
-    fill_pipeline(windows);
-    mainloop(windows);
-
-    // Each thread takes vectors of eight adjacent channels through the epilogue.
-    constexpr int VECTORS = OWNED * COLUMNS / 8, ROUNDS = ceil_div(VECTORS, THREADS);
-    _Pragma("unroll 4") for (int round = 0; round < ROUNDS; ++round) {
-      int vector = round * THREADS + threadIdx.x;
-      int row = vector / (COLUMNS / 8), column = vector % (COLUMNS / 8) * 8;
-      int m = first_row + rank * OWNED + row, n = first_column + column;
-      if ((VECTORS % THREADS && vector >= VECTORS) || m >= P::M || n >= P::N) continue;
-
-      float total[8], partial[8];
-      load(total, &partials[0][row][column]);
-      EACH(other, SPLIT - 1) {
-        load(partial, &partials[other + 1][row][column]);
-        EACH(i, 8) total[i] += partial[i];
-      }
-      epilogue(m, n, total);
+  template <class Prologue, class Epilogue>
+  void run(Prologue& prologue, Epilogue& epilogue) const {
+    fill_pipeline();
+    Accumulators acc = {};
+    NO_UNROLL for (u32 step = 0; step < STEPS; ++step) {
+      cp_async_wait<STAGES - 2>();
+      if constexpr (!is_same<Prologue, NoPrologue>) transform_inputs(step, prologue);
+      __syncthreads();
+      if (u32 ahead = step + STAGES - 1; ahead < STEPS) fetch_weights(ahead), fetch_inputs(ahead);
+      cp_async_commit();
+      multiply(acc, stages[step % BUFFERS]);
     }
+    if constexpr (PARTS > 1)
+      if (!add_up_parts(acc)) return;
+    finish(acc, epilogue);
   }
 
-  void find_windows(Windows& windows) const {
-    auto& [top, left, corner] = windows;
-    EACH(round, INPUT_ROUNDS) {
-      u32 m = min(first_row + round * ROWS_AT_ONCE + own_row, P::M - 1);
-      top[round] = int(m / P::OUT_WIDTH % P::OUT_HEIGHT) * P::STRIDE_H - P::PAD_TOP;
-      left[round] = int(m % P::OUT_WIDTH) * P::STRIDE_W - P::PAD_LEFT;
-      int image = m / (P::OUT_WIDTH * P::OUT_HEIGHT);
-      corner[round] = ((image * P::HEIGHT + top[round]) * P::WIDTH + left[round]) * P::PIXEL_STRIDE;
-    }
+  void fetch_inputs(u32 step) const {
+    inputs.fetch(stages[step % BUFFERS], x + matrix * P::M * P::PIXEL_STRIDE, first_step + step);
   }
 
-  void fetch_inputs(const Windows& windows, int step) const {
-    constexpr bool SEVERAL_TAPS = P::K > P::CHANNELS;
-    auto& [top, left, corner] = windows;
-    u32 k = (rank * STEPS + step) * DEPTH + own_k, tap = SEVERAL_TAPS ? k / P::CHANNELS : 0;
-    int dy = tap / P::TAPS_W * P::DILATION_H;
-    int dx = tap % P::TAPS_W * P::DILATION_W;
-    int shift = (dy * P::WIDTH + dx) * P::PIXEL_STRIDE + k - tap * P::CHANNELS;
-
-    EACH(round, INPUT_ROUNDS) {
-      int row = round * ROWS_AT_ONCE + own_row;
-      bool inside =
-          k < P::K && first_row + row < P::M &&
-          (!P::PADDED || (u32(top[round] + dy) < P::HEIGHT && u32(left[round] + dx) < P::WIDTH));
-      if (ROWS % ROWS_AT_ONCE == 0 || row < ROWS)
-        cp_async<CHUNK * 2, SEVERAL_TAPS>(&stages[step % BUFFERS][row][own_k],
-                                            x + (inside ? corner[round] + shift : 0), inside);
-    }
-  }
-
-  void fetch_weights(int step) const {
-    constexpr bool MANY_TILES = P::M > 1 << 15;
-    int k = (rank * STEPS + step) * DEPTH + own_k;
-    EACH(round, WEIGHT_ROUNDS) {
-      int row = round * ROWS_AT_ONCE + own_row;
-      u32 n = first_column + row;
-      u32 channel = n % P::INTERLEAVED * (P::N / P::INTERLEAVED) + n / P::INTERLEAVED;
-      bool inside = k < P::K && n < P::N;
-      if (COLUMNS % ROWS_AT_ONCE == 0 || row < COLUMNS)
-        cp_async<CHUNK * 2, MANY_TILES>(&stages[step % BUFFERS][ROWS + row][own_k],
-                                          w + (inside ? channel * P::K + k : 0), inside);
-    }
+  // Rows of weights lie in such an order that the sums which a thread gets are LANES adjacent columns.
+  void fetch_weights(u32 step) const {
+    constexpr bool MANY_TILES = P::M > 1 << 15 && TAPS == 1;
+    const int k = Inputs::term_of(first_step + step);
+    C::template over<TAPS * COLUMNS>([&](int, u32 row) {
+      const u32 tap = TAPS > 1 ? row / COLUMNS : 0, at = row - tap * COLUMNS;
+      const u32 n = first_column + at / (4 * LANES) * 4 * LANES + at % 8 / 2 * LANES + at % (4 * LANES) / 8 * 2 + at % 2;
+      const u32 channel = matrix * P::N + n % P::INTERLEAVED * (P::N / P::INTERLEAVED) + n / P::INTERLEAVED;
+      const bool inside = Inputs::has_terms(first_step + step) && (P::N % COLUMNS == 0 || n < P::N);
+      cp_async<C::CHUNK * 2, MANY_TILES>(&stages[step % BUFFERS][Inputs::ROWS + row][C::term()],
+                                         w + (inside ? channel * P::K + tap * P::CHANNELS + k : 0), inside);
+    });
   }
 
   // Weights do not depend on the kernel before this one, so they load while it still runs.
-  void fill_pipeline(const Windows& windows) const {
+  void fill_pipeline() const {
     EACH(step, STAGES - 1) if (step < STEPS) fetch_weights(step);
     await_predecessor();
     EACH(step, STAGES - 1) {
-      if (step < STEPS) fetch_inputs(windows, step);
+      if (step < STEPS) fetch_inputs(step);
       cp_async_commit();
     }
   }
 
-  // Leaves the accumulators in `partials`.
-  void mainloop(const Windows& windows) const {
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-    const int warp_row = warp / WARPS_ACROSS * WARP_ROWS;
-    const int warp_column = warp % WARPS_ACROSS * WARP_COLUMNS;
-
-    Accumulators acc = {};
-    NO_UNROLL for (int step = 0; step < STEPS; ++step) {
-      cp_async_wait_and_sync<STAGES - 2>();
-      if (int ahead = step + STAGES - 1; ahead < STEPS) {
-        fetch_weights(ahead);
-        fetch_inputs(windows, ahead);
-      }
-      cp_async_commit();
-
-      const auto stage = stages[step % BUFFERS];
-      EACH(slice, DEPTH / 16) {
-        u32 inputs[WARP_ROWS / 16][4], weights[WARP_COLUMNS / 16][4];
-        EACH(i, WARP_ROWS / 16) {
-          int row = warp_row + i * 16 + lane % 16;
-          ldmatrix<false>(inputs[i], &stage[row][slice * 16 + lane / 16 * 8]);
-        }
-        EACH(j, WARP_COLUMNS / 16) {
-          int row = ROWS + warp_column + j * 16 + lane / 16 * 8 + lane % 8;
-          ldmatrix<false>(weights[j], &stage[row][slice * 16 + lane / 8 % 2 * 8]);
-        }
-        EACH(i, WARP_ROWS / 16) EACH(j, WARP_COLUMNS / 8)
-          mma_sync(T(), acc[i][j], inputs[i], weights[j / 2][j % 2 * 2],
-                       weights[j / 2][j % 2 * 2 + 1]);
-      }
-    }
-    exchange(acc, warp_row, warp_column, lane);
+  // Each thread takes what it copied itself, which it can see with no barrier.
+  template <class Prologue>
+  void transform_inputs(u32 step, Prologue& prologue) const {
+    if (Inputs::has_terms(first_step + step))
+      C::template over<ROWS>([&](int, int row) {
+        auto* terms = reinterpret_cast<typename Tiling::Arithmetic*>(&stages[step % BUFFERS][row][C::term()]);
+        prologue(min(first_row + row, P::M - 1), Inputs::term_of(first_step + step), terms);
+      });
   }
 
-  // Writes the accumulators to the shared memory of the block that owns their row.
-  void exchange(const Accumulators& acc, int warp_row, int warp_column, int lane) const {
-    if constexpr (SPLIT > 1) asm volatile("barrier.cluster.wait.aligned;");
-    else __syncthreads();
-
-    EACH(i, WARP_ROWS / 16) EACH(half, 2) EACH(j, WARP_COLUMNS / 8) {
-      int row = warp_row + i * 16 + half * 8 + lane / 4;
-      float* slot = &partials[rank][row % OWNED][warp_column + j * 8 + lane % 4 * 2];
-      float low = acc[i][j][half * 2], high = acc[i][j][half * 2 + 1];
-      if constexpr (SPLIT > 1) {
-        u32 remote;
-        asm("mapa.shared::cluster.u32 %0, %1, %2;"
-            : "=r"(remote) : "r"(shared_address(slot)), "r"(row / OWNED));
-        if (first_row + row < P::M)
-          asm volatile("st.shared::cluster.v2.f32 [%0], {%1, %2};"
-                       ::"r"(remote), "f"(low), "f"(high) : "memory");
-      } else {
-        *reinterpret_cast<float2*>(slot) = {low, high};
+  void multiply(Accumulators& acc, const Stage& stage) const {
+    const auto* weight_rows = &stage[Inputs::ROWS + warp_column + lane / 16 * 8 + lane % 8];
+    EACH(tap, TAPS) EACH(piece, DEPTH / 16 / SLICES) {
+      const int k = (piece * SLICES + slice) * 16;
+      u32 a[WARP_ROWS / 16][4], b[WARP_COLUMNS / 16][4];
+      EACH(j, WARP_COLUMNS / 16) ldmatrix<false>(b[j], &weight_rows[tap * COLUMNS + j * 16][k + lane / 8 % 2 * 8]);
+      EACH(i, WARP_ROWS / 16) {
+        const int row = Inputs::row_of(first_row, warp_row + i * 16 + lane % 16) + Inputs::shift_of(tap);
+        ldmatrix<false>(a[i], &stage[row][k + lane / 16 * 8]);
       }
+      EACH(i, WARP_ROWS / 16) EACH(j, WARP_COLUMNS / 8)
+        mma_sync(typename Tiling::Arithmetic(), acc[i][j], a[i], b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
     }
+  }
 
-    if constexpr (SPLIT > 1)
-      asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+  // Gives whether this is the warp that has got its place's totals. Blocks take the places in turn.
+  bool add_up_parts(Accumulators& acc) const {
+    // Other blocks write while this one may still multiply, so with a split the stages are not reused.
+    Partials& partials = reinterpret_cast<Partials*>(stages + (SPLIT > 1 ? BUFFERS : 0))[place / SPLIT];
+    const int owner = place % SPLIT;
+    if constexpr (SPLIT > 1) cluster_wait();
     else __syncthreads();
+
+    auto& sent = (*(SPLIT > 1 ? in_block(&partials, owner) : &partials))[rank * SLICES + slice];
+    EACH(i, WARP_ROWS / 16) EACH(j, WARP_COLUMNS / 8) store(acc[i][j], sent[i][j][lane].lane);
+    if constexpr (SPLIT > 1) cluster_arrive(), cluster_wait();
+    else __syncthreads();
+
+    if (rank != owner || slice) return false;
+    EACH(part, PARTS) EACH(i, WARP_ROWS / 16) EACH(j, WARP_COLUMNS / 8) {
+      const Vector<Acc, 4> sums = partials[part][i][j][lane];
+      EACH(l, 4) acc[i][j][l] = part ? acc[i][j][l] + sums.lane[l] : sums.lane[l];
+    }
+    return true;
+  }
+
+  template <class Epilogue>
+  void finish(const Accumulators& acc, Epilogue& epilogue) const {
+    constexpr int OWN_ROWS = WARP_ROWS / 8, GROUPS = WARP_COLUMNS / (4 * LANES);
+    const int top = first_row + warp_row + lane / 4, left = first_column + warp_column + lane % 4 * LANES;
+    const int above = matrix * P::M;
+
+    Acc sums[LANES];
+    decltype(epilogue.compute(0, 0, sums)) results[GROUPS][OWN_ROWS];
+    EACH(group, GROUPS) EACH(row, OWN_ROWS) {
+      EACH(l, LANES) sums[l] = acc[row / 2][(group * LANES + l) / 2][row % 2 * 2 + l % 2];
+      const int m = top + row * 8, n = left + group * 4 * LANES;
+      results[group][row] = epilogue.compute(above + (P::M % ROWS ? min(m, P::M - 1) : m),
+                                             P::N % COLUMNS ? min(n, P::N - LANES) : n, sums);
+    }
+    EACH(row, OWN_ROWS) EACH(group, GROUPS) {
+      const int m = top + row * 8, n = left + group * 4 * LANES;
+      if ((P::M % ROWS == 0 || m < P::M) && (P::N % COLUMNS == 0 || n < P::N))
+        epilogue.store(above + m, n, results[group][row]);
+    }
   }
 };
 
-// Calls `epilogue(m, n, acc)` for eight channels from n on. This awaits the kernel ahead.
-template <class Tiling, class Problem, class T, class Epilogue>
-void gemm(Problem, const T* x, const T* w, u32 block, Epilogue epilogue) {
-  using Kernel = Gemm<Problem, Tiling, T>;
+// This awaits the kernel ahead. `prologue(m, k, terms)` changes eight terms of a matrix's row in place.
+template <class Tiling, class P, class Epilogue, class Prologue = NoPrologue>
+void gemm(P, const void* x, const void* w, u32 block, Epilogue epilogue, Prologue prologue = {}) {
+  using Kernel = Gemm<P, Tiling>;
   extern __shared__ __align__(16) char shared[];
-  // `exchange` waits for this, since a block must have started before another writes to it.
-  if constexpr (Tiling::SPLIT > 1) asm volatile("barrier.cluster.arrive.relaxed.aligned;");
-  Kernel{{}, x, w, reinterpret_cast<typename Kernel::Stage*>(shared), block}.run(epilogue);
+  if constexpr (Tiling::SPLIT > 1) cluster_arrive_at_start();
+  auto* stages = reinterpret_cast<typename Kernel::Stage*>(shared);
+  Kernel{{}, static_cast<const u16*>(x), static_cast<const u16*>(w), stages, block}.run(prologue, epilogue);
 }

@@ -4,22 +4,41 @@ from __future__ import annotations
 
 from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.codegen.source import Source
-from onnx2cudnn._backends.kernels.gemm.epilogue import call
-from onnx2cudnn._backends.kernels.gemm.mma.tiling import Tiling
-from onnx2cudnn._backends.kernels.gemm.problem import Problem
+from onnx2cudnn._backends.kernels.gemm.epilogue import declare, write_epilogue, write_prologue
+from onnx2cudnn._backends.kernels.gemm.mma.tiling import Tiling, Work
+from onnx2cudnn._backends.kernels.gemm.problem import in_16_bit_words, stored_input
 from onnx2cudnn._compile.partition.partition import Partition
+from onnx2cudnn._device.target import Target
+from onnx2cudnn._ir.constants import Weight
+
+HEADERS = "codegen/mma", "codegen/cluster", "gemm/epilogue", "gemm/mma/inputs", "gemm/mma/gemm"
 
 
-def generate(partition: Partition, problem: Problem, tiling: Tiling) -> Kernel:
-    source = Source(partition, True, "codegen/mma", "gemm/mma/gemm")
-    call(source, "gemm", problem, tiling._asdict())
-    return finish(source, tiling, f"product, {tiling}", "mma", tiling.blocks(problem))
+def work_of(partition: Partition, target: Target) -> Work:
+    shape = partition.anchors[0].output.shape
+    moved = sum(x.layout.dtype.itemsize for x in partition.epilogue_operands if x.shape == shape)
+    return Work(in_16_bit_words(partition), target, moved, bool(partition.prologue))
+
+
+def generate(partition: Partition, work: Work, tiling: Tiling) -> Kernel:
+    source, w = Source(partition, True, *HEADERS), partition.anchors[0].inputs[1]
+    arguments = (
+        declare(source, work.problem, tiling.constants),
+        *map(source.pointer, (stored_input(partition), w)),
+        source.block_index,
+        write_epilogue(source, tiling.lanes),
+        *([write_prologue(source)] if work.has_prologue else ()),
+    )
+    if not isinstance(w, Weight):
+        source.line("await_predecessor();")
+    source.line(f"gemm<Tiling>({', '.join(arguments)});")
+    role = "mma_patch" if tiling.patch else "mma"
+    return finish(source, tiling, f"mma, {tiling}", role, tiling.blocks(work.problem))
 
 
 def finish(
     source: Source, tiling: Tiling, label: str, role: str, blocks: int, prefetches: bool = True
 ) -> Kernel:
-    threads = 32 * tiling.warps_down * tiling.warps_across
     variant = f"{role}_{tiling.rows}x{tiling.columns}"
     if tiling.split > 1:
         variant += f"_splitk{tiling.split}"
@@ -27,7 +46,7 @@ def finish(
         label,
         variant,
         blocks,
-        threads,
+        32 * tiling.warps,
         tiling.shared_bytes,
         tiling.split,
         awaits=False,

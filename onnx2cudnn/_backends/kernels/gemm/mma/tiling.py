@@ -4,96 +4,192 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from onnx2cudnn._backends.kernels.gemm.problem import (
-    FLOPS_PER_MULTIPROCESSOR,
-    Problem,
-    shared_budget,
-)
+import numpy as np
+
+from onnx2cudnn._backends.kernels.gemm.problem import Problem
 from onnx2cudnn._device.target import Target
 from onnx2cudnn._ir.types import round_up
 
-# Rough figures for Hopper, which only order the candidates. Times are in nanoseconds.
-_BYTES_PER_MULTIPROCESSOR = 50
-_LATENCY = 600
-_RESERVED_SHARED_BYTES = 7 << 10  # the driver keeps a kilobyte for each resident block
+# Fitted to a sweep of 1,300 tilings on an H200, and used only to order the candidates. Rates are
+# for one multiprocessor in a nanosecond, and times are in nanoseconds.
+_FLOPS, _FRAGMENT_BYTES, _COPIED_BYTES, _L2_BYTES = 4150, 278, 190, 92
+_RESULT_BYTES = {4: 18, 8: 32}  # by the adjacent columns that a thread stores
+_START, _LOAD, _BARRIER, _BLOCK_SUM, _CLUSTER_SUM, _FINISH = 2200, 200, 16, 520, 940, 17
+_UNSHARED_STEP = 0.57
+
+_LINE_BYTES = 128
+_OTHER_REGISTERS = 70  # of a thread, besides its accumulators
+_MOST_COPIES = 16  # of inputs, by one thread in one step. It keeps each one's place in registers
+_MOST_PATCH_TAPS = 128
+_RESERVED_SHARED_BYTES = 1 << 10  # which the driver keeps for each resident block
+_WARP_TILES = (
+    *((16, 16), (32, 16), (64, 16), (16, 32), (32, 32), (64, 32), (128, 32)),
+    *((16, 64), (32, 64), (64, 64), (16, 96), (32, 96), (16, 160)),
+)
+_ARRANGEMENTS = (1, 1), (2, 1), (1, 2), (4, 1), (2, 2), (8, 1), (4, 2), (2, 4)
+
+
+class Work(NamedTuple):
+    """A GEMM in 16-bit words, with the bytes that its epilogue moves for each result."""
+
+    problem: Problem
+    target: Target
+    result_bytes: int = 2
+    has_prologue: bool = False
 
 
 class Tiling(NamedTuple):
-    """The constants of `Tiling` in gemm.cuh."""
+    """The constants of `Tiling` in gemm.cuh. `patch` is the rows of one, or 0 for windows."""
 
     rows: int
     columns: int
-    depth: int
-    split: int
-    steps: int
-    stages: int
     warps_down: int
     warps_across: int
+    slices: int
+    split: int
+    depth: int
+    patch: int
+    taps: int  # in one step
+    steps: int
+    stages: int
+
+    @property
+    def constants(self) -> dict[str, int]:
+        return self._asdict() | {"lanes": self.lanes}
+
+    @property
+    def lanes(self) -> int:
+        """The adjacent columns that one thread's epilogue takes."""
+        return 4 if self.columns // self.warps_across % 32 else 8
+
+    @property
+    def warps(self) -> int:
+        return self.warps_down * self.warps_across * self.slices
+
+    @property
+    def accumulators(self) -> int:
+        return self.rows * self.columns // (32 * self.warps_down * self.warps_across)
+
+    @property
+    def loaded_rows(self) -> int:
+        return (self.patch or self.rows) + self.taps * self.columns
 
     @property
     def shared_bytes(self) -> int:
-        tiles = min(self.stages, self.steps) * (self.rows + self.columns) * (self.depth + 8) * 2
-        partials = self.rows * (self.columns + 8) * 4
-        return tiles + partials if self.split > 1 else max(tiles, partials)
+        stages = min(self.stages, self.steps) * self.loaded_rows * (self.depth + 8) * 2
+        places, parts = (
+            -(-self.warps_down * self.warps_across // self.split),
+            self.slices * self.split,
+        )
+        partials = places * parts * self.accumulators * 32 * 4 if parts > 1 else 0
+        return stages + partials if self.split > 1 else max(stages, partials)
 
-    def blocks(self, problem: Problem) -> int:
-        return -(-problem.m // self.rows) * -(-problem.n // self.columns) * self.split
+    def blocks(self, p: Problem) -> int:
+        return p.matrices * -(-p.m // self.rows) * -(-p.n // self.columns) * self.split
 
     def __str__(self) -> str:
-        tiles = f"{self.rows}x{self.columns} tiles"
-        return f"{tiles}, K split {self.split} ways" if self.split > 1 else tiles
+        tiles = f"{self.rows}x{self.columns}x{self.depth} {'patches' if self.patch else 'tiles'}"
+        warps = f"{self.warps_down}x{self.warps_across}x{self.slices} warps"
+        split = f", K split {self.split} ways" if self.split > 1 else ""
+        return f"{tiles}, {warps}, {self.stages} stages{split}"
 
 
-def tilings(problem: Problem, target: Target) -> list[Tiling]:
-    """Likeliest first."""
-    found, budget = [], shared_budget(target)
-    depth = min((64, 32, 16), key=lambda d: round_up(problem.k, d) * (1 + 4 / d))
-    splits = [split for split in (1, 2, 4, 8) if split <= target.largest_cluster]
-    for rows, columns, split in itertools.product(
-        (16, 32, 64, 128, 256), (16, 32, 48, 64, 96, 128), splits
-    ):
-        steps = -(-problem.k // (depth * split))
-        if (
-            rows * columns > 128 * 128
-            or rows >= 2 * problem.m > 16
-            or columns >= 2 * problem.n > 16
+@functools.lru_cache(256)
+def tilings(work: Work) -> list[Tiling]:
+    """Likeliest first. Each size of tile comes once before any comes twice."""
+    ranked = sorted(every_tiling(work), key=functools.partial(estimate, work))
+    firsts = {(t.rows, t.columns, t.patch): t for t in reversed(ranked)}.values()
+    return sorted(ranked, key={*firsts}.__contains__, reverse=True)
+
+
+def every_tiling(work: Work) -> Iterator[Tiling]:
+    p, target = work.problem, work.target
+    for (tall, wide), (down, across) in itertools.product(_WARP_TILES, _ARRANGEMENTS):
+        rows, columns = tall * down, wide * across
+        if rows >= max(2 * p.m, 32) or columns >= max(2 * p.n, 32):
+            continue
+        tiles = p.matrices * -(-p.m // rows) * -(-p.n // columns)
+        divisions = _divisions(tiles, rows * columns, down * across, target)
+        for (slices, split), (depth, patch, taps, steps) in itertools.product(
+            divisions, _steps(work, rows)
         ):
-            continue
-        if split > 1 and (steps * depth * (split - 1) >= problem.k or rows * columns > 64 * 128):
-            continue
-        warps = min(8 if rows * columns > 64 * 64 else 4, rows * columns // 256)
-        arrangements = [
-            (d, a)
-            for d in (1, 2, 4, 8)
-            for a in (1, 2, 4, 8)
-            if d * a <= warps and rows % (16 * d) == 0 == columns % (16 * a)
-        ]
-        down, across = min(arrangements, key=lambda w: (-w[0] * w[1], rows / w[0] + columns / w[1]))
-        tiling = Tiling(rows, columns, depth, split, steps, 2, down, across)
-        # With many blocks to a multiprocessor they hide each other's latency, and few stages do.
-        deepest = 3 if tiling.blocks(problem) > 3 * target.multiprocessors else 12
-        while tiling.stages < min(steps + 1, deepest):
-            if (deeper := tiling._replace(stages=tiling.stages + 1)).shared_bytes > budget:
-                break
-            tiling = deeper
-        if tiling.shared_bytes <= budget:
-            found.append(tiling)
-    return sorted(found, key=functools.partial(_estimate, problem, target))
+            own_steps = -(-steps // split)
+            if depth < 16 * slices or own_steps * (split - 1) >= steps:
+                continue
+            threads, chunk = 32 * down * across * slices, 4 if p.channels % 8 else 8
+            if (patch or rows) * depth > _MOST_COPIES * threads * chunk:
+                continue
+            for stages in (n for n in (2, 3, 4, 6) if n <= max(own_steps + 1, 2)):
+                form = rows, columns, down, across, slices, split
+                tiling = Tiling(*form, depth, patch, taps, own_steps, stages)
+                if tiling.shared_bytes > target.shared_bytes:
+                    break
+                yield tiling
+                if not target.has_async_copies:
+                    break
 
 
-def _estimate(problem: Problem, target: Target, t: Tiling) -> float:
-    length, area, warps = t.steps * t.depth, t.rows * t.columns, t.warps_down * t.warps_across
-    loading = (
-        (t.rows + t.columns) * length * 2 + area * (4 if t.split > 1 else 2)
-    ) / _BYTES_PER_MULTIPROCESSOR
-    multiplying = 2 * area * length / FLOPS_PER_MULTIPROCESSOR / min(1, warps / 4)
-    round_trips = -(-t.steps // (t.stages - 1))
-    if t.split > 1:
-        round_trips += 1
-    waiting = _LATENCY * round_trips + 90 * t.steps
-    each = -(-t.blocks(problem) // target.multiprocessors)
-    fitting = max(1, (target.shared_bytes - _RESERVED_SHARED_BYTES) // t.shared_bytes)
-    together = min(each, fitting, 65536 // (area + warps * 1500))
-    return each * (max(loading, multiplying) + 0.3 * min(loading, multiplying) + waiting / together)
+def _divisions(tiles: int, area: int, warps: int, target: Target) -> list[tuple[int, int]]:
+    """The slices and the splits of K that are worth trying. None, if such tiles suit no way."""
+    count, ways = target.multiprocessors, (2, 4, 8)
+    if tiles > 8 * count and warps < 4 and area > 16 * 16:
+        return []
+    found = [(1, 1), *((n, 1) for n in ways if tiles <= 2 * count and n * warps <= 8)]
+    found += [(1, n) for n in ways if n * tiles <= 2 * count and n <= target.largest_cluster]
+    return [each for each in found if area <= 32 * 16 or 4 * tiles * each[1] >= count]
+
+
+@functools.lru_cache(16)
+def _steps(work: Work, rows: int) -> list[tuple[int, int, int, int]]:
+    """Each way to load tiles of so many rows: its depth, its patch, its taps and its steps."""
+    p, found = work.problem, []
+    taps = p.taps_h * p.taps_w
+    patch = _patch_rows(p, rows) if 1 < taps <= _MOST_PATCH_TAPS and not work.has_prologue else 0
+    for depth in (16, 32, 64, 128):
+        if depth == 16 or round_up(p.k, depth) <= 1.34 * p.k:
+            found.append((depth, 0, 1, -(-p.k // depth)))
+        if patch and round_up(p.channels, depth) <= 1.34 * p.channels:
+            found.append((depth, patch, taps, p.k // (taps * p.channels) * -(-p.channels // depth)))
+    return found
+
+
+def _patch_rows(p: Problem, rows: int) -> int:
+    """The most pixels that any tile's patch has, as inputs.cuh lays them out."""
+    reach_h, reach_w = (p.taps_h - 1) * p.dilation_h, (p.taps_w - 1) * p.dilation_w
+    width = (p.out_width - 1) * p.stride_w + reach_w + 1
+    height = (p.out_height - 1) * p.stride_h + reach_h + 1
+    period = math.lcm(rows, p.out_width * p.out_height)
+    firsts = np.arange(0, min(p.m, period), rows)
+    line, column = np.divmod([firsts, np.minimum(firsts + rows, p.m) - 1], p.out_width)
+    plane, line = np.divmod(line, p.out_height)
+    first, last = (plane * height + line * p.stride_h) * width + column * p.stride_w
+    return int((last - first).max()) + reach_h * width + reach_w + 1
+
+
+def estimate(work: Work, t: Tiling) -> float:
+    """In nanoseconds. Limits that overlap in part are added as squares."""
+    target, terms, row_bytes = work.target, t.depth * t.taps, t.depth * 2
+    fragment_bytes = (t.warps_across * t.rows + t.warps_down * t.columns) * terms * 2
+    copied_bytes = t.loaded_rows * max(row_bytes, _LINE_BYTES)
+    if work.has_prologue:
+        copied_bytes += 3 * t.rows * row_bytes
+    step = math.hypot(
+        2 * t.rows * t.columns * terms / _FLOPS,
+        fragment_bytes / _FRAGMENT_BYTES + copied_bytes / _COPIED_BYTES,
+        t.loaded_rows * row_bytes / _L2_BYTES,
+    )
+    storing = t.rows * t.columns * work.result_bytes / _RESULT_BYTES[t.lanes] / t.split
+    each = -(-t.blocks(work.problem) // target.multiprocessors)
+    busy = each * (t.steps * step + storing)
+
+    # A block's own latency, which only the blocks beside it can hide.
+    alone = max(step * _UNSHARED_STEP * max(1, 4 / t.warps), _LOAD / (t.stages - 1)) + _BARRIER
+    adding_up = _CLUSTER_SUM if t.split > 1 else _BLOCK_SUM * (t.slices > 1)
+    latency = _START + t.steps * alone + adding_up + t.accumulators * _FINISH
+    registers = min(t.accumulators + _OTHER_REGISTERS, 255) * 32 * t.warps
+    room, needed = (n + _RESERVED_SHARED_BYTES for n in (target.shared_bytes, t.shared_bytes))
+    return math.hypot(busy, -(-each // min(room // needed, 65536 // registers)) * latency)

@@ -7,20 +7,19 @@ from collections.abc import Iterator
 from onnx2cudnn._backends.family import Family, Request
 from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.gemm.gating import gate_of
-from onnx2cudnn._backends.kernels.gemm.wgmma.generator import generate, suits_tma, work_of
+from onnx2cudnn._backends.kernels.gemm.wgmma.generator import generate, work_of
 from onnx2cudnn._backends.kernels.gemm.wgmma.tiling import Tiling, Work, estimate, tilings
 from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.partition.quotient import Match, PartitionGraph
-from onnx2cudnn._ir import ops
+from onnx2cudnn._device.target import Target
 from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.declined import Declined
 from onnx2cudnn._ir.products import PRODUCTS, is_8_bit
-from onnx2cudnn._ir.types import FLOAT8S, INT8, INT32, UINT8, DType, Shape
 
 _DOUBT = 1.25  # how far the estimate may be off between the two ways to load inputs
 
 
-def match(graph: PartitionGraph, options: Options) -> Iterator[Match]:
+def match(graph: PartitionGraph, options: Options, target: Target) -> Iterator[Match]:
     """A gated pair of products with weights, which one main loop can accumulate side by side."""
     for partition in graph.partitions:
         product = partition.nodes[0]
@@ -29,34 +28,6 @@ def match(graph: PartitionGraph, options: Options) -> Iterator[Match]:
             if all(isinstance(x.inputs[1], Weight) and not is_8_bit(x) for x in products):
                 order = *products, *gate.epilogue, *partition.epilogue
                 yield Match([gate, partition], order=order)
-
-
-def why_not_these_codes(x: DType, w: DType, has_zero_point: bool, exact: bool) -> Declined | None:
-    """Why it cannot multiply 8-bit activations and weights of these types."""
-    if {x, w} <= FLOAT8S and not has_zero_point:
-        return (
-            Declined("FP8 tensor cores keep fewer digits than 'fp32' asks for") if exact else None
-        )
-    if x in (INT8, UINT8) and w in (INT32, UINT8):
-        return Declined("its weights, less their zero point, do not fit int8")
-    if x not in (INT8, UINT8) or w != INT8:
-        return Declined(f"tensor cores do not multiply {x} by {w}")
-    return None
-
-
-def why_not_this_shape(op: ops.Op, weights: Shape) -> Declined | None:
-    """Why it cannot run a product in 8 bits, given the shape of its weights."""
-    if isinstance(op, ops.Conv):
-        if op.groups > 1 or op.window.rank > 2:
-            return Declined("the convolution has groups, or three spatial axes")
-        if not suits_tma(op.window):
-            return Declined("the window's extent, padding or stride is beyond TMA")
-    elif len(weights) > 2:
-        return Declined("its weights have a batch axis")
-    k, n = weights[1::-1] if isinstance(op, ops.Conv) else weights
-    if k % 16 or n % 8:
-        return Declined(f"{k} channels in and {n} out are not multiples of 16 and 8")
-    return None
 
 
 def supports(request: Request) -> Declined | None:

@@ -13,13 +13,13 @@ from onnx2cudnn._backends.fixed_epilogue import is_vector_along
 from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.codegen import wgmma
 from onnx2cudnn._backends.kernels.codegen.source import Source, c_type, register_type
-from onnx2cudnn._backends.kernels.gemm.epilogue import channel_axis, lanes_at_result
+from onnx2cudnn._backends.kernels.gemm.epilogue import lanes_at_result
 from onnx2cudnn._backends.kernels.gemm.problem import (
+    NOT_A_CONSTANT,
     Problem,
     convolution_of,
     in_16_bit_words,
     problem_of,
-    problem_of_shapes,
     typical_problem,
     window_of,
 )
@@ -33,7 +33,7 @@ from onnx2cudnn._ir.declined import Declined
 from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.layout import Layout
-from onnx2cudnn._ir.products import is_8_bit
+from onnx2cudnn._ir.products import channel_axis, is_8_bit
 from onnx2cudnn._ir.types import FLOAT32, NARROW_FLOATS
 
 _HEADERS = (
@@ -59,9 +59,12 @@ def suits_tma(window: ops.Window) -> bool:
 
 def work_of(request: Request) -> Work | Declined:
     partition, node = request.partition, request.partition.nodes[0]
-    problem = problem_of_shapes(request.partition) if is_8_bit(node) else problem_of(request, True)
-    if isinstance(problem, Declined):
+    if isinstance(problem := problem_of(request, True), Declined):
         return problem
+    if not isinstance(node.inputs[1], Weight):
+        return NOT_A_CONSTANT
+    if problem.matrices > 1:
+        return Declined("the weights have a batch axis")
     size = node.inputs[0].layout.dtype.itemsize
     if problem.channels * size % 16:
         return Declined(
