@@ -10,6 +10,7 @@ os.environ.setdefault(
 )
 
 from onnx2cudnn import DeviceError  # noqa: E402
+from onnx2cudnn._device.target import H100  # noqa: E402
 from tests import compiling, offline  # noqa: E402
 from tests.support import gpu_target, has_gpu  # noqa: E402
 
@@ -52,10 +53,11 @@ def pytest_collection_finish():
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_call():
+def pytest_runtest_call(item):
     """A test that could not ask cuDNN runs to its end, but does not count as passed. Nor does
     one that asks for a precision that its GPU lacks."""
     offline.unasked.clear()
+    offline.card = gpu_target() if item.get_closest_marker("gpu") else H100
     try:
         result = yield
     except DeviceError as error:

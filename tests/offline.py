@@ -19,6 +19,8 @@ from tests.inspection import engine_of, programs
 
 # Why cuDNN could not be asked, for each time that a test wanted to. That test shows as skipped.
 unasked = []
+# What the running test's kernels are for. In a GPU's test, that is the GPU.
+card = H100
 
 
 @functools.cache
@@ -37,9 +39,9 @@ def why_cudnn_cannot_be_asked():
     return None
 
 
-def variants(partition, effort, target=H100):
+def variants(partition, effort):
     """The generated kernels that would be timed, or else the first that is in reserve."""
-    request = Request(partition, target, Options(), effort)
+    request = Request(partition, card, Options(), effort)
     offered = [each for each in rank(request).candidates if each.family.variants]
     timed = [each for each in offered if each.priority is not Priority.FALLBACK] or offered[:1]
     return [kernel for each in timed for kernel in each.row.variants(request)]

@@ -85,9 +85,9 @@ def test_every_variant_that_tuning_may_pick_is_right(model):
     (expected,) = onnxruntime_session(model).run(None, inputs)
     with Session(model, device="cuda", precision="fp16", tune="off") as session:
         session.report()
-        own, target = inspection.steps(session), inspection.engine_of(session).device.target
+        own = inspection.steps(session)
         *_, tuned = (step for step in own if step.partition.anchor)
-        kernels = offline.variants(tuned.partition, EFFORTS["full"], target)
+        kernels = offline.variants(tuned.partition, EFFORTS["full"])
         assert len(kernels) > 1
         for kernel in kernels:
             changed = Step(tuned.partition, "kernel", Plan.of_kernel(kernel))

@@ -10,7 +10,7 @@ from onnx2cudnn import Session
 from onnx2cudnn._backends.kernels.gemm import mma
 from onnx2cudnn._backends.kernels.gemm.mma.tiling import Work
 from onnx2cudnn._backends.kernels.gemm.problem import Problem
-from onnx2cudnn._device.target import CARDS, H100
+from onnx2cudnn._device.target import CARDS
 from onnx2cudnn._runtime.devices.recording import RecordingDevice
 from tests import inspection, offline
 from tests.backends.kernels.test_quantised import E4M3, codes, product
@@ -21,7 +21,6 @@ from tests.support import (
     assert_close,
     check,
     dims,
-    gpu_target,
     needs_fp8,
     onnxruntime_session,
     parse,
@@ -46,25 +45,21 @@ def with_prologue(name, shape="2,16,96,97"):
     return parse(f"float[{shape}] x", body, "t h z e", weights=weights, **bounds)
 
 
-def every_form(device):
+def every_form(tuned):
     """Tilings that differ in one feature or more. Few multiprocessors bring out the large ones."""
-
-    def kernels_of(tuned):
-        real, chosen, seen = H100 if device == "cpu" else gpu_target(), [], set()
-        for count in (real.multiprocessors, 2):
-            work = mma.work_of(tuned, dataclasses.replace(real, multiprocessors=count))
-            for t in mma.tilings(work):
-                features = {
-                    ("loads", t.patch > 0, t.stages > 2),
-                    ("parts", t.slices > 1, t.split > 1),
-                    ("epilogue", t.lanes, t.accumulators > 32),
-                }
-                if features - seen:
-                    seen |= features
-                    chosen.append(mma.generate(tuned, work, t))
-        return chosen
-
-    return kernels_of
+    chosen, seen = [], set()
+    for count in (offline.card.multiprocessors, 2):
+        work = mma.work_of(tuned, dataclasses.replace(offline.card, multiprocessors=count))
+        for t in mma.tilings(work):
+            features = {
+                ("loads", t.patch > 0, t.stages > 2),
+                ("parts", t.slices > 1, t.split > 1),
+                ("epilogue", t.lanes, t.accumulators > 32),
+            }
+            if features - seen:
+                seen |= features
+                chosen.append(mma.generate(tuned, work, t))
+    return chosen
 
 
 FLOATS = {
@@ -78,7 +73,7 @@ FLOATS = {
 
 @pytest.mark.parametrize("name", FLOATS)
 def test_every_form_is_right(device, name):
-    check_each(FLOATS[name], device, every_form(device))
+    check_each(FLOATS[name], device, every_form)
 
 
 @pytest.mark.parametrize("card", ["t4", "h100"])
@@ -92,7 +87,7 @@ def test_an_infinity_in_a_patch_reaches_only_its_windows(device):
     inputs = random_inputs(model)
     inputs["x"][1, 0, 0, 12] = np.inf
     answer = inputs, onnxruntime_session(model).run(None, inputs), TOLERANCES["fp16"]
-    check_each(model, device, every_form(device), answer=answer)
+    check_each(model, device, every_form, answer=answer)
 
 
 @pytest.mark.parametrize(("dtype", "zero"), [(np.int8, 0), (np.uint8, 131)])
@@ -102,7 +97,7 @@ def test_an_infinity_in_a_patch_reaches_only_its_windows(device):
 def test_every_form_sums_codes_exactly(device, shapes, dtype, zero):
     model, inputs = product(*shapes, ending="floats", dtype=dtype, zero=zero)
     answer = inputs, onnxruntime_session(model).run(None, inputs), 1e-5
-    check_each(model, device, every_form(device), "tf32", answer=answer)
+    check_each(model, device, every_form, "tf32", answer=answer)
 
 
 @needs_fp8
@@ -110,12 +105,12 @@ def test_every_form_in_fp8(device):
     model, inputs = product((70, 208), (208, 144), ending="floats", dtype=E4M3)
     with Session(model, device="cpu", precision="fp32") as session:
         answer = inputs, list(session.run(inputs).values()), 2e-3
-    check_each(model, device, every_form(device), "tf32", answer=answer)
+    check_each(model, device, every_form, "tf32", answer=answer)
 
 
 @pytest.mark.parametrize("name", PROLOGUES)
 def test_every_form_takes_a_prologue(device, name):
-    check_each(with_prologue(name), device, every_form(device), kinds=["prologue_conv"])
+    check_each(with_prologue(name), device, every_form, kinds=["prologue_conv"])
 
 
 @pytest.mark.parametrize("name", PROLOGUES)

@@ -330,7 +330,7 @@ def test_attention_skips_only_what_its_mask_hides(device, kind, precision):
 @pytest.mark.parametrize("name", ["attention", "masked", "narrow heads", "heads of 80", "biased"])
 def test_every_tiling_of_attention_on_mma(device, name):
     def kernels_of(tuned):
-        target = dataclasses.replace(H100, multiprocessors=1)
+        target = dataclasses.replace(offline.card, multiprocessors=1)
         kernels = mma.variants(Request(tuned, target, Options(), EFFORTS["full"]))
         assert any("of 32x" in kernel.label for kernel in kernels)
         return kernels
