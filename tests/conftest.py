@@ -12,7 +12,7 @@ os.environ.setdefault(
 from onnx2cudnn import DeviceError  # noqa: E402
 from onnx2cudnn._device.target import H100  # noqa: E402
 from tests import compiling, offline  # noqa: E402
-from tests.support import gpu_target, has_gpu  # noqa: E402
+from tests.support import gpu_target, has_gpu, is_for_want_of_bfloat16  # noqa: E402
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -61,7 +61,7 @@ def pytest_runtest_call(item):
     try:
         result = yield
     except DeviceError as error:
-        if "has no bfloat16" in str(error) and not gpu_target().has_bfloat16:
+        if is_for_want_of_bfloat16(error):
             pytest.skip(str(error))
         raise
     if offline.unasked:

@@ -42,6 +42,11 @@ def gpu_target():
         return inspection.engine_of(session).device.target
 
 
+def is_for_want_of_bfloat16(error):
+    is_refusal = isinstance(error, onnx2cudnn.DeviceError) and "has no bfloat16" in str(error)
+    return is_refusal and not gpu_target().has_bfloat16
+
+
 def real_model(name, command=None):
     """A file that `tools/fetch_models.py` has fetched, or that another command has made."""
     path = Path(os.environ.get("ONNX2CUDNN_TEST_MODELS", ROOT / "models" / "real")) / name

@@ -147,6 +147,8 @@ def gpu_check(device):
 
 
 def work(connection, options):
+    from tests.support import is_for_want_of_bfloat16
+
     faulthandler.enable()
     check = gpu_check(options.device) if options.device != "cpu" else lambda: None
     check()
@@ -158,8 +160,10 @@ def work(connection, options):
             label, description, run = TRIALS[options.kind](seed, options)
             connection.send(f"{label}\n{description}")
             verdict = run()
-        except Exception:
+        except Exception as error:
             verdict, complaint = "FAILED", traceback.format_exc()
+            if is_for_want_of_bfloat16(error):
+                verdict, complaint = "not for this GPU", ""
         try:
             check()
         except Exception:

@@ -10,7 +10,7 @@ from onnx2cudnn._backends.effort import EFFORTS
 from onnx2cudnn._backends.family import Request
 from onnx2cudnn._plan.choice import Step
 from onnx2cudnn._plan.prefix import at_capacity
-from onnx2cudnn.cudnn import _engines
+from onnx2cudnn.cudnn import _engines, _library
 from tests import inspection, offline
 from tests.backends.kernels.test_tensor_cores import conv, matmul
 from tests.support import TOLERANCES, assert_close, onnxruntime_session, parse, random_inputs
@@ -104,7 +104,7 @@ def test_softplus_keeps_both_its_tails(device, before, precision):
     [
         matmul("4,300", 96, 384, "s = Add(m, b) y = Gelu(s)"),
         parse(
-            "float16[3001,96] x",
+            "float16[30000,96] x",
             "y = LayerNormalization(x, gain, shift)",
             weights="float16[96] gain, float16[96] shift",
         ),
@@ -123,7 +123,8 @@ def test_an_engine_with_a_knob_turned_is_right_and_can_be_restored(model):
             library = engine.device.libraries["cudnn"]
             turned = [x.recipe() for x in library.build(request) if "knob turned" in x.engine]
             plans = [library.restore(request, recipe | {"plan": None}) for recipe in turned]
-        assert plans or engine.device.gpu.architecture != 90
+        # Elsewhere the heuristics may lead with an engine that has no such knob.
+        assert plans or not (engine.device.gpu.architecture == 90 and _library.is_oldest_version())
         for plan in plans:
             mine = [Step(step.partition, "cudnn", plan) if x is step else x for x in steps]
             got = inspection.run_steps(session, mine, inputs)

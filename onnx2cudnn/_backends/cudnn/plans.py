@@ -178,7 +178,7 @@ def _in_order_of_trial(
     request: Request, graph: Graph, handle: Handle
 ) -> Iterator[tuple[int, Engine]]:
     """The engines to try, each with its rank in the heuristics. One with a knob turned has a rank
-    below zero, and comes after the first two."""
+    below zero, and comes after the first two. Then comes another engine than the first."""
     # Exact engines come late in the heuristics' list, behind all that use TF32.
     most = 64 if request.exact else 4 * request.effort.candidates
     ranked = enumerate(engines(graph, handle, exact=request.exact, most=most))
@@ -187,6 +187,9 @@ def _in_order_of_trial(
     if (leader := first[1]).compiles:
         turned = (leader.turned(*each) for each in _turns(request, leader, handle))
         yield from ((-rank, engine) for rank, engine in enumerate(turned, 1) if engine)
+        others = list(ranked)
+        rivals = [each for each in others if each[1].compiles and each[1].index != leader.index]
+        yield from dict.fromkeys((*rivals[:1], *others))
     yield from ranked
 
 

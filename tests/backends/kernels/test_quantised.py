@@ -257,7 +257,8 @@ def few_bits(rows, terms, columns, bits=4, block=32, zeros=None, gated=False):
 )
 def test_few_rows_meet_their_weights_packed(device, precision, arguments):
     (fused,) = (ops for ops in check(few_bits(*arguments), device, precision) if "matmul" in ops)
-    assert {"rmsnorm", "unpack"} <= set(fused.split())
+    has_room_for_the_rows = offline.card.shared_bytes > CARDS["t4"].shared_bytes
+    assert "unpack" in fused and ("rmsnorm" in fused or not has_room_for_the_rows)
 
 
 @pytest.mark.parametrize("card", ["t4", "h100"])
