@@ -51,6 +51,12 @@ def test_integer_products_are_exact_beyond_float32(device, precision):
     check(model, device, precision, expected=[(x.astype("i4") - 3) @ (w.astype("i4") - zeros)], x=x)
 
 
+def test_a_zero_point_of_one_element_is_for_the_whole_tensor_though_its_size_is_open(device):
+    x, w, zero = codes(np.int8, 40), codes(np.uint8, 40, 33), np.int8([3])
+    model = parse("int8[40] x, int8[1] zero", "y = MatMulInteger(x, w, zero)", w=w)
+    check(model, device, expected=[(x.astype("i4") - 3) @ w.astype("i4")], x=x, zero=zero)
+
+
 @pytest.mark.parametrize(("group", "depth"), [(1, 6), (6, 1)])
 def test_quantized_convolution_pads_with_the_zero_point(device, group, depth):
     body = f"""y = QLinearConv<group={group}, pads=[1,0,2,1]>(x, xs, xz, w, ws, wz, ys, xz, bias)

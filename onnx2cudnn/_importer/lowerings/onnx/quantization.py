@@ -13,6 +13,7 @@ from onnx2cudnn._importer.reading.files import element_type
 from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, is_filled_with
+from onnx2cudnn._ir.dims import equal
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import (
     FLOAT8_E8M0,
@@ -48,7 +49,7 @@ def for_each_element(b: Tracer, x: Value, axis: int, block_size: int, length: in
 
 def _spread(b: Tracer, parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
     """A scale or zero point for all of `x`, each slice or each block, shaped to broadcast."""
-    if parameter.size == 1:
+    if equal(parameter.size, 1):
         return b.reshape(parameter, ())
     axis = x.axis(axis)
     length = x.shape[axis]
@@ -200,13 +201,13 @@ def dynamic_quantize(b: Tracer, x: Value) -> tuple[Value, ...]:
 
 
 def per_row(b: Tracer, parameter: Value) -> Value:
-    if parameter.size == 1:
+    if equal(parameter.size, 1):
         return b.reshape(parameter, ())
     return b.unsqueeze(parameter, 1) if parameter.rank == 1 else parameter
 
 
 def per_column(b: Tracer, parameter: Value) -> Value:
-    return b.reshape(parameter, ()) if parameter.size == 1 else parameter
+    return b.reshape(parameter, ()) if equal(parameter.size, 1) else parameter
 
 
 @lowers("MatMulInteger")
