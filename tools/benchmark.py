@@ -33,6 +33,7 @@ SUITE = (
     "resnet50:1 resnet50:64 mobilenet_v2:1 mobilenet_v2:64 efficientnet_b0:64 convnext_tiny:64 "
     "bert:1 bert:32 vit:1 vit:32 "
     "unet3d:1 vae:1 sdunet:2 llama:1 wav2vec:4 bert512:16 yolo:16 densenet121:32 "
+    "sam:1 deberta:16 dlrm:4096 dit:8 modernbert:16 depth:1 deformable:2 "
     "resnet50:1:tf32 resnet50:64:tf32 bert:1:tf32 bert:32:tf32 vit:1:tf32 vit:32:tf32"
 ).split()
 OURS, ON_CUDNN = "onnx2cudnn", "onnx2cudnn on cuDNN"

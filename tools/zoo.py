@@ -25,7 +25,9 @@ CHECKPOINTS = {
 TORCHVISION = ("mobilenet_v2", "mobilenet_v3_large", "efficientnet_b0", "densenet121")
 # The last two need diffusers.
 LONG_OR_LARGE = ("unet3d", "yolo", "llama", "wav2vec", "bert512", "vae", "sdunet")
-NAMES = (*CHECKPOINTS, *TORCHVISION, *LONG_OR_LARGE, "unet", "lstm")
+# Each has something that a plain CNN or transformer lacks, such as a computed bias or many tables.
+UNUSUAL = ("sam", "deberta", "dlrm", "dit", "modernbert", "depth", "deformable")
+NAMES = (*CHECKPOINTS, *TORCHVISION, *LONG_OR_LARGE, *UNUSUAL, "unet", "lstm")
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,11 @@ class Specimen:
     inputs: Callable[[int], dict[str, Tensor]]
     outputs: tuple[str, ...] = ("output",)
     open_axes: dict[str, dict[int, str]] = field(default_factory=dict)
+    needs_dynamo: bool = False
 
     def export(self, path: Path, *, dynamo: bool = False, opset: int = 17, batch: int = 2) -> None:
+        if self.needs_dynamo:
+            dynamo, opset = True, max(opset, 18)
         example = self.inputs(batch)
         axes = {name: {0: "batch"} | self.open_axes.get(name, {}) for name in example}
         options: dict[str, Any] = {"dynamic_axes": axes}
@@ -70,6 +75,9 @@ def load(name: str, *, trained: bool, attention: str = "sdpa", **config: Any) ->
         specimen = _transformer(name, trained, attention, config)
     elif name in LONG_OR_LARGE:
         specimen = _long_or_large(name, attention)
+    elif name in UNUSUAL:
+        specimen = _unusual(name)
+        _jitter(specimen.module)
     elif name == "lstm":
         specimen = Specimen(zoo_modules.Recurrent(), lambda n: {"input": torch.randn(n, 100, 512)})
     else:
@@ -197,6 +205,53 @@ def _long_transformer(name: str, attention: str) -> Specimen:
     )
     model = _Unpadded(hf.LlamaModel(config))
     return Specimen(model, lambda n: {"input_ids": torch.randint(1000, 20000, (n, 2048))})
+
+
+def _unusual(name: str) -> Specimen:
+    if name == "dit":
+        dit = zoo_modules.Dit()
+        return Specimen(dit, _noise(input=(4, 64, 64), condition=(dit.WIDTH,)), needs_dynamo=True)
+    if name == "deformable":
+        encoder = zoo_modules.DeformableEncoder()
+        return Specimen(encoder, _noise(input=(encoder.TOKENS, encoder.WIDTH)))
+    if name == "dlrm":
+        dlrm = zoo_modules.Dlrm()
+
+        def features(batch: int) -> dict[str, Tensor]:
+            ids = torch.randint(dlrm.ROWS, (batch, dlrm.TABLES, dlrm.BAG))
+            return {"dense": torch.randn(batch, dlrm.DENSE), "ids": ids}
+
+        return Specimen(dlrm, features)
+    return _unusual_transformer(name)
+
+
+def _unusual_transformer(name: str) -> Specimen:
+    import transformers as hf
+
+    if name == "sam":
+        layers = {"num_hidden_layers": 6, "global_attn_indexes": [2, 5]}
+        model = hf.SamVisionModel(hf.SamVisionConfig(**layers, initializer_range=0.02))
+        return Specimen(_FirstOutput(model), _noise(input=(3, 1024, 1024)))
+    if name == "depth":
+        model = hf.DepthAnythingForDepthEstimation(hf.DepthAnythingConfig(initializer_range=0.05))
+        return Specimen(_FirstOutput(model), _noise(input=(3, 518, 518)))
+    if name == "modernbert":
+        model = hf.ModernBertModel(hf.ModernBertConfig(num_hidden_layers=9))
+        return Specimen(_Masked(model), lambda n: _tokens(n, 512), needs_dynamo=True)
+    config = hf.DebertaV2Config(
+        vocab_size=20000,
+        num_hidden_layers=6,
+        hidden_size=768,
+        intermediate_size=3072,
+        num_attention_heads=12,
+        relative_attention=True,
+        position_buckets=256,
+        position_biased_input=False,
+        pos_att_type=["p2c", "c2p"],
+        norm_rel_ebd="layer_norm",
+        share_att_key=True,
+    )
+    return Specimen(_Masked(hf.DebertaV2Model(config)), lambda n: _tokens(n, 256))
 
 
 def _diffusion(name: str) -> Specimen:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -153,3 +154,119 @@ class Yolo(nn.Module):
         )
         sides = boxes.reshape(boxes.shape[0], 4, self.BINS, -1).softmax(2)
         return torch.cat([(sides * self.bins).sum(2), scores.sigmoid()], 1)
+
+
+def _perceptron(widths: Sequence[int], activation: nn.Module) -> list[nn.Module]:
+    """An activation follows every layer but the last."""
+    layers = [nn.Linear(*pair) for pair in itertools.pairwise(widths)]
+    return [each for layer in layers for each in (layer, activation)][:-1]
+
+
+class _DitBlock(nn.Module):
+    """A transformer layer whose norms and residuals are modulated by a condition."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads, self.modulation = heads, nn.Linear(width, 6 * width)
+        self.norm = nn.LayerNorm(width, 1e-6, elementwise_affine=False)
+        self.projections, self.merge = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.mlp = nn.Sequential(*_perceptron((width, 4 * width, width), nn.GELU("tanh")))
+
+    def attend(self, x: Tensor) -> Tensor:
+        stacked = self.projections(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        heads = nn.functional.scaled_dot_product_attention(*stacked.unbind())
+        return self.merge(heads.transpose(1, 2).flatten(2))
+
+    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
+        settings = self.modulation(nn.functional.silu(condition)).unsqueeze(1).chunk(6, 2)
+        for layer, (scale, shift, gate) in ((self.attend, settings[:3]), (self.mlp, settings[3:])):
+            x = x + gate * layer(self.norm(x) * (1 + scale) + shift)
+        return x
+
+
+class Dit(nn.Module):
+    """Eight blocks of the diffusion transformer DiT-XL/2."""
+
+    WIDTH = 1152
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.patches = nn.Conv2d(4, self.WIDTH, 2, stride=2)
+        self.blocks = nn.ModuleList(_DitBlock(self.WIDTH, heads=16) for _ in range(8))
+        norm = nn.LayerNorm(self.WIDTH, 1e-6, elementwise_affine=False)
+        self.head = nn.Sequential(norm, nn.Linear(self.WIDTH, 16))
+
+    def forward(self, latent: Tensor, condition: Tensor) -> Tensor:
+        x = self.patches(latent).flatten(2).transpose(1, 2)
+        for block in self.blocks:
+            x = block(x, condition)
+        return self.head(x)
+
+
+class _DeformableLayer(nn.Module):
+    """Each head of each token samples a few points from every level, and takes their mean."""
+
+    SIDES, WIDTH, HEADS, POINTS = (80, 40, 20), 256, 8, 4
+
+    def __init__(self) -> None:
+        super().__init__()
+        width, samples = self.WIDTH, self.HEADS * len(self.SIDES) * self.POINTS
+        self.offsets, self.shares = nn.Linear(width, 2 * samples), nn.Linear(width, samples)
+        self.values, self.merge = nn.Linear(width, width), nn.Linear(width, width)
+        self.mlp = nn.Sequential(*_perceptron((width, 1024, width), nn.ReLU()))
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2))
+
+    def attend(self, x: Tensor, anchors: Tensor) -> Tensor:
+        offsets = self.offsets(x).unflatten(2, (self.HEADS, len(self.SIDES), self.POINTS, 2))
+        grids = 2 * (anchors + offsets / 40) - 1
+        levels, samples = self.values(x).split([side**2 for side in self.SIDES], 1), []
+        for number, (level, side) in enumerate(zip(levels, self.SIDES, strict=True)):
+            image = level.transpose(1, 2).reshape(-1, self.WIDTH // self.HEADS, side, side)
+            grid = grids[:, :, :, number].transpose(1, 2).flatten(0, 1)
+            samples.append(nn.functional.grid_sample(image, grid, align_corners=False))
+        shares = self.shares(x).unflatten(2, (self.HEADS, -1)).softmax(3)
+        shares = shares.transpose(1, 2).flatten(0, 1).unsqueeze(1)
+        mixed = (torch.stack(samples, 3).flatten(3) * shares).sum(3)
+        return self.merge(mixed.reshape(-1, self.WIDTH, x.shape[1]).transpose(1, 2))
+
+    def forward(self, x: Tensor, anchors: Tensor) -> Tensor:
+        x = self.norms[0](x + self.attend(x, anchors))
+        return self.norms[1](x + self.mlp(x))
+
+
+class DeformableEncoder(nn.Module):
+    """Three layers of Deformable DETR's."""
+
+    TOKENS, WIDTH = sum(side**2 for side in _DeformableLayer.SIDES), _DeformableLayer.WIDTH
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(_DeformableLayer() for _ in range(3))
+        self.register_buffer("anchors", torch.rand(1, self.TOKENS, 1, 1, 1, 2))
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self.layers:
+            x = layer(x, self.anchors)
+        return x
+
+
+class Dlrm(nn.Module):
+    """A recommender: a bag of rows from each table, and the products of every pair of bags."""
+
+    DENSE, TABLES, ROWS, BAG = 13, 26, 5000, 8
+
+    def __init__(self, width: int = 128) -> None:
+        super().__init__()
+        first, second = torch.tril_indices(self.TABLES + 1, self.TABLES + 1, -1)
+        self.register_buffer("pairs", first * (self.TABLES + 1) + second)
+        self.tables = nn.ModuleList(nn.Embedding(self.ROWS, width) for _ in range(self.TABLES))
+        bottom, top = (self.DENSE, 512, 256, width), (width + len(first), 1024, 1024, 512, 256, 1)
+        self.bottom = nn.Sequential(*_perceptron(bottom, nn.ReLU()), nn.ReLU())
+        self.top = nn.Sequential(*_perceptron(top, nn.ReLU()), nn.Sigmoid())
+
+    def forward(self, dense: Tensor, ids: Tensor) -> Tensor:
+        x = self.bottom(dense)
+        bags = [table(ids[:, number]).sum(1) * 0.1 for number, table in enumerate(self.tables)]
+        features = torch.stack([x, *bags], 1)
+        products = (features @ features.transpose(1, 2)).flatten(1)
+        return self.top(torch.cat([x, products[:, self.pairs]], 1))
