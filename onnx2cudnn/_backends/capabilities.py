@@ -57,7 +57,7 @@ class RankedBackends:
         return family.match(graph, self._options, self._target) if family.match else ()
 
     def has_stem_kernel(self, window: ops.Window) -> bool:
-        # cuDNN has such kernels too, but they take twice as long as unfolding the image does.
+        # cuDNN has such kernels too, but unfolding the image is as quick, or quicker.
         return sum(size > 1 for size in window.size) == 2 and not self._on_cudnn
 
     def why_no_attention(

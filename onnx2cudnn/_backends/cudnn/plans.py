@@ -177,8 +177,11 @@ class Cudnn:
 def _in_order_of_trial(
     request: Request, graph: Graph, handle: Handle
 ) -> Iterator[tuple[int, Engine]]:
-    """The engines to try, each with its rank in the heuristics. One with a knob turned has a rank
-    below zero, and comes after the first two. Then comes another engine than the first."""
+    """The engines to try, each with its rank in the heuristics.
+
+    Only a few can be compiled, so those should differ. After the first two comes the first with a
+    knob turned, whose rank is below zero, and then another engine than the first.
+    """
     # Exact engines come late in the heuristics' list, behind all that use TF32.
     most = 64 if request.exact else 4 * request.effort.candidates
     ranked = enumerate(engines(graph, handle, exact=request.exact, most=most))

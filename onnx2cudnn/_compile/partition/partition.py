@@ -144,8 +144,8 @@ class Partition:
 
     @property
     def exact(self) -> bool:
-        """Whether its product needs every bit of float32 operands, so that TF32 will not do."""
-        return self.kept is not None and self.kept.exact
+        """Whether a product needs every bit of float32 operands, so that TF32 will not do."""
+        return any(node.kept is not None and node.kept.exact for node in self.anchors)
 
     @cached_property
     def signature(self) -> Hashable:

@@ -83,9 +83,7 @@ def generate(request: Request, tiling: Tiling) -> Kernel:
     depth = min(-(-_steps(w) // tiling.split), in_flight // len(products))
     source.constants("Problem", {"n": n, "k": k, "count": len(products)})
     norm = next((node for node in partition.anchors if isinstance(node.op, ops.Norm)), None)
-    is_exact = w.layout.dtype == FLOAT32 and (
-        request.exact or any(p.kept and p.kept.exact for p in products)
-    )
+    is_exact = w.layout.dtype == FLOAT32 and request.exact
     is_scalar = is_exact or why_not_on_mma(w.layout.dtype, request.target)
     more = {
         "depth": depth,

@@ -25,6 +25,7 @@ _LINE_BYTES = 128
 _OTHER_REGISTERS = 70  # of a thread, besides its accumulators
 _MOST_COPIES = 16  # of inputs, by one thread in one step. It keeps each one's place in registers
 _MOST_PATCH_TAPS = 128
+_MOST_PADDED = 4 / 3  # times the terms, once they are rounded up to whole steps
 _RESERVED_SHARED_BYTES = 1 << 10  # which the driver keeps for each resident block
 _WARP_TILES = (
     *((16, 16), (32, 16), (64, 16), (16, 32), (32, 32), (64, 32), (128, 32)),
@@ -150,18 +151,21 @@ def _steps(work: Work, rows: int) -> list[tuple[int, int, int, int]]:
     taps = p.taps_h * p.taps_w
     patch = _patch_rows(p, rows) if 1 < taps <= _MOST_PATCH_TAPS and not work.has_prologue else 0
     for depth in (16, 32, 64, 128):
-        if depth == 16 or round_up(p.k, depth) <= 1.34 * p.k:
+        if depth == 16 or round_up(p.k, depth) <= _MOST_PADDED * p.k:
             found.append((depth, 0, 1, -(-p.k // depth)))
-        if patch and round_up(p.channels, depth) <= 1.34 * p.channels:
+        if patch and round_up(p.channels, depth) <= _MOST_PADDED * p.channels:
             found.append((depth, patch, taps, p.k // (taps * p.channels) * -(-p.channels // depth)))
     return found
 
 
 def _patch_rows(p: Problem, rows: int) -> int:
-    """The most pixels that any tile's patch has, as inputs.cuh lays them out."""
+    """The most pixels that any tile's patch has, as inputs.cuh lays them out. Or 0, where there are
+    too many in all to count in 32 bits."""
     reach_h, reach_w = (p.taps_h - 1) * p.dilation_h, (p.taps_w - 1) * p.dilation_w
     width = (p.out_width - 1) * p.stride_w + reach_w + 1
     height = (p.out_height - 1) * p.stride_h + reach_h + 1
+    if p.planes * height * width >= 1 << 31:
+        return 0
     period = math.lcm(rows, p.out_width * p.out_height)
     firsts = np.arange(0, min(p.m, period), rows)
     line, column = np.divmod([firsts, np.minimum(firsts + rows, p.m) - 1], p.out_width)
