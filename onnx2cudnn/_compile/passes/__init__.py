@@ -58,7 +58,9 @@ def run_passes(
 
     # Heads are padded while Q, K and V each have their own weights, and so their own head width.
     graph = pad_heads(graph, pool)
-    graph = merge_projections(graph, pool, options)
+    graph = merge_projections(
+        graph, pool, options, partial(choose_precisions, graph, options, output_needs)
+    )
     graph = split_gates(graph, pool)
     yield "merge", graph
 

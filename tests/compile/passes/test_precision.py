@@ -202,6 +202,24 @@ def test_a_networks_layers_stay_narrow(layer, precision):
     assert not kept(model, precision)
 
 
+@pytest.mark.parametrize("precision", ["tf32", "fp16"])
+def test_an_exact_product_does_not_make_its_siblings_exact(device, precision):
+    body = """v = MatMul(x, wv) o = MatMul(x, wo) g = MatMul(x, wg)
+    image = Reshape(v, planes) grid = Reshape(o, points) gate = Reshape(g, gates)
+    s = GridSample(image, grid) m = Mul(s, gate) y = Softmax(m)"""
+    model = parse(
+        "float[2,16,32] x",
+        body,
+        weights="float[32,24] wv, float[32,8] wo, float[32,24] wg",
+        planes=[2, 6, 8, 8],
+        points=[2, 8, 8, 2],
+        gates=[2, 6, 8, 8],
+    )
+    check(model, device, precision)
+    products = [p for p in partitions(model, precision=precision) if p["kind"] == "matmul"]
+    assert {p["shape"][-1]: "kept exact" in p["reason"] for p in products} == {8: True, 48: False}
+
+
 def test_a_long_sum_does_not_overflow_the_product_that_reads_it(device):
     body = """m = MatMul(x, w) e = Elu(m) q = Add(e, two) t = Transpose(q) s = ReduceSum(t, last)
         z = MatMul(q, s) n = Div(q, z) y = Mul(n, count)"""

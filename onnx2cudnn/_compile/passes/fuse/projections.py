@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 from onnx2cudnn._compile.analysis.chains import sole_reader
 from onnx2cudnn._compile.analysis.magnitudes import fits
-from onnx2cudnn._compile.analysis.precision import may_be_float16
+from onnx2cudnn._compile.analysis.precision import Precisions, may_be_float16
 from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.passes.rewriter import Rewriter
 from onnx2cudnn._ir import ops
@@ -49,19 +50,27 @@ def _can_merge(graph: Graph, x: Value, projection: Projection, options: Options)
     return result.rank == x.rank
 
 
-def merge_projections(graph: Graph, pool: ConstantPool, options: Options) -> Graph:
-    groups: dict[Value, list[Projection]] = {}
+def merge_projections(
+    graph: Graph, pool: ConstantPool, options: Options, precisions: Callable[[], Precisions]
+) -> Graph:
+    """Those that must be exact merge only with each other, since exact products are much slower."""
+    siblings: dict[Value, dict[Node, Projection]] = {}
     for node in graph.nodes:
         projection = projection_of(graph, node)
         if projection and _can_merge(graph, node.inputs[0], projection, options):
-            groups.setdefault(node.inputs[0], []).append(projection)
-    merging = {p.result: x for x, group in groups.items() if len(group) > 1 for p in group}
-    if not merging:
+            siblings.setdefault(node.inputs[0], {})[node] = projection
+    if all(len(each) == 1 for each in siblings.values()):
         return graph
+    exact = {node for node, kept in precisions().kept.items() if kept.exact}
+    groups: dict[tuple[Value, bool], list[Projection]] = {}
+    for x, projections in siblings.items():
+        for node, projection in projections.items():
+            groups.setdefault((x, node in exact), []).append(projection)
+    merging = {p.result: key for key, group in groups.items() if len(group) > 1 for p in group}
 
     @functools.cache
-    def merged(x: Value) -> dict[Value, Value]:
-        group = groups[x]
+    def merged(key: tuple[Value, bool]) -> dict[Value, Value]:
+        (x, _), group = key, groups[key]
         widths = [p.weights.shape[1] for p in group]
         for p in group:
             b.absorb_between(p.result, x)
@@ -75,4 +84,6 @@ def merge_projections(graph: Graph, pool: ConstantPool, options: Options) -> Gra
         return dict(zip((p.result for p in group), b.split(y, y.rank - 1, widths), strict=True))
 
     b = Rewriter(graph, pool, ())
-    return b.sweep(lambda node: merged(x)[node.output] if (x := merging.get(node.output)) else None)
+    return b.sweep(
+        lambda node: merged(key)[node.output] if (key := merging.get(node.output)) else None
+    )
