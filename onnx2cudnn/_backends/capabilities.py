@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
 from onnx2cudnn._backends.effort import GENERIC
-from onnx2cudnn._backends.family import Family, Request
+from onnx2cudnn._backends.family import Matcher, Request
 from onnx2cudnn._backends.kernels.attention import append, key_spans, mma, wgmma_long
 from onnx2cudnn._backends.kernels.codegen.mma import why_not_on_mma
 from onnx2cudnn._backends.kernels.conv import depthwise, stem
@@ -43,18 +43,19 @@ class RankedBackends:
         self._target, self._families = target, table_for(target.architecture)
         self._options = options
         self._on_cudnn, self._exact = options.prefer == "cudnn", options.precision == "fp32"
-        # A proposal is dropped later, unless cuDNN takes it where that is preferred.
-        self.fusions = [
-            Fusion(family.group, partial(self._matches, family), is_proposal)
-            for family in self._families
-            if family.group and family.match
-            if (is_proposal := family.only_proposes or not family.sized)
-            or family in _BEYOND_CUDNN
-            or not self._on_cudnn
-        ]
+        self.fusions = [*self._fusions()]
 
-    def _matches(self, family: Family, graph: PartitionGraph) -> Iterable[Match]:
-        return family.match(graph, self._options, self._target) if family.match else ()
+    def _fusions(self) -> Iterator[Fusion]:
+        for family in self._families:
+            if not (family.group and family.match):
+                continue
+            # A proposal is dropped later, unless cuDNN takes it where that is preferred.
+            is_proposal = family.only_proposes or not family.sized
+            if is_proposal or family in _BEYOND_CUDNN or not self._on_cudnn:
+                yield Fusion(family.group, partial(self._matches, family.match), is_proposal)
+
+    def _matches(self, match: Matcher, graph: PartitionGraph) -> Iterable[Match]:
+        return match(graph, self._options, self._target)
 
     def has_stem_kernel(self, window: ops.Window) -> bool:
         # cuDNN has such kernels too, but unfolding the image is as quick, or quicker.

@@ -16,6 +16,7 @@ from onnx2cudnn._ir.declined import Declined
 from onnx2cudnn._ir.ops import Op
 
 Backend: TypeAlias = Literal["cudnn", "cublas", "kernel"]
+Matcher: TypeAlias = Callable[[PartitionGraph, Options, Target], Iterable[Match]]
 
 NEEDS_EXACT_SIZES = Declined("it is compiled for exact sizes, and this shape is not being tuned")
 
@@ -57,7 +58,7 @@ class Family:
     backend: Backend = "kernel"
     anchors: tuple[type[Op], ...] = ()
     group: str | None = None
-    match: Callable[[PartitionGraph, Options, Target], Iterable[Match]] | None = None
+    match: Matcher | None = None
     supports: Callable[[Request], Declined | None] = lambda request: None
     variants: Callable[[Request], Sequence[Kernel]] | None = None
     lengths: Callable[[Request], Sequence[int]] = lambda request: [len(request.partition.nodes)]

@@ -212,6 +212,11 @@ class Builder:
         fill = self.reshape(fill, ()) if isinstance(fill, Value) else self.literal(fill, x.dtype)
         return self.emit(ops.Pad(before, after), x, fill)
 
+    def pad_end(self, x: Value, axis: int, count: int) -> Value:
+        """`x`, with so many zeros after it along one axis."""
+        none = (0,) * x.rank
+        return self.pad(x, none, with_axis(none, x.axis(axis), count))
+
     def take(self, x: Value, axis: int, indices: Any) -> Value:
         """Gathers known indices, as a view where they are evenly spaced."""
         indices = np.asarray(indices, np.int64)

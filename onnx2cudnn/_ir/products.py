@@ -17,6 +17,8 @@ from onnx2cudnn._ir.types import Shape, with_rank
 PRODUCTS = (ops.Conv, ops.ConvTranspose, ops.MatMul)
 # The ops that run on tensor cores. Their tensors all have one storage type.
 TENSOR_CORE_OPS = (*PRODUCTS, ops.Attention, ops.Recurrent)
+# A product in 8 bits needs multiples of so many channels in and out.
+CODE_TERMS, CODE_COLUMNS = 16, 8
 
 
 def tensor_core_operands(node: Node) -> Sequence[Value]:

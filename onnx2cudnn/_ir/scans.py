@@ -31,8 +31,8 @@ def accumulate(b: Builder, function: Accumulation, x: Value, axis: int) -> Value
 
 def in_pieces(b: Builder, x: Value, axis: int, size: int) -> Value:
     """`x` with `axis` split in two, the second of `size`. Zeros fill up the last piece."""
-    none, pieces = (0,) * x.rank, -(-x.shape[axis] // size)
-    padded = b.pad(x, none, with_axis(none, axis, pieces * size - x.shape[axis]))
+    pieces = -(-x.shape[axis] // size)
+    padded = b.pad_end(x, axis, pieces * size - x.shape[axis])
     return b.reshape(padded, (*x.shape[:axis], pieces, size, *x.shape[axis + 1 :]))
 
 

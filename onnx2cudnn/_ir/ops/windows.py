@@ -72,13 +72,12 @@ class Window:
 
     def along(self, axes: range) -> Window:
         """The same along these axes. Along the others it takes one element at a time."""
-        mine, plain = vars(self).values(), vars(Window.dense((1,) * self.rank)).values()
-        return Window(
-            *(
-                tuple(a[axis] if axis in axes else b[axis] for axis in range(self.rank))
-                for a, b in zip(mine, plain, strict=True)
-            )
-        )
+
+        def only(field: Shape, plain: int) -> Shape:
+            return tuple(n if axis in axes else plain for axis, n in enumerate(field))
+
+        steps = (only(field, 1) for field in (self.size, self.strides, self.dilations))
+        return Window(*steps, *(only(field, 0) for field in (self.before, self.after)))
 
     def padded(self, x: Array, fill: Any) -> Array:
         """`x`, channels-last and padded."""

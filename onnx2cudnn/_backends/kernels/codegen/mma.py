@@ -7,12 +7,15 @@ from onnx2cudnn._device.target import Target
 from onnx2cudnn._ir.declined import Declined
 from onnx2cudnn._ir.types import BFLOAT16, FLOAT8S, FLOAT32, DType
 
+PTX_TYPES = {"int8": "s8", "uint8": "u8", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
+PTX_TYPES["float32"] = "tf32"
+
 
 def arithmetic(x: DType, w: DType) -> str:
     """The tag that selects the instruction for factors of these types."""
     if x.itemsize > 1:
         return "tf32" if x == FLOAT32 else c_type(x)
-    names = (each.name[7:11] if each in FLOAT8S else c_type(each) for each in (x, w))
+    names = (PTX_TYPES[each.name] if each in FLOAT8S else c_type(each) for each in (x, w))
     return f"Codes<{', '.join(names)}>"
 
 

@@ -1,9 +1,7 @@
 """Writes out Hopper's matrix instruction, which names each register of its accumulator."""
 
+from onnx2cudnn._backends.kernels.codegen.mma import PTX_TYPES
 from onnx2cudnn._ir.types import FLOAT8S, FLOAT32, DType
-
-_PTX_TYPES = {"int8": "s8", "uint8": "u8", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
-_PTX_TYPES["float32"] = "tf32"
 
 
 def instruction(
@@ -38,7 +36,7 @@ def other_width_instruction(name: str, columns: int, a: DType, b: DType) -> str:
     slots = ",".join(f"%{i}" for i in range(count))
     text = (
         f"wgmma.mma_async.sync.aligned.m64n{columns}k{terms}.{total}"
-        f".{_PTX_TYPES[a.name]}.{_PTX_TYPES[b.name]}"
+        f".{PTX_TYPES[a.name]}.{PTX_TYPES[b.name]}"
         f" {{{slots}}}, %{count}, %{count + 1}, 1{scales};"
     )
     return (

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.declined import Declined
+from onnx2cudnn._ir.products import CODE_COLUMNS, CODE_TERMS
 from onnx2cudnn._ir.types import FLOAT8S, INT8, INT32, UINT8, DType, Shape
 
 
@@ -23,6 +24,8 @@ def why_not_this_shape(op: ops.Op, weights: Shape) -> Declined | None:
     if isinstance(op, ops.Conv) and (op.groups > 1 or op.window.rank > 2):
         return Declined("the convolution has groups, or three spatial axes")
     k, n = weights[1::-1] if isinstance(op, ops.Conv) else weights[-2:]
-    if k % 16 or n % 8:
-        return Declined(f"{k} channels in and {n} out are not multiples of 16 and 8")
+    if k % CODE_TERMS or n % CODE_COLUMNS:
+        return Declined(
+            f"{k} channels in and {n} out are not multiples of {CODE_TERMS} and {CODE_COLUMNS}"
+        )
     return None

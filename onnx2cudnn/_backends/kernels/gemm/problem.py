@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from onnx2cudnn._backends.family import NEEDS_EXACT_SIZES, Request
 from onnx2cudnn._compile.partition.partition import Partition
-from onnx2cudnn._device.target import Target
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.declined import Declined
@@ -17,8 +16,6 @@ from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.products import is_8_bit, matrix_strides
 from onnx2cudnn._ir.types import FLOAT32, NARROW_FLOATS, round_up, with_rank
 
-# A block that takes no more shared memory than this leaves room for the next kernel to start.
-_MODEST_SHARED_BYTES = 99 << 10
 _MOST_ROWS = 1 << 30
 _TYPICAL_SIDES = 16, 64, 256  # of one square image
 NOT_A_CONSTANT = Declined("the second operand is not a constant")
@@ -245,8 +242,3 @@ def has_narrow_groups(partition: Partition) -> bool:
     """Whether a convolution's groups each fill little of a K tile."""
     problem = in_16_bit_words(partition)
     return problem.groups > 1 and problem.channels < 32
-
-
-def shared_budget(target: Target) -> int:
-    """The shared memory that one block of a kernel on mma may take."""
-    return min(_MODEST_SHARED_BYTES, target.shared_bytes)

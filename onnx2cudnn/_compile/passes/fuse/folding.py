@@ -16,6 +16,7 @@ from onnx2cudnn._compile.passes.rewriter import Rewriter, Rule, rule
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, magnitude, scalar
 from onnx2cudnn._ir.graph import Node, Value
+from onnx2cudnn._ir.products import channel_axis
 from onnx2cudnn._ir.types import FLOATS, Array, widened, with_axis, with_rank
 
 # Factors up to this far from 1 leave any weights well inside float32's range.
@@ -31,7 +32,7 @@ def _channel_axis(y: Value) -> int | None:
     """The axis of output channels, if `y` comes from a linear op with constant weights."""
     if y.node and isinstance(y.op, ops.Conv | ops.ConvTranspose | ops.MatMul):
         if isinstance(y.node.inputs[1], Constant) and y.dtype in FLOATS:
-            return y.rank - 1 if isinstance(y.op, ops.MatMul) else 1
+            return channel_axis(y.node)
     return None
 
 

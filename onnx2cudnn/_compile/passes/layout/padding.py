@@ -52,8 +52,7 @@ class Padding(NamedTuple):
             return b.reshape(blocks, with_axis(x.shape, axis, self.widened(size)))
         if self.fill == "copies":
             return b.emit(ops.Gather(axis), x, b.constant(np.arange(self.padded) % self.width))
-        none = (0,) * x.rank
-        return b.pad(x, none, with_axis(none, axis, self.padded - self.width))
+        return b.pad_end(x, axis, self.padded - self.width)
 
     def cancelling(self, b: Builder, w: Value, axis: int) -> Value:
         """Pads weights along the `axis` that a product sums over, so that the sums are the same."""

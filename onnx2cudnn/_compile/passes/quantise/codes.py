@@ -34,7 +34,7 @@ def coded_activation(b: Builder, x: Value) -> Coded | None:
     coded = Coded(codes, *(b.reshape(each, ()) for each in parameters))
     for y in moved:
         assert y.op
-        fill = [zero_code(b, coded)] if isinstance(y.op, ops.Pad) else []
+        fill = [_zero_code(b, coded)] if isinstance(y.op, ops.Pad) else []
         coded = coded._replace(codes=b.emit(y.op, coded.codes, *fill))
     return coded
 
@@ -45,11 +45,11 @@ def _before_moving(y: Value) -> Value | None:
     return y.source if pads or isinstance(y.op, ops.View | ops.Copy) else None
 
 
-def zero_code(b: Builder, x: Coded) -> Value:
+def _zero_code(b: Builder, x: Coded) -> Value:
     return b.cast(x.zero, x.codes.dtype) if x.zero else b.constant(0, x.codes.dtype)
 
 
-def _fits_int8(array: Array) -> bool:
+def fits_int8(array: Array) -> bool:
     return bool(array.min() >= -128 and array.max() <= 127)
 
 
@@ -92,7 +92,7 @@ def _centred(b: Builder, w: Coded) -> Coded:
     if w.zero:
         codes = b.sub(b.cast(codes, INT32), b.cast(w.zero, INT32))
     assert isinstance(codes, Constant)
-    return Coded(b.cast(codes, INT8) if codes.fact(_fits_int8) else codes, scale)
+    return Coded(b.cast(codes, INT8) if codes.fact(fits_int8) else codes, scale)
 
 
 def _joined(b: Builder, pieces: Sequence[Coded], axis: int) -> Coded | None:

@@ -16,6 +16,7 @@ from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, ConstantPool, scalar
 from onnx2cudnn._ir.declined import Declined, NotEightBit
 from onnx2cudnn._ir.graph import Graph, Node, Value
+from onnx2cudnn._ir.products import channel_axis
 from onnx2cudnn._ir.types import FLOAT32, INT8, INT32, UINT8
 
 _LONGEST_EPILOGUE = 8  # pointwise ops between a product and its quantize
@@ -43,7 +44,7 @@ def _product(b: Rewriter, node: Node, backends: Capabilities) -> Value | None:
     if not (x and w):
         return None
     op, y = node.op, node.output
-    w_axis, y_axis = (0, 1) if isinstance(op, ops.Conv) else (w.codes.rank - 1, y.rank - 1)
+    w_axis, y_axis = 0 if isinstance(op, ops.Conv) else w.codes.rank - 1, channel_axis(node)
     why = backends.why_not_8_bit(op, x.codes.dtype, w.codes.dtype, w.codes.shape, bool(x.zero))
     if not why and w.scale.size != w.scale.shape[w_axis]:
         why = Declined("its weights' scale varies along what is summed")

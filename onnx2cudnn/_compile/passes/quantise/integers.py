@@ -12,14 +12,15 @@ import numpy as np
 
 from onnx2cudnn._compile.analysis.matching import operands
 from onnx2cudnn._compile.capabilities import Capabilities
+from onnx2cudnn._compile.passes.quantise.codes import fits_int8
 from onnx2cudnn._compile.passes.rewriter import Rewriter
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.graph import Node, Value
-from onnx2cudnn._ir.types import INT8, INT32, UINT8, round_up, with_axis, with_rank
+from onnx2cudnn._ir.products import CODE_COLUMNS, CODE_TERMS
+from onnx2cudnn._ir.types import INT8, INT32, UINT8, round_up, with_rank
 
-_TERMS, _COLUMNS = 16, 8  # that tensor cores take at a time
 _FEWEST_WEIGHTS = 256  # in one matrix, below which plain loops are as quick
 
 
@@ -78,12 +79,12 @@ def integer_product(b: Rewriter, node: Node, backends: Capabilities) -> Value | 
         return None
     if np.prod(right.shape if is_conv else right.shape[-2:]) < _FEWEST_WEIGHTS:
         return None
-    weights = _padded(b, _padded(b, w.codes, w_terms, _TERMS), w_columns, _COLUMNS)
+    weights = _padded(b, _padded(b, w.codes, w_terms, CODE_TERMS), w_columns, CODE_COLUMNS)
     if backends.why_not_8_bit(op, x.codes.dtype, weights.dtype, weights.shape, bool(x.zero)):
         return None
     b.absorb_between(left, *filter(None, x))
     b.absorb_between(right, *filter(None, w))
-    sums = sums_of_codes(b, op, x._replace(codes=_padded(b, x.codes, x_terms, _TERMS)), weights)
+    sums = sums_of_codes(b, op, x._replace(codes=_padded(b, x.codes, x_terms, CODE_TERMS)), weights)
     sums = b.narrow(sums, y.axis(y_columns), 0, y.shape[y_columns])
     if w.zero:
         sums = b.sub(sums, b.mul(b.reduce("sum", left, [-1]), b.cast(w.zero, INT32)))
@@ -94,9 +95,10 @@ def _second_operand(b: Rewriter, w: Value, terms: int) -> Centred | None:
     """A constant has had its zero points folded in, so new ones bring its columns into int8."""
     if not isinstance(w, Constant):
         return centred_codes(w)
-    lowest, highest = (f(w.array, terms, keepdims=True).astype(np.int64) for f in (np.min, np.max))
-    if lowest.min() >= -128 and highest.max() <= 127:
+    if w.fact(fits_int8):
         return Centred(b.cast(w, INT8))
+    array = w.array
+    lowest, highest = (f(array, terms, keepdims=True).astype(np.int64) for f in (np.min, np.max))
     if (highest - lowest).max() > 255 or np.abs(lowest).max() > 255:
         return None
     zero = b.constant(-128 - lowest, INT32)
@@ -112,5 +114,4 @@ def _are_codes(zero: Value, codes: Value) -> bool:
 
 
 def _padded(b: Rewriter, x: Value, axis: int, multiple: int) -> Value:
-    none, extra = (0,) * x.rank, round_up(x.shape[axis], multiple) - x.shape[axis]
-    return b.pad(x, none, with_axis(none, x.axis(axis), extra))
+    return b.pad_end(x, axis, round_up(x.shape[axis], multiple) - x.shape[axis])

@@ -14,6 +14,7 @@ from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, scalar
 from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.graph import Node, Value
+from onnx2cudnn._ir.products import channel_axis
 from onnx2cudnn._ir.types import FLOAT32, INT8, INT32, INTEGERS, UINT8, with_rank
 
 _MOST_UNPACKED = 1 << 25  # weights, at one time
@@ -106,7 +107,7 @@ def scaled_integer_product(b: Rewriter, node: Node) -> Value | None:
             sums, bias = terms
         if not (sums.node and isinstance(sums.op, ops.Conv | ops.MatMul) and sums.shape == y.shape):
             continue
-        (x, w), axis = sums.node.inputs, 1 if isinstance(sums.op, ops.Conv) else y.rank - 1
+        (x, w), axis = sums.node.inputs, channel_axis(sums.node)
         centred, scales = centred_codes(x), _scales(b, factor, y, axis)
         if not (centred and scales and isinstance(w, Constant)):
             continue

@@ -113,8 +113,8 @@ def gather_block_quantized(
     last, width = table.rank - 1, table.shape[-1] * 8 // bits
     require(axis == last, "a packed table's blocks lie along its last axis")
     given = [b.narrow(unpacked_codes(b, zeros, bits), last, 0, scales.shape[-1])] if zeros else []
-    spare = with_axis((0,) * table.rank, last, -width % block_size * bits // 8)
-    weights = unpack(b, bits, block_size, b.pad(table, (0,) * table.rank, spare), scales, *given)
+    whole_blocks = b.pad_end(table, last, -width % block_size * bits // 8)
+    weights = unpack(b, bits, block_size, whole_blocks, scales, *given)
     require(op.axis != last, "a packed table cannot be gathered along its last axis")
     return b.narrow(rows := b.emit(op, weights, indices), rows.rank - 1, 0, width)
 

@@ -12,7 +12,7 @@ from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir import limits
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._ir.types import FLOAT64, Array, require, with_axis
+from onnx2cudnn._ir.types import FLOAT64, Array, require
 
 # A longer transform is split into two shorter ones, if its length has a factor.
 _LONGEST_DIRECT = 256
@@ -73,8 +73,8 @@ def _prime_transform(b: Tracer, x: Value, inverse: bool) -> Value:
 
 def _resized(b: Tracer, x: Value, axis: int, length: int) -> Value:
     """`x`, cut or padded with zeros at the end of `axis`."""
-    none, kept = (0,) * x.rank, min(length, x.shape[axis])
-    return b.pad(b.slice(x, axis, range(kept)), none, with_axis(none, axis, length - kept))
+    kept = min(length, x.shape[axis])
+    return b.pad_end(b.slice(x, axis, range(kept)), axis, length - kept)
 
 
 @lowers("DFT", since=20, pins=True)

@@ -9,12 +9,14 @@ from typing import NamedTuple
 from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.codegen.source import Source
 from onnx2cudnn._backends.kernels.gemm.epilogue import declare, write_epilogue
-from onnx2cudnn._backends.kernels.gemm.problem import Problem, shared_budget
+from onnx2cudnn._backends.kernels.gemm.problem import Problem
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device.target import H100, Target
 
 _WIDEST = 128
 _BLOCKS_TO_FILL_AN_H100 = 900
+# A block that takes no more shared memory than this leaves room for the next kernel to start.
+_MODEST_SHARED_BYTES = 99 << 10
 
 
 class Tiling(NamedTuple):
@@ -42,7 +44,7 @@ def tilings(p: Problem, target: Target) -> list[Tiling]:
     patch_columns = (across - 1) * p.stride_w + (p.taps_w - 1) * p.dilation_w + 1
     taps_h, columns = p.k // 4 // p.taps_w, 32 if p.n <= 32 else 64
     enough = _BLOCKS_TO_FILL_AN_H100 * target.multiprocessors / H100.multiprocessors
-    found, budget = set(), shared_budget(target)
+    found, budget = set(), min(_MODEST_SHARED_BYTES, target.shared_bytes)
     for rows, slabs, most in itertools.product((1, 2, 4, 8), (1, 2), (4, 8)):
         down = min(rows, p.out_height)
         shares = -(-down * across // (16 * slabs))

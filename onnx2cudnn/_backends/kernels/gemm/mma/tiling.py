@@ -19,7 +19,7 @@ from onnx2cudnn._ir.types import round_up
 _FLOPS, _FRAGMENT_BYTES, _COPIED_BYTES, _L2_BYTES = 4150, 278, 190, 92
 _RESULT_BYTES = {4: 18, 8: 32}  # by the adjacent columns that a thread stores
 _START, _LOAD, _BARRIER, _BLOCK_SUM, _CLUSTER_SUM, _FINISH = 2200, 200, 16, 520, 940, 17
-_UNSHARED_STEP = 0.57
+_UNSHARED_STEP = 0.57  # the share of a step's time that counts as its block's latency
 
 _LINE_BYTES = 128
 _OTHER_REGISTERS = 70  # of a thread, besides its accumulators
@@ -82,10 +82,8 @@ class Tiling(NamedTuple):
     @property
     def shared_bytes(self) -> int:
         stages = min(self.stages, self.steps) * self.loaded_rows * (self.depth + 8) * 2
-        places, parts = (
-            -(-self.warps_down * self.warps_across // self.split),
-            self.slices * self.split,
-        )
+        places = -(-self.warps_down * self.warps_across // self.split)
+        parts = self.slices * self.split
         partials = places * parts * self.accumulators * 32 * 4 if parts > 1 else 0
         return stages + partials if self.split > 1 else max(stages, partials)
 
@@ -102,12 +100,12 @@ class Tiling(NamedTuple):
 @functools.lru_cache(256)
 def tilings(work: Work) -> list[Tiling]:
     """Likeliest first. Each size of tile comes once before any comes twice."""
-    ranked = sorted(every_tiling(work), key=functools.partial(estimate, work))
-    firsts = {(t.rows, t.columns, t.patch): t for t in reversed(ranked)}.values()
-    return sorted(ranked, key={*firsts}.__contains__, reverse=True)
+    ranked = sorted(_every_tiling(work), key=functools.partial(_estimate, work))
+    best_of_size = {(t.rows, t.columns, t.patch): t for t in reversed(ranked)}
+    return sorted(ranked, key=lambda t: t != best_of_size[t.rows, t.columns, t.patch])
 
 
-def every_tiling(work: Work) -> Iterator[Tiling]:
+def _every_tiling(work: Work) -> Iterator[Tiling]:
     p, target = work.problem, work.target
     for (tall, wide), (down, across) in itertools.product(_WARP_TILES, _ARRANGEMENTS):
         rows, columns = tall * down, wide * across
@@ -174,7 +172,7 @@ def _patch_rows(p: Problem, rows: int) -> int:
     return int((last - first).max()) + reach_h * width + reach_w + 1
 
 
-def estimate(work: Work, t: Tiling) -> float:
+def _estimate(work: Work, t: Tiling) -> float:
     """In nanoseconds. Limits that overlap in part are added as squares."""
     target, terms, row_bytes = work.target, t.depth * t.taps, t.depth * 2
     fragment_bytes = (t.warps_across * t.rows + t.warps_down * t.columns) * terms * 2
