@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -40,6 +41,31 @@ def described_device(description: str) -> Descriptor:
     return Descriptor(Kind.DEVICEPROP, {Attr.DEVICEPROP_JSON_REPRESENTATION: json})
 
 
+class KernelCache:
+    """Lets plans share what cuDNN compiles. They are built in turn, so that only the first does.
+
+    cuDNN takes a cached kernel for any graph of the same topology, and that of other lengths or
+    windows gives wrong numbers or faults the GPU. So only graphs of one `kinship` may share one.
+    """
+
+    def __init__(self) -> None:
+        self.turn = threading.Lock()
+        self._descriptor: Descriptor | None = None
+
+    def descriptor(self, graph: Descriptor) -> Descriptor:
+        self._descriptor = self._descriptor or Descriptor(
+            Kind.KERNEL_CACHE, {Attr.KERNEL_CACHE_OPERATION_GRAPH: graph}
+        )
+        return self._descriptor
+
+
+def kinship(graph: GraphCore) -> Hashable:
+    """Equal for graphs that differ only in their batch, where that is over 1."""
+    tensors = ((min(x.shape[0], 2), x.shape[1:], x.strides, x.dtype) for x in graph._used())
+    numbers = (x._number.item() for x in graph._tensors if x._number is not None)
+    return *(op.name for op in graph._operations), *tensors, *numbers
+
+
 @dataclass(frozen=True, eq=False)
 class Engine:
     """An engine with its knobs set, as the heuristics offer it."""
@@ -48,6 +74,7 @@ class Engine:
     index: int
     compiles: bool  # at run time, which takes about a second
     graph: Descriptor
+    kernels: KernelCache | None = None
 
     def __str__(self) -> str:
         return f"engine {self.index}, {'compiled at run time' if self.compiles else 'precompiled'}"
@@ -87,19 +114,24 @@ class Engine:
         return replace(self, config=config)
 
     def build(self, handle: Handle) -> ExecutionPlan:
-        """A plan for these very sizes. cuDNN's kernel cache would share kernels between shapes,
-        but with it attention gives wrong numbers and pooling faults the GPU."""
-        return ExecutionPlan(
-            {
-                Attr.EXECUTION_PLAN_HANDLE: (Type.HANDLE, handle.handle),
-                Attr.EXECUTION_PLAN_ENGINE_CONFIG: self.config,
-            },
-            self,
-        )
+        settings: dict[Attr, Any] = {
+            Attr.EXECUTION_PLAN_HANDLE: (Type.HANDLE, handle.handle),
+            Attr.EXECUTION_PLAN_ENGINE_CONFIG: self.config,
+        }
+        if not self.kernels:
+            return ExecutionPlan(settings, self)
+        with self.kernels.turn:
+            settings[Attr.EXECUTION_PLAN_KERNEL_CACHE] = self.kernels.descriptor(self.graph)
+            return ExecutionPlan(settings, self)
 
 
 def engines(
-    graph: GraphCore, target: Handle | Descriptor, *, exact: bool, most: int = 64
+    graph: GraphCore,
+    target: Handle | Descriptor,
+    *,
+    exact: bool,
+    most: int = 64,
+    kernels: KernelCache | None = None,
 ) -> Iterator[Engine]:
     """cuDNN's engines for `graph`, likeliest first. Raises `Refusal` if there is none.
 
@@ -121,6 +153,7 @@ def engines(
                 Attr.OPERATIONGRAPH_HANDLE: (Type.HANDLE, target.handle)
                 if isinstance(target, Handle)
                 else None,
+                Attr.OPERATIONGRAPH_IS_DYNAMIC_SHAPE_ENABLED: (Type.BOOLEAN, bool(kernels)),
             },
         )
     except StatusError as error:
@@ -158,7 +191,7 @@ def engines(
             if index in wrong_engines(graph):
                 continue
             found = True
-            yield Engine(config, index, compiles, operations)
+            yield Engine(config, index, compiles, operations, kernels)
     if not found:
         raise Refusal(graph, complaints)
 

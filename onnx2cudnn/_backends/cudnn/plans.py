@@ -5,10 +5,11 @@ from __future__ import annotations
 import itertools
 import math
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from onnx2cudnn._backends.cudnn import recurrent
 from onnx2cudnn._backends.cudnn.translation import GATED, Spelling, Translation, spellings
@@ -22,7 +23,7 @@ from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.products import PRODUCTS
 from onnx2cudnn._util.threads import COMPILING
 from onnx2cudnn.cudnn import Graph, Tensor
-from onnx2cudnn.cudnn._engines import Engine, ExecutionPlan, engines
+from onnx2cudnn.cudnn._engines import Engine, ExecutionPlan, KernelCache, engines, kinship
 from onnx2cudnn.cudnn._enums import Knob
 from onnx2cudnn.cudnn._library import Handle, StatusError, library
 from onnx2cudnn.cudnn._refusal import Refusal, survives_serialising
@@ -89,11 +90,12 @@ class Cudnn:
         affordable = (budget.limit or math.inf) * _SHARE_FOR_HANDLES / _HANDLE_BYTES
         self._most_builders = max(int(min(affordable, COMPILING)), 1)
         self._builders = threading.Semaphore(self._most_builders)
-        self._charging = threading.Lock()
+        self._lock = threading.Lock()
         self._charge: Charge | None = None
+        self._kernel_caches: WeakValueDictionary[Hashable, KernelCache] = WeakValueDictionary()
 
     def _charge_for_handles(self) -> None:
-        with self._charging:
+        with self._lock:
             if self._budget.limit and not self._charge:
                 self._charge = self._budget.charge((self._most_builders + 1) * _HANDLE_BYTES)
 
@@ -114,6 +116,16 @@ class Cudnn:
             finally:
                 self._idle.append(handle)
 
+    def _engines(self, request: Request, graph: Graph, handle: Handle) -> Iterator[Engine]:
+        """A range has attention for each of its batches, and one kernel serves them all."""
+        kernels = None
+        if request.partition.kind == "attention" and request.effort.compilations == 1:
+            with self._lock:
+                kernels = self._kernel_caches.setdefault(kinship(graph), KernelCache())
+        # Exact engines come late in the heuristics' list, behind all that use TF32.
+        most = 64 if request.exact else 4 * request.effort.candidates
+        return engines(graph, handle, exact=request.exact, most=most, kernels=kernels)
+
     def build(self, request: Request) -> list[Plan]:
         partition = request.partition
         with self._borrowed_handle() as handle:
@@ -123,7 +135,8 @@ class Cudnn:
             for spelling in spellings(request):
                 translation = Translation(partition, spelling)
                 try:
-                    for built in _build(request, translation.graph, handle):
+                    offered = self._engines(request, translation.graph, handle)
+                    for built in _build(request, translation.graph, offered, handle):
                         plans.append(self._plan(request, translation, built))
                 except Refusal as refusal:
                     why = refusal._summary
@@ -143,8 +156,9 @@ class Cudnn:
                     plan = ExecutionPlan.deserialised(handle, recipe["plan"])
                     built = _Built(plan, recipe["engine"], recipe["rank"], portable=True)
                 else:
-                    offered = _in_order_of_trial(request, translation.graph, handle)
-                    engine = next(each for rank, each in offered if rank == recipe["rank"])
+                    offered = self._engines(request, translation.graph, handle)
+                    ranked = _in_order_of_trial(request, offered, handle)
+                    engine = next(each for rank, each in ranked if rank == recipe["rank"])
                     built = _Built(engine.build(handle), str(engine), recipe["rank"])
             except (Refusal, StatusError, StopIteration) as error:
                 raise NoPlan(str(error)) from None
@@ -160,11 +174,15 @@ class Cudnn:
         op = request.partition.nodes[0].op
         if isinstance(op, ops.Attention) and op.empty_rows:
             routines.append(empty_row_filler(request.partition, request.effort.specialise))
-        gates = (GATED[n.op.name] for n in request.partition.nodes if n.op.name in GATED)
-        label = f"{built.engine}, quick {next(gates)}" if spelling.quick_gate else built.engine
-        label += ", as a 1x1 convolution" * spelling.as_convolution + ", knob turned" * (
-            built.rank < 0
-        )
+        notes = [built.engine]
+        if spelling.quick_gate:
+            gate = next(x.op.name for x in request.partition.nodes if x.op.name in GATED)
+            notes.append(f"quick {GATED[gate]}")
+        if spelling.as_convolution:
+            notes.append("as a 1x1 convolution")
+        if built.rank < 0:
+            notes.append("knob turned")
+        label = ", ".join(notes)
         return Plan(label, tuple(routines), built.plan.workspace_bytes, translation.restaged)
 
     def close(self) -> None:
@@ -175,25 +193,24 @@ class Cudnn:
 
 
 def _in_order_of_trial(
-    request: Request, graph: Graph, handle: Handle
+    request: Request, offered: Iterator[Engine], handle: Handle
 ) -> Iterator[tuple[int, Engine]]:
     """The engines to try, each with its rank in the heuristics.
 
     Only a few can be compiled, so those should differ. After the first two comes the first with a
     knob turned, whose rank is below zero, and then another engine than the first.
     """
-    # Exact engines come late in the heuristics' list, behind all that use TF32.
-    most = 64 if request.exact else 4 * request.effort.candidates
-    ranked = enumerate(engines(graph, handle, exact=request.exact, most=most))
+    ranked = enumerate(offered)
     yield (first := next(ranked))
     yield from itertools.islice(ranked, 1)
-    if (leader := first[1]).compiles:
-        turned = (leader.turned(*each) for each in _turns(request, leader, handle))
-        yield from ((-rank, engine) for rank, engine in enumerate(turned, 1) if engine)
-        others = list(ranked)
-        rivals = [each for each in others if each[1].compiles and each[1].index != leader.index]
-        yield from dict.fromkeys((*rivals[:1], *others))
-    yield from ranked
+    if not (leader := first[1]).compiles:
+        yield from ranked
+        return
+    turned = (leader.turned(*each) for each in _turns(request, leader, handle))
+    yield from ((-rank, engine) for rank, engine in enumerate(turned, 1) if engine)
+    others = list(ranked)
+    rivals = [each for each in others if each[1].compiles and each[1].index != leader.index]
+    yield from dict.fromkeys((*rivals[:1], *others))
 
 
 def _turns(request: Request, engine: Engine, handle: Handle) -> list[tuple[Knob, int]]:
@@ -206,12 +223,14 @@ def _turns(request: Request, engine: Engine, handle: Handle) -> list[tuple[Knob,
     return []
 
 
-def _build(request: Request, graph: Graph, handle: Handle) -> list[_Built]:
+def _build(
+    request: Request, graph: Graph, offered: Iterator[Engine], handle: Handle
+) -> list[_Built]:
     effort = request.effort
     built: list[_Built] = []
     failures: list[str] = []
     compiled = 0
-    for rank, engine in _in_order_of_trial(request, graph, handle):
+    for rank, engine in _in_order_of_trial(request, offered, handle):
         # Behind a precompiled engine, a compiled one is not worth its second.
         if built and engine.compiles and compiled in (0, effort.compilations):
             continue
