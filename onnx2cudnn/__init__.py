@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from onnx2cudnn._api.state import State
     from onnx2cudnn._device.array import DeviceArray
     from onnx2cudnn._generation.generator import Generator
-    from onnx2cudnn._importer.model import TensorInfo
+    from onnx2cudnn._ir.interface import TensorInfo
     from onnx2cudnn._report.report import Report
     from onnx2cudnn._serving.batcher import Batcher
 
@@ -38,7 +38,7 @@ _MODULES = {
     "Report": "_report.report",
     "Session": "_api.session",
     "State": "_api.state",
-    "TensorInfo": "_importer.model",
+    "TensorInfo": "_ir.interface",
 }
 
 if not TYPE_CHECKING:

@@ -2,15 +2,20 @@
 
 from onnx2cudnn import Session
 from onnx2cudnn._api.internals import context_of, ir_after
-from onnx2cudnn._compile.generalise import form_and_dims
-from onnx2cudnn._plan.linking import Extent, link
+from onnx2cudnn._plan.linking import link
 from onnx2cudnn._plan.program import Program
+from onnx2cudnn._program.domain import form_and_dims
+from onnx2cudnn._program.linked import Extent
 from onnx2cudnn._runtime.binding import Binding
 from onnx2cudnn._runtime.executor import entry_of
 
 
 def engine_of(session):
     return context_of(session).engine
+
+
+def has_compiler(session):
+    return bool(context_of(session).started)
 
 
 def options_of(session):
@@ -20,7 +25,7 @@ def options_of(session):
 
 def held_bytes(session):
     """Of device memory, as `memory_limit` counts them."""
-    return engine_of(session).device.budget.held
+    return context_of(session).device.budget.held
 
 
 def cache_bytes(session):
@@ -30,7 +35,7 @@ def cache_bytes(session):
 
 def weight_bytes(session):
     """Of each weight on the device."""
-    stored = engine_of(session).weights._stored.values()
+    stored = context_of(session).weights._stored.values()
     return [memory.nbytes for forms in stored for memory in forms.values()]
 
 
@@ -73,11 +78,13 @@ def run_steps(session, other_steps, inputs, backwards=False):
     linked.calls[:] = [call._replace(backwards=backwards) for call in linked.calls]
     extent = None
     if template := variant.template:  # at any sizes in its bucket
-        _, dims = form_and_dims(entry_of(engine.model.main, inputs))
+        _, dims = form_and_dims(entry_of(engine.model.main, inputs).live)
         extent = Extent.of(linked, template.fit(dims))
     with device:
         arena = device.reserve(linked.arena_bytes)
         bases = [arena.address + offset for offset in linked.offsets]
-        binding = Binding(device, linked, bases + engine.weights.addresses(linked.weights), 1, {})
+        binding = Binding(
+            device, linked, bases + context_of(session).weights.addresses(linked.weights), 1, {}
+        )
         fed = [inputs[source.name] for source in variant.segment.sources]
         return binding.run(fed, True, extent)

@@ -10,8 +10,8 @@ from onnx2cudnn._backends.cudnn.translation import Translation, spellings
 from onnx2cudnn._backends.effort import EFFORTS, GENERIC
 from onnx2cudnn._backends.family import Request
 from onnx2cudnn._backends.ranking import Priority
-from onnx2cudnn._compile.options import Options
 from onnx2cudnn._device.target import H100
+from onnx2cudnn._ir.options import Options
 from onnx2cudnn._plan.prefix import at_capacity
 from onnx2cudnn.cudnn import _engines, _library
 from tests import compiling

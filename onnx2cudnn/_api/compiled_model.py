@@ -1,66 +1,27 @@
-"""A model with all its data and its settings in one ZIP file. See docs/compiled-models.md."""
+"""Where a model came from, and writing it with all its data as a compiled model."""
 
 from __future__ import annotations
 
 import hashlib
-import io
 import json
 import os
-import struct
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from onnx2cudnn._compile.options import Options
+from onnx2cudnn._api import archive
+from onnx2cudnn._api.archive import Archive, Settings, given_options, is_compiled, read_archive
 from onnx2cudnn._importer.reading import files
-from onnx2cudnn._ir.dims import Interval
-from onnx2cudnn._ir.types import Array, Shape
+from onnx2cudnn._runtime.programs.storing import ProgramWriter
+from onnx2cudnn._runtime.weights import digest
 from onnx2cudnn._util.atomic import check_spares, check_writable
-from onnx2cudnn._util.errors import InputError, ModelError
 
-_FORMAT = 1
-_MANIFEST, _MODEL = "onnx2cudnn.json", "model.onnx"
-_NAME_OFFSET = 30  # of the first member's name in a ZIP file
 _SMALLEST_DETACHED = 1 << 16
-# What zipfile, json, protobuf and our own checks raise on a damaged file.
-_DAMAGE = (
-    zipfile.BadZipFile,
-    DecodeError,
-    InputError,
-    struct.error,
-    ArithmeticError,
-    AttributeError,
-    EOFError,
-    LookupError,
-    OSError,
-    RuntimeError,
-    TypeError,
-    ValueError,
-)
-
-
-@dataclass(frozen=True)
-class Settings:
-    """What a compiled model stores. `target` is what `choices` were tuned on, if anything."""
-
-    options: Options = field(default_factory=Options)
-    shapes: Sequence[Mapping[str, Shape]] = ()
-    target: str | None = None
-    choices: Mapping[str, Any] = field(default_factory=dict)
-    ranges: Sequence[Mapping[str, Sequence[Interval]]] = ()
-
-
-def given_options(options: Options) -> dict[str, Any]:
-    """The options that a user chooses, as arguments of a session."""
-    return asdict(options)
 
 
 class Origin:
@@ -83,14 +44,16 @@ class Origin:
     def file_name(self) -> str | None:
         return self._source.path.name if isinstance(self._source, files.OnnxFile) else None
 
-    def open(self) -> tuple[files.ModelSource | files.Unpacked, Settings]:
+    def open(self, compiled: Archive | None) -> files.ModelSource | files.Unpacked:
         """What to load. From then on `read` gives just what was loaded, or refuses."""
-        source, settings = unpack(self._source)
-        if isinstance(source, files.Unpacked):
-            self._compiled = source, settings
-            if isinstance(self._source, bytes):
-                self._source = b""
-        return source, settings
+        if not compiled:
+            return self._source
+        self._compiled = unpack(compiled), compiled.settings
+        if isinstance(self._source, files.OnnxFile):
+            self._source.confirm(_checksum(compiled))
+        else:
+            self._source = b""
+        return self._compiled[0]
 
     def read(self) -> tuple[onnx.ModelProto, files.DataSource, Settings]:
         """A model that may be changed, what gives its weights, and its settings."""
@@ -100,10 +63,10 @@ class Origin:
             return *files.read_model(source), Settings()
         unpacked, settings = self._compiled
         if isinstance(source, files.OnnxFile):
-            if not _is_compiled(source):
+            if not is_compiled(source):
                 raise files.changed(source.path)
-            with _opened(source) as (_, _, settings):
-                pass
+            source.confirm(_checksum(now := read_archive(source, only=[archive.MODEL])))
+            settings = now.settings
         return *files.read_model(unpacked), settings
 
     def check_output(self, output: Path, recompiles: bool = False) -> None:
@@ -113,7 +76,7 @@ class Origin:
         """
         file = self._source
         if isinstance(file, files.OnnxFile) and os.path.isfile(file):
-            compiled = _is_compiled(file)
+            compiled = is_compiled(file)
             if not (compiled and recompiles):
                 check_spares(output, [file.path], "the model itself")
             if not compiled:
@@ -129,115 +92,73 @@ def _copy(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def pack(
-    file: IO[bytes], model: onnx.ModelProto, source: files.DataSource, settings: Settings
+    file: IO[bytes],
+    model: onnx.ModelProto,
+    source: files.DataSource,
+    settings: Settings,
+    programs: ProgramWriter | None = None,
 ) -> None:
     """Moves large tensors out of `model` into members of their own, so it may pass 2 GB."""
     manifest = {
-        "format": _FORMAT,
+        "format": archive.FORMAT,
         "options": given_options(settings.options),
         "shapes": settings.shapes,
         "ranges": settings.ranges,
         "target": settings.target,
         "choices": settings.choices,
+        "programs": programs and archive.requirements(programs.libraries),
     }
-    with zipfile.ZipFile(file, "w") as archive:
-        archive.writestr(zipfile.ZipInfo(_MANIFEST), json.dumps(manifest))
+    written: dict[str, str] = {}
+    with zipfile.ZipFile(file, "w") as packed:
+        packed.writestr(zipfile.ZipInfo(archive.MANIFEST), json.dumps(manifest))
         for number, tensor in enumerate(files.tensors_within(model)):
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
                 content = files.external_bytes(tensor, source)
             elif len(content := memoryview(tensor.raw_data)) < _SMALLEST_DETACHED:
                 continue
-            archive.writestr(zipfile.ZipInfo(name := f"tensors/{number}"), content)
+            packed.writestr(zipfile.ZipInfo(name := f"tensors/{number}"), content)
             files.point_at(tensor, name)
-        archive.writestr(zipfile.ZipInfo(_MODEL), model.SerializeToString())
+            if programs:
+                written[digest(np.frombuffer(content, np.uint8))] = name
+        packed.writestr(zipfile.ZipInfo(archive.MODEL), model.SerializeToString())
+        if programs:
+            for name, member in programs.members(written):
+                packed.writestr(zipfile.ZipInfo(name), member)
+            packed.writestr(
+                zipfile.ZipInfo(archive.SEAL), archive.seal(manifest, packed.infolist())
+            )
 
 
-def unpack(source: files.ModelSource) -> tuple[files.ModelSource | files.Unpacked, Settings]:
-    """The model in a compiled file, and its settings. Any other source passes through."""
-    if isinstance(source, onnx.ModelProto) or not _is_compiled(source):
-        return source, Settings()
-    data: dict[str, Array] = {}
-    with _opened(source) as (archive, model, settings):
-        for tensor in files.tensors_within(model):
+def unpack(compiled: Archive) -> files.Unpacked:
+    data = {}
+    with archive.blaming_damage(compiled.subject):
+        for tensor in files.tensors_within(model := _outline(compiled)):
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
                 (entry,) = tensor.external_data
                 if entry.key != "location":
                     raise zipfile.BadZipFile
-                if entry.value not in data:
-                    data[entry.value] = np.frombuffer(_member(archive, entry.value), np.uint8)
-    return files.Unpacked(model.SerializeToString(), data), settings
+                data[entry.value] = compiled.members[entry.value]
+    return files.Unpacked(model.SerializeToString(), data)
 
 
-@contextmanager
-def _opened(
-    source: str | os.PathLike[str] | bytes,
-) -> Iterator[tuple[zipfile.ZipFile, onnx.ModelProto, Settings]]:
-    """A compiled file, its model without the weights, and its settings."""
-    file = files.OnnxFile.of(source) if isinstance(source, str | os.PathLike) else None
-    subject = file or "the compiled model"
+def _outline(compiled: Archive) -> onnx.ModelProto:
     try:
-        with zipfile.ZipFile(file or io.BytesIO(source)) as archive:  # type: ignore[arg-type]
-            manifest = json.loads(_member(archive, _MANIFEST))
-            if manifest["format"] > _FORMAT:
-                raise ModelError(
-                    f"{subject} has format {manifest['format']}, and this release reads up to "
-                    f"{_FORMAT}; upgrade onnx2cudnn"
-                )
-            model = onnx.ModelProto.FromString(_member(archive, _MODEL))
-            if file:
-                file.confirm(_checksum(archive, model))
-            yield archive, model, _settings(manifest)
-    except _DAMAGE:
-        raise ModelError(f"{subject} is cut off or damaged; copy or compile it again") from None
+        return onnx.ModelProto.FromString(compiled.members[archive.MODEL].tobytes())
+    except DecodeError:
+        raise zipfile.BadZipFile from None
 
 
-def _checksum(archive: zipfile.ZipFile, model: onnx.ModelProto) -> object:
+def _checksum(compiled: Archive) -> object:
     """Identifies the graph and its weights, which compiling a file again leaves as they are.
 
     That does change the manifest, and may move a small tensor from a member into the graph.
     """
-    graph, weights = _copy(model), []
-    for tensor in files.tensors_within(graph):
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            member = archive.getinfo(tensor.external_data[0].value)
-            weights.append((member.file_size, member.CRC))
-        else:
-            weights.append((len(content := tensor.raw_data), zlib.crc32(content)))
-        files.point_at(tensor, "")
+    weights = []
+    with archive.blaming_damage(compiled.subject):
+        for tensor in files.tensors_within(graph := _outline(compiled)):
+            if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                weights.append(compiled.checks[tensor.external_data[0].value])
+            else:
+                weights.append((len(content := tensor.raw_data), zlib.crc32(content)))
+            files.point_at(tensor, "")
     return hashlib.sha256(graph.SerializeToString()).digest(), weights
-
-
-def _is_compiled(source: files.ModelSource) -> bool:
-    size = _NAME_OFFSET + len(_MANIFEST)
-    if isinstance(source, bytes | bytearray | memoryview):
-        start = bytes(source[:size])
-    elif isinstance(source, str | os.PathLike) and os.path.isfile(source):
-        try:
-            with open(source, "rb") as file:
-                start = file.read(size)
-        except OSError:  # the importer says why
-            return False
-    else:
-        return False
-    return start.startswith(b"PK\3\4") and start[_NAME_OFFSET:] == _MANIFEST.encode()
-
-
-def _member(archive: zipfile.ZipFile, name: str) -> bytes:
-    """Reading checks the CRC. Nothing is compressed, so no member outgrows the file."""
-    member = archive.getinfo(name)
-    if member.compress_type != zipfile.ZIP_STORED or member.compress_size > archive.start_dir:
-        raise zipfile.BadZipFile
-    return archive.read(member)
-
-
-def _settings(manifest: Mapping[str, Any]) -> Settings:
-    shapes = [
-        {name: tuple(map(int, shape)) for name, shape in each.items()}
-        for each in manifest["shapes"]
-    ]
-    options, choices = Options(**manifest["options"]), dict(manifest["choices"])
-    ranges = [
-        {name: [(int(low), int(high)) for low, high in axes] for name, axes in each.items()}
-        for each in manifest.get("ranges", ())  # the first release had none
-    ]
-    return Settings(options, shapes, manifest["target"], choices, ranges)

@@ -14,12 +14,12 @@ import numpy as np
 
 from onnx2cudnn._importer.model import Block, Model
 from onnx2cudnn._importer.state.axis_flow import Place
-from onnx2cudnn._importer.tracing.segment import Incoming
 from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, ConstantPool
 from onnx2cudnn._ir.graph import Graph, Value
 from onnx2cudnn._ir.ops.pointwise import checked_index
+from onnx2cudnn._ir.segment import Incoming
 from onnx2cudnn._ir.types import FLOATS, INTEGERS, Array, TensorType, with_axis
 from onnx2cudnn._util.errors import Error, IndexFault
 

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from onnx2cudnn._importer.model import Model, TensorInfo
+from onnx2cudnn._ir.interface import Interface, TensorInfo
 from onnx2cudnn._ir.types import DTYPES, FLOAT32, FLOATS, INTEGERS, Array, DType, Shape
 from onnx2cudnn._util.errors import InputError
 
@@ -17,17 +17,17 @@ def describe_shape(shape: Iterable[int | str | None]) -> str:
     return f"({', '.join('?' if size is None else str(size) for size in shape)})"
 
 
-def check_output_name(model: Model, name: str) -> None:
-    if name not in (names := model.main.outputs):
+def check_output_name(model: Interface, name: str) -> None:
+    if name not in (names := model.output_names):
         gives = ", ".join(map(repr, names))
         raise InputError(f"there is no output {name!r}; the model gives {gives}")
 
 
-def chosen_outputs(model: Model, only: object) -> frozenset[str]:
+def chosen_outputs(model: Interface, only: object) -> frozenset[str]:
     is_collection = isinstance(only, Collection) and not isinstance(only, str | bytes)
     if not (is_collection and (names := list(cast(Collection[str], only)))):
         raise InputError(
-            f"only is {only!r}; give a list of output names, as in {list(model.main.outputs[:1])}"
+            f"only is {only!r}; give a list of output names, as in {list(model.output_names[:1])}"
         )
     for name in names:
         check_output_name(model, name)
@@ -40,7 +40,7 @@ def check_count(name: str, given: object, what: str) -> int:
     return int(given)
 
 
-def check_names(model: Model, given: Collection[str], complete: bool = True) -> None:
+def check_names(model: Interface, given: Collection[str], complete: bool = True) -> None:
     needed = [x.name for x in model.inputs]
     known = dict.fromkeys([*needed, *(x.name for x in model.defaulted)])
     takes = f"the model takes {', '.join(map(repr, needed)) or 'none'}"
@@ -128,7 +128,7 @@ def wrong_type(info: TensorInfo, dtype: DType) -> InputError:
     )
 
 
-def sample_inputs(model: Model, shapes: Mapping[str, Shape]) -> dict[str, Any]:
+def sample_inputs(model: Interface, shapes: Mapping[str, Shape]) -> dict[str, Any]:
     """Seeded inputs. Integers are 1, which is valid as an index, a length and a mask alike."""
     random, samples = np.random.default_rng(0), {}
     for info in (*model.inputs, *model.defaulted):
@@ -148,7 +148,7 @@ def sample_inputs(model: Model, shapes: Mapping[str, Shape]) -> dict[str, Any]:
     return samples
 
 
-def with_maps(model: Model, outputs: dict[str, Any]) -> dict[str, Any]:
+def with_maps(model: Interface, outputs: dict[str, Any]) -> dict[str, Any]:
     """Makes a dict of each row of a `ZipMap`'s result. One that stays on the GPU is a matrix."""
     for info in model.maps:
         if isinstance(matrix := outputs.get(info.name), np.ndarray):

@@ -7,7 +7,7 @@ from typing import Any
 
 from onnx2cudnn._api.session import Session
 from onnx2cudnn._api.shapes import GivenShapes
-from onnx2cudnn._compile.options import Stage
+from onnx2cudnn._ir.options import Stage
 from onnx2cudnn._report.ir import ir_text
 from onnx2cudnn._report.report import Report
 from onnx2cudnn._runtime.context import Context

@@ -8,10 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnx2cudnn._compile.options import Precision
 from onnx2cudnn._device.nan_screen import INFINITY_BITS, Fault, is_screened
-from onnx2cudnn._importer.analysis.infinities import names_that_may_be_infinite
-from onnx2cudnn._importer.model import Model
+from onnx2cudnn._ir.options import Precision
 from onnx2cudnn._ir.types import FLOATS, NARROW_FLOATS, Array, widened
 from onnx2cudnn._runtime.devices.base import Device
 from onnx2cudnn._runtime.exchange import Exchange, tensors_in
@@ -29,13 +27,6 @@ _ADVICE = {
 class Spoilt(NamedTuple):
     output: str
     fault: Fault
-
-
-def finite_outputs(model: Model, precision: Precision) -> frozenset[str]:
-    """The outputs in which an infinity means an overflow. Only float16 has a short range."""
-    if precision != "fp16":
-        return frozenset()
-    return frozenset(model.main.outputs) - names_that_may_be_infinite(model.main)
 
 
 def spoilt_output(

@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping
 
 from onnx2cudnn._api.inputs import sample_inputs
 from onnx2cudnn._api.shapes import GivenDims, GivenShapes, checked_dims, resolve_ranges
-from onnx2cudnn._compile.generalise import DimRef
 from onnx2cudnn._importer.model import Model
 from onnx2cudnn._importer.state.spec import Lengths
-from onnx2cudnn._importer.tracing.segment import Signature
 from onnx2cudnn._ir.dims import Pin
+from onnx2cudnn._ir.segment import Signature
 from onnx2cudnn._ir.types import FLOAT32, TensorType
+from onnx2cudnn._program.domain import DimRef
 from onnx2cudnn._runtime.context import Context
 from onnx2cudnn._runtime.decode.dummies import longest_step
 from onnx2cudnn._runtime.dry_run import DummyInputs, RunPath, WarmUp

@@ -10,8 +10,9 @@ from contextlib import suppress
 from typing import Any, TypeAlias
 
 from onnx2cudnn._api.inputs import check_names, check_shape, describe_shape
-from onnx2cudnn._importer.model import Model, TensorInfo
+from onnx2cudnn._importer.model import Model
 from onnx2cudnn._ir.dims import Interval
+from onnx2cudnn._ir.interface import TensorInfo
 from onnx2cudnn._ir.types import Shape
 from onnx2cudnn._report.phrases import some
 from onnx2cudnn._util.errors import InputError

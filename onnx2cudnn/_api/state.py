@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
 
-from onnx2cudnn._api.dispatch import Dispatcher
 from onnx2cudnn._api.inputs import check_output_name
 from onnx2cudnn._api.lock import SessionLock
 from onnx2cudnn._api.reporting import Reporter
+from onnx2cudnn._api.state_dispatch import StateDispatcher
 from onnx2cudnn._importer.model import Model
 from onnx2cudnn._importer.state.spec import StateSpec, StateSpecs
 from onnx2cudnn._importer.state.windows import evicting_nodes
@@ -29,7 +29,11 @@ class State:
     __module__ = "onnx2cudnn"
 
     def __init__(
-        self, lock: SessionLock, dispatcher: Dispatcher, reporter: Reporter, runner: StateRunner
+        self,
+        lock: SessionLock,
+        dispatcher: StateDispatcher,
+        reporter: Callable[[], Reporter],
+        runner: StateRunner,
     ) -> None:
         self._session_lock, self._dispatcher, self._lock = lock, dispatcher, threading.Lock()
         self._reporter = reporter
@@ -54,7 +58,7 @@ class State:
                 runner = self._open()
                 before = runner.checkpoint
                 result = self._session_lock.call(
-                    self._dispatcher.run_state, runner, inputs, outputs, stream, only
+                    self._dispatcher.run, runner, inputs, outputs, stream, only
                 )
                 runner.checkpoint = result.checkpoint
             return result.outputs
@@ -70,7 +74,7 @@ class State:
             runner = self._open()
             if not (last := runner.last_inputs()):
                 raise InputError("the state has no step to report; run it first")
-            return self._session_lock.call(self._reporter.on_step, runner.spec, last, profile)
+            return self._session_lock.call(self._reporter().on_step, runner.spec, last, profile)
 
     def reset(self) -> None:
         """Starts again, with any batch size."""

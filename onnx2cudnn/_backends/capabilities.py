@@ -14,8 +14,6 @@ from onnx2cudnn._backends.kernels.gemm import eight_bit, matvec, wgmma
 from onnx2cudnn._backends.kernels.gemm.matvec.matching import MOST_ROWS
 from onnx2cudnn._backends.kernels.gemm.problem import has_narrow_groups
 from onnx2cudnn._backends.ranking import table_for
-from onnx2cudnn._compile.analysis.precision import narrow_dtype
-from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._compile.partition.quotient import Fusion, Match, PartitionGraph
 from onnx2cudnn._device.target import Target
@@ -25,6 +23,7 @@ from onnx2cudnn._ir.declined import Declined
 from onnx2cudnn._ir.dims import Dim
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.layout import Layout, channels_last
+from onnx2cudnn._ir.options import Options, narrow_dtype
 from onnx2cudnn._ir.types import FLOAT32, NARROW_FLOATS, DType, Shape
 
 _FEWEST_PACKED = 1024  # tokens, below which all of a product's tiles run at once anyway

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass
 
-from onnx2cudnn._compile.options import Tune
+from onnx2cudnn._ir.options import Tune
 
 
 @dataclass(frozen=True)

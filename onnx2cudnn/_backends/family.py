@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 from onnx2cudnn._backends.effort import Effort
-from onnx2cudnn._backends.kernel import Kernel
-from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._compile.partition.quotient import Match, PartitionGraph
 from onnx2cudnn._device.target import Target
 from onnx2cudnn._ir.declined import Declined
 from onnx2cudnn._ir.ops import Op
+from onnx2cudnn._ir.options import Options
+from onnx2cudnn._program.kernel import Kernel
+from onnx2cudnn._program.plan import Plan
 
 Backend: TypeAlias = Literal["cudnn", "cublas", "kernel"]
 Matcher: TypeAlias = Callable[[PartitionGraph, Options, Target], Iterable[Match]]
@@ -64,3 +65,13 @@ class Family:
     lengths: Callable[[Request], Sequence[int]] = lambda request: [len(request.partition.nodes)]
     sized: bool = False
     only_proposes: bool = False
+
+
+class Library(Protocol):
+    """cuDNN or cuBLASLt. Several threads may build at once."""
+
+    def build(self, request: Request) -> list[Plan]:
+        """Builds at least one plan, likeliest first, or else raises `NoPlan`."""
+
+    def restore(self, request: Request, recipe: Any) -> Plan:
+        """Rebuilds a cached plan, or raises `NoPlan` or `LookupError` if its recipe is stale."""

@@ -12,11 +12,11 @@ from typing import Any
 
 from onnx2cudnn._backends import cublas, cudnn
 from onnx2cudnn._backends.family import Family, Request
-from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.gemm import problem as gemm
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.products import PRODUCTS, is_8_bit, is_depthwise
 from onnx2cudnn._ir.types import FLOAT32, FLOATS
+from onnx2cudnn._program.kernel import Kernel
 
 
 class Priority(IntEnum):

@@ -37,9 +37,11 @@ def compile_model(
         if shapes or dims or not session._prepared:
             for each in arguments.shape_sets(session, shapes, dims):
                 session.prepare(each)
-        session.save(output)
+        why_no_programs = session._save(output)
     if session.device == "cpu":
         notice("the file holds no plans, as only a GPU can tune them")
+    elif why_no_programs:
+        notice(f"opening the file will compile its programs again, since {why_no_programs}")
     result: dict[str, Any] = {
         "device": common.describe_device(session),
         "precision": session._options.precision,

@@ -38,7 +38,7 @@ def doctor(as_json: bool) -> None:
 
 
 def _checks() -> dict[str, Callable[[], str]]:
-    from onnx2cudnn._backends.cublas import library as cublas
+    from onnx2cudnn._device import cublaslt as cublas
     from onnx2cudnn._device import driver, libraries, nvrtc
     from onnx2cudnn._device.gpu import open_gpu
     from onnx2cudnn._util import disk_cache

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias, TypeVar, get_args
 
 import click
 
-from onnx2cudnn._compile.options import Padding, Precision, Prefer, Tune
+from onnx2cudnn._ir.options import Padding, Precision, Prefer, Tune
 
 F = TypeVar("F", bound=Callable[..., Any])
 # Each --shape in turn: the input's name, which may be empty, and its sizes or ranges of them.

@@ -8,8 +8,8 @@ import click
 
 from onnx2cudnn._cli import common, flags
 from onnx2cudnn._cli.console import notice, print_json
-from onnx2cudnn._compile.options import Stage
 from onnx2cudnn._device.target import CARDS
+from onnx2cudnn._ir.options import Stage
 from onnx2cudnn._util.atomic import output_file
 
 

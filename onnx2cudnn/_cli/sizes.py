@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from onnx2cudnn._api import preparing
 from onnx2cudnn._api.session import Session
 from onnx2cudnn._api.shapes import GivenDims, GivenShapes, SizesMissing
-from onnx2cudnn._importer.model import TensorInfo
 from onnx2cudnn._importer.state.spec import Lengths
+from onnx2cudnn._ir.interface import TensorInfo
 from onnx2cudnn._ir.types import Shape
 from onnx2cudnn._runtime.ranges import Ranges
 from onnx2cudnn._util.errors import InputError, ModelError

@@ -8,16 +8,16 @@ from typing import TypeAlias, cast
 
 from onnx2cudnn._compile.analysis.padding import PaddingAnalysis, PaddingShows, Precondition
 from onnx2cudnn._compile.capabilities import Capabilities
-from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.passes import run_passes
 from onnx2cudnn._compile.pipeline import Entry, trace
 from onnx2cudnn._importer.model import Model
-from onnx2cudnn._importer.tracing.segment import Incoming
-from onnx2cudnn._importer.tracing.tables import Table
 from onnx2cudnn._importer.tracing.tracer import Restart
 from onnx2cudnn._ir.constants import ConstantPool
 from onnx2cudnn._ir.dims import Scope, Sizes
 from onnx2cudnn._ir.graph import Value
+from onnx2cudnn._ir.options import Options
+from onnx2cudnn._ir.segment import Incoming
+from onnx2cudnn._ir.tables import Table
 from onnx2cudnn._ir.types import Array, TensorType
 from onnx2cudnn._util.errors import Error, InputError
 

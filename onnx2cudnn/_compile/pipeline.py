@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from onnx2cudnn._compile.capabilities import Capabilities
-from onnx2cudnn._compile.options import Options, Stage
 from onnx2cudnn._compile.partition import partition_graph
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._compile.partition.quotient import Fusion
@@ -16,11 +15,12 @@ from onnx2cudnn._compile.passes import run_passes, with_all_attention_fused
 from onnx2cudnn._compile.passes.packing import zero_padding
 from onnx2cudnn._device import nvtx
 from onnx2cudnn._importer.model import Block
-from onnx2cudnn._importer.tracing.segment import Answers, Segment, Signature
 from onnx2cudnn._importer.tracing.tracer import Restart, Tracer
 from onnx2cudnn._ir.constants import ConstantPool
 from onnx2cudnn._ir.dims import Scope
 from onnx2cudnn._ir.graph import Graph
+from onnx2cudnn._ir.options import Options, Stage
+from onnx2cudnn._ir.segment import Answers, Segment, Signature
 
 _NOTHING_TO_SKIP = (
     "padding='skip' changes nothing: the outputs do not follow from self-attention with a mask\n"
@@ -44,6 +44,10 @@ class Entry(NamedTuple):
     live: tuple[tuple[str, Signature], ...]
     answers: Answers = ()
     stop: int | None = None  # the position of a node that the segment may not reach
+
+    @property
+    def signatures(self) -> tuple[tuple[str | int, Signature], ...]:
+        return *self.live, *self.answers
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,11 @@ class Gpu:
         self.memory_bytes: int = check(cu.cuDeviceTotalMem(self.device))
         self.context = check(cu.cuDevicePrimaryCtxRetain(self.device))
 
+    @property
+    def kind(self) -> str:
+        """Equal for GPUs that can take each other's tuning."""
+        return f"{self.name} ({self.target.multiprocessors} SMs)"
+
     def attribute(self, name: str) -> int:
         which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         value: int = check(cu.cuDeviceGetAttribute(which, self.device))

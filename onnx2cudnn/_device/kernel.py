@@ -85,10 +85,10 @@ class KernelLaunch(GpuCommand):
 class Barrier(GpuCommand):
     """Keeps the next kernel from starting until all before it have ended."""
 
-    _SOURCE = 'extern "C" __global__ void barrier() { asm volatile("griddepcontrol.wait;"); }'
+    SOURCE = 'extern "C" __global__ void barrier() { asm volatile("griddepcontrol.wait;"); }'
 
     def __init__(self, stream: Stream) -> None:
-        self._wait = load_function(stream.gpu, self._SOURCE, "barrier", 1, 0).bind(stream, 1, [])
+        self._wait = load_function(stream.gpu, self.SOURCE, "barrier", 1, 0).bind(stream, 1, [])
 
     def __call__(self) -> None:
         self._wait()

@@ -7,10 +7,13 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import hashlib
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from typing import Literal
+from weakref import WeakValueDictionary
 
 from onnx2cudnn._device import libraries
+from onnx2cudnn._ir.types import Array
 from onnx2cudnn._util import disk_cache
 from onnx2cudnn._util.errors import DeviceError
 
@@ -18,6 +21,13 @@ from onnx2cudnn._util.errors import DeviceError
 _OPTIONS = b"-std=c++17", b"-default-device", b"-w", b"-minimal", b"-no-cache"
 _OLDEST_VERSION = 12, 9  # the first with all those options
 _HOPPER = 90
+
+# The machine code that open compiled models hold, by `code_key`.
+precompiled: WeakValueDictionary[str, Array] = WeakValueDictionary()
+
+
+def code_key(source: str, architecture: int, posed: int) -> str:
+    return hashlib.sha256(f"{architecture} {posed}\n{source}".encode()).hexdigest()
 
 
 def _call(function: str, *arguments: object) -> None:
@@ -57,6 +67,8 @@ def compile_for(source: str, architecture: int, posed: int | None = None) -> byt
     PTX is for a GPU that is newer than NVRTC, or that runs the code of a `posed` architecture.
     """
     posed = posed or architecture
+    if (image := precompiled.get(code_key(source, architecture, posed))) is not None:
+        return image.tobytes()
     if posed == architecture and architecture in known_architectures():
         return compile_cubin(source, architecture)
     older = [known for known in known_architectures() if known <= min(architecture, posed)]

@@ -13,13 +13,14 @@ from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
 from onnx2cudnn._generation.head import last_logits
 from onnx2cudnn._generation.pages import PAGE
-from onnx2cudnn._importer.model import Block, OnnxNode, TensorInfo
+from onnx2cudnn._importer.model import Block, OnnxNode
 from onnx2cudnn._importer.state.spec import CacheSpec, Lengths
 from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.caches import CacheType
 from onnx2cudnn._ir.dims import equal
 from onnx2cudnn._ir.graph import Value
+from onnx2cudnn._ir.interface import TensorInfo
 from onnx2cudnn._ir.types import BOOL, INT32, INT64, DType, Shape, TensorType, require
 from onnx2cudnn._util.errors import UnsupportedError
 

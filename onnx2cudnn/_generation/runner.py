@@ -13,7 +13,7 @@ from onnx2cudnn._generation.decoder import Decoder
 from onnx2cudnn._generation.pages import PAGE
 from onnx2cudnn._generation.sampling import sampler
 from onnx2cudnn._generation.scheduler import Batch, Limits
-from onnx2cudnn._importer.tracing.segment import Symbolic
+from onnx2cudnn._ir.segment import Symbolic
 from onnx2cudnn._ir.types import UINT8, Array
 from onnx2cudnn._runtime.decode.state import zeros
 from onnx2cudnn._runtime.decode.step import DecodeStep, find_decode_step

@@ -11,7 +11,7 @@ from typing import Any
 
 from onnx2cudnn._api.session import Session
 from onnx2cudnn._http.protocol import DATATYPES, Refusal
-from onnx2cudnn._importer.model import TensorInfo
+from onnx2cudnn._ir.interface import TensorInfo
 from onnx2cudnn._ir.types import Array
 from onnx2cudnn._serving.batcher import Batcher
 from onnx2cudnn._serving.rows import NotBatchable

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias
 
 import networkx as nx
 import numpy as np
@@ -13,8 +13,9 @@ import numpy as np
 from onnx2cudnn._importer.dataflow import Boundary, Dataflow
 from onnx2cudnn._ir.constants import Constant, ConstantPool
 from onnx2cudnn._ir.graph import Value
+from onnx2cudnn._ir.interface import Interface, TensorInfo
 from onnx2cudnn._ir.need import Need
-from onnx2cudnn._ir.types import DType, TensorType
+from onnx2cudnn._ir.types import TensorType
 
 # What a name in a model can stand for: a tensor, a sequence, or an empty optional.
 Item: TypeAlias = Value | list[Value] | None
@@ -34,25 +35,6 @@ def type_of(item: Any) -> ItemType:
     if isinstance(item, list):
         return tuple(TensorType(x.dtype, x.shape) for x in item)
     return None if item is None else TensorType(item.dtype, item.shape)
-
-
-@dataclass(frozen=True)
-class TensorInfo:
-    """An input or output of a model.
-
-    A dimension is a size, a name, or None. `shape` is None where the model leaves the rank open.
-    For a sequence, `dtype` and `shape` describe its elements. An output of the kind "maps" is a
-    list with a dict for each row, from `labels` to that row's numbers.
-    """
-
-    __module__ = "onnx2cudnn"
-
-    name: str
-    dtype: DType | None
-    shape: tuple[int | str | None, ...] | None
-    kind: Literal["tensor", "sequence", "maps"] = "tensor"
-    optional: bool = False
-    labels: tuple[int | str, ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -237,16 +219,7 @@ class Metadata:
 
 
 @dataclass(frozen=True, eq=False)
-class Model:
-    """A loaded model. `defaulted` are the inputs that have an initializer, and need not be fed."""
-
-    inputs: tuple[TensorInfo, ...]
-    defaulted: tuple[TensorInfo, ...]
-    outputs: tuple[TensorInfo, ...]
+class Model(Interface):
     main: Block
     metadata: Metadata
     pool: ConstantPool = field(repr=False)
-
-    @cached_property
-    def maps(self) -> tuple[TensorInfo, ...]:
-        return tuple(y for y in self.outputs if y.kind == "maps")

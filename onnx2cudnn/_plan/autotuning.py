@@ -7,10 +7,10 @@ from typing import NamedTuple, TypeAlias
 
 from onnx2cudnn._backends.candidates import Candidate, rank
 from onnx2cudnn._backends.family import Family, Request
-from onnx2cudnn._backends.plan import NoPlan, Plan
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._plan.choice import Choice
 from onnx2cudnn._plan.tuning_device import Stopwatch
+from onnx2cudnn._program.plan import NoPlan, Plan
 from onnx2cudnn._util.errors import DeviceError
 
 # What building gave for a piece of a partition: its plans, and what failed.

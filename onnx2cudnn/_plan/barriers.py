@@ -10,11 +10,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._plan.choice import Step
+from onnx2cudnn._program.kernel import Kernel
 
 
 def read_early(partition: Partition) -> list[Value]:

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
 from onnx2cudnn._backends.candidates import rank
 from onnx2cudnn._backends.effort import GENERIC, Effort
 from onnx2cudnn._backends.family import Request
 from onnx2cudnn._backends.ranking import Priority
-from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device.target import Target
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.dims import Box
+from onnx2cudnn._ir.options import Options
 from onnx2cudnn._plan.choice import Choice, Step
 from onnx2cudnn._plan.prefix import at_capacity
 
@@ -52,17 +52,32 @@ class BucketPartition(NamedTuple):
         return choice.steps(told, "sized" if self.is_sized else "prefix")
 
 
+class Capacities:
+    """`at_capacity` for one bucket, worked out once for all of a model's equal layers."""
+
+    def __init__(self, bucket: Box) -> None:
+        self.bucket = bucket
+        self._known: dict[Hashable, Partition | None] = {}
+
+    def of(self, partition: Partition) -> Partition | None:
+        if not partition.is_symbolic:
+            return partition
+        if (key := partition.placement) not in self._known:
+            self._known[key] = at_capacity(partition, self.bucket)
+        return self._known[key]
+
+
 def services(
-    partition: Partition, bucket: Box, target: Target, options: Options, effort: Effort
+    partition: Partition, capacities: Capacities, target: Target, options: Options, effort: Effort
 ) -> Iterator[BucketPartition]:
-    anchor = partition.anchor
+    anchor, bucket = partition.anchor, capacities.bucket
 
     def sized(piece: Partition) -> BucketPartition:
         compiled_as = dataclasses.replace(piece, bucket=bucket, is_prepared=effort.specialise)
         return BucketPartition(piece, compiled_as)
 
     def on_tensor_cores(piece: Partition) -> BucketPartition | None:
-        if static := at_capacity(piece, bucket):
+        if static := capacities.of(piece):
             return BucketPartition(piece, static)
         if options.prefer == "cudnn":
             return None
@@ -75,7 +90,7 @@ def services(
         yield sized(partition)
     elif anchor and isinstance(anchor.op, ops.Conv | ops.ConvTranspose | ops.MatMul):
         yield from _product(partition, on_tensor_cores, sized)
-    elif options.prefer == "cudnn" and (static := at_capacity(partition, bucket)):
+    elif options.prefer == "cudnn" and (static := capacities.of(partition)):
         takes_it = rank(Request(static, target, options, GENERIC)).candidates[0].is_whole_cudnn
         yield BucketPartition(partition, static) if takes_it else sized(partition)
     else:

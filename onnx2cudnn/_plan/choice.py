@@ -8,8 +8,8 @@ from typing import Literal, TypeAlias
 
 from onnx2cudnn._backends.candidates import Candidate
 from onnx2cudnn._backends.family import Backend
-from onnx2cudnn._backends.plan import Plan
 from onnx2cudnn._compile.partition.partition import Partition
+from onnx2cudnn._program.plan import Plan
 
 # A step with symbolic sizes either runs at its bucket's capacity, or reads its true sizes.
 Serving: TypeAlias = Literal["prefix", "sized"]

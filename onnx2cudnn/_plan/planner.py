@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -11,20 +11,19 @@ from onnx2cudnn._backends.candidates import is_worth_fusing
 from onnx2cudnn._backends.effort import Effort
 from onnx2cudnn._backends.family import Request
 from onnx2cudnn._compile.generalise import SymbolicTemplate
-from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._compile.pipeline import Template
 from onnx2cudnn._device.target import Target
 from onnx2cudnn._ir.dims import Box
-from onnx2cudnn._plan.buckets import BucketPartition, services
+from onnx2cudnn._ir.options import Options
+from onnx2cudnn._plan.buckets import BucketPartition, Capacities, services
 from onnx2cudnn._plan.choice import Choice
-from onnx2cudnn._plan.linking import LinkedProgram, link
-from onnx2cudnn._plan.prefix import at_capacity
+from onnx2cudnn._plan.linking import link
 from onnx2cudnn._plan.program import Program
 from onnx2cudnn._plan.selection import Selector, predict
 from onnx2cudnn._plan.work import Work, finish
-
-MOST_BUCKETS = 1024  # of one template
+from onnx2cudnn._program.domain import MOST_BUCKETS
+from onnx2cudnn._program.linked import LinkedProgram
 
 
 class Built(NamedTuple):
@@ -41,6 +40,7 @@ class Planner:
         self._buckets: WeakKeyDictionary[SymbolicTemplate, OrderedDict[Hashable, Built]] = (
             WeakKeyDictionary()
         )
+        self._ahead: dict[Hashable, list[BucketPartition]] = {}  # until their buckets are built
 
     def exact(self, template: Template, effort: Effort) -> Work[Built]:
         return self._built(template, self._services(template, None, effort), effort, None)
@@ -49,18 +49,26 @@ class Planner:
         """One that is at hand will do, unless it is generic and `effort` is more."""
         cached, key = self._buckets.setdefault(symbolic, OrderedDict()), symbolic.key_of(bucket)
         if key not in cached or (effort.specialise and not cached[key].effort.specialise):
-            served = self._services(symbolic.compiled, bucket, effort)
+            served = self._ahead.pop((symbolic, key, effort), None)
+            served = served or self._services(symbolic.compiled, bucket, effort)
             cached[key] = finish(self._built(symbolic.compiled, served, effort, bucket))
             if len(cached) > MOST_BUCKETS:
                 cached.popitem(last=False)
         cached.move_to_end(key)
         return cached[key]
 
+    def buckets(self) -> Iterator[tuple[SymbolicTemplate, Hashable, Built]]:
+        for symbolic, cached in self._buckets.items():
+            yield from ((symbolic, key, built) for key, built in cached.items())
+
     def choose_ahead(self, buckets: Iterable[tuple[SymbolicTemplate, Box]], effort: Effort) -> None:
         """Builds the plans of many buckets side by side, for `bucket` to find later."""
         if self._selector:
-            served = (self._services(symbolic.compiled, box, effort) for symbolic, box in buckets)
-            every = [service for each in served for service in each]
+            ahead = self._ahead = {}
+            for symbolic, box in buckets:
+                if (key := (symbolic, symbolic.key_of(box), effort)) not in ahead:
+                    ahead[key] = self._services(symbolic.compiled, box, effort)
+            every = [service for served in ahead.values() for service in served]
             finish(self._choices(every, effort.among_buckets()))
 
     def _services(
@@ -68,9 +76,10 @@ class Planner:
     ) -> list[BucketPartition]:
         """How each partition runs, or the proposed group that replaces it."""
         target, options = self._target, self._options
+        capacities = bucket and Capacities(bucket)
         replaced: dict[Partition, list[BucketPartition]] = {}
         for group, members in template.proposals.items():
-            static = at_capacity(group, bucket) if bucket else group
+            static = capacities.of(group) if capacities else group
             if static and is_worth_fusing(Request(static, target, options, effort)):
                 replaced |= {member: [] for member in members}
                 replaced[members[-1]] = [BucketPartition(group, static)]
@@ -78,8 +87,8 @@ class Planner:
         for partition in template.partitions:
             if partition in replaced:
                 served += replaced[partition]
-            elif bucket:
-                served += services(partition, bucket, target, options, effort)
+            elif capacities:
+                served += services(partition, capacities, target, options, effort)
             else:
                 served.append(BucketPartition(partition, partition))
         return served
@@ -108,5 +117,6 @@ class Planner:
 
     def clear(self) -> None:
         self._buckets.clear()
+        self._ahead.clear()
         if self._selector:
             self._selector.clear()

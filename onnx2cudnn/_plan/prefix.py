@@ -62,7 +62,7 @@ def at_capacity(partition: Partition, bucket: Box) -> Partition | None:
         if not found or not _stays_inside(*found, buffer, bucket):
             return None
         stored[x] = found
-    static = partition.stored_as(stored, bucket.most)
+    static = dataclasses.replace(partition.stored_as(stored, bucket.most), is_capacity=True)
     if static.live or static.outputs[0].size < _ONE_WAVE:
         return static
     count = math.prod(true_shape[axis] for axis in axes)

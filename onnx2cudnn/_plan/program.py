@@ -12,7 +12,7 @@ from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._plan.choice import Step
 from onnx2cudnn._plan.memory import MemoryPlan, plan_memory
 from onnx2cudnn._plan.schedule import Schedule, schedule
-from onnx2cudnn._plan.size_table import table_type
+from onnx2cudnn._program.size_table import table_type
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,6 @@ from typing import Any, TypeAlias, TypeVar
 from onnx2cudnn._backends.candidates import rank
 from onnx2cudnn._backends.effort import GENERIC
 from onnx2cudnn._backends.family import Family, Request
-from onnx2cudnn._backends.plan import NoPlan, Plan
 from onnx2cudnn._backends.ranking import Priority
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._plan.autotuning import Tuner
@@ -20,6 +19,7 @@ from onnx2cudnn._plan.choice import Choice
 from onnx2cudnn._plan.tuning_cache import TuningCache
 from onnx2cudnn._plan.tuning_device import TuningDevice, build_tasks
 from onnx2cudnn._plan.work import Work
+from onnx2cudnn._program.plan import NoPlan, Plan
 from onnx2cudnn._util.threads import COMPILING, thread_pool
 
 # Called with the number of builds finished, and the number known to be needed.

@@ -11,10 +11,10 @@ from weakref import WeakValueDictionary
 
 from onnx2cudnn._backends.candidates import rank
 from onnx2cudnn._backends.family import Request
-from onnx2cudnn._backends.plan import NoPlan, Plan
 from onnx2cudnn._backends.ranking import Row
 from onnx2cudnn._plan.choice import Choice
 from onnx2cudnn._plan.tuning_device import TuningDevice, library_of, loaded
+from onnx2cudnn._program.plan import NoPlan, Plan
 from onnx2cudnn._util import disk_cache
 from onnx2cudnn._util.errors import DeviceError
 

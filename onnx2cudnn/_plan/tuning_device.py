@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Protocol
 
-from onnx2cudnn._backends.family import Backend, Family, Request
-from onnx2cudnn._backends.kernel import Kernel
-from onnx2cudnn._backends.plan import Library, NoPlan, Plan
+from onnx2cudnn._backends.family import Backend, Family, Library, Request
 from onnx2cudnn._backends.ranking import Row
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device.driver import OutOfMemory
+from onnx2cudnn._program.kernel import Kernel
+from onnx2cudnn._program.plan import NoPlan, Plan
 from onnx2cudnn._util.errors import DeviceError
 
 
@@ -34,6 +34,9 @@ class TuningDevice(Protocol):
 
     def load(self, kernel: Kernel) -> None:
         """Compiles a kernel. Raises `DeviceError` if it cannot run here."""
+
+    def machine_code(self, sources: Collection[str]) -> dict[str, bytes]:
+        """By `code_key`, that of these kernels, and of those that a run adds to any program."""
 
     def stopwatch(self) -> Stopwatch: ...
 

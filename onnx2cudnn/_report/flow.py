@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from onnx2cudnn._importer.tracing.segment import CachePlace, Incoming
 from onnx2cudnn._ir.graph import Value
+from onnx2cudnn._ir.segment import CachePlace, Incoming
 from onnx2cudnn._report.run import HostStep, Run
 from onnx2cudnn._report.stretch import Stretch
 

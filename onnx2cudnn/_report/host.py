@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from onnx2cudnn._importer.model import OnnxNode
-from onnx2cudnn._importer.tracing.segment import Incoming
+from onnx2cudnn._ir.segment import Incoming
 from onnx2cudnn._report.graph import ModelGraph
 from onnx2cudnn._report.phrases import some
 from onnx2cudnn._report.run import HostStep

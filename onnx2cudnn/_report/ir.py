@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from onnx2cudnn._compile.options import Stage
 from onnx2cudnn._compile.pipeline import compile_segment, graph_after
 from onnx2cudnn._ir.graph import Graph, Value
+from onnx2cudnn._ir.options import Stage
 from onnx2cudnn._ir.text import graph_text
 from onnx2cudnn._plan.program import Program
 from onnx2cudnn._runtime.dry_run import RunPath

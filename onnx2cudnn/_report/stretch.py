@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
-from onnx2cudnn._importer.tracing.segment import Draw, Incoming
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.graph import Graph, Node, Value
+from onnx2cudnn._ir.segment import Draw, Incoming
 from onnx2cudnn._ir.types import Shape, TensorType
 from onnx2cudnn._report.graph import ModelGraph, ModelNode
 from onnx2cudnn._report.nodes import follow

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from onnx2cudnn._compile.options import Options
 from onnx2cudnn._device.target import Target
-from onnx2cudnn._importer.model import Model, TensorInfo
+from onnx2cudnn._importer.model import Model
+from onnx2cudnn._ir.interface import TensorInfo
+from onnx2cudnn._ir.options import Options
 from onnx2cudnn._report.run import Run
 from onnx2cudnn._runtime.programs.engine import Engine
 from onnx2cudnn._runtime.programs.variants import Variant

@@ -15,9 +15,9 @@ from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._ir.dims import Sizes
 from onnx2cudnn._ir.layout import BUFFER_ALIGNMENT
 from onnx2cudnn._ir.types import Array
-from onnx2cudnn._plan.launch import Launch, Span
-from onnx2cudnn._plan.linking import Extent, LinkedProgram
-from onnx2cudnn._plan.size_table import with_maps
+from onnx2cudnn._program.launch import Launch, Span
+from onnx2cudnn._program.linked import Extent, LinkedProgram
+from onnx2cudnn._program.size_table import with_maps
 from onnx2cudnn._runtime.devices.base import Device, DeviceGraph, Tensor
 from onnx2cudnn._runtime.loop_invariants import LoopInvariant
 

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
-from typing import TypeVar, TypeVarTuple
+from typing import TYPE_CHECKING, TypeVar, TypeVarTuple
 from weakref import WeakKeyDictionary, WeakSet
 
-from onnx2cudnn._compile.pipeline import graph_after
 from onnx2cudnn._device import nvtx
 from onnx2cudnn._device.driver import OutOfMemory
-from onnx2cudnn._importer.tracing.segment import Incoming, Segment
+from onnx2cudnn._ir.segment import Incoming
 from onnx2cudnn._runtime.binding import Binding, Bindings, graph_bytes, unbind
-from onnx2cudnn._runtime.devices.base import Memory
+from onnx2cudnn._runtime.devices.base import Device, Memory
+from onnx2cudnn._runtime.executable import Executable
 from onnx2cudnn._runtime.kv_cache.store import KVCacheStore
-from onnx2cudnn._runtime.kv_cache.writes import WriteFinder
 from onnx2cudnn._runtime.loop_invariants import LoopInvariant, captured_inputs
-from onnx2cudnn._runtime.programs.engine import Engine
-from onnx2cudnn._runtime.programs.policy import eager_runs
-from onnx2cudnn._runtime.programs.variants import Variant
+from onnx2cudnn._runtime.weights import WeightStore
+
+if TYPE_CHECKING:
+    from onnx2cudnn._runtime.programs.engine import Engine
 
 R = TypeVar("R")
 Arguments = TypeVarTuple("Arguments")
@@ -27,25 +28,37 @@ _LEAST_GROWN_ARENA, _MOST_SPARE = 32 << 20, 256 << 20
 
 
 class Context:
-    """Owns the device memory that runs write to, and binds programs to it."""
+    """Owns the weights and the device memory that runs write to, and binds programs to them.
 
-    def __init__(self, engine: Engine) -> None:
-        self.engine, self.device = engine, engine.device
+    The engine, which is the compiler, is started only when something needs it.
+    """
+
+    def __init__(self, device: Device, start_engine: Callable[[], Engine]) -> None:
+        self.device, self.weights = device, WeightStore(device)
+        self.started: Engine | None = None
+        self._start_engine, self._starting = start_engine, threading.Lock()
+        self.largest_arena = 0  # of the programs that are known to be coming
         self._arena: Memory | None = None
         self._bindings: Bindings = WeakKeyDictionary()
         self._invariants: dict[str, LoopInvariant] = {}
         self._stores: WeakSet[KVCacheStore] = WeakSet()
         self._spare_store: KVCacheStore | None = None
-        self._write_finders: WeakKeyDictionary[Segment, WriteFinder] = WeakKeyDictionary()
 
-    def binding(self, variant: Variant, store: KVCacheStore | None = None) -> Binding:
+    @property
+    def engine(self) -> Engine:
+        if not self.started:
+            with self._starting:
+                self.started = self.started or self._start_engine()
+        return self.started
+
+    def binding(self, variant: Executable, store: KVCacheStore | None = None) -> Binding:
         """The variant's program at its addresses. It lasts until another moves the arena."""
         bindings = store.bindings if store and variant.linked.caches else self._bindings
         if not (binding := bindings.get(variant.linked)):
             binding = bindings[variant.linked] = self._bind(variant, store)
         return binding
 
-    def has_graph(self, variant: Variant, store: KVCacheStore | None) -> bool:
+    def has_graph(self, variant: Executable, store: KVCacheStore | None) -> bool:
         """Whether its next run has nothing to upload, bind or build."""
         bindings = store.bindings if store and variant.linked.caches else self._bindings
         if binding := bindings.get(variant.linked):
@@ -53,34 +66,24 @@ class Context:
         return not variant.segment.computes
 
     @nvtx.ranged("upload and bind")
-    def _bind(self, variant: Variant, store: KVCacheStore | None) -> Binding:
+    def _bind(self, variant: Executable, store: KVCacheStore | None) -> Binding:
         program = variant.linked
         weights = (x.size * layout.dtype.itemsize for x, layout in program.weights)
         caches = (cache.nbytes for cache in program.caches)
         blocks = program.arena_bytes, graph_bytes(program), *weights, *caches
         self.device.budget.check_could_hold(blocks)
-        arena = self._arena_of(program.arena_bytes, more_to_come=not variant.effort.specialise)
+        arena = self._arena_of(program.arena_bytes, more_to_come=variant.is_generic)
         bases = [arena + offset for offset in program.offsets]
-        bases += self.engine.weights.addresses(program.weights)
+        bases += self.weights.addresses(program.weights)
         for position, base, nbytes in program.caches:
             source = variant.segment.sources[position]
             assert store and isinstance(source, Incoming)
             bases[base] = store.address(source.name, nbytes)
         invariants = {
             position: self._invariant(name, program.inputs[position].nbytes)
-            for position, name in captured_inputs(variant.entry, variant.segment).items()
+            for position, name in captured_inputs(variant.segment, variant.captures).items()
         }
-        return Binding(self.device, program, bases, eager_runs(variant.effort), invariants)
-
-    def write_finder(self, variant: Variant) -> WriteFinder:
-        if not (finder := self._write_finders.get(variant.segment)):
-            if variant.template:
-                graph = variant.template.compiled.graph
-            else:  # a program for exact sizes may have kept no IR
-                setting = self.engine.model.pool, self.engine.options, self.engine.backends
-                graph = graph_after("recognise", variant.entry, *setting)
-            finder = self._write_finders[variant.segment] = WriteFinder(graph, variant.segment)
-        return finder
+        return Binding(self.device, program, bases, variant.eager_runs, invariants)
 
     def open_store(self) -> KVCacheStore:
         """Memory for a state's KV caches. The last one closed is reused, with its CUDA graphs."""
@@ -99,6 +102,8 @@ class Context:
     def _arena_of(self, nbytes: int, more_to_come: bool) -> int:
         """The address of the arena, grown to `nbytes`."""
         had = self._arena.nbytes if self._arena else 0
+        if not had and self.device.budget.has_room_for(2 * self.largest_arena):
+            nbytes = max(nbytes, self.largest_arena)
         # Where more programs are to come, growing is better done now, while few are bound.
         if self._arena and (had < nbytes or (more_to_come and had < _LEAST_GROWN_ARENA)):
             ample = max(_grown(had, nbytes), _LEAST_GROWN_ARENA)
@@ -144,12 +149,14 @@ class Context:
         try:
             return work(*arguments)
         except OutOfMemory:
-            had_arena = self._arena is not None
+            had_arena = self._arena is not None or self.largest_arena
+            self.largest_arena = 0
             self._release_arena()
             self.close_store(None)
-            self.engine.stop_tuning()
+            if self.started:
+                self.started.stop_tuning()
             self.device.trim()
-            if not self.engine.weights.release() and not had_arena:
+            if not self.weights.release() and not had_arena:
                 raise
         return work(*arguments)
 
@@ -157,6 +164,10 @@ class Context:
         self._release_arena()
         for store in self._stores:
             store.close()
+        if self.started:
+            self.started.close()
+        self.weights.close()
+        self.device.close()
 
 
 def _grown(had: int, needed: int) -> int:

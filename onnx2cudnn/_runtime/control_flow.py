@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -15,11 +15,10 @@ from onnx2cudnn._importer.model import Block, OnnxNode, type_of
 from onnx2cudnn._importer.tracing.empty_loops import empty_output
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.types import INT64, Array, TensorType
-from onnx2cudnn._runtime.devices.base import Tensor
+from onnx2cudnn._runtime.devices.base import Datum, Tensor
 from onnx2cudnn._util.errors import InputError, ModelError
 
 # What a name stands for while a model runs.
-Datum: TypeAlias = Tensor | Constant | list[Tensor | Constant] | None
 
 _TRUE, _TRUE_VECTOR = Constant.of(np.array(True)), Constant.of(np.array([True]))
 

@@ -10,13 +10,12 @@ from typing import NamedTuple
 from onnx2cudnn._compile.pipeline import Entry
 from onnx2cudnn._device.driver import OutOfMemory
 from onnx2cudnn._importer.model import Block
-from onnx2cudnn._importer.tracing.segment import Signature, Symbolic
 from onnx2cudnn._ir.constants import Constant
+from onnx2cudnn._ir.segment import Signature, Symbolic
 from onnx2cudnn._ir.types import Array
 from onnx2cudnn._runtime.binding import Binding
 from onnx2cudnn._runtime.context import Context
-from onnx2cudnn._runtime.control_flow import Datum
-from onnx2cudnn._runtime.devices.base import Tensor
+from onnx2cudnn._runtime.devices.base import Datum, Tensor
 from onnx2cudnn._runtime.executor import Executor
 from onnx2cudnn._runtime.kv_cache.store import KVCacheStore
 from onnx2cudnn._runtime.programs.policy import Purpose

@@ -15,8 +15,7 @@ from onnx2cudnn._device.gpu import Event
 from onnx2cudnn._device.nan_screen import EVERY_FAULT, Fault
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.types import Array, TensorType
-from onnx2cudnn._runtime.control_flow import Datum
-from onnx2cudnn._runtime.devices.base import Device, Tensor
+from onnx2cudnn._runtime.devices.base import Datum, Device, Tensor
 from onnx2cudnn._runtime.devices.cuda import CudaDevice
 from onnx2cudnn._util.errors import InputError
 

@@ -7,26 +7,25 @@ from typing import Any, cast
 
 from onnx2cudnn._compile.pipeline import Entry
 from onnx2cudnn._importer.model import Block
-from onnx2cudnn._importer.tracing.segment import (
+from onnx2cudnn._ir.caches import CacheType
+from onnx2cudnn._ir.constants import Constant, ConstantPool
+from onnx2cudnn._ir.dims import Sizes
+from onnx2cudnn._ir.segment import (
     Answers,
     CachePlace,
     Draw,
     Incoming,
     Place,
-    Signature,
     Symbolic,
 )
-from onnx2cudnn._importer.tracing.tables import Table
-from onnx2cudnn._ir.caches import CacheType
-from onnx2cudnn._ir.constants import Constant, ConstantPool
-from onnx2cudnn._ir.dims import Sizes
+from onnx2cudnn._ir.tables import Table
 from onnx2cudnn._ir.types import Array, TensorType
 from onnx2cudnn._runtime import control_flow
 from onnx2cudnn._runtime.context import Context
-from onnx2cudnn._runtime.control_flow import Datum
-from onnx2cudnn._runtime.devices.base import Tensor
+from onnx2cudnn._runtime.devices.base import Datum, Tensor
 from onnx2cudnn._runtime.kv_cache.store import KVCacheEntry, KVCacheStore
 from onnx2cudnn._runtime.programs.variants import Variant
+from onnx2cudnn._runtime.signatures import signatures_of
 from onnx2cudnn._util.errors import ModelError
 
 
@@ -34,8 +33,7 @@ def entry_of(
     block: Block, live: Mapping[str, Datum], position: int = 0, answers: Answers = ()
 ) -> Entry:
     """The key by which a segment is compiled: where it starts, and the types of what is live."""
-    signatures = tuple([(name, _signature(datum)) for name, datum in live.items()])
-    return Entry(block, position, signatures, answers)
+    return Entry(block, position, signatures_of(live), answers)
 
 
 class Executor:
@@ -131,16 +129,6 @@ class Executor:
 
     def may_repeat(self) -> bool:
         return True
-
-
-def _signature(datum: Datum) -> Signature:
-    if datum is None or isinstance(datum, Constant):
-        return datum
-    if isinstance(datum, KVCacheEntry):
-        return datum.type
-    if isinstance(datum, list):
-        return tuple(x if isinstance(x, Constant) else TensorType(x.dtype, x.shape) for x in datum)
-    return TensorType(datum.dtype, datum.shape)
 
 
 class _Places:

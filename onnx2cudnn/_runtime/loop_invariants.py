@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from onnx2cudnn._compile.pipeline import Entry
-from onnx2cudnn._importer.tracing.segment import Incoming, Segment
-from onnx2cudnn._plan.launch import WHOLE, Span
+from collections.abc import Collection
+
+from onnx2cudnn._ir.segment import Incoming, Segment
+from onnx2cudnn._program.launch import WHOLE, Span
 from onnx2cudnn._runtime.devices.base import Device, Tensor
 
 
-def captured_inputs(entry: Entry, segment: Segment) -> dict[int, str]:
+def captured_inputs(segment: Segment, captures: Collection[str]) -> dict[int, str]:
     """The names that a segment reads from an outer scope, by position among its inputs."""
     return {
         position: source.name
         for position, source in enumerate(segment.sources)
-        if type(source) is Incoming
-        and source.element is None
-        and source.name in entry.block.captures
+        if type(source) is Incoming and source.element is None and source.name in captures
     }
 
 

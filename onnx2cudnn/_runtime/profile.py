@@ -228,8 +228,9 @@ class _Profiler:
         if dtype not in self._flop_rates:
             product, device = product_partition(dtype), self._device
             request = Request(product, device.target, self._context.engine.options, Effort(3, 0))
-            with closing(device.stopwatch()) as stopwatch:
-                times = stopwatch.time(product, device.libraries["cublas"].build(request))
+            plans = device.tuning_device.libraries["cublas"].build(request)
+            with closing(device.tuning_device.stopwatch()) as stopwatch:
+                times = stopwatch.time(product, plans)
             seconds = min(each for each in times if isinstance(each, float))
             self._flop_rates[dtype] = count_flops(product) / seconds
         return self._flop_rates[dtype]

@@ -6,10 +6,9 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 
-from onnx2cudnn._compile.generalise import DimRef, SymbolicTemplate
 from onnx2cudnn._ir.dims import Interval, Sizes, rung_of
 from onnx2cudnn._ir.types import Shape
-from onnx2cudnn._plan.planner import MOST_BUCKETS
+from onnx2cudnn._program.domain import MOST_BUCKETS, DimRef, Domain
 from onnx2cudnn._util.errors import InputError
 
 Ranges = Mapping[str, tuple[Interval, ...]]
@@ -24,7 +23,7 @@ def varies(ranges: Ranges) -> bool:
     return any(low != high for axes in ranges.values() for low, high in axes)
 
 
-def bucket_corners(template: SymbolicTemplate, ranges: Ranges) -> Iterator[tuple[Shapes, Shapes]]:
+def bucket_corners(template: Domain, ranges: Ranges) -> Iterator[tuple[Shapes, Shapes]]:
     """The greatest and least shapes of each bucket. The largest is first, and sizes the arena."""
     scope = template.scope
     spans = [(size, size) for size in scope.hints.values]

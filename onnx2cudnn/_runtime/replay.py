@@ -5,22 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from onnx2cudnn._importer.model import Block
-from onnx2cudnn._importer.tracing.segment import Incoming
-from onnx2cudnn._importer.tracing.tables import Table
 from onnx2cudnn._ir.dims import Sizes
+from onnx2cudnn._ir.segment import Incoming
+from onnx2cudnn._ir.tables import Table
 from onnx2cudnn._ir.types import Array
-from onnx2cudnn._plan.linking import Extent
+from onnx2cudnn._program.linked import Extent
 from onnx2cudnn._runtime.context import Context
 from onnx2cudnn._runtime.devices.base import Tensor
+from onnx2cudnn._runtime.executable import Executable
 from onnx2cudnn._runtime.kv_cache.store import KVCacheStore
-from onnx2cudnn._runtime.programs.variants import Variant
 
 
 class Replay(NamedTuple):
     """A program, and how its inputs and outputs map to the model's. It bypasses the executor."""
 
-    variant: Variant
+    variant: Executable
     # For each of the program's inputs but its KV caches: an input's name, or a key of `tables`.
     sources: Sequence[str | int]
     tables: Mapping[int, Table]  # the inputs that the host computes from sizes
@@ -51,11 +50,10 @@ class Replay(NamedTuple):
         return {name: results[at] for name, at in outputs}
 
 
-def find_replay(variant: Variant, block: Block, outputs: Sequence[str]) -> Replay | None:
-    """None unless the variant's program alone takes `block`'s inputs to these outputs."""
-    entry, segment, program = variant.entry, variant.segment, variant.linked
-    is_first = entry.block is block and not entry.position and not entry.answers
-    if not (is_first and segment.end == len(block.nodes) and segment.computes):
+def find_replay(variant: Executable, outputs: Sequence[str]) -> Replay | None:
+    """For a segment that is its whole block. None unless its program alone gives these outputs."""
+    segment, program = variant.segment, variant.linked
+    if not segment.computes:
         return None
     # An output that is an input, a constant or another output has to be copied for the caller.
     places = {name: at for name in outputs if type(at := segment.live.get(name)) is int}

@@ -6,17 +6,18 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
-from onnx2cudnn._compile.generalise import DimRef
 from onnx2cudnn._importer.model import Block
 from onnx2cudnn._importer.state.spec import StateSpec
 from onnx2cudnn._ir.dims import Pin
+from onnx2cudnn._program.domain import DimRef
 from onnx2cudnn._runtime.context import Context
 from onnx2cudnn._runtime.decode.dummies import dummy_steps
 from onnx2cudnn._runtime.decode.state import StateRunner
 from onnx2cudnn._runtime.dry_run import DummyInputs, TrackingExecutor, WarmUp
+from onnx2cudnn._runtime.executable import MOST_EAGER_RUNS
 from onnx2cudnn._runtime.executor import entry_of
 from onnx2cudnn._runtime.kv_cache.store import KVCacheStore
-from onnx2cudnn._runtime.programs.policy import MOST_EAGER_RUNS, Purpose
+from onnx2cudnn._runtime.programs.policy import Purpose
 from onnx2cudnn._runtime.ranges import Ranges, Shapes, bucket_corners, greatest
 from onnx2cudnn._util.errors import Error, InputError, ModelError
 

@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 from onnx2cudnn._backends.capabilities import RankedBackends
 from onnx2cudnn._compile.analysis.independence import Finding, Verdict, analyse
-from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.padding import Axes, RequestPadding, find_padding
 from onnx2cudnn._device.target import H100
 from onnx2cudnn._importer.model import Model
 from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir.constants import ConstantPool
+from onnx2cudnn._ir.options import Options
 from onnx2cudnn._ir.types import FLOAT32, Shape, TensorType
 from onnx2cudnn._serving.buffers import MOST_BYTES
 from onnx2cudnn._serving.rows import Arrays, NotBatchable, Signature

@@ -9,7 +9,8 @@ import numpy as np
 
 from onnx2cudnn._api.inputs import check_names, check_shape, host_array
 from onnx2cudnn._device.borrowing import is_on_device
-from onnx2cudnn._importer.model import Model, TensorInfo
+from onnx2cudnn._importer.model import Model
+from onnx2cudnn._ir.interface import TensorInfo
 from onnx2cudnn._ir.types import Array, DType, Shape
 from onnx2cudnn._util.errors import InputError
 

@@ -7,14 +7,14 @@ from types import ModuleType
 
 # Python locks a submodule before its package. Two threads that enter one package by different
 # modules can thus each hold what the other needs, and one of them is given a half-run module.
-_importing = threading.RLock()
+importing = threading.RLock()
 
 
 def late_import(name: str) -> ModuleType:
-    with _importing:
+    with importing:
         return importlib.import_module(name)
 
 
 os.register_at_fork(
-    before=_importing.acquire, after_in_parent=_importing.release, after_in_child=_importing.release
+    before=importing.acquire, after_in_parent=importing.release, after_in_child=importing.release
 )

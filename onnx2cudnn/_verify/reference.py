@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from onnx2cudnn._api import compiled_model
+from onnx2cudnn._api.archive import is_compiled, read_archive
 from onnx2cudnn._api.session import Session
 from onnx2cudnn._importer.reading import files
 from onnx2cudnn._util.errors import Error
@@ -22,7 +23,7 @@ def from_onnxruntime(model: str, inputs: Mapping[str, Any]) -> tuple[str, dict[s
     except ImportError as error:
         raise Unavailable(f"ONNX Runtime does not load: {error}") from None
 
-    source: Any = compiled_model.unpack(model)[0]
+    source: Any = compiled_model.unpack(read_archive(model)) if is_compiled(model) else model
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4

@@ -21,8 +21,7 @@ from onnx2cudnn._ir.types import FLOATS, Array
 from onnx2cudnn._plan.choice import Step
 from onnx2cudnn._plan.program import Program
 from onnx2cudnn._runtime.context import Context
-from onnx2cudnn._runtime.control_flow import Datum
-from onnx2cudnn._runtime.devices.base import Tensor
+from onnx2cudnn._runtime.devices.base import Datum, Tensor
 from onnx2cudnn._runtime.dry_run import RunPath, TrackingExecutor
 from onnx2cudnn._runtime.programs.variants import Variant
 from onnx2cudnn._util.errors import InputError

@@ -9,7 +9,7 @@ from decimal import ROUND_CEILING, Context
 
 import numpy as np
 
-from onnx2cudnn._compile.options import Precision
+from onnx2cudnn._ir.options import Precision
 from onnx2cudnn._ir.types import BFLOAT16, FLOAT16, FLOATS, Array
 from onnx2cudnn._verify.comparison import Difference, difference
 

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from onnx2cudnn._api.compiled_model import given_options
+from onnx2cudnn._api.archive import given_options
 from onnx2cudnn._api.inputs import flattened
 from onnx2cudnn._api.session import Session
 from onnx2cudnn._compile.analysis.precision import nodes_within
-from onnx2cudnn._compile.options import Precision
+from onnx2cudnn._ir.options import Precision
 from onnx2cudnn._ir.types import Array
 from onnx2cudnn._report.partitions import entry_for
 from onnx2cudnn._report.subject import Subject

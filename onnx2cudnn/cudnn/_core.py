@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnx2cudnn._ir.types import FLOAT32, FLOAT64, DType, Shape
+from onnx2cudnn._ir.types import FLOAT32, FLOAT64, Array, DType, Shape
 from onnx2cudnn._util.errors import InputError
 from onnx2cudnn.cudnn._enums import Attr, Kind
 from onnx2cudnn.cudnn._library import Descriptor
@@ -101,6 +101,14 @@ class GraphCore:
 
     def _used(self) -> list[Tensor]:
         return [x for op in self._operations for x in (*op.operands, *op.results)]
+
+    def _scalars(self) -> dict[int, Array]:
+        return {x._uid: x._number for x in self._tensors if x._number is not None}
+
+    def _by_uid(self, given: Mapping[Tensor, int]) -> dict[int, int]:
+        """Without the tensors that no operation uses."""
+        used = {x._uid for x in self._used()}
+        return {x._uid: each for x, each in given.items() if x._uid in used}
 
     def _merged_axes(self) -> list[list[int]] | None:
         """The axes to merge into each of those that cuDNN sees, where it is strict about ranks."""

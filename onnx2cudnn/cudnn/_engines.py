@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from onnx2cudnn._device.cuda_graph import GpuCommand
-from onnx2cudnn._ir.types import FLOAT32
+from onnx2cudnn._ir.types import FLOAT32, Array
 from onnx2cudnn.cudnn._core import GraphCore
 from onnx2cudnn.cudnn._enums import Attr, Heuristics, Kind, Knob, Note, Type
 from onnx2cudnn.cudnn._library import (
@@ -62,7 +62,7 @@ class KernelCache:
 def kinship(graph: GraphCore) -> Hashable:
     """Equal for graphs that differ only in their batch, where that is over 1."""
     tensors = ((min(x.shape[0], 2), x.shape[1:], x.strides, x.dtype) for x in graph._used())
-    numbers = (x._number.item() for x in graph._tensors if x._number is not None)
+    numbers = (x.item() for x in graph._scalars().values())
     return *(op.name for op in graph._operations), *tensors, *numbers
 
 
@@ -225,9 +225,16 @@ class ExecutionPlan:
     def bind(
         self, handle: Handle, graph: GraphCore, addresses: Mapping[Tensor, int], workspace: int
     ) -> GpuCommand:
-        by_uid = {x._uid: x._number.ctypes.data for x in graph._tensors if x._number is not None}
-        used = {x._uid for x in graph._used()}
-        by_uid |= {x._uid: address for x, address in addresses.items() if x._uid in used}
+        return self.bind_by_uid(handle, graph._by_uid(addresses), graph._scalars(), workspace)
+
+    def bind_by_uid(
+        self,
+        handle: Handle,
+        addresses: Mapping[int, int],
+        scalars: Mapping[int, Array],
+        workspace: int,
+    ) -> GpuCommand:
+        by_uid = {uid: x.ctypes.data for uid, x in scalars.items()} | dict(addresses)
         pack = Descriptor(
             Kind.VARIANT_PACK,
             {
@@ -238,5 +245,5 @@ class ExecutionPlan:
         )
         execute = library().cudnnBackendExecute
         return handle.command(
-            execute, (self._descriptor.pointer, pack.pointer), (self, pack, graph)
+            execute, (self._descriptor.pointer, pack.pointer), (self, pack, scalars)
         )

@@ -13,8 +13,8 @@ from typing import Any
 from onnx2cudnn._api.inputs import check_output_name
 from onnx2cudnn._api.session import Session
 from onnx2cudnn._device.array import DeviceArray
-from onnx2cudnn._importer.model import TensorInfo
 from onnx2cudnn._importer.reading.files import ModelSource
+from onnx2cudnn._ir.interface import TensorInfo
 from onnx2cudnn.ort import _providers
 from onnx2cudnn.ort._binding import IOBinding
 from onnx2cudnn.ort._exceptions import Fail, InvalidArgument, InvalidGraph, NoSuchFile, translated

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any, NoReturn
 
-from onnx2cudnn._compile.options import Options, Precision, Prefer, Tune
+from onnx2cudnn._ir.options import Options, Precision, Prefer, Tune
 from onnx2cudnn.ort import _providers
 from onnx2cudnn.ort._exceptions import translated
 

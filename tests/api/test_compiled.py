@@ -162,7 +162,8 @@ def with_manifest(content, change):
         manifest = json.loads(old.read("onnx2cudnn.json"))
         new.writestr("onnx2cudnn.json", json.dumps(manifest | change(manifest)))
         for name in old.namelist()[1:]:
-            new.writestr(name, old.read(name))
+            if name != "seal" or "programs" not in change(manifest):
+                new.writestr(name, old.read(name))
     return changed.getvalue()
 
 
@@ -177,7 +178,7 @@ def test_elsewhere_it_is_rebuilt_with_one_warning(where):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 2}, "has format 2, and this release reads up to 1; upgrade"),
+        ({"format": 3}, "has format 3, and this release reads up to 2; upgrade"),
         ({"options": {"precision": "fp4"}}, "damaged"),
         ({"shapes": [{"x": [2, 5]}]}, "damaged"),
         ({"shapes": 3}, "damaged"),
@@ -217,7 +218,10 @@ def test_a_choice_that_no_longer_holds_is_rebuilt(spoil, tmp_path, monkeypatch):
         session.save(tmp_path / "model.o2c")
     content = with_manifest(
         (tmp_path / "model.o2c").read_bytes(),
-        lambda manifest: {"choices": {key: spoil(x) for key, x in manifest["choices"].items()}},
+        lambda manifest: {
+            "choices": {key: spoil(x) for key, x in manifest["choices"].items()},
+            "programs": None,
+        },
     )
     monkeypatch.setenv("ONNX2CUDNN_CACHE_DIR", str(tmp_path / "empty"))
     builds = []

@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 from onnx2cudnn import Error, ModelError, Session
-from onnx2cudnn._api.compiled_model import unpack
+from onnx2cudnn._api.archive import read_archive
 from tests.support import invoke, parse
 
 X = np.float32([[1, 2]])
@@ -109,7 +109,9 @@ def test_a_compiled_model_replaces_itself_again_and_again(device, tmp_path, weig
             session.save(name)
             for stored in map(copy.deepcopy, (session, linked)):
                 np.testing.assert_array_equal(stored.run({"x": X})["f"], expected)
-    assert [each["x"][0] for each in unpack(file)[1].shapes] == [*range(1, len(names) + 2)]
+    assert [each["x"][0] for each in read_archive(file).settings.shapes] == [
+        *range(1, len(names) + 2)
+    ]
 
 
 def test_a_compiled_model_that_another_model_has_replaced(tmp_path):

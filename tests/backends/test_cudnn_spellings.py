@@ -67,7 +67,7 @@ def test_each_is_right_and_can_be_restored(name):
     with Session(model, device="cuda", **OPTIONS) as session:
         (step, request), device = product_of(session), inspection.engine_of(session).device
         with device:
-            library = device.libraries["cudnn"]
+            library = device.tuning_device.libraries["cudnn"]
             recipes = [plan.recipe() for plan in library.build(request)]
             respelled = [x for x in recipes if any(x["spelling"].values())]
             plans = [library.restore(request, recipe) for recipe in respelled]
@@ -120,7 +120,7 @@ def test_an_engine_with_a_knob_turned_is_right_and_can_be_restored(model):
         (step,) = (x for x in steps if x.partition.kind in ("matmul", "layernorm"))
         request = Request(step.partition, engine.device.target, engine.options, EFFORTS["quick"])
         with engine.device:
-            library = engine.device.libraries["cudnn"]
+            library = engine.device.tuning_device.libraries["cudnn"]
             turned = [x.recipe() for x in library.build(request) if "knob turned" in x.engine]
             plans = [library.restore(request, recipe | {"plan": None}) for recipe in turned]
         # Elsewhere the heuristics may lead with an engine that has no such knob.

@@ -3,8 +3,8 @@ import pytest
 
 from onnx2cudnn import DeviceError, Session
 from onnx2cudnn._backends.effort import EFFORTS
-from onnx2cudnn._backends.plan import Plan
 from onnx2cudnn._plan.choice import Step
+from onnx2cudnn._program.plan import Plan
 from tests import inspection, offline
 from tests.cudnn.references import ACTIVATIONS
 from tests.support import TOLERANCES, assert_close, onnxruntime_session, parse, random_inputs

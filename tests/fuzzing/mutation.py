@@ -11,8 +11,12 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from onnx2cudnn._api import compiled_model
+from onnx2cudnn import Error
+from onnx2cudnn._api import archive, compiled_model
+from onnx2cudnn._runtime.programs.storing import ProgramWriter
+from onnx2cudnn._runtime.stored.codec import NotStorable
 from tests.fuzzing import generated, variants
+from tests.runtime.recording import Recorder
 
 _INTEGERS = [*range(-3, 9), 16, 100, -100, 2**31 - 1, -(2**31), 2**40, 2**63 - 1, -(2**63)]
 _FLOATS = [0.0, -1.0, 0.5, 3.0, 1e-30, 1e30, math.inf, -math.inf, math.nan]
@@ -165,27 +169,38 @@ def _change_members(draw, members):
     members[at:at] = draw.choice(options)
 
 
+def _programs(model, inputs):
+    """As a GPU would store them, if it could."""
+    with contextlib.suppress(Error, NotStorable):
+        recorder = Recorder(model.SerializeToString())
+        recorder.run(**inputs)
+        return ProgramWriter(recorder.engine)
+
+
 def compiled_mutant(seed):
     """As `mutant`, for a compiled file. Last comes the model that it stands for."""
     draw = random.Random(seed)
-    kind = draw.choice(["bytes", "bytes", "manifest", "manifest", "members", "model"])
+    kind = draw.choice(["bytes", "bytes", "manifest", "manifest", "members", "edited", "model"])
     model, inputs = original(draw)
     if kind == "model":
         _change_field(draw, model)
     meaning, file = model.SerializeToString(), io.BytesIO()
     shapes = {name: x.shape for name, x in inputs.items() if isinstance(x, np.ndarray)}
-    compiled_model.pack(
-        file, model, None, compiled_model.Settings(shapes=[shapes], target="the CPU")
-    )
+    programs = _programs(model, inputs) if kind != "model" and draw.random() < 0.5 else None
+    settings = archive.Settings(shapes=[shapes], target="the CPU")
+    compiled_model.pack(file, model, None, settings, programs)
     if kind == "bytes":
         return kind, damage_bytes(draw, file.getvalue()), inputs, meaning
-    with zipfile.ZipFile(file) as archive:
-        members = [(name, archive.read(name)) for name in archive.namelist()]
+    with zipfile.ZipFile(file) as packed:
+        members = [(name, packed.read(name)) for name in packed.namelist()]
     if kind == "manifest":
         members[0] = members[0][0], json.dumps(_changed_json(draw, json.loads(members[0][1])))
     elif kind == "members":
         _change_members(draw, members)
-    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+    elif kind == "edited" and programs:  # one member's bytes, with its CRC put right
+        name, content = members[at := draw.randrange(1, len(members))]
+        members[at] = name, damage_bytes(draw, content)
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as packed:
         for name, content in members:
-            archive.writestr(zipfile.ZipInfo(name), content)
+            packed.writestr(zipfile.ZipInfo(name), content)
     return kind, file.getvalue(), inputs, meaning

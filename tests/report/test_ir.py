@@ -5,7 +5,7 @@ from typing import get_args
 import onnx
 import pytest
 
-from onnx2cudnn._compile.options import Stage
+from onnx2cudnn._ir.options import Stage
 from tests.inspection import ir
 from tests.support import DIGITS, ROOT, invoke, parse
 

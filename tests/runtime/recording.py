@@ -6,14 +6,17 @@ import numpy as np
 
 from onnx2cudnn._api import preparing
 from onnx2cudnn._api.dispatch import Dispatcher
-from onnx2cudnn._compile.options import Options
+from onnx2cudnn._api.state_dispatch import StateDispatcher
 from onnx2cudnn._importer.loading.loader import load_model
+from onnx2cudnn._ir.options import Options
 from onnx2cudnn._runtime.context import Context
 from onnx2cudnn._runtime.decode.state import StateRunner
 from onnx2cudnn._runtime.devices.recording import RecordingDevice
 from onnx2cudnn._runtime.exchange import Exchange
 from onnx2cudnn._runtime.executor import Executor, entry_of
 from onnx2cudnn._runtime.programs.engine import Engine
+from onnx2cudnn._runtime.programs.storing import ProgramWriter
+from onnx2cudnn._runtime.stored.programs import StoredPrograms
 
 
 def _arrays(inputs):
@@ -26,11 +29,30 @@ class _Exchange(Exchange):
 
 
 class Recorder:
-    def __init__(self, model, device=None, choices=None, **options):
-        self.device = device or RecordingDevice()
-        self.engine = Engine(load_model(model), Options(**options), self.device, choices or {})
-        self.context = Context(self.engine)
-        self._dispatcher = Dispatcher(self.context, _Exchange(self.device))
+    def __init__(self, model, device=None, choices=None, members=None, **options):
+        self.device = device = device or RecordingDevice()
+        self._model, self._options = model, options
+        stored = members and StoredPrograms(members)
+        self.context = Context(
+            device,
+            lambda: Engine(
+                load_model(model), Options(**options), device, choices or {}, None, stored
+            ),
+        )
+        if stored:
+            stored.upload(members, self.context)
+        self._dispatcher = Dispatcher(self.context, _Exchange(device), Options(**options), stored)
+
+    @property
+    def engine(self):
+        return self.context.engine
+
+    def reopened(self):
+        """On a new device, with its programs as a compiled model holds them."""
+        members = {
+            name: np.frombuffer(x, "B") for name, x in ProgramWriter(self.engine).members({})
+        }
+        return Recorder(self._model, members=members, **self._options)
 
     def run(self, **inputs):
         """Takes shapes, for float32 zeros, or arrays. Gives how many events of each kind it took."""
@@ -48,7 +70,7 @@ class Recorder:
     def advance(self, runner, inputs):
         """One run of a state. Gives how many events of each kind it took."""
         self.device.events.clear()
-        runner.checkpoint = self._dispatcher.run_state(runner, inputs).checkpoint
+        runner.checkpoint = StateDispatcher(self._dispatcher).run(runner, inputs).checkpoint
         return Counter(event.kind for event in self.device.events)
 
     def events(self, kind):

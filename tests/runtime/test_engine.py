@@ -11,8 +11,8 @@ from onnx2cudnn._backends.effort import EFFORTS, GENERIC
 from onnx2cudnn._ir.graph import Node
 from onnx2cudnn._ir.types import FLOAT32, TensorType
 from onnx2cudnn._plan import memory
-from onnx2cudnn._plan.launch import Span
 from onnx2cudnn._plan.offsets import plan_offsets
+from onnx2cudnn._program.launch import Span
 from onnx2cudnn._runtime.devices.recording import Hazard, RecordingDevice
 from onnx2cudnn._runtime.programs.policy import HOT_RUNS
 from tests.inspection import address_of

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,12 +15,13 @@ from onnx2cudnn._backends.cudnn import recurrent
 from onnx2cudnn._backends.cudnn.translation import GATED, Spelling, Translation, spellings
 from onnx2cudnn._backends.family import Request
 from onnx2cudnn._backends.kernels.attention.mma import empty_row_filler
-from onnx2cudnn._backends.plan import NoPlan, Plan, Routine
 from onnx2cudnn._device.budget import Budget, Charge
 from onnx2cudnn._device.cuda_graph import GpuCommand
 from onnx2cudnn._device.gpu import Stream
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.products import PRODUCTS
+from onnx2cudnn._program.libraries import Handles, LibraryCall, SerialisedCall
+from onnx2cudnn._program.plan import NoPlan, Plan, Routine
 from onnx2cudnn._util.threads import COMPILING
 from onnx2cudnn.cudnn import Graph, Tensor
 from onnx2cudnn.cudnn._engines import Engine, ExecutionPlan, KernelCache, engines, kinship
@@ -45,18 +46,17 @@ class _Built(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Execution:
+class _Execution(LibraryCall):
     """A call of `cudnnBackendExecute`. It outlives its partition, so it keeps no translation."""
 
-    running_handle: Callable[[], Handle]
     built: _Built
     graph: Graph
     positions: Mapping[Tensor, int]  # among the partition's operands
     spelling: Spelling
 
-    def bind(self, addresses: Sequence[int], workspace: int) -> GpuCommand:
+    def bind(self, handles: Handles, addresses: Sequence[int], workspace: int) -> GpuCommand:
         by_tensor = {tensor: addresses[i] for tensor, i in self.positions.items()}
-        return self.built.plan.bind(self.running_handle(), self.graph, by_tensor, workspace)
+        return self.built.plan.bind(handles.cudnn, self.graph, by_tensor, workspace)
 
     def recipe(self) -> dict[str, Any]:
         built = self.built
@@ -68,24 +68,28 @@ class _Execution:
             "plan": built.plan.serialised() if built.portable else None,
         }
 
+    def portable(self) -> SerialisedCall | None:
+        graph = self.graph
+        if not (survives_serialising(graph) and (text := self.built.plan.serialised())):
+            return None
+        return SerialisedCall(text, graph._by_uid(self.positions), graph._scalars())
+
 
 def spelling_of(plan: Plan) -> Spelling | None:
     return first.spelling if isinstance(first := plan.routines[0], _Execution) else None
 
 
 class Cudnn:
-    """Builds and runs cuDNN plans for one stream.
+    """Builds cuDNN plans.
 
-    A handle serves one thread, so one runs the plans and each builder borrows another.
-
-    Each holds device memory, so under a limit fewer threads build at once.
+    A handle serves one thread, so each builder borrows one. Each holds device memory, so under a
+    limit fewer threads build at once.
     """
 
     def __init__(self, stream: Stream, budget: Budget) -> None:
         library()
-        self._stream, self._budget = stream, budget
+        self._budget = budget
         self._builders_stream = Stream(stream.gpu)  # they work while `stream` runs
-        self._running: Handle | None = None
         self._idle: list[Handle] = []
         affordable = (budget.limit or math.inf) * _SHARE_FOR_HANDLES / _HANDLE_BYTES
         self._most_builders = max(int(min(affordable, COMPILING)), 1)
@@ -98,10 +102,6 @@ class Cudnn:
         with self._lock:
             if self._budget.limit and not self._charge:
                 self._charge = self._budget.charge((self._most_builders + 1) * _HANDLE_BYTES)
-
-    def _running_handle(self) -> Handle:
-        self._running = self._running or Handle(self._stream)
-        return self._running
 
     @contextmanager
     def _borrowed_handle(self) -> Iterator[Handle]:
@@ -130,7 +130,7 @@ class Cudnn:
         partition = request.partition
         with self._borrowed_handle() as handle:
             if isinstance(partition.nodes[0].op, ops.Recurrent):
-                return recurrent.plans(request, handle, self._running_handle)
+                return recurrent.plans(request, handle)
             plans: list[Plan] = []
             for spelling in spellings(request):
                 translation = Translation(partition, spelling)
@@ -167,9 +167,7 @@ class Cudnn:
     def _plan(self, request: Request, translation: Translation, built: _Built) -> Plan:
         spelling = translation.spelling
         routines: list[Routine] = [
-            _Execution(
-                self._running_handle, built, translation.graph, translation.positions, spelling
-            )
+            _Execution(built, translation.graph, translation.positions, spelling)
         ]
         op = request.partition.nodes[0].op
         if isinstance(op, ops.Attention) and op.empty_rows:
@@ -186,7 +184,7 @@ class Cudnn:
         return Plan(label, tuple(routines), built.plan.workspace_bytes, translation.restaged)
 
     def close(self) -> None:
-        for handle in filter(None, (*self._idle, self._running)):
+        for handle in self._idle:
             handle.close()
         self._builders_stream.close()
         self._charge = None

@@ -41,6 +41,7 @@ class Partition:
     group: str | None = None  # the kind that its family gives it
     live: LiveRows | None = None
     is_prepared: bool = False  # whether its bucket is worth tuning, and the fixed sizes built in
+    is_capacity: bool = False  # whether it stands for a bucket, beside others with other rows
 
     @cached_property
     def anchors(self) -> list[Node]:
@@ -172,6 +173,11 @@ class Partition:
             return *signature, *live
         offsets = (x.layout.offset for x in values)
         return *signature, *live, tuple(self.bucket.ranges), self.is_prepared, *offsets
+
+    @cached_property
+    def placement(self) -> Hashable:
+        """Equal for partitions of one signature whose operands also lie alike in their buffers."""
+        return self.signature, self.live, *((x.layout.offset, x.buffer.shape) for x in self.values)
 
     def with_sizes(self, change: Callable[[int], int]) -> Partition:
         stored = {}

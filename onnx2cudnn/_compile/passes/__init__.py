@@ -8,7 +8,6 @@ from functools import partial
 
 from onnx2cudnn._compile.analysis.precision import choose_precisions
 from onnx2cudnn._compile.capabilities import Capabilities
-from onnx2cudnn._compile.options import Options, Stage
 from onnx2cudnn._compile.passes.canonicalise import hoisting, row_order, shuffles, simplify, views
 from onnx2cudnn._compile.passes.dynamic import kv_cache
 from onnx2cudnn._compile.passes.dynamic.pad_to_bucket import pad_to_bucket
@@ -35,6 +34,7 @@ from onnx2cudnn._compile.passes.rewriter import Rule, rewrite
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import ConstantPool
 from onnx2cudnn._ir.graph import Graph
+from onnx2cudnn._ir.options import Options, Stage
 
 
 def run_passes(

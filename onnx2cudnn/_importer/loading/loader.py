@@ -13,6 +13,7 @@ import networkx as nx
 import onnx
 from onnx import AttributeProto
 
+from onnx2cudnn._importer.analysis.infinities import names_that_may_be_infinite
 from onnx2cudnn._importer.analysis.lookahead import mark_needs
 from onnx2cudnn._importer.loading import quirks
 from onnx2cudnn._importer.loading.schemas import check_against, find_schema, function_body
@@ -26,13 +27,13 @@ from onnx2cudnn._importer.model import (
     Metadata,
     Model,
     OnnxNode,
-    TensorInfo,
     type_of,
 )
 from onnx2cudnn._importer.reading import files
 from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir import limits
 from onnx2cudnn._ir.constants import Constant, ConstantPool
+from onnx2cudnn._ir.interface import TensorInfo
 from onnx2cudnn._ir.types import FLOAT32, Array, require
 from onnx2cudnn._util.errors import ModelError, UnsupportedError
 
@@ -53,6 +54,7 @@ def load_model(source: files.ModelSource | files.Unpacked) -> Model:
         inputs=tuple(x for x in inputs if x.name not in main.constants),
         defaulted=tuple(x for x in inputs if x.name in main.constants),
         outputs=main.declared_outputs,
+        finite_outputs=frozenset(main.outputs) - names_that_may_be_infinite(main),
         main=main,
         metadata=_metadata(proto),
         pool=loader.pool,

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from onnx2cudnn._importer.model import Block, OnnxNode, TensorInfo
+from onnx2cudnn._importer.model import Block, OnnxNode
 from onnx2cudnn._importer.state.axis_flow import AxisFlow, Place
+from onnx2cudnn._ir.interface import TensorInfo
 from onnx2cudnn._ir.types import Shape, TensorType
 from onnx2cudnn._util.errors import InputError
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from onnx2cudnn._importer.model import Block, Item, Model, OnnxNode, TensorInfo
+from onnx2cudnn._importer.model import Block, Item, Model, OnnxNode
 from onnx2cudnn._importer.state.axes import Axes
 from onnx2cudnn._importer.state.axis_flow import AxisFlow, Place
 from onnx2cudnn._importer.state.windows import without_eviction
@@ -15,6 +15,7 @@ from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.builder import Builder
 from onnx2cudnn._ir.caches import Cache
 from onnx2cudnn._ir.graph import Value
+from onnx2cudnn._ir.interface import TensorInfo
 
 KEEP = "Keep"  # the op type of the nodes that a state adds
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from onnx2cudnn._importer.model import Block
-from onnx2cudnn._importer.tracing.segment import Signature
 from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir.constants import ConstantPool
+from onnx2cudnn._ir.segment import Signature
 from onnx2cudnn._ir.types import TensorType
 from onnx2cudnn._util.errors import Error, ModelError
 

@@ -15,8 +15,14 @@ from typing import Any, cast
 import numpy as np
 
 from onnx2cudnn._importer.model import Block, Item, OnnxNode
-from onnx2cudnn._importer.tracing import tables
-from onnx2cudnn._importer.tracing.segment import (
+from onnx2cudnn._ir import limits, ops, tables
+from onnx2cudnn._ir.builder import Builder
+from onnx2cudnn._ir.caches import Cache, CacheType
+from onnx2cudnn._ir.constants import Constant, ConstantPool, scalar
+from onnx2cudnn._ir.dims import Dim, Scope, all_equal, is_symbolic, symbols_in
+from onnx2cudnn._ir.graph import Graph, Lineage, Progression, Value
+from onnx2cudnn._ir.need import INDEX, OUTPUT, Need
+from onnx2cudnn._ir.segment import (
     Answers,
     CachePlace,
     Draw,
@@ -25,14 +31,7 @@ from onnx2cudnn._importer.tracing.segment import (
     Segment,
     Signature,
 )
-from onnx2cudnn._importer.tracing.tables import Table
-from onnx2cudnn._ir import limits, ops
-from onnx2cudnn._ir.builder import Builder
-from onnx2cudnn._ir.caches import Cache, CacheType
-from onnx2cudnn._ir.constants import Constant, ConstantPool, scalar
-from onnx2cudnn._ir.dims import Dim, Scope, all_equal, is_symbolic, symbols_in
-from onnx2cudnn._ir.graph import Graph, Lineage, Progression, Value
-from onnx2cudnn._ir.need import INDEX, OUTPUT, Need
+from onnx2cudnn._ir.tables import Table
 from onnx2cudnn._ir.types import BOOL, INT64, INTEGERS, Array, DType, Shape, TensorType, require
 from onnx2cudnn._util.errors import Error, ModelError, UnsupportedError
 from onnx2cudnn._util.turns import pause

@@ -12,9 +12,8 @@ from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._importer.state.spec import CacheSpec, StateSpec
 from onnx2cudnn._ir.types import BOOL, Array, DType, Shape
 from onnx2cudnn._runtime.context import Context
-from onnx2cudnn._runtime.control_flow import Datum
 from onnx2cudnn._runtime.decode.step import DecodeStep, find_decode_step
-from onnx2cudnn._runtime.devices.base import Tensor
+from onnx2cudnn._runtime.devices.base import Datum, Tensor
 from onnx2cudnn._runtime.exchange import Exchange, tensors_in
 from onnx2cudnn._runtime.executor import Executor
 from onnx2cudnn._runtime.kv_cache.journal import Journal, Lengths
@@ -50,7 +49,7 @@ class _JournallingExecutor(Executor):
         self._journal = journal
 
     def before_writing(self, variant: Variant, inputs: Sequence[Tensor]) -> None:
-        finder = self.context.write_finder(variant)
+        finder = self.context.engine.write_finder(variant)
         operands = [self.read(inputs[position]) for position in finder.operands]
         self._journal.record(finder.writes(operands, variant.sizes))
 

@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnx2cudnn._compile.generalise import DimRef
 from onnx2cudnn._importer.state.spec import CacheSpec
-from onnx2cudnn._importer.tracing.segment import CachePlace, Incoming
 from onnx2cudnn._ir.caches import CacheType
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.dims import Sizes
+from onnx2cudnn._ir.segment import CachePlace, Incoming
 from onnx2cudnn._ir.types import Array, Shape
-from onnx2cudnn._plan.linking import Extent
+from onnx2cudnn._program.domain import DimRef
+from onnx2cudnn._program.linked import Extent
 from onnx2cudnn._runtime.context import Context
 from onnx2cudnn._runtime.devices.base import Tensor
 from onnx2cudnn._runtime.kv_cache.journal import Journal
 from onnx2cudnn._runtime.kv_cache.store import KVCacheEntry, KVCacheStore
-from onnx2cudnn._runtime.kv_cache.writes import CacheWrite
+from onnx2cudnn._runtime.kv_cache.writes import CacheWrite, WriteFinder
 from onnx2cudnn._runtime.programs.variants import Variant
 from onnx2cudnn._runtime.replay import Replay, find_replay
 from onnx2cudnn._util.errors import InputError
@@ -48,7 +48,8 @@ def find_decode_step(
 ) -> DecodeStep | None:
     """None unless a bucket's program was the whole run, and left each KV cache in its place."""
     types = dict(variant.entry.live)
-    if not variant.template or not (replay := find_replay(variant, spec.block, spec.given)):
+    is_whole = variant.domain and variant.spans(spec.block)
+    if not (is_whole and (replay := find_replay(variant, spec.given))):
         return None
     if any(x is None or type(x) is tuple for x in types.values()):  # an optional or a sequence
         return None
@@ -57,7 +58,7 @@ def find_decode_step(
         is_appended = type(place) is CachePlace and place.position in variant.linked.appended
         if type(types[name]) is not CacheType or not (is_appended or type(place) is Incoming):
             return None
-    return DecodeStep(context, replay, spec, fed)
+    return DecodeStep(context, replay, context.engine.write_finder(variant), spec, fed)
 
 
 class DecodeStep:
@@ -67,23 +68,28 @@ class DecodeStep:
     """
 
     def __init__(
-        self, context: Context, replay: Replay, spec: CacheSpec, fed: Mapping[str, Any]
+        self,
+        context: Context,
+        replay: Replay,
+        finder: WriteFinder,
+        spec: CacheSpec,
+        fed: Mapping[str, Any],
     ) -> None:
         variant = replay.variant
-        template, segment, program = variant.template, variant.segment, variant.linked
-        assert template and variant.sizes
+        domain, segment, program = variant.domain, variant.segment, variant.linked
+        assert domain and variant.sizes
         self.spec = spec
         self._context, self._replay, self._form = context, replay, _form(fed)
-        self._finder = context.write_finder(variant)
+        self._finder = finder
         self._last: list[int] = []
         self._expected: tuple[list[int], _Sized | None] = [], None
         self._expected_writes: tuple[object, list[CacheWrite]] = None, []
-        types: dict[str, Any] = dict(template.entry.live)
+        types: dict[str, Any] = dict(domain.live)
         groups: dict[Hashable, _CacheGroup] = {}
         for name, result in spec.results.items():
             place, shape = segment.live[result], types[name].shape
             grown = program.appended[place.position].shape if type(place) is CachePlace else shape
-            symbols = [template.symbols.get(DimRef(name, axis)) for axis in range(len(shape))]
+            symbols = [domain.symbols.get(DimRef(name, axis)) for axis in range(len(shape))]
             groups.setdefault(
                 (types[name], grown, *symbols), _CacheGroup([], types[name]._replace(shape=grown))
             ).names.append(name)
@@ -92,12 +98,12 @@ class DecodeStep:
         self.representatives = [names[0] for names, _ in self._groups]
         owners = [*fed, *self.representatives]
         self._dims = [DimRef(x, axis) for x in owners for axis in range(len(types[x].shape))]
-        self._template = dataclasses.replace(
-            template,
-            symbols={dim: n for dim, n in template.symbols.items() if dim.owner in owners},
-            fixed={dim: size for dim, size in template.fixed.items() if dim.owner in owners},
+        self._domain = dataclasses.replace(
+            domain,
+            symbols={dim: n for dim, n in domain.symbols.items() if dim.owner in owners},
+            fixed={dim: size for dim, size in domain.fixed.items() if dim.owner in owners},
         )
-        self._bucket = [(n, *variant.sizes.bucket.ranges[n]) for n in template.used_symbols]
+        self._bucket = [(n, *variant.sizes.bucket.ranges[n]) for n in domain.used_symbols]
 
     def run(
         self,
@@ -120,7 +126,7 @@ class DecodeStep:
         inputs: dict[Any, Any] = {**fed, **tables}
         operands: list[Array] = []
         key, writes = self._expected_writes
-        if self._finder.finds_any:
+        if self._finder.groups:
             read, sources = context.device.to_host, replay.sources
             operands = [read(inputs[sources[i]]) for i in self._finder.operands]
             if key != _key(sizes, operands):
@@ -131,7 +137,7 @@ class DecodeStep:
             steps = zip(self._last or dims, dims, strict=True)
             likely = [2 * size - last for last, size in steps]
             self._last, self._expected = dims, (likely, following := self._sized(likely))
-            if following and self._finder.finds_any:
+            if following and self._finder.groups:
                 self._expect_writes(operands, following)
 
         return replay.run(context, inputs, to_host, extent, store, expect_next), caches
@@ -140,14 +146,14 @@ class DecodeStep:
         """Predicts the next step's writes: its mask is likely to be this one, with ones added."""
         sizes, tables, _, _ = following
         likely = [
-            tables[i] if i in tables else _with_ones(x, sizes.shape(value.shape))
-            for (i, value), x in zip(self._finder.operands.items(), operands, strict=True)
+            tables[i] if i in tables else _with_ones(x, sizes.shape(shape))
+            for (i, shape), x in zip(self._finder.operands.items(), operands, strict=True)
         ]
         with suppress(InputError):
             self._expected_writes = _key(sizes, likely), self._finder.writes(likely, sizes)
 
     def _sized(self, dims: list[int]) -> _Sized | None:
-        sizes = self._template.fit(dict(zip(self._dims, dims, strict=True)))
+        sizes = self._domain.fit(dict(zip(self._dims, dims, strict=True)))
         if not sizes or not all(low <= sizes.values[n] <= high for n, low, high in self._bucket):
             return None
         caches: dict[str, KVCacheEntry] = {}

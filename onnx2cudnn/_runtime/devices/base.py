@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Protocol, TypeAlias
+from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._device.budget import Budget
 from onnx2cudnn._device.gpu import Command
 from onnx2cudnn._device.target import Target
 from onnx2cudnn._device.tensor_map import TensorMap
+from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.types import Array, TensorType
-from onnx2cudnn._plan.launch import Launch, Span
-from onnx2cudnn._plan.tuning_device import TuningDevice
+from onnx2cudnn._program.launch import Launch, Span
+
+if TYPE_CHECKING:
+    from onnx2cudnn._plan.tuning_device import TuningDevice
 
 Tensor: TypeAlias = Array | DeviceArray
+# What a name stands for in a run: a tensor, a sequence, or an empty optional.
+Datum: TypeAlias = Tensor | Constant | list[Tensor | Constant] | None
 
 
 class Memory(Protocol):
@@ -38,8 +43,10 @@ class Device(Protocol):
     """One queue of work, in order. `with device:` surrounds every use."""
 
     name: str
-    target: Target
     budget: Budget
+
+    @property
+    def target(self) -> Target: ...
 
     @property
     def tuning_device(self) -> TuningDevice | None:

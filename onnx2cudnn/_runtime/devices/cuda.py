@@ -3,19 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import cast
+from functools import cached_property
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from onnx2cudnn import __version__
-from onnx2cudnn._backends.cublas import library as cublas_library
-from onnx2cudnn._backends.cublas.plans import Cublas
-from onnx2cudnn._backends.cudnn.plans import Cudnn
-from onnx2cudnn._backends.family import Backend
-from onnx2cudnn._backends.kernel import Kernel
-from onnx2cudnn._backends.plan import Library
 from onnx2cudnn._device import memory
 from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._device.budget import Budget
@@ -24,45 +18,45 @@ from onnx2cudnn._device.gpu import Command, Event, Gpu, Stream
 from onnx2cudnn._device.kernel import Barrier, largest_cluster
 from onnx2cudnn._device.memory import DeviceMemory, MemoryPool
 from onnx2cudnn._device.nan_screen import NanScreen
-from onnx2cudnn._device.nvrtc import nvrtc_version
 from onnx2cudnn._device.staging import Staging
+from onnx2cudnn._device.target import Target
 from onnx2cudnn._device.tensor_map import TensorMap
 from onnx2cudnn._ir.types import Array, TensorType
-from onnx2cudnn._plan.launch import Launch, Span
-from onnx2cudnn._plan.tuning_device import TuningDevice
+from onnx2cudnn._program.launch import Launch, Span
 from onnx2cudnn._runtime.devices.base import Tensor
 from onnx2cudnn._runtime.devices.encoding import Encoder
-from onnx2cudnn._runtime.devices.stopwatch import CudaStopwatch
 from onnx2cudnn._util.errors import Error, InputError
-from onnx2cudnn.cudnn import _library as cudnn_library
+from onnx2cudnn._util.late_import import importing
+
+if TYPE_CHECKING:
+    from onnx2cudnn._runtime.devices.cuda_tuning import CudaTuningDevice
 
 
 class CudaDevice:
-    """A GPU with one stream. Plans are also built and timed on it."""
+    """A GPU with one stream."""
 
     def __init__(self, gpu: Gpu, budget: Budget, screens_for_nan: bool) -> None:
         self.budget = budget
         self.gpu, self.name = gpu, f"cuda:{gpu.ordinal}"
-        self.target = dataclasses.replace(gpu.target, most_clustered=largest_cluster(gpu))
-        self.identity = (
-            f"{gpu.name} ({gpu.target.multiprocessors} SMs), onnx2cudnn {__version__}, "
-            f"cuDNN {cudnn_library.version()}, cuBLASLt {cublas_library.version()}, "
-            f"NVRTC {nvrtc_version()}"
-        )
         self.stream = stream = Stream(gpu)
-        with gpu:
-            self._encoder = Encoder(stream)
-            self.libraries: Mapping[Backend, Library] = {
-                "cublas": Cublas(stream),
-                "cudnn": Cudnn(stream, budget),
-            }
+        self._encoder = Encoder(stream)
+        self._tuning_device: CudaTuningDevice | None = None
         self.pool, self.staging = MemoryPool(stream, budget), Staging(stream)
         self.nan_screen = NanScreen(stream) if screens_for_nan else None
         self._left_running = False  # whether a run has returned that no one has waited for
 
+    @cached_property
+    def target(self) -> Target:
+        return dataclasses.replace(self.gpu.target, most_clustered=largest_cluster(self.gpu))
+
     @property
-    def tuning_device(self) -> TuningDevice:
-        return self
+    def tuning_device(self) -> CudaTuningDevice:
+        """It loads the compiler and the libraries, which stored programs can do without."""
+        if not self._tuning_device:
+            with importing:
+                from onnx2cudnn._runtime.devices.cuda_tuning import CudaTuningDevice
+            self._tuning_device = CudaTuningDevice(self.stream, self._encoder, self.budget)
+        return self._tuning_device
 
     def __enter__(self) -> None:
         self.gpu.__enter__()
@@ -70,19 +64,13 @@ class CudaDevice:
     def __exit__(self, *_: object) -> None:
         self.gpu.__exit__()
 
-    # Building
-
-    def load(self, kernel: Kernel) -> None:
-        self._encoder.load(kernel)
-
-    def stopwatch(self) -> CudaStopwatch:
-        return CudaStopwatch(self.stream, self._encoder, self.budget)
+    # Launches
 
     def encode(self, launch: Launch) -> GpuCommand:
         places = launch.addresses, launch.workspace.address
         tables = *(x.address if x else 0 for x in (launch.sizes, launch.live)), launch.tensor_maps
         commands = [self._encoder.encode(launch.plan, *places, launch.backwards, *tables)]
-        if launch.barrier and self.target.has_dependent_launch:
+        if launch.barrier and self.gpu.target.has_dependent_launch:
             commands.insert(0, Barrier(self.stream))
         return Series(commands, launch.title)
 
@@ -198,7 +186,7 @@ class CudaDevice:
         self._encoder.close()
         if self.nan_screen:
             self.nan_screen.close()
-        for library in self.libraries.values():
-            library.close()
+        if self._tuning_device:
+            self._tuning_device.close()
         self.stream.close()
         self.pool.clear()

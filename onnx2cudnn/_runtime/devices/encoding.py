@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from onnx2cudnn._backends.kernel import Argument, Kernel, Operand, Setting
-from onnx2cudnn._backends.plan import Plan
-from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device.cuda_graph import GpuCommand, Series
 from onnx2cudnn._device.gpu import Stream
 from onnx2cudnn._device.kernel import Function, load_function
 from onnx2cudnn._device.memory import PinnedMemory
 from onnx2cudnn._ir.types import INT64, TensorType
+from onnx2cudnn._program.kernel import Argument, Kernel, Operand, Setting
+from onnx2cudnn._program.libraries import Handles, LibraryCall
+from onnx2cudnn._program.plan import Plan
 from onnx2cudnn._util.errors import IndexFault
 
 # What `checked_index` writes: a flag, the index, and the size of its axis.
@@ -22,7 +22,7 @@ class Encoder:
     """Makes commands of plans. It owns the host flag on which kernels report a bad index."""
 
     def __init__(self, stream: Stream) -> None:
-        self._stream = stream
+        self._stream, self.handles = stream, Handles(stream)
         self._fault_memory = PinnedMemory(stream.gpu, _FAULT.nbytes)
         self._fault = self._fault_memory.view(_FAULT)
         self._fault[:] = 0
@@ -51,11 +51,11 @@ class Encoder:
         }
         commands: list[GpuCommand] = []
         for routine in plan.routines:
-            assert not isinstance(routine, Partition)
             if isinstance(routine, Kernel):
                 commands += self._kernel_launches(routine, addresses, settings)
             else:
-                commands.append(routine.bind(addresses, workspace))
+                assert isinstance(routine, LibraryCall)
+                commands.append(routine.bind(self.handles, addresses, workspace))
         return Series(commands)
 
     def _kernel_launches(
@@ -82,3 +82,4 @@ class Encoder:
 
     def close(self) -> None:
         self._fault_memory.close()
+        self.handles.close()

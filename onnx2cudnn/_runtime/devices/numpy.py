@@ -21,7 +21,7 @@ from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.dims import Dim, Sizes
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import FLOATS, INT32, INT64, Array, TensorType, compute_dtype
-from onnx2cudnn._plan.launch import WHOLE, Launch, Span
+from onnx2cudnn._program.launch import WHOLE, Launch, Span
 from onnx2cudnn._runtime.devices.addresses import AddressSpace
 from onnx2cudnn._runtime.devices.base import Memory, Tensor
 

@@ -7,15 +7,14 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from onnx2cudnn._compile.analysis.precision import narrow_dtype
-from onnx2cudnn._compile.options import Options
 from onnx2cudnn._device.budget import Budget
 from onnx2cudnn._device.gpu import Gpu, open_gpu
-from onnx2cudnn._device.target import CARDS, H100
+from onnx2cudnn._device.target import CARDS, H100, Target
+from onnx2cudnn._ir.options import Options, narrow_dtype
 from onnx2cudnn._runtime.devices.base import Device
 from onnx2cudnn._runtime.devices.cuda import CudaDevice
-from onnx2cudnn._runtime.devices.numpy import NumpyDevice
 from onnx2cudnn._util.errors import DeviceError, InputError
+from onnx2cudnn._util.late_import import importing
 
 _PREDICTED = {"cpu": H100} | {f"cpu:{name}": target for name, target in CARDS.items()}
 
@@ -29,22 +28,41 @@ def started_early(name: str) -> Iterator[None]:
         yield
 
 
-def open_device(name: str, options: Options, budget: Budget) -> tuple[Device, str | None]:
-    """The device, and why, if the CPU stands in for a GPU."""
+def gpu_kind(name: str) -> str | None:
+    """None where `name` stands for no GPU that works."""
+    try:
+        return None if str(name) in _PREDICTED else _gpu(name).kind
+    except DeviceError:
+        return None
+
+
+def open_device(
+    name: str, options: Options, budget: Budget, compiles: bool = True
+) -> tuple[Device, str | None]:
+    """The device, and why, if the CPU stands in for a GPU. One that `compiles` needs cuDNN."""
     device: Device
     if target := _PREDICTED.get(str(name)):
-        device = NumpyDevice(budget, target)
+        device = _cpu(budget, target)
     else:
         try:
-            screens = narrow_dtype(options) is not None
-            device = CudaDevice(_gpu(name), budget, screens_for_nan=screens)
+            gpu = _gpu(name)
+            device = CudaDevice(gpu, budget, screens_for_nan=narrow_dtype(options) is not None)
+            target = gpu.target
+            if compiles:
+                _ = device.tuning_device
         except DeviceError as error:
             if name != "auto":
                 raise DeviceError(f"{error}\n  or run without a GPU, with device 'cpu'") from None
-            return NumpyDevice(budget), f"running on the CPU, slowly: {error}"
-    if options.precision == "bf16" and not device.target.has_bfloat16:
-        raise DeviceError(f"{device.target.name} has no bfloat16; use precision 'fp16'")
+            return _cpu(budget, H100), f"running on the CPU, slowly: {error}"
+    if options.precision == "bf16" and not target.has_bfloat16:
+        raise DeviceError(f"{target.name} has no bfloat16; use precision 'fp16'")
     return device, None
+
+
+def _cpu(budget: Budget, target: Target) -> Device:
+    with importing:
+        from onnx2cudnn._runtime.devices.numpy import NumpyDevice
+    return NumpyDevice(budget, target)
 
 
 def _gpu(name: str) -> Gpu:

@@ -7,15 +7,13 @@ be tested where there is no GPU. It has no libraries, so every step is a generat
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, cast
 
 import numpy as np
 
-from onnx2cudnn._backends.family import Backend
-from onnx2cudnn._backends.kernel import Kernel
-from onnx2cudnn._backends.plan import Library, NoPlan, Plan
+from onnx2cudnn._backends.family import Backend, Library
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._device.budget import Budget
@@ -24,8 +22,10 @@ from onnx2cudnn._device.gpu import Command, Gpu
 from onnx2cudnn._device.target import H100, Target
 from onnx2cudnn._device.tensor_map import MAP_BYTES, TensorMap
 from onnx2cudnn._ir.types import Array, TensorType
-from onnx2cudnn._plan.launch import WHOLE, Launch, Span
 from onnx2cudnn._plan.tuning_device import Stopwatch, TuningDevice
+from onnx2cudnn._program.kernel import Kernel
+from onnx2cudnn._program.launch import WHOLE, Launch, Span
+from onnx2cudnn._program.plan import NoPlan, Plan
 from onnx2cudnn._runtime.devices.addresses import AddressSpace, Block
 from onnx2cudnn._runtime.devices.base import DeviceGraph, Memory, Tensor
 
@@ -82,6 +82,9 @@ class RecordingDevice:
 
     def load(self, kernel: Kernel) -> None:
         self.events.append(Event("load", kernel))
+
+    def machine_code(self, sources: Collection[str]) -> dict[str, bytes]:
+        return {}
 
     def stopwatch(self) -> Stopwatch:
         return _Tie(self.events)

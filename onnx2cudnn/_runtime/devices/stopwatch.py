@@ -11,7 +11,6 @@ from contextlib import closing
 
 import numpy as np
 
-from onnx2cudnn._backends.plan import NoPlan, Plan
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device import memory
 from onnx2cudnn._device.budget import Budget
@@ -24,7 +23,8 @@ from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.layout import BUFFER_ALIGNMENT
 from onnx2cudnn._ir.types import INT64, Array, TensorType, round_up
-from onnx2cudnn._plan.size_table import map_offset, table_type, with_maps
+from onnx2cudnn._program.plan import NoPlan, Plan
+from onnx2cudnn._program.size_table import map_offset, table_type, with_maps
 from onnx2cudnn._runtime.devices.encoding import Encoder
 from onnx2cudnn._util.errors import DeviceError
 

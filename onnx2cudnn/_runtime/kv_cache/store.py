@@ -11,7 +11,7 @@ import numpy as np
 
 from onnx2cudnn._ir.caches import CacheType
 from onnx2cudnn._ir.types import UINT8, Array, DType, Shape, TensorType
-from onnx2cudnn._plan.launch import WHOLE, Span
+from onnx2cudnn._program.launch import WHOLE, Span
 from onnx2cudnn._runtime.binding import Bindings, unbind
 from onnx2cudnn._runtime.devices.base import Device, Memory, Tensor
 

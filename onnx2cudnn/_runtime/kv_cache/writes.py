@@ -7,17 +7,19 @@ host evaluates the few ops that lead from the program's inputs to those position
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, cast
 
 import numpy as np
 
-from onnx2cudnn._importer.tracing.segment import Incoming, Segment
 from onnx2cudnn._ir.caches import Cache, grows_in_place
 from onnx2cudnn._ir.constants import Constant, Weight
 from onnx2cudnn._ir.dims import Sizes
 from onnx2cudnn._ir.graph import Graph, Value
-from onnx2cudnn._ir.types import Array, compute_dtype, widened
+from onnx2cudnn._ir.ops import Op
+from onnx2cudnn._ir.segment import Incoming, Segment
+from onnx2cudnn._ir.types import Array, DType, Shape, compute_dtype, widened
 
 
 class CacheWrite(NamedTuple):
@@ -28,13 +30,21 @@ class CacheWrite(NamedTuple):
     ends: list[int]
 
 
+@dataclass(frozen=True)
 class WriteFinder:
     """Finds the writes of one graph, apart from those that simply append at a cache's end.
 
-    `operands` are the inputs that it needs, by position among those that are not caches.
+    It is a small program of its own, whose values are numbered: operands, constants, and results.
     """
 
-    def __init__(self, graph: Graph, segment: Segment) -> None:
+    operands: Mapping[int, Shape]  # by position among the inputs that are not caches
+    constants: Sequence[Array]
+    steps: Sequence[tuple[Op, Sequence[int], DType]]
+    # The caches that are written alike: their names, starts, batch and count of new rows.
+    groups: Sequence[tuple[frozenset[str], int, int, int]]
+
+    @staticmethod
+    def of(graph: Graph, segment: Segment) -> WriteFinder:
         sources = dict(zip(graph.inputs, segment.sources, strict=True))
         groups: dict[tuple[Value, int, int], set[str]] = defaultdict(set)
         for node in graph.nodes:
@@ -44,29 +54,34 @@ class WriteFinder:
                     continue  # a pool of slots, whose writes need no undoing
                 count = new.shape[axis]
                 groups[starts, past.shape[0], count].add(cast(Incoming, sources[past]).name)
-        self._groups = {key: frozenset(names) for key, names in groups.items()}
-        self.finds_any = bool(groups)
         results = [starts for starts, _, _ in groups]
-        self._nodes = Graph((), results).nodes
-        read = {*results, *(x for node in self._nodes for x in node.inputs)}
+        nodes = Graph((), results).nodes
+        read = dict.fromkeys((*results, *(x for node in nodes for x in node.inputs)))
         stored = {x: x.constant if isinstance(x, Weight) else x for x in read}
-        self._constants = {x: widened(c.array) for x, c in stored.items() if type(c) is Constant}
+        constants = {x: widened(c.array) for x, c in stored.items() if type(c) is Constant}
         fed = (x for x in graph.inputs if not isinstance(x, Cache))
-        self.operands = {position: x for position, x in enumerate(fed) if x in read}
+        operands = {position: x for position, x in enumerate(fed) if x in read}
+        values = *operands.values(), *constants, *(node.output for node in nodes)
+        number = {x: n for n, x in enumerate(values)}
+        return WriteFinder(
+            {position: x.shape for position, x in operands.items()},
+            [*constants.values()],
+            [(node.op, [number[x] for x in node.inputs], node.output.dtype) for node in nodes],
+            [(frozenset(names), number[x], batch, n) for (x, batch, n), names in groups.items()],
+        )
 
     def writes(self, operands: Sequence[Array], sizes: Sizes | None) -> list[CacheWrite]:
         """Evaluates the positions. A length out of range raises here, before any is written."""
         size_of = sizes.of if sizes else int
-        known = self._constants | dict(
-            zip(self.operands.values(), map(widened, operands), strict=True)
-        )
-        for node in self._nodes:
-            op = node.op.with_sizes(size_of) if node.op.sizes else node.op
-            result = op.evaluate(*[known[x] for x in node.inputs])
-            known[node.output] = np.asarray(result, compute_dtype(node.output.dtype))
+        values = [*map(widened, operands), *self.constants]
+        for op, inputs, dtype in self.steps:
+            result = (op.with_sizes(size_of) if op.sizes else op).evaluate(
+                *[values[x] for x in inputs]
+            )
+            values.append(np.asarray(result, compute_dtype(dtype)))
         found = []
-        for (value, batch, count), names in self._groups.items():
-            starts, added = known[value].ravel().tolist(), size_of(count)
+        for names, value, batch, count in self.groups:
+            starts, added = values[value].ravel().tolist(), size_of(count)
             starts *= size_of(batch) // len(starts)
             found.append(CacheWrite(names, starts, [start + added for start in starts]))
         return found

@@ -1,10 +1,10 @@
-"""What all runs of a model share: its weights, and a bounded cache of its programs."""
+"""What all runs of a model share: its compiler, and a bounded cache of its programs."""
 
 from __future__ import annotations
 
 import functools
 import gc
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from types import MappingProxyType
 from typing import Any
@@ -12,23 +12,26 @@ from weakref import WeakKeyDictionary
 
 from onnx2cudnn._backends.capabilities import RankedBackends
 from onnx2cudnn._backends.effort import Effort
-from onnx2cudnn._compile.generalise import DimRef
-from onnx2cudnn._compile.options import Options
-from onnx2cudnn._compile.pipeline import Backends, Entry, Template, compile_segment
+from onnx2cudnn._compile.generalise import SymbolicTemplate
+from onnx2cudnn._compile.pipeline import Backends, Entry, Template, compile_segment, graph_after
 from onnx2cudnn._device import nvtx
 from onnx2cudnn._importer.model import Block, Model
 from onnx2cudnn._importer.state.spec import StateSpec, StateSpecs
-from onnx2cudnn._importer.tracing.segment import Symbolic
 from onnx2cudnn._ir.constants import ConstantPool
-from onnx2cudnn._ir.dims import Pin, Undecided
+from onnx2cudnn._ir.dims import Pin, Sizes, Undecided
+from onnx2cudnn._ir.options import Options
+from onnx2cudnn._ir.segment import Segment, Symbolic
 from onnx2cudnn._plan.planner import Built, Planner
 from onnx2cudnn._plan.selection import Progress, Selector
 from onnx2cudnn._plan.work import Sliced, Work, finish
+from onnx2cudnn._program.domain import DimRef
 from onnx2cudnn._runtime.devices.base import Device
+from onnx2cudnn._runtime.executable import RunCounter
+from onnx2cudnn._runtime.kv_cache.writes import WriteFinder
 from onnx2cudnn._runtime.programs.policy import Decision, Purpose, decide, is_hot
 from onnx2cudnn._runtime.programs.templates import TemplateMatch, Templates
-from onnx2cudnn._runtime.programs.variants import Key, RunCounter, Variant, VariantCache
-from onnx2cudnn._runtime.programs.weights import WeightStore
+from onnx2cudnn._runtime.programs.variants import Key, Variant, VariantCache
+from onnx2cudnn._runtime.stored.programs import Role, StoredPrograms
 
 # What a run gives to the tuning of a hot shape. It waits for no thread that compiles.
 _TUNING_SECONDS = 0.01
@@ -37,7 +40,7 @@ _TUNING_SECONDS = 0.01
 class Engine:
     """Finds or builds the program for each segment and shape, and tunes hot shapes between runs.
 
-    `choices` are the tuning results of a compiled model.
+    `choices` are a compiled model's tuning results, and `stored` its programs.
     """
 
     def __init__(
@@ -47,9 +50,10 @@ class Engine:
         device: Device,
         choices: Mapping[str, Any] = MappingProxyType({}),
         progress: Progress | None = None,
+        stored: StoredPrograms | None = None,
     ) -> None:
         self.model, self.options, self.device = model, options, device
-        self.weights = WeightStore(device)
+        self.stored = stored
         tuning_device = device.tuning_device
         self.selector = Selector(tuning_device, choices, progress) if tuning_device else None
         fixed_shapes = all(
@@ -65,7 +69,8 @@ class Engine:
         self._counters: WeakKeyDictionary[Block, dict[tuple[int, int], RunCounter]] = (
             WeakKeyDictionary()
         )
-        self._has_run = self._has_ranges = False
+        self._write_finders: WeakKeyDictionary[Segment, WriteFinder] = WeakKeyDictionary()
+        self._has_run, self._has_ranges = bool(stored), False
         self._promotion: tuple[Key, Sliced[tuple[Template, Built]]] | None = None
 
     @property
@@ -85,6 +90,8 @@ class Engine:
         cached = self.variants.get(key)
         if cached and (purpose is Purpose.RUN or self._will_do(cached, purpose)):
             variant = cached
+        elif purpose is Purpose.RUN and (found := self._stored_variant(entry)):
+            self.variants.keep(key, variant := found)
         else:
             decision = self._decide(purpose, is_first=not cached and self._is_first(entry, purpose))
             with _collector_paused():
@@ -115,7 +122,7 @@ class Engine:
 
     def at_exact_sizes(self, variant: Variant) -> Variant:
         """The same with no symbolic size, for tools that follow a program step by step."""
-        return self._exact(variant.entry, variant.effort, True, {}) if variant.template else variant
+        return self._exact(variant.entry, variant.effort, True, {}) if variant.domain else variant
 
     def _promote(self, key: Key, variant: Variant) -> None:
         """Starts to tune a hot shape for its exact sizes. If that fails, it is not tried again."""
@@ -140,9 +147,8 @@ class Engine:
         if not result:
             self._promotion = key, work
             return
-        (template, (effort, program, linked)), (entry, _) = result, key
-        tuned = Variant(entry, template.segment, effort, linked, program, self._counter(entry), {})
-        self.variants.keep(key, tuned)
+        template, built = result
+        self.variants.keep(key, self._variant(key[0], template, built, {}))
 
     def after_run(self) -> None:
         self._has_run = True
@@ -194,21 +200,62 @@ class Engine:
         if not (template and sizes):
             return None, pins
         try:
-            effort, program, linked = self._planner.bucket(template, sizes.bucket, effort)
+            built = self._planner.bucket(template, sizes.bucket, effort)
         except Undecided as error:
             return None, dict.fromkeys(template.symbols, Pin("a kernel", str(error)))
-        segment, counter = template.compiled.segment, self._counter(entry)
-        return Variant(
-            entry, segment, effort, linked, program, counter, pins, template, sizes
-        ), pins
+        return self._variant(entry, template.compiled, built, pins, template, sizes), pins
 
     def _exact(
         self, entry: Entry, effort: Effort, needs_program: bool, pins: Mapping[DimRef, Pin]
     ) -> Variant:
         template = compile_segment(entry, self.model.pool, self.options, self.backends)
-        _, program, linked = finish(self._planner.exact(template, effort))
-        kept = program if needs_program or effort.specialise or not self.selector else None
-        return Variant(entry, template.segment, effort, linked, kept, self._counter(entry), pins)
+        built = finish(self._planner.exact(template, effort))
+        variant = self._variant(entry, template, built, pins)
+        if self.selector and not (needs_program or effort.specialise):
+            variant.program = None
+        return variant
+
+    def _variant(
+        self,
+        entry: Entry,
+        template: Template,
+        built: Built,
+        pins: Mapping[DimRef, Pin],
+        symbolic: SymbolicTemplate | None = None,
+        sizes: Sizes | None = None,
+    ) -> Variant:
+        effort, program, linked = built
+        executable = template.segment, linked, not effort.specialise, self._counter(entry)
+        return Variant(*executable, symbolic, sizes, entry, effort, program, pins)
+
+    def role_of(self, block: Block) -> Role | None:
+        """None for a block whose programs are not stored."""
+        if block is self.model.main:
+            return "run"
+        return "state" if self.decoder and block is self.decoder.block else None
+
+    def _stored_variant(self, entry: Entry) -> Variant | None:
+        role = None if entry.position or entry.answers else self.role_of(entry.block)
+        if not (self.stored and role and (found := self.stored.find(role, entry.live))):
+            return None
+        x, finder = found
+        self._write_finders[x.segment] = finder
+        executable = x.segment, x.linked, x.is_generic, self._counter(entry), x.domain, x.sizes
+        return Variant(*executable, entry, self._best, None, {})
+
+    def final_buckets(self) -> Iterator[tuple[SymbolicTemplate, Hashable, Built]]:
+        """Those that are as well tuned as they will get, each with its key in its template."""
+        return (each for each in self._planner.buckets() if each[2].effort is self._best)
+
+    def write_finder(self, variant: Variant) -> WriteFinder:
+        if not (finder := self._write_finders.get(variant.segment)):
+            if variant.template:
+                graph = variant.template.compiled.graph
+            else:  # a program for exact sizes may have kept no IR
+                setting = self.model.pool, self.options, self.backends
+                graph = graph_after("recognise", variant.entry, *setting)
+            finder = self._write_finders[variant.segment] = WriteFinder.of(graph, variant.segment)
+        return finder
 
     def _counter(self, entry: Entry) -> RunCounter:
         return self._counters.setdefault(entry.block, {}).setdefault(_place(entry), RunCounter())
@@ -223,8 +270,6 @@ class Engine:
         self.variants.clear()
         self.templates.clear()
         self._planner.clear()
-        self.weights.release()
-        self.device.close()
 
 
 def _tuned(

@@ -1,4 +1,4 @@
-"""When a shape is tuned, and when its program gets a CUDA graph. These functions keep no state."""
+"""When a shape is tuned. These functions keep no state."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from onnx2cudnn._backends.effort import EFFORTS, GENERIC, Effort
-from onnx2cudnn._compile.options import Tune
+from onnx2cudnn._ir.options import Tune
 
 # A shape is hot, and worth tuning, once it makes up this many of so many runs.
 HOT_RUNS, RECENT_RUNS = 16, 256
@@ -45,14 +45,3 @@ def decide(tune: Tune, fixed_shapes: bool, purpose: Purpose, is_first: bool = Fa
 def is_hot(its_runs: Sequence[int]) -> bool:
     """Whether a shape is frequent, given the ordinals of its last runs among its segment's."""
     return len(its_runs) >= HOT_RUNS and its_runs[-1] - its_runs[-HOT_RUNS] < RECENT_RUNS
-
-
-def eager_runs(effort: Effort) -> int:
-    """How often a program is launched step by step, before its CUDA graph is built.
-
-    At least once, as libraries load their kernels when they first launch them.
-    """
-    return 1 if effort.specialise else 2
-
-
-MOST_EAGER_RUNS = eager_runs(GENERIC)

@@ -8,19 +8,14 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from onnx2cudnn._compile.generalise import (
-    DimRef,
-    DimValues,
-    SymbolicTemplate,
-    form_and_dims,
-    generalise,
-)
-from onnx2cudnn._compile.options import Options
+from onnx2cudnn._compile.generalise import SymbolicTemplate, generalise
 from onnx2cudnn._compile.pipeline import Backends, Entry
 from onnx2cudnn._importer.model import Block, Model
 from onnx2cudnn._importer.state.spec import StateSpecs
-from onnx2cudnn._importer.tracing.segment import Symbolic
 from onnx2cudnn._ir.dims import Pin, Sizes
+from onnx2cudnn._ir.options import Options
+from onnx2cudnn._ir.segment import Symbolic
+from onnx2cudnn._program.domain import DimRef, DimValues, form_and_dims
 
 _MOST_FORMS, _MOST_TEMPLATES_OF_A_FORM = 512, 32
 # Once a size has been pinned at this many values, it is not tried as a symbol again.
@@ -125,7 +120,8 @@ class Templates:
         return bool(nodes)
 
     def _history(self, entry: Entry) -> tuple[_History, DimValues]:
-        form, dims = form_and_dims(entry)
+        own, dims = form_and_dims(entry.signatures)
+        form = entry.block, entry.position, own
         if form not in self._histories:
             self._histories[form] = _History(dims)
             if len(self._histories) > _MOST_FORMS:

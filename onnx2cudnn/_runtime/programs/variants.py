@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections import OrderedDict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import TypeAlias
 
 from onnx2cudnn._backends.effort import Effort
-from onnx2cudnn._compile.generalise import DimRef, SymbolicTemplate
+from onnx2cudnn._compile.generalise import SymbolicTemplate
 from onnx2cudnn._compile.pipeline import Entry
-from onnx2cudnn._importer.tracing.segment import Segment, Symbolic
-from onnx2cudnn._ir.dims import Pin, Sizes
-from onnx2cudnn._plan.linking import Extent, LinkedProgram
+from onnx2cudnn._importer.model import Block
+from onnx2cudnn._ir.dims import Pin
+from onnx2cudnn._ir.segment import Symbolic
 from onnx2cudnn._plan.program import Program
+from onnx2cudnn._program.domain import DimRef
+from onnx2cudnn._runtime.executable import Executable
 from onnx2cudnn._runtime.programs.policy import HOT_RUNS
 
 Key: TypeAlias = tuple[Entry, Symbolic]
@@ -23,36 +24,34 @@ _MOST_OF_A_KIND = 512
 
 
 @dataclass(eq=False)
-class RunCounter:
-    """Counts the runs of one segment, whatever their shapes."""
-
-    runs: int = 0
-    has_first: bool = False  # whether any shape has been run or prepared
-
-
-@dataclass(eq=False)
-class Variant:
-    """A segment at one set of shapes: a program for just those, or a bucket's and its `sizes`.
+class Variant(Executable):
+    """A segment at one set of shapes, with what the compiler knows of it.
 
     Generic programs for exact sizes can come by the hundred, and their graphs would make Python's
     collector pause for longer than a run. So on a GPU one keeps its `program` only on request.
+    One from a compiled model has none.
     """
 
     entry: Entry
-    segment: Segment
     effort: Effort
-    linked: LinkedProgram
     program: Program | None
-    counter: RunCounter
     pins: Mapping[DimRef, Pin]  # the sizes that could not be symbols
-    template: SymbolicTemplate | None = None
-    sizes: Sizes | None = None  # the values of the template's symbols
     recent_runs: deque[int] = field(default_factory=lambda: deque(maxlen=HOT_RUNS))
     was_hot: bool = False  # whether tuning it has been tried
 
-    @cached_property
-    def extent(self) -> Extent | None:
-        return Extent.of(self.linked, self.sizes) if self.sizes else None
+    @property
+    def template(self) -> SymbolicTemplate | None:
+        return self.domain if isinstance(self.domain, SymbolicTemplate) else None
+
+    def spans(self, block: Block) -> bool:
+        """Whether its segment is all of `block`."""
+        entry = self.entry
+        is_first = entry.block is block and not entry.position and not entry.answers
+        return is_first and self.segment.end == len(block.nodes)
+
+    @property
+    def captures(self) -> Collection[str]:
+        return self.entry.block.captures
 
 
 class VariantCache:
@@ -76,7 +75,7 @@ class VariantCache:
     def keep(self, key: Key, variant: Variant) -> None:
         self._exact.pop(key, None)
         self._in_buckets.pop(key, None)
-        kind = self._in_buckets if variant.template else self._exact
+        kind = self._in_buckets if variant.domain else self._exact
         kind[key] = variant
         if len(kind) > _MOST_OF_A_KIND:
             kind.popitem(last=False)

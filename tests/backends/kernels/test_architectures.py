@@ -17,11 +17,11 @@ from onnx2cudnn._backends.effort import GENERIC, Effort
 from onnx2cudnn._backends.family import Request
 from onnx2cudnn._backends.kernels.attention.mma import empty_row_filler
 from onnx2cudnn._backends.ranking import table_for
-from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.pipeline import compile_segment
 from onnx2cudnn._device.nvrtc import compile_cubin
 from onnx2cudnn._device.target import H100, Target
 from onnx2cudnn._importer.loading.loader import load_model
+from onnx2cudnn._ir.options import Options
 from onnx2cudnn._runtime.devices.recording import RecordingDevice
 from onnx2cudnn._runtime.executor import entry_of
 from tests.backends.kernels.test_decoding import step

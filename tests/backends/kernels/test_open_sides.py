@@ -7,7 +7,7 @@ import pytest
 
 from onnx2cudnn import Session
 from onnx2cudnn._backends.effort import Effort
-from onnx2cudnn._backends.plan import Plan
+from onnx2cudnn._program.plan import Plan
 from tests import compiling, inspection, offline
 from tests.runtime.recording import Recorder
 from tests.support import TOLERANCES, assert_close, needs_hopper, onnxruntime_session, parse

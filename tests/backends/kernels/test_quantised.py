@@ -10,10 +10,10 @@ from onnx2cudnn import Session
 from onnx2cudnn._backends.effort import EFFORTS, Effort
 from onnx2cudnn._backends.family import Request
 from onnx2cudnn._backends.kernels.gemm import wgmma
-from onnx2cudnn._backends.plan import Plan
 from onnx2cudnn._device.nvrtc import _compile
 from onnx2cudnn._device.target import CARDS
 from onnx2cudnn._plan.choice import Step
+from onnx2cudnn._program.plan import Plan
 from onnx2cudnn._runtime.devices.recording import RecordingDevice
 from tests import inspection, offline
 from tests.runtime.recording import Recorder

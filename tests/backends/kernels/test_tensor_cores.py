@@ -12,15 +12,15 @@ from onnx2cudnn._backends.family import Request
 from onnx2cudnn._backends.kernels.attention import mma
 from onnx2cudnn._backends.kernels.gemm import wgmma
 from onnx2cudnn._backends.kernels.gemm.wgmma.tiling import band, tilings
-from onnx2cudnn._backends.plan import Plan
-from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.partition.dataflow import Dataflow
 from onnx2cudnn._compile.partition.live_rows import packed_values, with_live_rows
 from onnx2cudnn._compile.partition.partitioner import grow_partitions
 from onnx2cudnn._device.nvrtc import compile_cubin
 from onnx2cudnn._device.target import H100
 from onnx2cudnn._ir.graph import Graph
+from onnx2cudnn._ir.options import Options
 from onnx2cudnn._plan.choice import Step
+from onnx2cudnn._program.plan import Plan
 from tests import inspection, offline
 from tests.support import (
     TOLERANCES,

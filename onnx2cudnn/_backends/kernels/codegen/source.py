@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import resources
 from typing import Any, Literal
 
 import numpy as np
 
-from onnx2cudnn._backends.kernel import Argument, Kernel, Operand
 from onnx2cudnn._backends.kernels.codegen.naming import kernel_name
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device.tensor_map import TensorMap
@@ -31,6 +30,7 @@ from onnx2cudnn._ir.types import (
     DType,
     compute_dtype,
 )
+from onnx2cudnn._program.kernel import Argument, Kernel, Operand
 
 _MOST_PREFETCHED = 8 << 20
 
@@ -109,15 +109,24 @@ class Source:
         """Adds code before the kernel."""
         self._declarations.append(text)
 
-    def constants(self, title: str, numbers: Mapping[str, int], more: str = "") -> str:
-        """Declares a struct, and gives an instance of it. Only symbolic sizes take room there."""
-        varying = {name: n for name, n in numbers.items() if isinstance(n, Dim)}
+    def constants(
+        self, title: str, numbers: Mapping[str, int], more: str = "", passed: Collection[str] = ()
+    ) -> str:
+        """Declares a struct, and gives an instance of it.
+
+        Only symbolic sizes take room there, and those that are `passed` as arguments.
+        """
+        varying = {
+            name: self._argument(n) if name in passed else self.size(n)
+            for name, n in numbers.items()
+            if isinstance(n, Dim) or name in passed
+        }
         fixed = (f"{name.upper()} = {n:d}" for name, n in numbers.items() if name not in varying)
         members = "".join(f"int {name.upper()}; " for name in varying)
         self.declare(
             f"struct {title} {{ static constexpr int {', '.join(fixed)}; {members}{more}}};"
         )
-        return f"{title}{{{', '.join(f'int({self.size(n)})' for n in varying.values())}}}"
+        return f"{title}{{{', '.join(f'int({n})' for n in varying.values())}}}"
 
     def line(self, text: str) -> None:
         self._lines.append("  " * self._depth + text)
@@ -143,6 +152,9 @@ class Source:
             return f"Index({number})"
         if isinstance(number, Dim):
             return self._from_table(number, "Index")
+        return self._argument(number)
+
+    def _argument(self, number: int) -> str:
         self._parameters[f"Index {(name := self.name('n'))}"] = number
         return name
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from onnx2cudnn._backends.family import NEEDS_EXACT_SIZES, Family, Request
-from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.codegen.mma import why_not_on_mma
 from onnx2cudnn._backends.kernels.lstm.generator import GATES, generate
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.declined import Declined
 from onnx2cudnn._ir.types import NARROW_FLOATS
+from onnx2cudnn._program.kernel import Kernel
 
 
 def supports(request: Request) -> Declined | None:

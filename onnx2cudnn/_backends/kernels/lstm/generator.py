@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 
-from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.codegen.source import Source, c_type
 from onnx2cudnn._backends.kernels.gemm.epilogue import declare
 from onnx2cudnn._backends.kernels.gemm.mma.generator import HEADERS, finish
@@ -12,6 +11,7 @@ from onnx2cudnn._backends.kernels.gemm.mma.tiling import Tiling, Work, tilings
 from onnx2cudnn._backends.kernels.gemm.problem import Problem
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device.target import Target
+from onnx2cudnn._program.kernel import Kernel
 
 GATES = 4
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from onnx2cudnn._backends.family import Family, Request
-from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.pointwise.anchors import ANCHORS
 from onnx2cudnn._backends.kernels.pointwise.generator import generate
 from onnx2cudnn._ir import ops
+from onnx2cudnn._program.kernel import Kernel
 
 
 def variants(request: Request) -> list[Kernel]:

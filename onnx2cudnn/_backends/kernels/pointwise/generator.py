@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.codegen.lanes import Lanes, Run, place, runs, vector_width
 from onnx2cudnn._backends.kernels.codegen.source import Source, register_type
 from onnx2cudnn._backends.kernels.pointwise.anchors import ANCHORS
@@ -14,6 +13,7 @@ from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.graph import Node
 from onnx2cudnn._ir.layout import SECTOR_BYTES
 from onnx2cudnn._ir.products import is_depthwise
+from onnx2cudnn._program.kernel import Kernel
 
 _THREADS = 256
 _MOST_UNFOLDED = 32  # taps that one thread takes, so that the compiler knows where each lies

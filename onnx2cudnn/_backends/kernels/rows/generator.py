@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 
 from onnx2cudnn._backends.family import Request
-from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.rows.split import FEWEST_PARTS, SplitRows
 from onnx2cudnn._backends.kernels.rows.team import Team, TeamShape
 from onnx2cudnn._backends.kernels.rows.whole import WholeRows
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.types import FLOATS
+from onnx2cudnn._program.kernel import Kernel
 
 _MOST_EXCHANGED = 48 << 10  # all the static shared memory that CUDA allows a block on any GPU
 _FEWEST_TIMED = 1 << 19  # elements, below which a launch is most of any variant's time

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.codegen.source import Source
 from onnx2cudnn._backends.kernels.rows.team import Team, TeamShape
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._ir import ops
+from onnx2cudnn._program.kernel import Kernel
 
 
 def combining_function(op: ops.Reduce) -> str:

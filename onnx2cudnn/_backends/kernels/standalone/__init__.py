@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from onnx2cudnn._backends.family import Family, Request
-from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.standalone.generator import GENERATORS
+from onnx2cudnn._program.kernel import Kernel
 
 
 def variants(request: Request) -> list[Kernel]:

@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.codegen.source import Source, c_type, register_type
 from onnx2cudnn._backends.kernels.pointwise.anchors import checked, element, replaced
 from onnx2cudnn._backends.kernels.standalone import ordering
@@ -16,6 +15,7 @@ from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.dims import known_factor
 from onnx2cudnn._ir.types import with_axis
+from onnx2cudnn._program.kernel import Kernel
 
 _QUANTISING_THREADS = 512
 _MOST_RANGES = 256  # which each block of a dynamic quantiser merges, one in a thread

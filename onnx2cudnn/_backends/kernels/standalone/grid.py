@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.codegen.lanes import Lanes
 from onnx2cudnn._backends.kernels.codegen.source import Source, register_type
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import Shape
+from onnx2cudnn._program.kernel import Kernel
 
 THREADS = 256
 

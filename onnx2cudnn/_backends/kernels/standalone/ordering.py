@@ -7,13 +7,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.codegen.source import Source, register_type
 from onnx2cudnn._backends.kernels.pointwise.anchors import element, replaced
 from onnx2cudnn._backends.kernels.standalone.grid import THREADS, Grid, address, write
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.types import FLOAT32, with_axis
+from onnx2cudnn._program.kernel import Kernel
 
 _MERGED_RUNS = 16
 _TOP_THREADS, _TOP_CHUNK = 1024, 1 << 14

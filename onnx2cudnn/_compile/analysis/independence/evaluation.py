@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnx2cudnn._compile.analysis.independence.facts import RowCount, Rows
-from onnx2cudnn._importer.tracing.tables import Table
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.dims import Sizes
 from onnx2cudnn._ir.graph import Graph, Value
+from onnx2cudnn._ir.tables import Table
 from onnx2cudnn._ir.types import Array
 from onnx2cudnn._util.errors import InputError
 

@@ -11,10 +11,10 @@ from functools import reduce
 import numpy as np
 
 from onnx2cudnn._compile.analysis.independence.facts import Integers, RowCount, ratio
-from onnx2cudnn._importer.tracing.tables import Table, progression
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.graph import Node
+from onnx2cudnn._ir.tables import Table, progression
 from onnx2cudnn._ir.types import BOOL, INT32, INT64, INTEGERS, Array, DType, extremes
 
 _INDEX_TYPES = (INT32, INT64)

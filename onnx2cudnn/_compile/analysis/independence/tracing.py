@@ -25,12 +25,12 @@ from onnx2cudnn._compile.analysis.independence.facts import (
     Separable,
 )
 from onnx2cudnn._importer.model import Item, OnnxNode
-from onnx2cudnn._importer.tracing.tables import Table
 from onnx2cudnn._importer.tracing.tracer import Restart, Tracer
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, ConstantPool
 from onnx2cudnn._ir.dims import Guard, Sizes, is_symbolic, symbols_in
 from onnx2cudnn._ir.graph import Value
+from onnx2cudnn._ir.tables import Table
 from onnx2cudnn._ir.types import Array, DType, TensorType, with_axis
 
 

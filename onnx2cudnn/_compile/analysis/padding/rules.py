@@ -16,12 +16,12 @@ from onnx2cudnn._compile.analysis.padding.facts import (
     Precondition,
 )
 from onnx2cudnn._compile.analysis.padding.fills import fill_of_result, operand_at_risk
-from onnx2cudnn._importer.tracing.tables import Table
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, scalar, uniform_value
 from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.graph import Graph, Node, Value
 from onnx2cudnn._ir.products import tensor_core_operands
+from onnx2cudnn._ir.tables import Table
 from onnx2cudnn._ir.types import FLOATS, INT32, INT64, Array, extremes
 
 _VISIBLE = HIDING / 10  # a key whose mask is above this outweighs all padding

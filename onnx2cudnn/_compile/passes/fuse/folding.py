@@ -11,11 +11,11 @@ import numpy as np
 from onnx2cudnn._compile.analysis.magnitudes import LARGEST_PEAK, fits
 from onnx2cudnn._compile.analysis.matching import either_order, equal_orders
 from onnx2cudnn._compile.analysis.precision import may_be_float16
-from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.passes.rewriter import Rewriter, Rule, rule
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, magnitude, scalar
 from onnx2cudnn._ir.graph import Node, Value
+from onnx2cudnn._ir.options import Options
 from onnx2cudnn._ir.products import channel_axis
 from onnx2cudnn._ir.types import FLOATS, Array, widened, with_axis, with_rank
 

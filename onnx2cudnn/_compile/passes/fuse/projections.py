@@ -9,11 +9,11 @@ from typing import NamedTuple
 from onnx2cudnn._compile.analysis.chains import sole_reader
 from onnx2cudnn._compile.analysis.magnitudes import fits
 from onnx2cudnn._compile.analysis.precision import Precisions, may_be_float16
-from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.passes.rewriter import Rewriter
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, ConstantPool, magnitude
 from onnx2cudnn._ir.graph import Graph, Node, Value
+from onnx2cudnn._ir.options import Options
 
 
 class Projection(NamedTuple):

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from onnx2cudnn._compile.analysis.precision import Precisions, narrow_dtype
-from onnx2cudnn._compile.options import Options
+from onnx2cudnn._compile.analysis.precision import Precisions
 from onnx2cudnn._compile.passes.layout.orders import (
     HEADS_INSIDE_TOKENS,
     Epilogues,
@@ -22,6 +21,7 @@ from onnx2cudnn._ir.constants import Constant, Weight
 from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.graph import Graph, Node, Value
 from onnx2cudnn._ir.layout import Layout, channels_last
+from onnx2cudnn._ir.options import Options, narrow_dtype
 from onnx2cudnn._ir.products import is_8_bit, matrix_strides, takes_pitched, tensor_core_operands
 from onnx2cudnn._ir.types import DType, Shape
 

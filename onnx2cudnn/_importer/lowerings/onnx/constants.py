@@ -6,12 +6,12 @@ import math
 
 from onnx2cudnn._importer.lowerings.registry import Dims, Floats, Ints, Scalar, lowers
 from onnx2cudnn._importer.reading.files import element_type
-from onnx2cudnn._importer.tracing.tables import progression
 from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir import limits
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.dims import equal, is_symbolic
 from onnx2cudnn._ir.graph import Value
+from onnx2cudnn._ir.tables import progression
 from onnx2cudnn._ir.types import FLOAT32, INT64, INTEGERS, NARROW_FLOATS, TensorType, require
 
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from onnx2cudnn._importer.lowerings.registry import lowers
-from onnx2cudnn._importer.model import Item, TensorInfo
+from onnx2cudnn._importer.model import Item
 from onnx2cudnn._importer.reading.files import element_type
 from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir import limits
 from onnx2cudnn._ir.graph import Value
+from onnx2cudnn._ir.interface import TensorInfo
 from onnx2cudnn._ir.types import BOOL, INT64, Array, require
 from onnx2cudnn._util.errors import InputError
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from onnx2cudnn._backends.family import Family, Request
-from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.attention.append.generator import generate
-from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.partition.quotient import Match, PartitionGraph
 from onnx2cudnn._device.target import Target
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.caches import grows_in_place
+from onnx2cudnn._ir.options import Options
+from onnx2cudnn._program.kernel import Kernel
 
 
 def match(graph: PartitionGraph, options: Options, target: Target) -> Iterator[Match]:

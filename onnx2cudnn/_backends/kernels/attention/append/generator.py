@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 
-from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.codegen.lanes import Lanes, place, runs
 from onnx2cudnn._backends.kernels.codegen.source import Source
 from onnx2cudnn._compile.partition.partition import Partition
@@ -12,6 +11,7 @@ from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.dims import known_factor
 from onnx2cudnn._ir.graph import Node
 from onnx2cudnn._ir.types import with_axis
+from onnx2cudnn._program.kernel import Kernel
 
 _THREADS, _WIDEST = 128, 4
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from onnx2cudnn._backends.family import Family, Request
-from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.attention.decode.generator import generate
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.declined import Declined
+from onnx2cudnn._program.kernel import Kernel
 
 
 def supports(request: Request) -> Declined | None:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 
-from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.attention.heads import HEADERS, heads_of, score_mod, sizes_of
 from onnx2cudnn._backends.kernels.codegen.source import Source
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device.target import Target
 from onnx2cudnn._ir import ops
+from onnx2cudnn._program.kernel import Kernel
 
 _WARPS, _KEYS_IN_FLIGHT, _MERGING_THREADS = 8, 4, 128
 _MOST_PARTS, _ROUNDS_WORTH_A_LAUNCH = 32, 4  # where a second kernel merges the parts

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 
 from onnx2cudnn._backends.family import Family, Request
-from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.attention.heads import heads_of, write_function
 from onnx2cudnn._backends.kernels.codegen.source import Source
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.types import FLOAT32, broadcast
+from onnx2cudnn._program.kernel import Kernel
 
 _WARPS = 4
 _FEW_KEYS = 256  # among which too little is skipped to pay for the search

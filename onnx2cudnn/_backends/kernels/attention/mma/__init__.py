@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onnx2cudnn._backends.family import Family, Request
-from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.attention.mma.generator import (
     empty_row_filler,
     generate,
@@ -16,6 +15,7 @@ from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.declined import Declined
 from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.types import FLOAT32
+from onnx2cudnn._program.kernel import Kernel
 
 __all__ = ["FAMILY", "empty_row_filler", "why_not_these_heads"]
 

@@ -6,7 +6,6 @@ import math
 from typing import NamedTuple
 
 from onnx2cudnn._backends.family import Request
-from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.attention.heads import HEADERS, heads_of, score_mod, sizes_of
 from onnx2cudnn._backends.kernels.codegen.mma import arithmetic
 from onnx2cudnn._backends.kernels.codegen.source import Source
@@ -14,6 +13,7 @@ from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.graph import Node
 from onnx2cudnn._ir.types import FLOAT32
+from onnx2cudnn._program.kernel import Kernel
 
 _STEP_BYTES, _PADDING_BYTES = 32, 16
 _MOST_STEPS_FOR_TWO_SLABS = 10  # of keys and values together, beyond which registers run out

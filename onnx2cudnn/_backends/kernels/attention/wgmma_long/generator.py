@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from typing import NamedTuple
 
-from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.attention.heads import (
     HOPPER_HEADERS,
     mask_varies_by_query,
@@ -21,6 +20,7 @@ from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.dims import known_factor
 from onnx2cudnn._ir.graph import Node
 from onnx2cudnn._ir.types import round_up
+from onnx2cudnn._program.kernel import Kernel
 
 _STAGES = 2
 _SPARE_REGISTERS = 32  # what a thread needs beside its scores, weights and accumulators

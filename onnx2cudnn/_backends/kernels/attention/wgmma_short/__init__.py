@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 
 from onnx2cudnn._backends.family import Family, Request
-from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.attention.heads import mask_varies_by_query, why_not_on_wgmma
 from onnx2cudnn._backends.kernels.attention.wgmma_short.generator import KEY_COUNTS, generate
 from onnx2cudnn._device.target import H100
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.declined import Declined
+from onnx2cudnn._program.kernel import Kernel
 
 _WIDEST_HEAD = 64
 _BLOCKS_TO_FILL_AN_H100 = 400

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.attention.heads import (
     HOPPER_HEADERS,
     heads_of,
@@ -15,6 +14,7 @@ from onnx2cudnn._backends.kernels.codegen.source import Source, c_type
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.types import round_up
+from onnx2cudnn._program.kernel import Kernel
 
 # Where the count of keys varies, one kernel serves each stretch between these.
 KEY_COUNTS = 0, 32, 64, 96, 128, 192, 256

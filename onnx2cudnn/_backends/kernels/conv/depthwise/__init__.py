@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 
 from onnx2cudnn._backends.family import Family, Request
-from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.conv.depthwise.generator import generate, tiles
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Weight
@@ -13,6 +12,7 @@ from onnx2cudnn._ir.declined import Declined
 from onnx2cudnn._ir.graph import Node
 from onnx2cudnn._ir.products import is_depthwise
 from onnx2cudnn._ir.types import FLOAT32, compute_dtype
+from onnx2cudnn._program.kernel import Kernel
 
 _MOST_TAPS = 81
 

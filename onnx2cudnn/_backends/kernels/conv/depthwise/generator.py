@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.codegen.lanes import Lanes
 from onnx2cudnn._backends.kernels.codegen.source import Source
 from onnx2cudnn._compile.partition.partition import Partition
@@ -14,6 +13,7 @@ from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.graph import Node
 from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.types import round_up, with_rank
+from onnx2cudnn._program.kernel import Kernel
 
 _THREADS = 128
 _FILLS_THE_GPU = 1 << 20  # results

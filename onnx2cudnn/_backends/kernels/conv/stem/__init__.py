@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 
 from onnx2cudnn._backends.family import Family, Request
-from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.codegen.mma import why_not_on_mma
 from onnx2cudnn._backends.kernels.conv.stem.generator import generate, tilings
 from onnx2cudnn._backends.kernels.gemm.problem import problem_of, with_typical_sizes
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.declined import Declined
 from onnx2cudnn._ir.types import INT8, DType, Shape
+from onnx2cudnn._program.kernel import Kernel
 
 CHANNELS, _MOST_TAPS = 4, 128
 

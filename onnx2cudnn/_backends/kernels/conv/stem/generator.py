@@ -6,12 +6,12 @@ import itertools
 import math
 from typing import NamedTuple
 
-from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.codegen.source import Source
 from onnx2cudnn._backends.kernels.gemm.epilogue import declare, write_epilogue
 from onnx2cudnn._backends.kernels.gemm.problem import Problem
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device.target import H100, Target
+from onnx2cudnn._program.kernel import Kernel
 
 _WIDEST = 128
 _BLOCKS_TO_FILL_AN_H100 = 900

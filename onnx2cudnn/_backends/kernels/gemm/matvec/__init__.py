@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from onnx2cudnn._backends.family import Family, Request
-from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.gemm.matvec.generator import generate, tilings
 from onnx2cudnn._backends.kernels.gemm.matvec.matching import match
+from onnx2cudnn._program.kernel import Kernel
 
 
 def variants(request: Request) -> list[Kernel]:

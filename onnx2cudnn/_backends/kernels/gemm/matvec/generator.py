@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from onnx2cudnn._backends.family import Request
-from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.codegen.lanes import Lanes, place, runs
 from onnx2cudnn._backends.kernels.codegen.mma import why_not_on_mma
 from onnx2cudnn._backends.kernels.codegen.source import Source, c_type
@@ -19,6 +18,7 @@ from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.types import FLOAT32
+from onnx2cudnn._program.kernel import Kernel
 
 _COLUMNS, _STEP_BYTES = 8, 64  # of a tile, and of each of its columns in one load
 _LOADS_IN_FLIGHT = 8  # for each thread

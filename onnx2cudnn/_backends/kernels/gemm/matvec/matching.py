@@ -10,7 +10,6 @@ from collections.abc import Iterator
 
 from onnx2cudnn._backends.kernels.gemm.gating import gate_of
 from onnx2cudnn._backends.kernels.gemm.matvec.generator import row_pitch
-from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._compile.partition.quotient import Match, PartitionGraph
 from onnx2cudnn._device.target import Target
@@ -18,6 +17,7 @@ from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.graph import Node, Value
+from onnx2cudnn._ir.options import Options
 from onnx2cudnn._ir.types import FLOAT32, NARROW_FLOATS
 
 MOST_ROWS = 8

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from onnx2cudnn._backends.family import Family, Request
-from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.codegen.mma import why_not_on_mma
 from onnx2cudnn._backends.kernels.gemm.mma.generator import generate, work_of
 from onnx2cudnn._backends.kernels.gemm.mma.tiling import tilings
@@ -11,6 +10,7 @@ from onnx2cudnn._backends.kernels.gemm.problem import problem_of, stored_input
 from onnx2cudnn._backends.prologues import KIND, match
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.declined import Declined
+from onnx2cudnn._program.kernel import Kernel
 
 
 def supports(request: Request) -> Declined | None:

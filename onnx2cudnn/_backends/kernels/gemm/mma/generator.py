@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.codegen.source import Source
 from onnx2cudnn._backends.kernels.gemm.epilogue import declare, write_epilogue, write_prologue
 from onnx2cudnn._backends.kernels.gemm.mma.tiling import Tiling, Work
@@ -10,6 +9,7 @@ from onnx2cudnn._backends.kernels.gemm.problem import in_16_bit_words, stored_in
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device.target import Target
 from onnx2cudnn._ir.constants import Weight
+from onnx2cudnn._program.kernel import Kernel
 
 HEADERS = "codegen/mma", "codegen/cluster", "gemm/epilogue", "gemm/mma/inputs", "gemm/mma/gemm"
 

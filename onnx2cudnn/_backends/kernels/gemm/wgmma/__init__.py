@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from onnx2cudnn._backends.family import Family, Request
-from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.gemm.gating import gate_of
 from onnx2cudnn._backends.kernels.gemm.wgmma.generator import generate, work_of
 from onnx2cudnn._backends.kernels.gemm.wgmma.tiling import Tiling, Work, estimate, tilings
-from onnx2cudnn._compile.options import Options
 from onnx2cudnn._compile.partition.quotient import Match, PartitionGraph
 from onnx2cudnn._device.target import Target
 from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.declined import Declined
+from onnx2cudnn._ir.options import Options
 from onnx2cudnn._ir.products import PRODUCTS, is_8_bit
+from onnx2cudnn._program.kernel import Kernel
 
 _DOUBT = 1.25  # how far the estimate may be off between the two ways to load inputs
 

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 
 from onnx2cudnn._backends.family import Request
 from onnx2cudnn._backends.fixed_epilogue import is_vector_along
-from onnx2cudnn._backends.kernel import Kernel
 from onnx2cudnn._backends.kernels.codegen import wgmma
 from onnx2cudnn._backends.kernels.codegen.source import Source, c_type, register_type
 from onnx2cudnn._backends.kernels.gemm.epilogue import lanes_at_result
@@ -35,6 +34,7 @@ from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.products import channel_axis, is_8_bit
 from onnx2cudnn._ir.types import FLOAT32, NARROW_FLOATS
+from onnx2cudnn._program.kernel import Kernel
 
 _HEADERS = (
     *("phases", "pixel_map", "config", "tile_scheduler", "pipeline"),
@@ -226,15 +226,19 @@ def _tensor_maps(source: Source, work: Work, tiling: Tiling, residual: Value | N
 def generate(partition: Partition, work: Work, tiling: Tiling) -> Kernel:
     node, p = partition.nodes[0], in_16_bit_words(partition)
     clusters, band_height = tiling.clusters, band(work, tiling)
-    if partition.bucket:
+    takes_any_rows = partition.is_capacity and p.is_matrix  # so that a range's buckets share code
+    if partition.bucket or takes_any_rows:
         tiling = for_any_size(work, tiling)
+    if partition.bucket:
         clusters = tiling.tiles(p) if tiling.split_k > 1 else tiling.clusters
     work = work._replace(problem=p)
     own_headers = (f"gemm/wgmma/{name}" for name in _HEADERS)
     source = Source(partition, True, "codegen/mma", "codegen/hopper", *own_headers)
     (x, w), y, result = node.inputs, node.output, partition.outputs[0]
     residual = _residual(partition, work.out_bytes)
-    problem = source.constants("Problem", p._asdict() | phases.constants(node))
+    sizes = (p._replace(width=1, out_width=1) if takes_any_rows else p)._asdict()
+    passed = ["m"] if takes_any_rows else []
+    problem = source.constants("Problem", sizes | phases.constants(node), passed=passed)
     more = {
         "registers": tiling.registers,
         "im2col": not p.is_matrix,
@@ -243,7 +247,7 @@ def generate(partition: Partition, work: Work, tiling: Tiling) -> Kernel:
         "products": work.products,
         "band": band_height,
         "is_tf32": is_tf32(node),
-        "all_rows": partition.live.total if partition.live else 0,
+        "rows_of_each": tiling.rows(p) // partition.live.total if partition.live else 0,
     }
     if x.layout.dtype.itemsize != 2:
         multiply = wgmma.other_width_instruction("wgmma", tiling.tile_n, x.dtype, w.dtype)

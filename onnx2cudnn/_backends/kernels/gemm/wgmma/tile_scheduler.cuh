@@ -12,15 +12,15 @@ struct TileScheduler {
 
   const int all_rows;
   const int backwards;  // reverses M, to start on the rows that the previous kernel left in L2
-  const int* const live_rows;  // as `Source.live_rows` says, out of C::ALL_ROWS; or else that is 0
+  const int* const live_rows;  // as `Source.live_rows` says. Each stands for ROWS_OF_EACH here, or else that is 0
   const int tiles_m = ceil_div(rows(), C::TILE_M * C::MULTICAST), tiles = tiles_m * TILES_N;
   const int rank = blockIdx.x % CLUSTER_SIZE, first_index = blockIdx.x / CLUSTER_SIZE;
   const int first_k_tile = C::SPLIT_K > 1 ? rank * C::K_TILES : 0;
 
   // At least one, so that some block awaits the kernel ahead.
   int rows() const {
-    if constexpr (C::ALL_ROWS == 0) return all_rows;
-    else return live_rows ? max(*live_rows * (all_rows / C::ALL_ROWS), 1) : all_rows;
+    if constexpr (C::ROWS_OF_EACH == 0) return all_rows;
+    else return live_rows ? max(*live_rows * C::ROWS_OF_EACH, 1) : all_rows;
   }
 
   // This block's share of the tile numbered `index`.

@@ -123,12 +123,14 @@ class Tiling(NamedTuple):
     def tiles_n(self, p: Problem) -> int:
         return p.groups * -(-p.n // self.tile_n)
 
+    def rows(self, p: Problem) -> int:
+        """With those of patches that reach outside the images."""
+        if not self.patch:
+            return p.m
+        return p.planes * -(-p.out_width // 8) * round_up(8 * p.out_height, self.tile_m)
+
     def tiles(self, p: Problem) -> int:
-        rows = p.m
-        if self.patch:
-            strips = p.planes * -(-p.out_width // 8)
-            rows = strips * round_up(8 * p.out_height, self.tile_m)
-        return -(-rows // (self.tile_m * self.multicast)) * self.tiles_n(p)
+        return -(-self.rows(p) // (self.tile_m * self.multicast)) * self.tiles_n(p)
 
     def __str__(self) -> str:
         notes = [

@@ -40,12 +40,12 @@ class Table:
 
     @staticmethod
     def listing(elements: Array, dtype: DType) -> Table:
-        return Table(TensorType(dtype, elements.shape), _listed, tuple(elements.flat))
+        return Table(TensorType(dtype, elements.shape), listed, tuple(elements.flat))
 
     @property
     def is_listing(self) -> bool:
         """Whether it is no more than a list of ints and `Dim`s, as a shape is."""
-        return self.function is _listed and self.type.dtype in _EXACT_BELOW
+        return self.function is listed and self.type.dtype in _EXACT_BELOW
 
     @property
     def elements(self) -> Array | None:
@@ -70,7 +70,7 @@ class Table:
         return array.reshape(sizes.shape(self.type.shape))
 
 
-def _listed(*numbers: int) -> Sequence[int]:
+def listed(*numbers: int) -> Sequence[int]:
     return numbers
 
 

@@ -6,28 +6,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
-from onnx2cudnn._backends.family import Request
-from onnx2cudnn._backends.kernel import Kernel
-from onnx2cudnn._compile.partition.partition import Partition
-from onnx2cudnn._device.cuda_graph import GpuCommand
 from onnx2cudnn._device.tensor_map import TensorMap
 from onnx2cudnn._ir.layout import Layout
+from onnx2cudnn._program.kernel import Kernel
+from onnx2cudnn._program.libraries import LibraryCall
 
 
 class NoPlan(Exception):
     """A library was asked for a plan, and has none. The message says why."""
 
 
-class LibraryCall(Protocol):
-    def bind(self, addresses: Sequence[int], workspace: int) -> GpuCommand:
-        """Takes the addresses of the partition's operands."""
+class Evaluated(Protocol):
+    """A partition, which stands for its own evaluation in NumPy."""
 
-    def recipe(self) -> Any:
-        """JSON data from which `Library.restore` makes the same plan, with no search."""
+    @property
+    def kind(self) -> str: ...
 
 
-# A partition stands for its own evaluation in NumPy.
-Routine: TypeAlias = Kernel | LibraryCall | Partition
+Routine: TypeAlias = Kernel | LibraryCall | Evaluated
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,16 +71,4 @@ class Plan:
     def recipe(self) -> Any:
         """What tells it from the other plans of its family, as JSON data."""
         first = self.routines[0]
-        return self.engine if isinstance(first, Kernel | Partition) else first.recipe()
-
-
-class Library(Protocol):
-    """cuDNN or cuBLASLt. Several threads may build at once."""
-
-    def build(self, request: Request) -> list[Plan]:
-        """Builds at least one plan, likeliest first, or else raises `NoPlan`."""
-
-    def restore(self, request: Request, recipe: Any) -> Plan:
-        """Rebuilds a cached plan, or raises `NoPlan` or `LookupError` if its recipe is stale."""
-
-    def close(self) -> None: ...
+        return first.recipe() if isinstance(first, LibraryCall) else self.engine

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+from onnx2cudnn._ir.types import BFLOAT16, FLOAT16, DType
 from onnx2cudnn._util.errors import InputError
 
 Precision = Literal["fp32", "tf32", "fp16", "bf16"]
@@ -41,6 +42,10 @@ class Options:
                 choices = ", ".join(map(repr, get_args(kind)))
                 raise InputError(f"{name} is {given!r}; choose from {choices}")
         object.__setattr__(self, "keep_fp32", _node_names(self.keep_fp32))
+
+
+def narrow_dtype(options: Options) -> DType | None:
+    return {"fp16": FLOAT16, "bf16": BFLOAT16}.get(options.precision)
 
 
 def _node_names(given: object) -> tuple[str, ...]:

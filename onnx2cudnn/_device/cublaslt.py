@@ -24,11 +24,6 @@ class ComputeType(IntEnum):
     F32_FAST_TF32 = 77
 
 
-class Operation(IntEnum):
-    N = 0
-    T = 1
-
-
 class MatmulAttribute(IntEnum):
     TRANSA = 3
     TRANSB = 4
@@ -61,9 +56,12 @@ class EpilogueFlag(IntFlag):
     GELU = 32
 
 
+Algorithm = c_uint64 * 8
+
+
 class HeuristicResult(ctypes.Structure):
     _fields_ = (
-        ("algorithm", c_uint64 * 8),
+        ("algorithm", Algorithm),
         ("workspace_bytes", c_size_t),
         ("status", c_int),
         ("waves", ctypes.c_float),

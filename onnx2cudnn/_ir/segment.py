@@ -8,9 +8,9 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from onnx2cudnn._importer.tracing.tables import Table
 from onnx2cudnn._ir.caches import CacheType
 from onnx2cudnn._ir.constants import Constant
+from onnx2cudnn._ir.tables import Table
 from onnx2cudnn._ir.types import Array, DType, TensorType
 
 # All that tracing may know of an item. A list of them, frozen, is a sequence.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from onnx2cudnn._backends.plan import Plan
+from onnx2cudnn._program.plan import Plan
 
 # In place of a tensor's number: memory that is no part of an arena, and stands in for any value.
 WHOLE = -1

@@ -1,0 +1,1 @@
+"""A compiled program as data: kernels, library calls and offsets. It needs no compiler."""

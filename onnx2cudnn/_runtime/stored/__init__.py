@@ -1,0 +1,1 @@
+"""The programs in a compiled model, which run with no compiler."""
