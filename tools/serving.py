@@ -61,7 +61,7 @@ def from_threads(run: Callable[[Feeds], Feeds], requests: list[Feeds], count: in
 
     def client(first: int) -> list[Served]:
         served = []
-        for number in itertools.count(first):
+        for number in itertools.count(first * len(requests) // count):
             if (start := time.perf_counter()) > end:
                 return served
             (result,) = run(requests[number % len(requests)]).values()
@@ -191,14 +191,16 @@ def http_clients(port: int, requests: list[Feeds], count: int) -> list[Served]:
 
 
 def race_over_http(port: int, requests: list[Feeds], expected: list[np.ndarray]) -> None:
-    measure("one client", partial(http_clients, port, requests, 1), expected)
+    """Each length is new to the server once, so the first round is given apart."""
     with multiprocessing.Pool(CLIENT_PROCESSES) as pool:
-        for threads in (8, 32):
+
+        def load(threads: int) -> list[Served]:
             shares = [(port, requests, threads)] * CLIENT_PROCESSES
-            title = f"{threads * CLIENT_PROCESSES} clients"
-            measure(
-                title, lambda s=shares: [*itertools.chain(*pool.starmap(http_clients, s))], expected
-            )
+            return [*itertools.chain(*pool.starmap(http_clients, shares))]
+
+        for threads, note in (8, ", first second"), (8, ""), (32, ""):
+            measure(f"{threads * CLIENT_PROCESSES} clients{note}", partial(load, threads), expected)
+    measure("one client", partial(http_clients, port, requests, 1), expected)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import signal
 import socket
 import threading
@@ -31,6 +32,7 @@ def serve(app: Starlette, listener: socket.socket, load: Callable[[], None], gra
         app,
         log_level="warning",
         lifespan="off",
+        proxy_headers=False,  # nothing reads a client's address
         backlog=_BACKLOG,
         timeout_graceful_shutdown=int(grace),
     )
@@ -42,6 +44,7 @@ def serve(app: Starlette, listener: socket.socket, load: Callable[[], None], gra
     def loaded() -> None:
         try:
             load()
+            gc.freeze()  # or each full collection would stall all requests, to walk the models' IR
         except Exception as error:
             failures.append(error)
             stop()

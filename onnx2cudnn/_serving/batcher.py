@@ -19,6 +19,7 @@ from onnx2cudnn._ir.types import Array
 from onnx2cudnn._runtime.ranges import greatest
 from onnx2cudnn._serving import rows
 from onnx2cudnn._serving.admission import Admission, likely_signature
+from onnx2cudnn._serving.awaiting import result_of
 from onnx2cudnn._serving.callbacks import CallerFuture
 from onnx2cudnn._serving.pool import WorkerPool
 from onnx2cudnn._util.errors import Error, InputError, ModelError
@@ -102,7 +103,7 @@ class Batcher:
         future: Future[dict[str, Array]] = Future()
         if not self._put(inputs, future, block=False):
             await asyncio.to_thread(self._put, inputs, future, block=True)
-        return await asyncio.wrap_future(future)
+        return await result_of(future)
 
     def stats(self) -> dict[str, int]:
         """The `requests`, `rows` and `batches` that have run, and the requests still `queued`."""
