@@ -140,6 +140,10 @@ def _is_worth_timing(candidate: Candidate, best: Candidate, request: Request) ->
         return True
     if best.priority is Priority.ALWAYS or candidate.priority is Priority.FALLBACK:
         return False
+    # At a bucket's capacity a library may look quicker, but it also computes all the spare rows.
+    is_library = candidate.family.backend != "kernel"
+    if is_library and best.priority is Priority.LIKELY and request.partition.is_capacity:
+        return request.effort.is_exhaustive
     if candidate.priority in (Priority.COMPILED, Priority.SPLIT):
         return best.priority >= Priority.COMPILED or request.effort.is_exhaustive
     return True

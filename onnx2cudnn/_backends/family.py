@@ -30,6 +30,7 @@ class Request:
     target: Target
     options: Options
     effort: Effort
+    is_favourite: bool = True  # whether no other family is likelier to win
 
     @property
     def exact(self) -> bool:

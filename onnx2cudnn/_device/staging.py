@@ -104,6 +104,11 @@ class Staging:
             for copy in copies:
                 copy.result()
 
+    def expect(self, nbytes: int) -> None:
+        """Pins memory for a run's transfers ahead of it, since that takes milliseconds."""
+        self._reserve([TensorType(UINT8, (min(nbytes, _MOST_QUEUED),))])
+        self.drain()
+
     def _reserve(self, types: Sequence[TensorType]) -> list[tuple[int, Array]]:
         """An address and a view for each type, valid until the next call."""
         offsets = [0, *itertools.accumulate(round_up(t.nbytes, BUFFER_ALIGNMENT) for t in types)]

@@ -107,9 +107,12 @@ class Selector:
 
     def _build_round(self, tuners: Sequence[Tuner]) -> Work[_Round]:
         jobs = {
-            (piece.signature, row.family.name): (row, replace(tuner.request, partition=piece))
+            (piece.signature, row.family.name): (
+                row,
+                replace(tuner.request, partition=piece, is_favourite=not place),
+            )
             for tuner in tuners
-            for candidate in tuner.this_round
+            for place, candidate in enumerate(tuner.this_round)
             for piece, row in candidate.pieces(tuner.request.partition)
         }
         generated = {

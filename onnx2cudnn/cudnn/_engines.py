@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from onnx2cudnn._device.cuda_graph import GpuCommand
-from onnx2cudnn._ir.types import FLOAT32, Array
+from onnx2cudnn._ir.types import FLOAT32, Array, with_axis
 from onnx2cudnn.cudnn._core import GraphCore
 from onnx2cudnn.cudnn._enums import Attr, Heuristics, Kind, Knob, Note, Type
 from onnx2cudnn.cudnn._library import (
@@ -59,11 +59,15 @@ class KernelCache:
         return self._descriptor
 
 
-def kinship(graph: GraphCore) -> Hashable:
-    """Equal for graphs that differ only in their batch, where that is over 1."""
-    tensors = ((min(x.shape[0], 2), x.shape[1:], x.strides, x.dtype) for x in graph._used())
+def kinship(graph: GraphCore, axis: int) -> Hashable:
+    """Equal for graphs that differ only in the size of one axis, where that is over 1."""
+
+    def form(x: Tensor) -> Hashable:
+        strides = (stride for stride, size in zip(x.strides, x.shape, strict=True) if size > 1)
+        return with_axis(x.shape, axis, min(x.shape[axis], 2)), *strides, x.dtype
+
     numbers = (x.item() for x in graph._scalars().values())
-    return *(op.name for op in graph._operations), *tensors, *numbers
+    return *(op.name for op in graph._operations), *map(form, graph._used()), *numbers
 
 
 @dataclass(frozen=True, eq=False)

@@ -93,6 +93,7 @@ def test_all_else_works_from_the_model_within_once_the_file_has_gone(prefer, tmp
         buffer = np.empty((2, 1024), "f")
         assert session.run(feeds(2, 6), outputs={"y": buffer})["y"] is buffer
         assert_close(buffer, session.run(feeds(2, 6), stream=0)["y"].numpy(), 0)
+        session.synchronize()
         assert not inspection.has_compiler(session)
         path.rename(moved := tmp_path / "moved.o2c")
         with pytest.raises(InputError, match="input 'i'"):

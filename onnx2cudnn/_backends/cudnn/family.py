@@ -25,7 +25,9 @@ def is_precompiled(request: Request) -> bool:
 
 def may_gain_by_splitting(request: Request) -> bool:
     """Not where a precompiled engine takes the whole epilogue, unless it does so slowly."""
-    return not is_precompiled(request) or rules.has_compiled_rival(request.partition, request.exact)
+    partition = request.partition
+    is_slow = rules.is_grouped(partition) and rules.has_compiled_rival(partition, request.exact)
+    return is_slow or not is_precompiled(request)
 
 
 def _heads(request: Request) -> dict[int, str | None]:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import threading
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -19,7 +18,7 @@ from onnx2cudnn._device.budget import Budget, Charge
 from onnx2cudnn._device.cuda_graph import GpuCommand
 from onnx2cudnn._device.gpu import Stream
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.products import PRODUCTS
+from onnx2cudnn._ir.products import PRODUCTS, is_8_bit
 from onnx2cudnn._program.libraries import Handles, LibraryCall, SerialisedCall
 from onnx2cudnn._program.plan import NoPlan, Plan, Routine
 from onnx2cudnn._util.threads import COMPILING
@@ -31,6 +30,8 @@ from onnx2cudnn.cudnn._refusal import Refusal, survives_serialising
 
 _HANDLE_BYTES, _SHARE_FOR_HANDLES = 9 << 20, 1 / 16
 _HOPPER, _CONFIGS_FOR_LONG_EPILOGUES = 90, (2, 9)
+# In their cuDNN graphs. A product that is spelled as a convolution compiles nothing.
+_AXES_OF_ROWS: dict[type[ops.Op], int] = {ops.Attention: 0, ops.Norm: 0, ops.MatMul: 1}
 
 
 class _Built(NamedTuple):
@@ -116,12 +117,16 @@ class Cudnn:
             finally:
                 self._idle.append(handle)
 
-    def _engines(self, request: Request, graph: Graph, handle: Handle) -> Iterator[Engine]:
-        """A range has attention for each of its batches, and one kernel serves them all."""
-        kernels = None
-        if request.partition.kind == "attention" and request.effort.compilations == 1:
+    def _engines(
+        self, request: Request, translation: Translation, handle: Handle
+    ) -> Iterator[Engine]:
+        """Buckets differ in how many independent rows they have, and one kernel serves them all."""
+        kernels, anchor, graph = None, request.partition.anchor, translation.graph
+        axis = _AXES_OF_ROWS.get(type(anchor.op)) if anchor else None
+        is_shared = request.partition.is_capacity and request.effort.compilations == 1
+        if axis is not None and is_shared and not translation.spelling.as_convolution:
             with self._lock:
-                kernels = self._kernel_caches.setdefault(kinship(graph), KernelCache())
+                kernels = self._kernel_caches.setdefault(kinship(graph, axis), KernelCache())
         # Exact engines come late in the heuristics' list, behind all that use TF32.
         most = 64 if request.exact else 4 * request.effort.candidates
         return engines(graph, handle, exact=request.exact, most=most, kernels=kernels)
@@ -135,8 +140,8 @@ class Cudnn:
             for spelling in spellings(request):
                 translation = Translation(partition, spelling)
                 try:
-                    offered = self._engines(request, translation.graph, handle)
-                    for built in _build(request, translation.graph, offered, handle):
+                    offered = self._engines(request, translation, handle)
+                    for built in _build(request, translation, offered, handle):
                         plans.append(self._plan(request, translation, built))
                 except Refusal as refusal:
                     why = refusal._summary
@@ -156,7 +161,7 @@ class Cudnn:
                     plan = ExecutionPlan.deserialised(handle, recipe["plan"])
                     built = _Built(plan, recipe["engine"], recipe["rank"], portable=True)
                 else:
-                    offered = self._engines(request, translation.graph, handle)
+                    offered = self._engines(request, translation, handle)
                     ranked = _in_order_of_trial(request, offered, handle)
                     engine = next(each for rank, each in ranked if rank == recipe["rank"])
                     built = _Built(engine.build(handle), str(engine), recipe["rank"])
@@ -200,13 +205,16 @@ def _in_order_of_trial(
     """
     ranked = enumerate(offered)
     yield (first := next(ranked))
-    yield from itertools.islice(ranked, 1)
     if not (leader := first[1]).compiles:
         yield from ranked
         return
+    others = list(ranked)
+    # With 8 bits, the heuristics' second choice is much like their first, and the third is not.
+    second = int(is_8_bit(request.partition.nodes[0]))
+    yield from others[second : second + 1]
+    del others[second : second + 1]
     turned = (leader.turned(*each) for each in _turns(request, leader, handle))
     yield from ((-rank, engine) for rank, engine in enumerate(turned, 1) if engine)
-    others = list(ranked)
     rivals = [each for each in others if each[1].compiles and each[1].index != leader.index]
     yield from dict.fromkeys((*rivals[:1], *others))
 
@@ -222,9 +230,11 @@ def _turns(request: Request, engine: Engine, handle: Handle) -> list[tuple[Knob,
 
 
 def _build(
-    request: Request, graph: Graph, offered: Iterator[Engine], handle: Handle
+    request: Request, translation: Translation, offered: Iterator[Engine], handle: Handle
 ) -> list[_Built]:
-    effort = request.effort
+    effort, graph = request.effort, translation.graph
+    if translation.spelling.ask_for_compiled:  # a second opinion, whose first choices do well
+        effort = replace(effort, compilations=max(effort.compilations // 2, 1))
     built: list[_Built] = []
     failures: list[str] = []
     compiled = 0

@@ -80,12 +80,18 @@ def may_narrow_affine(affine: Affine, dtype: DType) -> bool:
     )
 
 
+def is_grouped(partition: Partition) -> bool:
+    """Whether it is a grouped convolution, which precompiled engines run slowly."""
+    op = partition.nodes[0].op
+    return isinstance(op, ops.Conv) and op.groups > 1 and op.window.rank < 3
+
+
 def has_compiled_rival(partition: Partition, exact: bool) -> bool:
-    """Whether it is a grouped convolution that precompiled engines take whole, and slowly."""
-    node = partition.nodes[0]
-    is_grouped = isinstance(node.op, ops.Conv) and node.op.groups > 1 and node.op.window.rank < 3
-    is_whole = 1 < precompiled_epilogue(partition).length == len(partition.nodes)
-    return is_grouped and is_whole and not _compiled_conv_objection(partition, exact)
+    """Whether it is a convolution that precompiled engines take whole, and compiled ones too."""
+    op = partition.nodes[0].op
+    is_conv = isinstance(op, ops.Conv) and (op.groups == 1 or is_grouped(partition))
+    is_whole = is_conv and 1 < precompiled_epilogue(partition).length == len(partition.nodes)
+    return is_whole and not _compiled_conv_objection(partition, exact)
 
 
 def objection(partition: Partition, exact: bool) -> str | None:

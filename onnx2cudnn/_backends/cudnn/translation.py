@@ -58,7 +58,8 @@ def spellings(request: Request) -> list[Spelling]:
     is_gated = partition.anchor and any(node.op.name in GATED for node in partition.nodes)
     if effort.tunes and is_gated and partition.stores_narrow:
         return [Spelling(quick_gate=True)]
-    if effort.tunes and rules.has_compiled_rival(partition, request.exact):
+    is_worth_it = rules.is_grouped(partition) or (request.is_favourite and effort.compilations > 1)
+    if effort.tunes and is_worth_it and rules.has_compiled_rival(partition, request.exact):
         return [PLAIN, Spelling(ask_for_compiled=True)]
     return [PLAIN]
 

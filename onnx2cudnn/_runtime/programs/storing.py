@@ -35,7 +35,7 @@ class ProgramWriter:
         self._engine, self._writer = engine, Writer()
         self._weights: dict[LaidOut, int] = {}
         self._segments: list[dict[str, Any]] = []
-        self._arena_bytes = 0
+        self._programs: list[LinkedProgram] = []
         if not (device := engine.device.tuning_device):
             raise NotStorable("only a GPU can build them")
         self._add_exact()  # first, as they are preferred
@@ -47,7 +47,10 @@ class ProgramWriter:
         self._index = {
             "interface": self._writer.record(interface),
             "segments": self._segments,
-            "arena_bytes": self._arena_bytes,
+            "arena_bytes": max(x.arena_bytes for x in self._programs),
+            "transfer_bytes": max(
+                sum(end.nbytes for end in (*x.inputs, *x.outputs)) for x in self._programs
+            ),
             "code": {key: self._writer.put(image) for key, image in code.items()},
         }
         self.libraries = sorted(self._writer.libraries)
@@ -95,7 +98,7 @@ class ProgramWriter:
                 "a run needs the host between them, as for a loop or a computed shape"
             )
         slices = {key: writer.put_record(self._numbered(x)) for key, x in programs.items()}
-        self._arena_bytes = max(self._arena_bytes, *(x.arena_bytes for x in programs.values()))
+        self._programs += programs.values()
         sizes = domain.live, domain.symbols, domain.fixed, domain.used_symbols
         self._segments.append(
             {

@@ -15,6 +15,7 @@ from onnx2cudnn._ir.types import Array
 from onnx2cudnn._program.domain import Domain, form_and_dims
 from onnx2cudnn._program.linked import LinkedProgram
 from onnx2cudnn._runtime.context import Context
+from onnx2cudnn._runtime.devices.cuda import CudaDevice
 from onnx2cudnn._runtime.executable import Executable, RunCounter
 from onnx2cudnn._runtime.kv_cache.writes import WriteFinder
 from onnx2cudnn._runtime.stored.codec import Reader
@@ -73,6 +74,8 @@ class StoredPrograms:
         adopt = context.weights.adopt
         self._weights = [adopt(digest, members[name]) for digest, name in self._index["weights"]]
         context.largest_arena = self._index["arena_bytes"]
+        if isinstance(context.device, CudaDevice):
+            context.device.staging.expect(self._index["transfer_bytes"])
 
     def find(
         self, role: Role, live: Iterable[tuple[str, Signature]]
