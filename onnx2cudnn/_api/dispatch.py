@@ -22,7 +22,7 @@ from onnx2cudnn._device import nvtx
 from onnx2cudnn._device.array import DeviceArray
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.interface import Interface, TensorInfo
-from onnx2cudnn._ir.options import Options, narrow_dtype
+from onnx2cudnn._ir.options import Options
 from onnx2cudnn._ir.types import DTYPES, TensorType
 from onnx2cudnn._runtime.context import Context
 from onnx2cudnn._runtime.devices.base import Datum, Tensor
@@ -59,7 +59,7 @@ class Dispatcher:
         self._finite_outputs = model.finite_outputs if options.precision == "fp16" else ()
         self._precision, self._watches_for_nan = (
             options.precision,
-            narrow_dtype(options) is not None,
+            options.is_narrow,
         )
 
     @cached_property

@@ -7,13 +7,15 @@ from functools import partial
 
 from onnx2cudnn._backends.effort import GENERIC
 from onnx2cudnn._backends.family import Matcher, Request
+from onnx2cudnn._backends.kernels import pointwise
 from onnx2cudnn._backends.kernels.attention import append, key_spans, mma, wgmma_long
 from onnx2cudnn._backends.kernels.codegen.mma import why_not_on_mma
 from onnx2cudnn._backends.kernels.conv import depthwise, stem
 from onnx2cudnn._backends.kernels.gemm import eight_bit, matvec, wgmma
-from onnx2cudnn._backends.kernels.gemm.matvec.matching import MOST_ROWS
+from onnx2cudnn._backends.kernels.gemm.matvec.matching import MOST_PACKED_ROWS
 from onnx2cudnn._backends.kernels.gemm.problem import has_narrow_groups
 from onnx2cudnn._backends.ranking import table_for
+from onnx2cudnn._compile.analysis.precision import narrow_dtype
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._compile.partition.quotient import Fusion, Match, PartitionGraph
 from onnx2cudnn._device.target import Target
@@ -23,11 +25,12 @@ from onnx2cudnn._ir.declined import Declined
 from onnx2cudnn._ir.dims import Dim
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.layout import Layout, channels_last
-from onnx2cudnn._ir.options import Options, narrow_dtype
+from onnx2cudnn._ir.options import Options
 from onnx2cudnn._ir.types import FLOAT32, NARROW_FLOATS, DType, Shape
 
 _FEWEST_PACKED = 1024  # tokens, below which all of a product's tiles run at once anyway
-_BEYOND_CUDNN = append.FAMILY, matvec.FAMILY  # a KV cache's appends, and packed weights
+# A KV cache's appends, packed and gathered weights, and gathers.
+_BEYOND_CUDNN = append.FAMILY, matvec.FAMILY, pointwise.FAMILY
 
 
 class RankedBackends:
@@ -35,7 +38,7 @@ class RankedBackends:
 
     stem_channels = stem.CHANNELS
     longest_grouped_filter = 31  # cuDNN's limit
-    most_matvec_rows = MOST_ROWS
+    most_matvec_rows = MOST_PACKED_ROWS
     zeroes_spoilt_rows = False
 
     def __init__(self, target: Target, options: Options) -> None:

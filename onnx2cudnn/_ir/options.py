@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from onnx2cudnn._ir.types import BFLOAT16, FLOAT16, DType
 from onnx2cudnn._util.errors import InputError
 
 Precision = Literal["fp32", "tf32", "fp16", "bf16"]
@@ -35,6 +34,11 @@ class Options:
     keep_fp32: tuple[str, ...] = ()  # ONNX node names, sorted
     padding: Padding = "exact"
 
+    @property
+    def is_narrow(self) -> bool:
+        """Whether activations are stored in 16 bits."""
+        return self.precision in ("fp16", "bf16")
+
     def __post_init__(self) -> None:
         kinds = {"precision": Precision, "tune": Tune, "prefer": Prefer, "padding": Padding}
         for name, kind in kinds.items():
@@ -42,10 +46,6 @@ class Options:
                 choices = ", ".join(map(repr, get_args(kind)))
                 raise InputError(f"{name} is {given!r}; choose from {choices}")
         object.__setattr__(self, "keep_fp32", _node_names(self.keep_fp32))
-
-
-def narrow_dtype(options: Options) -> DType | None:
-    return {"fp16": FLOAT16, "bf16": BFLOAT16}.get(options.precision)
 
 
 def _node_names(given: object) -> tuple[str, ...]:

@@ -65,6 +65,8 @@ def assert_all_greedy(model, session, precision="fp32", **options):
 def test_greedy_tokens_among_others(placement, spelling, precision):
     with Session(LLAMAS[spelling], precision=precision, **placement) as session:
         stats = assert_all_greedy(LLAMAS[spelling], session, precision)
+        kinds = {step.partition.kind for step in inspection.steps(session)}
+    assert ("paged_attention" in kinds) == (placement["prefer"] == "fastest")
     assert stats["requests"] == len(PROMPTS) and stats["batches"] < stats["tokens"] / 2
 
 

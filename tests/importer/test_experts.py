@@ -195,11 +195,20 @@ def gathering(spelling):
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_gathered_matrices_are_read_in_place(device, spelling):
     given = {"x": normal(200, WIDTH), "e": random.integers(-EXPERTS, EXPERTS, 200)}
-    check(gathering(spelling), device, "fp16", **given)
-    with Session(gathering(spelling), device="cpu") as session:
-        steps = session.report(inputs=given).to_dict()["partitions"]
-        gathered = [x["shape"][0] for x in steps if x["shape"][1:] == [INNER, WIDTH]]
-        assert gathered == [1]  # for the rows that overflow a block of 128
+    steps = check(gathering(spelling), device, "fp16", **given)
+    assert sum("transpose" in step and "matmul" in step for step in steps) == 1
+
+
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16", "bf16"])
+@pytest.mark.parametrize(("rows", "favoured"), [(3, 16), (40, 16), (700, 16), (700, 2)])
+def test_large_experts_with_any_loads(device, precision, rows, favoured):
+    model = parse(
+        "float[n,1160] x, int64[n] e",
+        SPELLINGS["on the left"],
+        w=normal(16, 136, 1160, scale=0.03),
+        last=[-1],
+    )
+    check(model, device, precision, x=normal(rows, 1160), e=random.integers(favoured, size=rows))
 
 
 def test_an_expert_out_of_range(placement):

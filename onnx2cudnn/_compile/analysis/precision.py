@@ -18,9 +18,9 @@ from onnx2cudnn._ir.caches import Cache
 from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.graph import Graph, Kept, Node, Value
 from onnx2cudnn._ir.need import Level, Need
-from onnx2cudnn._ir.options import Options, narrow_dtype
+from onnx2cudnn._ir.options import Options
 from onnx2cudnn._ir.products import PRODUCTS, is_8_bit, tensor_core_operands
-from onnx2cudnn._ir.types import FLOAT16, FLOAT32, DType
+from onnx2cudnn._ir.types import BFLOAT16, FLOAT16, FLOAT32, DType
 from onnx2cudnn._util.errors import InputError
 
 _COMPARISONS = frozenset({"equal", "less", "less_equal"})
@@ -32,6 +32,10 @@ _SELECTING = frozenset({"reduce_max", "reduce_min", "max_pool", "max", "min", "w
 class Precisions:
     narrow: Collection[Value]  # the results that are stored in 16 bits
     kept: Mapping[Node, Kept]  # the products that get more than the session's precision
+
+
+def narrow_dtype(options: Options) -> DType | None:
+    return {"fp16": FLOAT16, "bf16": BFLOAT16}.get(options.precision)
 
 
 def may_be_float16(x: Value, options: Options) -> bool:

@@ -84,6 +84,11 @@ class PartitionGraph:
         """Whether it is an output of the graph, or a piece of a concatenation."""
         return y in self._returned or y.home is not None
 
+    def is_private(self, node: Node) -> bool:
+        """Whether it is a partition by itself, whose result only one node needs."""
+        y, is_alone = node.output, self.owner(node).nodes == (node,)
+        return is_alone and len(self.readers(y)) == 1 and not self.must_be_stored(y)
+
     def fuse(self, match: Match, kind: str) -> Partition | None:
         """Makes one partition of the members, unless a path between them leads outside."""
         members = sorted(match.members, key=self._order.__getitem__)

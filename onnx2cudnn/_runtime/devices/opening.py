@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from onnx2cudnn._device.budget import Budget
 from onnx2cudnn._device.gpu import Gpu, open_gpu
 from onnx2cudnn._device.target import CARDS, H100, Target
-from onnx2cudnn._ir.options import Options, narrow_dtype
+from onnx2cudnn._ir.options import Options
 from onnx2cudnn._runtime.devices.base import Device
 from onnx2cudnn._runtime.devices.cuda import CudaDevice
 from onnx2cudnn._util.errors import DeviceError, InputError
@@ -46,7 +46,7 @@ def open_device(
     else:
         try:
             gpu = _gpu(name)
-            device = CudaDevice(gpu, budget, screens_for_nan=narrow_dtype(options) is not None)
+            device = CudaDevice(gpu, budget, screens_for_nan=options.is_narrow)
             target = gpu.target
             if compiles:
                 _ = device.tuning_device

@@ -70,7 +70,12 @@ MODELS = {
     "short_attention": [attention("2,3,256,64", "2,3,256,64")],
     "long_attention": [OTHERS["wide heads"], OTHERS["biased"]],
     "attention": [attention("2,4,300,256", "2,4,300,256", "is_causal=1"), OTHERS["masked"]],
-    "matvec": [step(8, 4096, 512), step(1, 64, 8192, "float"), few_bits(8, 4096, 512)],
+    "matvec": [
+        step(8, 4096, 512),
+        step(1, 64, 8192, "float"),
+        few_bits(8, 4096, 512),
+        few_bits(64, 4096, 512),
+    ],
     "decode_attention": [
         attention("1,4,1,256", "1,4,4096,256"),
         attention("64,32,1,128", "64,8,300,128"),

@@ -16,6 +16,7 @@ from onnx2cudnn._plan.choice import Step
 from onnx2cudnn._program.plan import Plan
 from onnx2cudnn._runtime.devices.recording import RecordingDevice
 from tests import inspection, offline
+from tests.backends.kernels.test_tensor_cores import check_each
 from tests.runtime.recording import Recorder
 from tests.support import (
     assert_close,
@@ -261,6 +262,31 @@ def test_few_rows_meet_their_weights_packed(device, precision, arguments):
     assert "unpack" in fused and ("rmsnorm" in fused or not has_room_for_the_rows)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16", "bf16"])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        (9, 576, 960),
+        (64, 2016, 51, 4, 32, "packed"),
+        (33, 8192, 64, 4, 128, "packed", True),
+        (128, 256, 40, 4, 64, "float"),
+        (17, 320, 72, 8, 16, "packed", True),
+        (20, 256, 16, 2, 64),
+    ],
+)
+def test_more_rows_meet_them_in_tiles(device, precision, arguments):
+    (fused,) = (ops for ops in check(few_bits(*arguments), device, precision) if "matmul" in ops)
+    assert "unpack" in fused
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_every_tiling_of_packed_weights_agrees(device, gated):
+    def kernels_of(partition):
+        return offline.variants(partition, Effort(100, 1))[gated::2]
+
+    check_each(few_bits(41, 2176, 200, 4, 32, None, gated), device, kernels_of, kinds=["matvec"])
+
+
 @pytest.mark.parametrize("card", ["t4", "h100"])
 @pytest.mark.parametrize("prefer", ["fastest", "cudnn"])
 @pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16"])
@@ -288,7 +314,7 @@ def test_a_warp_meets_each_mma_whole(device, columns):
     check(model, device, "fp16")
 
 
-@pytest.mark.parametrize("arguments", [(40, 96, 72), (1, 100, 9, 4, 16, "packed")])
+@pytest.mark.parametrize("arguments", [(129, 96, 72), (1, 100, 9, 4, 16, "packed")])
 def test_others_have_them_unpacked_for_the_moment(device, arguments):
     assert "unpack" in check(few_bits(*arguments), device, "fp16")
 
@@ -297,7 +323,7 @@ def test_a_large_matrix_is_unpacked_in_parts_of_one_copy(placement):
     model = few_bits(1, 4096, 9000)
     model.graph.input[0].type.tensor_type.shape.dim[1].dim_param = "length"
     with Session(model, precision="fp16", **placement) as session:
-        for length in (20, 1):
+        for length in (130, 1):
             inputs = {"x": np.random.default_rng(0).standard_normal((1, length, 4096), np.float32)}
             session.prepare({"x": inputs["x"].shape})
             assert_close(

@@ -30,7 +30,7 @@ def heads_of(source: Source, x: Value) -> str:
 
 
 def sizes_of(source: Source, keys: int | None = None) -> str:
-    node = source.partition.nodes[0]
+    node = source.partition.nodes[-1]
     assert isinstance(node.op, ops.Attention)
     q, k, *_ = node.inputs
     sizes = q.shape[1], q.shape[1] // k.shape[1], q.shape[2], keys or k.shape[2]
@@ -61,7 +61,7 @@ def write_function(
 
 def score_mod(source: Source, mask_lanes: int = 1) -> str:
     """A `ScoreMod`, as score_mod.cuh has it."""
-    (node,) = source.partition.nodes
+    node = source.partition.nodes[-1]
     op = node.op
     assert isinstance(op, ops.Attention)
     *_, mask, spans, sinks = op.operands(node.inputs)

@@ -189,3 +189,8 @@ class Lanes:
             biased = self.declare("float", f"{rounded} + {zero}" if zero else rounded)
         self._steps[y] = self.declare("float", f"{biased}[l] - ROUNDER")
         return f"{kind}(__float_as_int({biased}[l]))"
+
+
+def element(source: Source, value: Value, coordinates: Sequence[str]) -> str:
+    """One element, the same for every lane."""
+    return f"{Lanes(source, (), None, 1).read(value, coordinates, None)}[0]"

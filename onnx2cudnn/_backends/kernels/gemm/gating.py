@@ -19,7 +19,7 @@ def gate_of(graph: PartitionGraph, partition: Partition) -> Partition | None:
         first, (y, *more) = _lone_product(gate), gate.outputs
         if not first or more or gate.group != partition.group:
             continue
-        if first.inputs[0] is not x or _storage(first.inputs[1]) != _storage(w):
+        if first.inputs[0] is not x or w.rank > 2 or _storage(first.inputs[1]) != _storage(w):
             continue
         is_private = not graph.must_be_stored(y) and all(
             reader in partition.epilogue for reader in graph.dataflow.readers(y)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from onnx2cudnn._backends.family import Family, Request
 from onnx2cudnn._backends.kernels.pointwise.anchors import ANCHORS
 from onnx2cudnn._backends.kernels.pointwise.generator import generate
+from onnx2cudnn._backends.kernels.pointwise.loop_fusion import KIND, match
 from onnx2cudnn._ir import ops
 from onnx2cudnn._program.kernel import Kernel
 
@@ -14,5 +15,10 @@ def variants(request: Request) -> list[Kernel]:
 
 
 FAMILY = Family(
-    name="pointwise", anchors=(ops.Elementwise, *ANCHORS), variants=variants, sized=True
+    name="pointwise",
+    anchors=(ops.Elementwise, *ANCHORS),
+    group=KIND,
+    match=match,
+    variants=variants,
+    sized=True,
 )

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeAlias
 
-from onnx2cudnn._backends.kernels.codegen.lanes import Lanes
+from onnx2cudnn._backends.kernels.codegen.lanes import Lanes, element
 from onnx2cudnn._backends.kernels.codegen.source import Source, c_type, register_type
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Weight
@@ -70,11 +70,6 @@ def _pad(at: Lanes, node: Any) -> str:
     with source.block(f"if ({' && '.join(tests)})"):
         at.assign(result, f"{at.read(x, coordinates, at.axis)}[l]")
     return result
-
-
-def element(source: Source, value: Value, coordinates: Sequence[str]) -> str:
-    """One element, the same for every lane."""
-    return f"{Lanes(source, (), None, 1).read(value, coordinates, None)}[0]"
 
 
 def checked(source: Source, indices: Value, coordinates: Sequence[str], size: int) -> str:

@@ -1,8 +1,8 @@
 """Routes rows to their experts, where the graph gathers an expert's matrix for each row.
 
-Rows are sorted into blocks, each of one expert, and a batched product multiplies the blocks. Each
-expert has a first block, which reads its matrix in place. Rows that do not fit go to *overflow*
-blocks, and only their matrices are gathered. No size depends on data, so the host never waits.
+Rows are sorted into blocks, each of one expert, and a batched product multiplies the blocks. Its
+kernel reads each block's matrix where it lies. There are blocks enough for any routing, and those
+that go unused have no matrix. So no size depends on data, and the host never waits.
 """
 
 from __future__ import annotations
@@ -16,13 +16,10 @@ from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.dims import equal, is_symbolic
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.scans import accumulate
-from onnx2cudnn._ir.types import FLOATS, INT32, INT64
+from onnx2cudnn._ir.types import FLOATS, INT32, INT64, with_axis
 
-# A gathered matrix is read, written and read again.
-_COST_OF_GATHERING = 3
-# Larger blocks multiply more padding, and smaller ones gather more. On tensor cores the two costs
-# meet where a block's rows are about this many times the root of an expert's mean load.
-_LEAST_BLOCK = 16
+_EXPERTS_FOR_EACH_ROW = 2  # from which few rows share an expert, and sorting them gains nothing
+_BLOCKS = 8, 16, 32, 64  # rows. A block should hold nearly all of an expert's
 
 
 class _Gathered(NamedTuple):
@@ -63,32 +60,37 @@ def route_to_experts(b: Rewriter, node: Node) -> Value | None:
     (count, _, terms), rows = stack.shape, found.experts.size
     if is_symbolic(stack.shape) or not equal(x.size, rows * terms):
         return None
-    are_few = _COST_OF_GATHERING * rows <= count
-    if are_few and has_terms_last:
+    are_few = _EXPERTS_FOR_EACH_ROW * rows <= count
+    if are_few and has_terms_last and w is right and y.rank == 3:
         return None
     b.absorb_between(w, found.experts)
-    x, experts = b.reshape(x, (rows, terms)), b.reshape(found.experts, (rows,))
+    experts = b.reshape(found.experts, (rows,))
     if are_few:
-        return b.reshape(_times(b, b.unsqueeze(x, 1), _take(b, stack, experts)), y.shape)
-    return b.reshape(_in_blocks(b, x, stack, experts), y.shape)
+        return b.reshape(
+            _times(b, b.reshape(x, (rows, 1, terms)), _take(b, stack, experts)), y.shape
+        )
+    uses = 1
+    if x.rank == 4 and isinstance(x.op, ops.Expand) and x.source.shape == with_axis(x.shape, 1, 1):
+        x, uses = x.source, x.shape[1]
+    return b.reshape(
+        _in_blocks(b, b.reshape(x, (rows // uses, terms)), uses, stack, experts), y.shape
+    )
 
 
-def _in_blocks(b: Rewriter, x: Value, stack: Value, experts: Value) -> Value:
-    count, rows, block = stack.shape[0], x.shape[0], _LEAST_BLOCK
-    while block * block * count < _LEAST_BLOCK**2 * rows:
-        block *= 2
-    overflow = (rows - 1) // block if rows > block else 0
+def _in_blocks(b: Rewriter, x: Value, uses: int, stack: Value, experts: Value) -> Value:
+    """Each row of `x` goes to so many `experts` in turn."""
+    count, rows = stack.shape[0], experts.size
+    block = next((n for n in _BLOCKS[:-1] if 2 * rows <= n * count), _BLOCKS[-1])
+    blocks = count + (rows - 1) // block
     experts = b.cast(b.apply("checked_index", b.cast(experts, INT64), count), INT32)
     slots, numbers = _slots(b, experts, count, block)
-    # An unused slot computes the first row again, and nothing reads it.
-    unused = b.full(((count + overflow) * block,), 0, INT32)
-    sources = b.reshape(b.emit(ops.Scatter(0), unused, slots, numbers), (count + overflow, block))
-    results = [_times(b, _take(b, x, b.narrow(sources, 0, 0, count)), stack)]
-    if rows > block:
-        spilt = b.narrow(sources, 0, count, overflow)
-        owners = _take(b, experts, b.select(spilt, 1, 0))
-        results.append(_times(b, _take(b, x, spilt), _take(b, stack, owners)))
-    return _take(b, b.flatten(b.concat(results, 0), 2), slots)
+    # An unused slot names no row, and so gathers zeros.
+    unused = b.full((blocks * block,), np.iinfo(np.int32).max, INT32)
+    sources = b.reshape(b.emit(ops.Scatter(0), unused, slots, numbers), (blocks, block))
+    owners = b.sub(_take_or_zeros(b, b.add(experts, 1), b.select(sources, 1, 0)), 1)
+    matrices = _take_or_zeros(b, stack, b.where(b.apply("less", owners, 0), count, owners))
+    products = _times(b, _take_or_zeros(b, x, b.div(sources, uses)), matrices)
+    return _take(b, b.flatten(products, 2), slots)
 
 
 def _slots(b: Rewriter, experts: Value, count: int, block: int) -> tuple[Value, Value]:
@@ -97,13 +99,14 @@ def _slots(b: Rewriter, experts: Value, count: int, block: int) -> tuple[Value, 
     chosen = b.cast(b.apply("equal", column, b.constant(np.arange(count), INT32)), INT32)
     so_far = accumulate(b, "add", chosen, 0)
     rank = b.sub(b.squeeze(b.emit(ops.GatherElements(1), so_far, column), 1), 1)
-    loads = b.select(so_far, 0, experts.size - 1)
-    extra = b.div(b.apply("max", b.sub(loads, 1), 0), block)
-    # An expert's overflow follows that of the experts before it, and starts at its rank `block`.
-    origins = b.add(b.sub(accumulate(b, "add", extra, 0), extra), count - 1)
-    origin = b.where(b.apply("less", rank, block), experts, _take(b, origins, experts))
+    needed = b.div(b.add(b.select(so_far, 0, experts.size - 1), block - 1), block)
+    firsts = b.sub(accumulate(b, "add", needed, 0), needed)
     numbers = b.sub(b.squeeze(b.reduce("sum", so_far, [1]), 1), 1)
-    return b.add(b.mul(origin, block), rank), numbers
+    return b.add(b.mul(_take(b, firsts, experts), block), rank), numbers
+
+
+def _take_or_zeros(b: Rewriter, x: Value, indices: Value) -> Value:
+    return b.emit(ops.Gather(0, fills=True), x, indices)
 
 
 def _take(b: Rewriter, x: Value, indices: Value) -> Value:

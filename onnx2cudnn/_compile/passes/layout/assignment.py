@@ -8,12 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from onnx2cudnn._compile.analysis.precision import Precisions
+from onnx2cudnn._compile.analysis.precision import Precisions, narrow_dtype
 from onnx2cudnn._compile.passes.layout.orders import (
     HEADS_INSIDE_TOKENS,
     Epilogues,
     fixed_order,
     leading_operand,
+    samples_vectors,
 )
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.caches import Cache, grows_in_place, is_cache, outermost
@@ -21,7 +22,7 @@ from onnx2cudnn._ir.constants import Constant, Weight
 from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.graph import Graph, Node, Value
 from onnx2cudnn._ir.layout import Layout, channels_last
-from onnx2cudnn._ir.options import Options, narrow_dtype
+from onnx2cudnn._ir.options import Options
 from onnx2cudnn._ir.products import is_8_bit, matrix_strides, takes_pitched, tensor_core_operands
 from onnx2cudnn._ir.types import DType, Shape
 
@@ -76,6 +77,9 @@ def _wishes(graph: Graph) -> dict[Value, Shape]:
             wishes[y.source] = outermost(op.axis, y.rank)
         elif operands := tensor_core_operands(node):
             wishes.update((x, _wanted_order(node, i)) for i, x in enumerate(operands))
+        elif samples_vectors(node):
+            image, points = node.inputs
+            wishes |= {image: channels_last(y.rank), points: _row_major(points)}
         elif (order := wishes.get(y)) is None:
             continue
         elif isinstance(op, ops.Transpose):
@@ -206,6 +210,10 @@ class _Assigner:
             if mask and (mask.layout.strides[-1] == 1 or mask.shape[-1] == 1):
                 return mask
             return self._dense(x, x.dtype, _row_major(x))
+        if samples_vectors(node) and x is node.inputs[0]:
+            return self._dense(
+                x, self._new[x].layout.dtype if x in self._new else x.dtype, channels_last(x.rank)
+            )
         if isinstance(node.op, ops.DynamicQuantize):  # it walks memory, in any order of axes
             stored = self._new[x].layout
             return self._dense(x, stored.dtype, stored.order, fresh=stored.alignment < 16)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 
+from onnx2cudnn._compile.analysis.precision import narrow_dtype
 from onnx2cudnn._compile.capabilities import Capabilities
 from onnx2cudnn._compile.passes.layout.padding import Padding, Twin, propagate
 from onnx2cudnn._compile.passes.quantise.codes import coded_activation
@@ -16,7 +17,7 @@ from onnx2cudnn._compile.passes.rewriter import Rewriter
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, ConstantPool
 from onnx2cudnn._ir.graph import Graph, Node, Value
-from onnx2cudnn._ir.options import Options, narrow_dtype
+from onnx2cudnn._ir.options import Options
 from onnx2cudnn._ir.types import (
     FLOAT32,
     NARROW_FLOATS,

@@ -10,6 +10,7 @@ from collections.abc import Container
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.caches import outermost
 from onnx2cudnn._ir.constants import Constant, Weight
+from onnx2cudnn._ir.dims import guess, known_factor
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.layout import Layout, channels_last
 from onnx2cudnn._ir.products import tensor_core_operands
@@ -30,10 +31,18 @@ class Epilogues(dict[Value, Node]):
                 self[node.output] = self[x]
 
 
+def samples_vectors(node: Node) -> bool:
+    """Whether it samples so many points that they repay a copy of its image with channels last."""
+    if not isinstance(node.op, ops.Sample):
+        return False
+    x, y = node.inputs[0], node.output
+    return known_factor(x.shape[1]) % 8 == 0 and guess(y.size) >= guess(x.size)
+
+
 def fixed_order(node: Node) -> Shape | None:
     """The order of the result's axes, for an op whose kernels write only one."""
     op, y = node.op, node.output
-    if isinstance(op, ops.Conv | ops.ConvTranspose):
+    if isinstance(op, ops.Conv | ops.ConvTranspose) or samples_vectors(node):
         return channels_last(y.rank)
     if isinstance(op, ops.Attention):
         return HEADS_INSIDE_TOKENS

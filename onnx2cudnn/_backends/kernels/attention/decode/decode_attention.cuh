@@ -51,11 +51,6 @@ struct Parts {
   }
 };
 
-template <class T>
-Vector<T, 8> eight_at(const T* first, bool present) {
-  return present ? *reinterpret_cast<const Vector<T, 8>*>(first) : Vector<T, 8>{};
-}
-
 template <class Form>
 using BlockParts = Parts<Form::SPLIT, Form::HEADS, Form::VALUE_WIDTH>;
 
@@ -70,8 +65,8 @@ void store_merged(const Parts<PARTS, HEADS, WIDTH>& parts, int group, Heads<T> o
 }
 
 // Without a cluster, blocks leave their parts in `spilled`.
-template <class Form, class T, class Mod>
-void attend_one_query(Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<T> out, Sizes sizes, Mod mod,
+template <class Form, class T, class Keys, class Values, class Mod>
+void attend_one_query(Heads<const T> q, Keys k, Values v, Heads<T> out, Sizes sizes, Mod mod,
                       BlockParts<Form>* spilled = nullptr) {
   const int heads = sizes.heads, keys = sizes.keys;
   constexpr int TEAM = Form::TEAM, WARPS = Form::WARPS, DEPTH = Form::DEPTH, HEADS = Form::HEADS;
@@ -85,13 +80,14 @@ void attend_one_query(Heads<const T> q, Heads<const T> k, Heads<const T> v, Head
   bool has_key = column < Form::KEY_WIDTH, has_value = column < WIDTH;
 
   if constexpr (Form::CLUSTERED) cluster_arrive_at_start();
-  // All rows but the newest are final, and can be on their way to L2 while the kernel ahead runs.
   EACH(i, DEPTH) if (int key = begin + team + i * TEAMS; key < end && column * sizeof(T) % 128 == 0) {
-    if (has_key) asm volatile("prefetch.global.L2 [%0];" ::"l"(k.at(batch, key_head, key) + column));
-    if (has_value) asm volatile("prefetch.global.L2 [%0];" ::"l"(v.at(batch, key_head, key) + column));
+    if (has_key) k.prefetch(batch, key_head, key, column);
+    if (has_value) v.prefetch(batch, key_head, key, column);
   }
   await_predecessor();
 
+  const auto own_keys = k.of(batch, key_head, column, has_key);
+  const auto own_values = v.of(batch, key_head, column, has_value);
   Vector<T, 8> query[HEADS];
   EACH(head, HEADS) query[head] = eight_at(q.at(batch, first_head + head, 0) + column, has_key);
   Partial partials[HEADS];
@@ -99,10 +95,15 @@ void attend_one_query(Heads<const T> q, Heads<const T> k, Heads<const T> v, Head
     // Load.
     Vector<T, 8> key_rows[DEPTH], value_rows[DEPTH];
     float scores[HEADS][DEPTH];
+    int places[DEPTH][2];
     EACH(i, DEPTH) {
       int key = start + team + i * TEAMS;
-      key_rows[i] = eight_at(k.at(batch, key_head, key) + column, key < end && has_key);
-      value_rows[i] = eight_at(v.at(batch, key_head, key) + column, key < end && has_value);
+      places[i][0] = own_keys.locate(key, key < end), places[i][1] = own_values.locate(key, key < end);
+    }
+    EACH(i, DEPTH) {
+      int key = start + team + i * TEAMS;
+      key_rows[i] = own_keys.load(key, places[i][0], key < end);
+      value_rows[i] = own_values.load(key, places[i][1], key < end);
       EACH(head, HEADS)
         scores[head][i] = key >= end ? -INF : mod.mask_at(batch, first_head + head, 0, key);
     }

@@ -8,19 +8,27 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from onnx2cudnn._backends.family import Request
-from onnx2cudnn._backends.kernels.codegen.lanes import Lanes, place, runs
-from onnx2cudnn._backends.kernels.codegen.mma import why_not_on_mma
+from onnx2cudnn._backends.kernels.codegen.lanes import Lanes
 from onnx2cudnn._backends.kernels.codegen.source import Source, c_type
+from onnx2cudnn._backends.kernels.gemm.matvec.operands import (
+    STEP_BYTES,
+    headers_for,
+    is_scalar,
+    lanes_at,
+    matrix_of,
+    products_of,
+    row_pitch,
+    weights_of,
+)
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device.target import Target
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Weight
-from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.types import FLOAT32
 from onnx2cudnn._program.kernel import Kernel
 
-_COLUMNS, _STEP_BYTES = 8, 64  # of a tile, and of each of its columns in one load
+_COLUMNS = 8  # of a tile
 _LOADS_IN_FLIGHT = 8  # for each thread
 _WARPS_TO_FILL_A_MULTIPROCESSOR = 16
 _PADDING = 32  # elements between normalised rows, which puts neighbours in different banks
@@ -31,67 +39,38 @@ class Tiling(NamedTuple):
     split: int  # warps that share a tile, each with a part of K
 
 
-def row_pitch(x: Value) -> int | None:
-    """The elements from one row to the next, if each is contiguous and starts on 16 bytes."""
-    matrix = x.layout.reshaped(x.shape, (math.prod(x.shape[:-1]), x.shape[-1]))
-    if not matrix or is_symbolic(matrix.strides) or matrix.strides[1] != 1:
-        return None
-    return None if matrix.strides[0] % 8 else matrix.strides[0]
-
-
-def _products(partition: Partition) -> list[Node]:
-    return [node for node in partition.anchors if isinstance(node.op, ops.MatMul)]
-
-
-def _steps(w: Value) -> int:
-    bits = w.root.op.bits if isinstance(w.root.op, ops.Unpack) else 8 * w.layout.dtype.itemsize
-    return -(-w.shape[0] * bits // (8 * _STEP_BYTES))
-
-
-def _weights(source: Source, products: list[Node]) -> tuple[str, str]:
-    """Their type in CUDA, and one of it for each product."""
-    matrices = [product.inputs[1].root for product in products]
-    op, element = matrices[0].op, c_type(matrices[0].layout.dtype)
-    stored = [w.node.inputs if w.node else [w] for w in matrices]
-    values = ", ".join(f"{{{', '.join(map(source.pointer, each))}}}" for each in stored)
-    if not isinstance(op, ops.Unpack):
-        return f"DenseWeights<{element}>", values
-    _, scale, *zero = (c_type(x.layout.dtype) for x in stored[0])
-    form = element, op.bits, op.block, op.zero, scale, *(zero or ["u8"]), len(zero)
-    return f"PackedWeights<{', '.join(map(str, form))}>", values
+def _steps(product: Node) -> int:
+    return -(-product.inputs[1].shape[0] * matrix_of(product).bits // (8 * STEP_BYTES))
 
 
 def tilings(partition: Partition, target: Target) -> list[Tiling]:
     """Likeliest first: enough warps to keep the memory busy, and no more."""
-    w = _products(partition)[0].inputs[1]
+    w = (product := products_of(partition)[0]).inputs[1]
     wanted = target.multiprocessors * _WARPS_TO_FILL_A_MULTIPROCESSOR * _COLUMNS / w.shape[1]
-    wanted = min(wanted, max(8, _steps(w) / _LOADS_IN_FLIGHT))
-    splits = [split for split in (1, 2, 4, 8, 16) if split <= _steps(w)]
+    wanted = min(wanted, max(8, _steps(product) / _LOADS_IN_FLIGHT))
+    splits = [split for split in (1, 2, 4, 8, 16) if split <= _steps(product)]
     splits.sort(key=lambda split: abs(math.log(split / wanted)))
     return [Tiling(max(8, split), split) for split in splits]
 
 
 def generate(request: Request, tiling: Tiling) -> Kernel:
     partition = request.partition
-    is_packed = any(isinstance(node.op, ops.Unpack) for node in partition.nodes)
-    packed = ["gemm/matvec/packed"] if is_packed else []
-    headers = "codegen/mma", "rows/team", "gemm/matvec/weights", *packed, "gemm/matvec/matvec"
-    source, products = Source(partition, not partition.bucket, *headers), _products(partition)
+    products = products_of(partition)
+    headers = *headers_for(products), "rows/team", "gemm/matvec/matvec"
+    source = Source(partition, not partition.bucket, *headers)
     (x, w), y = products[0].inputs, products[0].output
     (k, n), rows, element = w.shape, math.prod(x.shape[:-1]), c_type(w.layout.dtype)
-    in_flight = _LOADS_IN_FLIGHT // (2 if is_packed else 1)
-    depth = min(-(-_steps(w) // tiling.split), in_flight // len(products))
+    in_flight = _LOADS_IN_FLIGHT // (2 if matrix_of(products[0]).unpack else 1)
+    depth = min(-(-_steps(products[0]) // tiling.split), in_flight // len(products))
     source.constants("Problem", {"n": n, "k": k, "count": len(products)})
     norm = next((node for node in partition.anchors if isinstance(node.op, ops.Norm)), None)
-    is_exact = w.layout.dtype == FLOAT32 and request.exact
-    is_scalar = is_exact or why_not_on_mma(w.layout.dtype, request.target)
     more = {
         "depth": depth,
         "staged": bool(norm),
-        "scalar_rows": partition.most(rows) if is_scalar else 0,
+        "scalar_rows": partition.most(rows) if is_scalar(request) else 0,
     }
     source.constants("Tiling", tiling._asdict() | more)
-    kind, weights = _weights(source, products)
+    kind, weights = weights_of(source, products)
     source.line(f"Matvec<Problem, Tiling, {element}, {kind}> matvec({{{weights}}});")
     for weight in (each for each in partition.inputs if isinstance(each, Weight)):
         if weight.size in (k, n):
@@ -101,7 +80,7 @@ def generate(request: Request, tiling: Tiling) -> Kernel:
 
     # The epilogue's operands are loaded now, so that they arrive with the weights.
     row = source.let(f"min(Index(matvec.row()), {source.size(rows - 1)})")
-    lanes = _lanes_at(source, y, row, source.let("matvec.column()"), 2)
+    lanes = lanes_at(source, y, row, source.let("matvec.column()"), 2)
     for operand in _read_after(partition, products):
         lanes.get(operand)
 
@@ -133,12 +112,6 @@ def _read_after(partition: Partition, products: list[Node]) -> Iterator[Value]:
             yield from (x for x in node.inputs if x in partition.inputs)
 
 
-def _lanes_at(source: Source, x: Value, row: str, column: str, width: int) -> Lanes:
-    coordinates = ["0"] * (x.rank - 1) + [column]
-    place(source, coordinates, row, runs(x.shape, range(x.rank - 1), None), 1)
-    return Lanes(source, coordinates, x.rank - 1, width)
-
-
 def _normalise(source: Source, norm: Node, result: Value, threads: int) -> None:
     """Every block normalises all rows into shared memory, with a team of threads for each."""
     op, (x,), partition = norm.op, norm.inputs, source.partition
@@ -154,7 +127,7 @@ def _normalise(source: Source, norm: Node, result: Value, threads: int) -> None:
         items = -(-k // (8 * team))
         loop = f'_Pragma("unroll 4") for (int item = 0; item < {items}; ++item)'
         with source.block(f"{loop} if ({column}; column < {k})"):
-            yield _lanes_at(source, x, row, "column", 8)
+            yield lanes_at(source, x, row, "column", 8)
 
     def mean(term: str) -> str:
         source.line(f"float {(total := source.name())}[1] = {{}};")

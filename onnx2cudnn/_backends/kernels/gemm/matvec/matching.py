@@ -1,6 +1,8 @@
 """Finds the products of a decode step, where a launch takes longer than most of their work.
 
 a norm, then one product of its few rows, or a gated pair  ->  one `matvec`
+
+So do products whose weights would have to be unpacked or gathered, which it reads where they lie.
 """
 
 from __future__ import annotations
@@ -9,18 +11,17 @@ import math
 from collections.abc import Iterator
 
 from onnx2cudnn._backends.kernels.gemm.gating import gate_of
-from onnx2cudnn._backends.kernels.gemm.matvec.generator import row_pitch
+from onnx2cudnn._backends.kernels.gemm.matvec.operands import MOST_ROWS, Matrix, is_tiled, row_pitch
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._compile.partition.quotient import Match, PartitionGraph
 from onnx2cudnn._device.target import Target
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.options import Options
 from onnx2cudnn._ir.types import FLOAT32, NARROW_FLOATS
 
-MOST_ROWS = 8
+MOST_PACKED_ROWS = 128  # beyond which unpacking costs less than the quickest GEMMs gain
 _MOST_NORMALISED_BYTES = 64 << 10  # which each block holds in shared memory
 _OTHER_SHARED_BYTES = 16 << 10
 
@@ -29,17 +30,19 @@ def match(graph: PartitionGraph, options: Options, target: Target) -> Iterator[M
     """Each group grows by steps: the product, its gate, its norm, and its weights' unpacking."""
     is_decode = any(map(_takes_one_token, graph.dataflow.nodes))
     products = [x.nodes[0] for x in graph.partitions if _is_matvec(graph, x, is_decode)]
-    if options.prefer == "cudnn":  # which cannot read packed weights
-        products = [each for each in products if _is_packed(graph, each.inputs[1])]
+    if options.prefer == "cudnn":  # which can read no weights but plain ones in place
+        products = [each for each in products if each.inputs[1].node]
     for product in products:
         yield Match([graph.owner(product)])
         if gate := gate_of(graph, graph.owner(product)):
             yield Match([gate, graph.owner(product)])
-        if options.prefer != "cudnn":
+        if options.prefer != "cudnn" and not is_tiled(product):
             yield from _with_norm(graph, product, target)
     for product in products:
-        if (w := product.inputs[1]).node and (unpacking := graph.writer(w)):
-            yield Match([unpacking, graph.owner(product)], views=[w.node])
+        if (w := product.inputs[1]).node:
+            yield Match([*map(graph.owner, _makers(w)), graph.owner(product)], views=[w.node])
+        if w.rank > 2 and (rows := _gather_of_rows(graph, product.inputs[0])):
+            yield Match([graph.owner(rows), graph.owner(product)])
 
 
 def _takes_one_token(node: Node) -> bool:
@@ -56,23 +59,33 @@ def _is_matvec(graph: PartitionGraph, partition: Partition, is_decode: bool) -> 
     (x, w), stored = node.inputs, node.inputs[0].layout.dtype
     if stored not in NARROW_FLOATS and stored != FLOAT32:
         return False
-    is_packed, rows = _is_packed(graph, w), math.prod(x.shape[:-1])
-    if not (is_packed or isinstance(w, Weight)) or w.rank != 2 or any(n % 8 for n in w.shape):
+    if not (matrix := Matrix.of(w)) or any(n % 8 for n in w.shape[-2:]) or row_pitch(x) is None:
         return False
+    if not all(map(graph.is_private, _makers(w))) or w.layout.dtype != stored:
+        return False
+    if matrix.gather:
+        return True
+    rows = math.prod(x.shape[:-1])
     one_token = not is_symbolic(x.shape[1:-1]) if is_decode else not is_symbolic([rows])
-    has_few_rows = (is_decode or is_packed) and one_token and row_pitch(x) is not None
-    return has_few_rows and rows <= MOST_ROWS
+    if matrix.unpack:
+        return one_token and rows <= MOST_PACKED_ROWS
+    return is_decode and one_token and rows <= MOST_ROWS
 
 
-def _is_packed(graph: PartitionGraph, w: Value) -> bool:
-    """Whether it is unpacked for one product alone, in blocks of whole 16-byte loads."""
-    table, op = w.root, w.root.op
-    if not (isinstance(op, ops.Unpack) and isinstance(w.op, ops.Transpose) and w.source is table):
-        return False
-    assert table.node
-    are_weights = all(isinstance(x, Weight) for x in table.node.inputs)
-    is_alone = len(graph.readers(table)) == 1 and not graph.must_be_stored(table)
-    return are_weights and is_alone and not op.rows and op.block * op.bits % 128 == 0
+def _gather_of_rows(graph: PartitionGraph, x: Value) -> Node | None:
+    if not (x.node and x.op == ops.Gather(0, fills=True) and graph.is_private(x.node)):
+        return None
+    table = x.node.inputs[0]
+    is_readable = table.rank == 2 and row_pitch(table) and table.layout.alignment >= 16
+    return x.node if is_readable and table.layout.dtype == x.layout.dtype else None
+
+
+def _makers(w: Value) -> list[Node]:
+    """The unpacking and the gathers that a `Matrix` comes from."""
+    node = w.root.node
+    if node and isinstance(node.op, ops.Unpack):
+        return [node, *(x.node for x in node.inputs if x.node)]
+    return [node] if node else []
 
 
 def _with_norm(graph: PartitionGraph, product: Node, target: Target) -> Iterator[Match]:

@@ -17,7 +17,7 @@ from onnx2cudnn._compile.analysis.matching import (
     uncast,
     with_scalar,
 )
-from onnx2cudnn._compile.analysis.precision import may_be_float16
+from onnx2cudnn._compile.analysis.precision import may_be_float16, narrow_dtype
 from onnx2cudnn._compile.capabilities import AttentionKernels
 from onnx2cudnn._compile.passes.canonicalise.views import factors_of
 from onnx2cudnn._compile.passes.fuse.attention import hidden_keys, sinks
@@ -45,7 +45,7 @@ from onnx2cudnn._ir.constants import Constant, is_filled_with
 from onnx2cudnn._ir.declined import Declined
 from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.graph import Node, Value, names_in
-from onnx2cudnn._ir.options import Options, narrow_dtype
+from onnx2cudnn._ir.options import Options
 from onnx2cudnn._ir.types import (
     FLOAT16,
     FLOAT32,
