@@ -16,10 +16,10 @@ from google.protobuf.message import DecodeError
 
 from onnx2cudnn._api import archive
 from onnx2cudnn._api.archive import Archive, Settings, given_options, is_compiled, read_archive
+from onnx2cudnn._api.overwriting import check_output
 from onnx2cudnn._importer.reading import files
 from onnx2cudnn._runtime.programs.storing import ProgramWriter
 from onnx2cudnn._runtime.weights import digest
-from onnx2cudnn._util.atomic import check_spares, check_writable
 
 _SMALLEST_DETACHED = 1 << 16
 
@@ -70,19 +70,8 @@ class Origin:
         return *files.read_model(unpacked), settings
 
     def check_output(self, output: Path, recompiles: bool = False) -> None:
-        """Refuses a place that cannot be written, or that holds the model or its weights.
-
-        A compiled model may replace itself if the writer `recompiles` it, which loses nothing.
-        """
         file = self._source
-        if isinstance(file, files.OnnxFile) and os.path.isfile(file):
-            compiled = is_compiled(file)
-            if not (compiled and recompiles):
-                check_spares(output, [file.path], "the model itself")
-            if not compiled:
-                data = file.data_paths(files.read_model(file)[0])
-                check_spares(output, data, "the model's external data")
-        check_writable(output)
+        check_output(output, file if isinstance(file, files.OnnxFile) else None, recompiles)
 
 
 def _copy(model: onnx.ModelProto) -> onnx.ModelProto:

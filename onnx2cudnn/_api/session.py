@@ -19,7 +19,7 @@ from onnx2cudnn._api.lock import SessionLock, out_of_host_memory
 from onnx2cudnn._device import nvtx
 from onnx2cudnn._device.budget import Budget
 from onnx2cudnn._ir.dims import Pin
-from onnx2cudnn._ir.interface import TensorInfo
+from onnx2cudnn._ir.interface import Interface, TensorInfo
 from onnx2cudnn._ir.options import Padding, Precision, Prefer, Tune
 from onnx2cudnn._program.domain import DimRef
 from onnx2cudnn._runtime.context import Context
@@ -134,7 +134,7 @@ class Session:
         self._default_shapes: Ranges = next(iter(self._prepared), {})
         self._only_stored: list[Ranges] = []  # those that the engine has not built itself
         if compiled and stored:
-            self._lock.call(stored.upload, compiled.members, self._context)
+            self._lock.call(self._context.adopt, stored, compiled.members)
             self._only_stored += self._prepared
             return
         self._prepared = [*map(self._resolve_saved, self._prepared)]
@@ -150,11 +150,11 @@ class Session:
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
         """What must be fed. An input that has an initializer may be fed too."""
-        return self._dispatcher.interface.inputs
+        return self._interface.inputs
 
     @property
     def outputs(self) -> tuple[TensorInfo, ...]:
-        return self._dispatcher.interface.outputs
+        return self._interface.outputs
 
     @property
     def device(self) -> str:
@@ -183,7 +183,7 @@ class Session:
             only: The names of the outputs to compute and give.
         """
         results = self._lock.call(self._dispatcher.run, inputs, outputs, stream, only)
-        return with_maps(self._dispatcher.interface, results)
+        return with_maps(self._interface, results)
 
     def state(self, capacity: int | None = None, carry: Mapping[str, str] | None = None) -> State:
         """Keeps some outputs on the device, and feeds each to an input of the next run.
@@ -306,6 +306,10 @@ class Session:
         if not self._context.started:
             self._lock.check_usable()
         return self._context.engine
+
+    @property
+    def _interface(self) -> Interface:
+        return self._dispatcher.interface
 
     @property
     def _model(self) -> Model:

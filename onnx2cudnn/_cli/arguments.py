@@ -5,90 +5,40 @@ from __future__ import annotations
 import os
 import re
 import shlex
-from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
-from onnx2cudnn._api import preparing
 from onnx2cudnn._api.inputs import sample_inputs
 from onnx2cudnn._api.session import Session
-from onnx2cudnn._api.shapes import SizesMissing
+from onnx2cudnn._cli.by_input import one_shape_each, only_input
 from onnx2cudnn._cli.console import notice
-from onnx2cudnn._cli.flags import Dims, GivenShape, Shapes
-from onnx2cudnn._cli.sizes import accepted_sizes
+from onnx2cudnn._cli.flags import Dims, Shapes
 from onnx2cudnn._cli.tensors import read_file
-from onnx2cudnn._importer.model import Model
 from onnx2cudnn._ir.types import DTYPES, Array
-from onnx2cudnn._report.phrases import dimensions, some
-from onnx2cudnn._runtime.ranges import Ranges, greatest
+from onnx2cudnn._runtime.ranges import greatest
 from onnx2cudnn._util.errors import InputError
 
 
-def shape_sets(session: Session, shapes: Shapes, dims: Dims) -> list[Ranges]:
-    """The first shape of each input, then the second of each, and so on. A lone one is in all."""
-    given = _shapes_by_input(session._model, shapes)
-    count = max(map(len, given.values()), default=1)
-    if any(len(each) not in (1, count) for each in given.values()):
-        counts = " and ".join(f"{len(each)} for {name!r}" for name, each in given.items())
-        raise click.UsageError(
-            f"--shape cannot be paired up, with {counts}; give each input one, or {count}"
-        )
-    sets = (
-        {name: each[position] if len(each) > 1 else each[0] for name, each in given.items()}
-        for position in range(count)
-    )
-    return [preparing.ranges_to_prepare(session._engine, each, dims, notice) for each in sets]
-
-
-def one_shape_set(session: Session, shapes: Shapes, dims: Dims) -> Ranges:
-    """With no size given, a compiled model's first shapes apply."""
-    given = session._engine, *session._or_default(one_shape_each(session._model, shapes), dims)
-    return preparing.ranges_to_report(*given, notice)
-
-
 def _made_up(session: Session, shapes: Shapes, dims: Dims) -> dict[str, Any]:
-    model = session._model
-    given = session._or_default(one_shape_each(model, shapes), dims)
-    try:
-        sizes = greatest(preparing.plain_ranges(session._engine, *given, notice))
-    except SizesMissing as missing:
-        sizes = greatest(accepted_sizes(session, *given, missing))
-        alike = defaultdict(list)
-        for info in missing.lacking:
-            alike[dimensions(sizes[info.name])].append(repr(info.name))
-        chosen = "; ".join(f"{shape} for {some(names, 2)}" for shape, names in alike.items())
-        notice(f"open sizes were chosen: {chosen} (set them with --dim or --shape)")
-    if samples := sample_inputs(model, sizes):
+    if session._only_stored and not (shapes or dims):
+        sizes = greatest(session._default_shapes)
+    else:
+        from onnx2cudnn._cli.sizes import sizes_to_run  # which imports the compiler
+
+        sizes = sizes_to_run(session, shapes, dims)
+    if samples := sample_inputs(session._interface, sizes):
         notice("no input was given with -i, so seeded random ones are used")
     return samples
-
-
-def _shapes_by_input(model: Model, shapes: Shapes) -> dict[str, list[GivenShape]]:
-    given = defaultdict(list)
-    for name, shape in shapes:
-        given[name or _only_input(model, "--shape NAME=...")].append(shape)
-    return given
-
-
-def one_shape_each(model: Model, shapes: Shapes) -> dict[str, GivenShape]:
-    given = _shapes_by_input(model, shapes)
-    for name, each in given.items():
-        if len(set(each)) > 1:
-            raise click.UsageError(
-                f"--shape is given more than once for {name!r}; keep one, "
-                "as only `compile` takes several"
-            )
-    return {name: each[0] for name, each in given.items()}
 
 
 def gather_inputs(
     session: Session, files: Sequence[str], shapes: Shapes, dims: Dims, output: Path | None = None
 ) -> dict[str, Any]:
     """Reads `files`, or else makes inputs up. `output` is where the command is going to write."""
-    model = session._model
+    model = session._interface
     for flag, sizes in (("--shape", [n for _, x in shapes for n in x]), ("--dim", dims.values())):
         if any(isinstance(size, tuple) for size in sizes):
             raise click.UsageError(
@@ -107,7 +57,7 @@ def gather_inputs(
         if isinstance(content, dict):
             arrays = _members(content, name, path, names, "-i")
         else:
-            arrays = {name or _only_input(model, f"-i NAME={argument}"): content}
+            arrays = {name or only_input(model, f"-i NAME={argument}"): content}
         _add_new(inputs, arrays, "input")
     for name, shape in claimed.items():
         if name not in inputs or inputs[name].shape != shape:
@@ -147,13 +97,6 @@ def _add_new(known: dict[str, Array], arrays: Mapping[str, Array], role: str) ->
     if twice := known.keys() & arrays.keys():
         raise click.UsageError(f"{role} {min(twice)!r} is given twice; keep one")
     known |= arrays
-
-
-def _only_input(model: Model, form: str) -> str:
-    if len(model.inputs) != 1:
-        names = ", ".join(repr(x.name) for x in model.inputs) or "none"
-        raise InputError(f"name the input, as in {form}; the model takes {names}")
-    return model.inputs[0].name
 
 
 def _split(argument: str, names: Collection[str]) -> tuple[str, Path]:

@@ -23,11 +23,11 @@ def open_session(
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    from onnx2cudnn._api.compiled_model import Origin
+    from onnx2cudnn._api.overwriting import check_output
     from onnx2cudnn._api.session import Session
 
     if output:
-        Origin(model).check_output(output, recompiles)
+        check_output(output, Path(model), recompiles)
     columns = *Progress.get_default_columns()[:2], MofNCompleteColumn()
     bar = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
     task = bar.add_task("building plans")

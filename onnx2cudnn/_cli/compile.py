@@ -29,13 +29,13 @@ def compile_model(
     Repeat --shape to prepare several: each input's first shapes go together, then their second, and
     an input with one shape keeps it. To add a shape to a compiled model, compile that again.
     """
-    from onnx2cudnn._cli import arguments
+    from onnx2cudnn._cli import sizes
     from onnx2cudnn._runtime.ranges import greatest, varies
 
     start = time.perf_counter()
     with common.open_session(model, output, recompiles=True, **options) as session:
         if shapes or dims or not session._prepared:
-            for each in arguments.shape_sets(session, shapes, dims):
+            for each in sizes.shape_sets(session, shapes, dims):
                 session.prepare(each)
         why_no_programs = session._save(output)
     if session.device == "cpu":

@@ -45,7 +45,7 @@ def report(
 ) -> None:
     """Show where MODEL's time goes, what runs, and why."""
     from onnx2cudnn._api.internals import ir_of
-    from onnx2cudnn._cli import arguments
+    from onnx2cudnn._cli import arguments, sizes
 
     warnings.filterwarnings("ignore", "running on the CPU")  # the report says that it predicts
     if gpu and (profile or options["device"].startswith("cuda")):
@@ -56,7 +56,7 @@ def report(
             inputs = arguments.gather_inputs(session, files, shapes, dims, page)
             result = session.report(inputs=inputs, profile=profile)
         else:
-            result = session.report(arguments.one_shape_set(session, shapes, dims), profile=profile)
+            result = session.report(sizes.one_shape_set(session, shapes, dims), profile=profile)
         ir = ir_of(session, result, stage) if stage else None
     if page:
         with output_file(page) as file:

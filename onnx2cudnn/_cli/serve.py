@@ -115,7 +115,7 @@ def _start(
     """Prepares the session for every batch, at the other sizes that are given."""
     from onnx2cudnn._api.preparing import plain_ranges
     from onnx2cudnn._api.shapes import SizesMissing
-    from onnx2cudnn._cli.arguments import one_shape_each
+    from onnx2cudnn._cli.by_input import one_shape_each
     from onnx2cudnn._serving.batcher import Batcher
     from onnx2cudnn._serving.rows import NotBatchable
 

@@ -1,17 +1,24 @@
-"""Chooses small sizes that a model accepts, for a command that was given no inputs."""
+"""Completes the sizes on a command line, with small ones that the model accepts if need be."""
 
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+
+import click
 
 from onnx2cudnn._api import preparing
 from onnx2cudnn._api.session import Session
 from onnx2cudnn._api.shapes import GivenDims, GivenShapes, SizesMissing
+from onnx2cudnn._cli.by_input import one_shape_each, shapes_by_input
+from onnx2cudnn._cli.console import notice
+from onnx2cudnn._cli.flags import Dims, Shapes
 from onnx2cudnn._importer.state.spec import Lengths
 from onnx2cudnn._ir.interface import TensorInfo
 from onnx2cudnn._ir.types import Shape
-from onnx2cudnn._runtime.ranges import Ranges
+from onnx2cudnn._report.phrases import dimensions, some
+from onnx2cudnn._runtime.ranges import Ranges, greatest
 from onnx2cudnn._util.errors import InputError, ModelError
 
 # Each suits some family of models: text, images that are halved often, frames of sound, a clip.
@@ -19,7 +26,44 @@ _SIZES = 32, 64, 224, 256, 512, 16000, 8, 1
 _MOST_ELEMENTS = 1 << 24
 
 
-def accepted_sizes(
+def shape_sets(session: Session, shapes: Shapes, dims: Dims) -> list[Ranges]:
+    """The first shape of each input, then the second of each, and so on. A lone one is in all."""
+    given = shapes_by_input(session._model, shapes)
+    count = max(map(len, given.values()), default=1)
+    if any(len(each) not in (1, count) for each in given.values()):
+        counts = " and ".join(f"{len(each)} for {name!r}" for name, each in given.items())
+        raise click.UsageError(
+            f"--shape cannot be paired up, with {counts}; give each input one, or {count}"
+        )
+    sets = (
+        {name: each[position] if len(each) > 1 else each[0] for name, each in given.items()}
+        for position in range(count)
+    )
+    return [preparing.ranges_to_prepare(session._engine, each, dims, notice) for each in sets]
+
+
+def one_shape_set(session: Session, shapes: Shapes, dims: Dims) -> Ranges:
+    """With no size given, a compiled model's first shapes apply."""
+    given = session._engine, *session._or_default(one_shape_each(session._model, shapes), dims)
+    return preparing.ranges_to_report(*given, notice)
+
+
+def sizes_to_run(session: Session, shapes: Shapes, dims: Dims) -> dict[str, Shape]:
+    """Any that are left open are chosen."""
+    given = session._or_default(one_shape_each(session._model, shapes), dims)
+    try:
+        return greatest(preparing.plain_ranges(session._engine, *given, notice))
+    except SizesMissing as missing:
+        sizes = greatest(_accepted_sizes(session, *given, missing))
+        alike = defaultdict(list)
+        for info in missing.lacking:
+            alike[dimensions(sizes[info.name])].append(repr(info.name))
+        chosen = "; ".join(f"{shape} for {some(names, 2)}" for shape, names in alike.items())
+        notice(f"open sizes were chosen: {chosen} (set them with --dim or --shape)")
+        return sizes
+
+
+def _accepted_sizes(
     session: Session, shapes: GivenShapes, dims: GivenDims, missing: SizesMissing
 ) -> Ranges:
     """Fills in the `missing` sizes. Raises that, if no guess suits the model."""

@@ -1,4 +1,4 @@
-"""Reads and writes files of tensors."""
+"""Reads and writes files of tensors. NumPy's need no ONNX, which is slow to import."""
 
 from __future__ import annotations
 
@@ -9,10 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import onnx
-from google.protobuf.message import DecodeError
 
-from onnx2cudnn._importer.reading import files
 from onnx2cudnn._ir.types import BFLOAT16, Array
 from onnx2cudnn._util.atomic import check_spares, output_file
 from onnx2cudnn._util.errors import InputError, ModelError, UnsupportedError
@@ -64,12 +61,16 @@ def _read_numpy(content: bytes, path: Path) -> Array | dict[str, Array]:
                 f"'{path}' holds pickled Python objects, such as a dict, which could run code"
                 "\n  write a dict of arrays with np.savez(file, **arrays), and one with np.save"
             ) from None
+    from onnx2cudnn._importer.reading import files
+
     if files.parse_tensor(content):
         raise InputError(f"'{path}' is an ONNX tensor; rename it to end in .pb")
     raise _unreadable(content, path)
 
 
 def _read_protobuf(content: bytes, path: Path, output: Path | None) -> Array:
+    from onnx2cudnn._importer.reading import files
+
     if content.startswith(np.lib.format.MAGIC_PREFIX):
         raise InputError(f"'{path}' is a NumPy array; rename it to end in .npy")
     if content.startswith(b"PK\3\4"):
@@ -87,6 +88,11 @@ def _read_protobuf(content: bytes, path: Path, output: Path | None) -> Array:
 
 
 def _unreadable(content: bytes, path: Path) -> InputError:
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    from onnx2cudnn._importer.reading import files
+
     if fault := files.diagnose(content, _OTHER_FORMATS):
         return InputError(f"'{path}' {fault}")
     problem = f"'{path}' is not a whole .npy, .npz or .pb file of numbers"

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, TypeVar, TypeVarTuple
 from weakref import WeakKeyDictionary, WeakSet
 
 from onnx2cudnn._device import nvtx
 from onnx2cudnn._device.driver import OutOfMemory
 from onnx2cudnn._ir.segment import Incoming
+from onnx2cudnn._ir.types import Array
 from onnx2cudnn._runtime.binding import Binding, Bindings, graph_bytes, unbind
 from onnx2cudnn._runtime.devices.base import Device, Memory
 from onnx2cudnn._runtime.executable import Executable
 from onnx2cudnn._runtime.kv_cache.store import KVCacheStore
 from onnx2cudnn._runtime.loop_invariants import LoopInvariant, captured_inputs
+from onnx2cudnn._runtime.stored.programs import StoredPrograms
 from onnx2cudnn._runtime.weights import WeightStore
 
 if TYPE_CHECKING:
@@ -37,7 +39,7 @@ class Context:
         self.device, self.weights = device, WeightStore(device)
         self.started: Engine | None = None
         self._start_engine, self._starting = start_engine, threading.Lock()
-        self.largest_arena = 0  # of the programs that are known to be coming
+        self._largest_arena = 0  # of the programs that are known to be coming
         self._arena: Memory | None = None
         self._bindings: Bindings = WeakKeyDictionary()
         self._invariants: dict[str, LoopInvariant] = {}
@@ -50,6 +52,10 @@ class Context:
             with self._starting:
                 self.started = self.started or self._start_engine()
         return self.started
+
+    def adopt(self, stored: StoredPrograms, members: Mapping[str, Array]) -> None:
+        stored.upload(members, self.device, self.weights)
+        self._largest_arena = stored.arena_bytes
 
     def binding(self, variant: Executable, store: KVCacheStore | None = None) -> Binding:
         """The variant's program at its addresses. It lasts until another moves the arena."""
@@ -102,8 +108,8 @@ class Context:
     def _arena_of(self, nbytes: int, more_to_come: bool) -> int:
         """The address of the arena, grown to `nbytes`."""
         had = self._arena.nbytes if self._arena else 0
-        if not had and self.device.budget.has_room_for(2 * self.largest_arena):
-            nbytes = max(nbytes, self.largest_arena)
+        if not had and self.device.budget.has_room_for(2 * self._largest_arena):
+            nbytes = max(nbytes, self._largest_arena)
         # Where more programs are to come, growing is better done now, while few are bound.
         if self._arena and (had < nbytes or (more_to_come and had < _LEAST_GROWN_ARENA)):
             ample = max(_grown(had, nbytes), _LEAST_GROWN_ARENA)
@@ -149,8 +155,8 @@ class Context:
         try:
             return work(*arguments)
         except OutOfMemory:
-            had_arena = self._arena is not None or self.largest_arena
-            self.largest_arena = 0
+            had_arena = self._arena is not None or self._largest_arena
+            self._largest_arena = 0
             self._release_arena()
             self.close_store(None)
             if self.started:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from onnx2cudnn._device.cuda_graph import GpuCommand
-from onnx2cudnn._ir.types import FLOAT32, Array, with_axis
+from onnx2cudnn._ir.types import FLOAT32, Array
 from onnx2cudnn.cudnn._core import GraphCore
 from onnx2cudnn.cudnn._enums import Attr, Heuristics, Kind, Knob, Note, Type
 from onnx2cudnn.cudnn._library import (
@@ -41,35 +40,6 @@ def described_device(description: str) -> Descriptor:
     return Descriptor(Kind.DEVICEPROP, {Attr.DEVICEPROP_JSON_REPRESENTATION: json})
 
 
-class KernelCache:
-    """Lets plans share what cuDNN compiles. They are built in turn, so that only the first does.
-
-    cuDNN takes a cached kernel for any graph of the same topology, and that of other lengths or
-    windows gives wrong numbers or faults the GPU. So only graphs of one `kinship` may share one.
-    """
-
-    def __init__(self) -> None:
-        self.turn = threading.Lock()
-        self._descriptor: Descriptor | None = None
-
-    def descriptor(self, graph: Descriptor) -> Descriptor:
-        self._descriptor = self._descriptor or Descriptor(
-            Kind.KERNEL_CACHE, {Attr.KERNEL_CACHE_OPERATION_GRAPH: graph}
-        )
-        return self._descriptor
-
-
-def kinship(graph: GraphCore, axis: int) -> Hashable:
-    """Equal for graphs that differ only in the size of one axis, where that is over 1."""
-
-    def form(x: Tensor) -> Hashable:
-        strides = (stride for stride, size in zip(x.strides, x.shape, strict=True) if size > 1)
-        return with_axis(x.shape, axis, min(x.shape[axis], 2)), *strides, x.dtype
-
-    numbers = (x.item() for x in graph._scalars().values())
-    return *(op.name for op in graph._operations), *map(form, graph._used()), *numbers
-
-
 @dataclass(frozen=True, eq=False)
 class Engine:
     """An engine with its knobs set, as the heuristics offer it."""
@@ -78,7 +48,6 @@ class Engine:
     index: int
     compiles: bool  # at run time, which takes about a second
     graph: Descriptor
-    kernels: KernelCache | None = None
 
     def __str__(self) -> str:
         return f"engine {self.index}, {'compiled at run time' if self.compiles else 'precompiled'}"
@@ -118,24 +87,19 @@ class Engine:
         return replace(self, config=config)
 
     def build(self, handle: Handle) -> ExecutionPlan:
-        settings: dict[Attr, Any] = {
-            Attr.EXECUTION_PLAN_HANDLE: (Type.HANDLE, handle.handle),
-            Attr.EXECUTION_PLAN_ENGINE_CONFIG: self.config,
-        }
-        if not self.kernels:
-            return ExecutionPlan(settings, self)
-        with self.kernels.turn:
-            settings[Attr.EXECUTION_PLAN_KERNEL_CACHE] = self.kernels.descriptor(self.graph)
-            return ExecutionPlan(settings, self)
+        """A plan for these very sizes. cuDNN's kernel cache would share kernels between shapes,
+        but with it attention gives wrong numbers or hangs, and pooling faults the GPU."""
+        return ExecutionPlan(
+            {
+                Attr.EXECUTION_PLAN_HANDLE: (Type.HANDLE, handle.handle),
+                Attr.EXECUTION_PLAN_ENGINE_CONFIG: self.config,
+            },
+            self,
+        )
 
 
 def engines(
-    graph: GraphCore,
-    target: Handle | Descriptor,
-    *,
-    exact: bool,
-    most: int = 64,
-    kernels: KernelCache | None = None,
+    graph: GraphCore, target: Handle | Descriptor, *, exact: bool, most: int = 64
 ) -> Iterator[Engine]:
     """cuDNN's engines for `graph`, likeliest first. Raises `Refusal` if there is none.
 
@@ -157,7 +121,6 @@ def engines(
                 Attr.OPERATIONGRAPH_HANDLE: (Type.HANDLE, target.handle)
                 if isinstance(target, Handle)
                 else None,
-                Attr.OPERATIONGRAPH_IS_DYNAMIC_SHAPE_ENABLED: (Type.BOOLEAN, bool(kernels)),
             },
         )
     except StatusError as error:
@@ -195,7 +158,7 @@ def engines(
             if index in wrong_engines(graph):
                 continue
             found = True
-            yield Engine(config, index, compiles, operations, kernels)
+            yield Engine(config, index, compiles, operations)
     if not found:
         raise Refusal(graph, complaints)
 

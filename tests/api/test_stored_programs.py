@@ -85,6 +85,21 @@ def test_a_new_process_imports_no_compiler_and_compiles_nothing(prefer, tmp_path
     assert not [path for path in cache.rglob("*") if path.is_file()]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("given", [[], ["-i", "inputs.npz"]])
+def test_nor_does_the_command(given, tmp_path):
+    np.savez(tmp_path / "inputs.npz", **feeds(6, 8))
+    command = "-m", "onnx2cudnn", "run", saved(tmp_path / "model.o2c"), "-o", "out.npz", *given
+    imported = subprocess.check_output(
+        [sys.executable, "-X", "importtime", *command],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        stderr=subprocess.STDOUT,
+    ).split()
+    assert b"numpy" in imported and not {b"onnx", b"networkx"} & set(imported)
+    assert np.load(tmp_path / "out.npz")["y"].shape == (6, 1024)
+
+
 @ON_GPU
 def test_all_else_works_from_the_model_within_once_the_file_has_gone(prefer, tmp_path):
     path = saved(tmp_path / "model.o2c", prefer=prefer)

@@ -66,6 +66,8 @@ def test_greedy_tokens_among_others(placement, spelling, precision):
     with Session(LLAMAS[spelling], precision=precision, **placement) as session:
         stats = assert_all_greedy(LLAMAS[spelling], session, precision)
         kinds = {step.partition.kind for step in inspection.steps(session)}
+        if placement["device"] == "cpu":
+            offline.compile_kernels(session)
     assert ("paged_attention" in kinds) == (placement["prefer"] == "fastest")
     assert stats["requests"] == len(PROMPTS) and stats["batches"] < stats["tokens"] / 2
 

@@ -186,10 +186,12 @@ SPELLINGS = {
 }  # fmt: skip
 
 
-def gathering(spelling):
-    return parse(
-        f"float[n,{WIDTH}] x, int64[n] e", SPELLINGS[spelling], w=FIRST, last=[-1], second=[1]
-    )
+LARGE = normal(16, 136, 1160, scale=0.03)
+
+
+def gathering(spelling, w=FIRST):
+    inputs = f"float[n,{w.shape[2]}] x, int64[n] e"
+    return parse(inputs, SPELLINGS[spelling], w=w, last=[-1], second=[1])
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
@@ -202,13 +204,16 @@ def test_gathered_matrices_are_read_in_place(device, spelling):
 @pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16", "bf16"])
 @pytest.mark.parametrize(("rows", "favoured"), [(3, 16), (40, 16), (700, 16), (700, 2)])
 def test_large_experts_with_any_loads(device, precision, rows, favoured):
-    model = parse(
-        "float[n,1160] x, int64[n] e",
-        SPELLINGS["on the left"],
-        w=normal(16, 136, 1160, scale=0.03),
-        last=[-1],
-    )
+    model = gathering("on the left", LARGE)
     check(model, device, precision, x=normal(rows, 1160), e=random.integers(favoured, size=rows))
+
+
+@pytest.mark.parametrize("rows", [3, 200])
+def test_tuning_meets_no_bad_index_of_its_own(placement, rows):
+    model = gathering("on the left", LARGE)
+    given = {"x": normal(rows, 1160), "e": random.integers(16, size=rows)}
+    with Session(model, precision="fp16", **placement) as session:
+        assert_close(session.run(given)["y"], onnxruntime_session(model).run(None, given)[0], 4e-3)
 
 
 def test_an_expert_out_of_range(placement):

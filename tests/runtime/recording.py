@@ -40,7 +40,7 @@ class Recorder:
             ),
         )
         if stored:
-            stored.upload(members, self.context)
+            self.context.adopt(stored, members)
         self._dispatcher = Dispatcher(self.context, _Exchange(device), Options(**options), stored)
 
     @property

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
 
 from onnx2cudnn._backends.cudnn import recurrent
 from onnx2cudnn._backends.cudnn.translation import GATED, Spelling, Translation, spellings
@@ -23,15 +22,13 @@ from onnx2cudnn._program.libraries import Handles, LibraryCall, SerialisedCall
 from onnx2cudnn._program.plan import NoPlan, Plan, Routine
 from onnx2cudnn._util.threads import COMPILING
 from onnx2cudnn.cudnn import Graph, Tensor
-from onnx2cudnn.cudnn._engines import Engine, ExecutionPlan, KernelCache, engines, kinship
+from onnx2cudnn.cudnn._engines import Engine, ExecutionPlan, engines
 from onnx2cudnn.cudnn._enums import Knob
 from onnx2cudnn.cudnn._library import Handle, StatusError, library
 from onnx2cudnn.cudnn._refusal import Refusal, survives_serialising
 
 _HANDLE_BYTES, _SHARE_FOR_HANDLES = 9 << 20, 1 / 16
 _HOPPER, _CONFIGS_FOR_LONG_EPILOGUES = 90, (2, 9)
-# In their cuDNN graphs. A product that is spelled as a convolution compiles nothing.
-_AXES_OF_ROWS: dict[type[ops.Op], int] = {ops.Attention: 0, ops.Norm: 0, ops.MatMul: 1}
 
 
 class _Built(NamedTuple):
@@ -95,12 +92,11 @@ class Cudnn:
         affordable = (budget.limit or math.inf) * _SHARE_FOR_HANDLES / _HANDLE_BYTES
         self._most_builders = max(int(min(affordable, COMPILING)), 1)
         self._builders = threading.Semaphore(self._most_builders)
-        self._lock = threading.Lock()
+        self._charging = threading.Lock()
         self._charge: Charge | None = None
-        self._kernel_caches: WeakValueDictionary[Hashable, KernelCache] = WeakValueDictionary()
 
     def _charge_for_handles(self) -> None:
-        with self._lock:
+        with self._charging:
             if self._budget.limit and not self._charge:
                 self._charge = self._budget.charge((self._most_builders + 1) * _HANDLE_BYTES)
 
@@ -117,20 +113,6 @@ class Cudnn:
             finally:
                 self._idle.append(handle)
 
-    def _engines(
-        self, request: Request, translation: Translation, handle: Handle
-    ) -> Iterator[Engine]:
-        """Buckets differ in how many independent rows they have, and one kernel serves them all."""
-        kernels, anchor, graph = None, request.partition.anchor, translation.graph
-        axis = _AXES_OF_ROWS.get(type(anchor.op)) if anchor else None
-        is_shared = request.partition.is_capacity and request.effort.compilations == 1
-        if axis is not None and is_shared and not translation.spelling.as_convolution:
-            with self._lock:
-                kernels = self._kernel_caches.setdefault(kinship(graph, axis), KernelCache())
-        # Exact engines come late in the heuristics' list, behind all that use TF32.
-        most = 64 if request.exact else 4 * request.effort.candidates
-        return engines(graph, handle, exact=request.exact, most=most, kernels=kernels)
-
     def build(self, request: Request) -> list[Plan]:
         partition = request.partition
         with self._borrowed_handle() as handle:
@@ -140,8 +122,7 @@ class Cudnn:
             for spelling in spellings(request):
                 translation = Translation(partition, spelling)
                 try:
-                    offered = self._engines(request, translation, handle)
-                    for built in _build(request, translation, offered, handle):
+                    for built in _build(request, translation, handle):
                         plans.append(self._plan(request, translation, built))
                 except Refusal as refusal:
                     why = refusal._summary
@@ -161,8 +142,7 @@ class Cudnn:
                     plan = ExecutionPlan.deserialised(handle, recipe["plan"])
                     built = _Built(plan, recipe["engine"], recipe["rank"], portable=True)
                 else:
-                    offered = self._engines(request, translation, handle)
-                    ranked = _in_order_of_trial(request, offered, handle)
+                    ranked = _in_order_of_trial(request, translation.graph, handle)
                     engine = next(each for rank, each in ranked if rank == recipe["rank"])
                     built = _Built(engine.build(handle), str(engine), recipe["rank"])
             except (Refusal, StatusError, StopIteration) as error:
@@ -196,14 +176,16 @@ class Cudnn:
 
 
 def _in_order_of_trial(
-    request: Request, offered: Iterator[Engine], handle: Handle
+    request: Request, graph: Graph, handle: Handle
 ) -> Iterator[tuple[int, Engine]]:
     """The engines to try, each with its rank in the heuristics.
 
-    Only a few can be compiled, so those should differ. After the first two comes the first with a
+    Only a few can be compiled, so those should differ. After two of them comes the first with a
     knob turned, whose rank is below zero, and then another engine than the first.
     """
-    ranked = enumerate(offered)
+    # Exact engines come late in the heuristics' list, behind all that use TF32.
+    most = 64 if request.exact else 4 * request.effort.candidates
+    ranked = enumerate(engines(graph, handle, exact=request.exact, most=most))
     yield (first := next(ranked))
     if not (leader := first[1]).compiles:
         yield from ranked
@@ -229,16 +211,14 @@ def _turns(request: Request, engine: Engine, handle: Handle) -> list[tuple[Knob,
     return []
 
 
-def _build(
-    request: Request, translation: Translation, offered: Iterator[Engine], handle: Handle
-) -> list[_Built]:
+def _build(request: Request, translation: Translation, handle: Handle) -> list[_Built]:
     effort, graph = request.effort, translation.graph
     if translation.spelling.ask_for_compiled:  # a second opinion, whose first choices do well
         effort = replace(effort, compilations=max(effort.compilations // 2, 1))
     built: list[_Built] = []
     failures: list[str] = []
     compiled = 0
-    for rank, engine in _in_order_of_trial(request, offered, handle):
+    for rank, engine in _in_order_of_trial(request, graph, handle):
         # Behind a precompiled engine, a compiled one is not worth its second.
         if built and engine.compiles and compiled in (0, effort.compilations):
             continue

@@ -92,6 +92,16 @@ class Partition:
         return dict(zip(anchor.op.lengths(anchor.inputs), most, strict=False))
 
     @property
+    def indices(self) -> dict[Value, int]:
+        """The operands that its gathers take as indices, each with the size of that axis."""
+        sizes = {
+            x.inputs[1]: x.inputs[0].shape[x.op.axis]
+            for x in self.anchors
+            if isinstance(x.op, ops.Gather)
+        }
+        return {x: size for x, size in sizes.items() if x in self.inputs and size}
+
+    @property
     def values(self) -> tuple[Value, ...]:
         return (*self.inputs, *(y for node in self.nodes for y in node.outputs))
 

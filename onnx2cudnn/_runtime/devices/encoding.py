@@ -23,7 +23,7 @@ class Encoder:
 
     def __init__(self, stream: Stream) -> None:
         self._stream, self.handles = stream, Handles(stream)
-        self._fault_memory = PinnedMemory(stream.gpu, _FAULT.nbytes)
+        self._fault_memory = PinnedMemory(stream.gpu, 2 * _FAULT.nbytes)
         self._fault = self._fault_memory.view(_FAULT)
         self._fault[:] = 0
 
@@ -40,9 +40,12 @@ class Encoder:
         size_table: int = 0,
         live_rows: int = 0,
         tensor_maps: int = 0,
+        *,
+        is_trial: bool = False,
     ) -> GpuCommand:
+        """A trial runs on made-up data, so it reports a bad index where nobody looks."""
         settings: dict[Setting, int] = {
-            "fault": self._fault_memory.address,
+            "fault": self._fault_memory.address + is_trial * _FAULT.nbytes,
             "workspace": workspace,
             "sizes": size_table,
             "tensor_maps": tensor_maps,

@@ -119,7 +119,9 @@ class CudaStopwatch:
     ) -> list[GpuCommand]:
         """A sized partition runs at its bucket's example, whose sizes this writes to `table`."""
         if not partition.bucket:
-            return [self._encoder.encode(plan, each, workspace) for each in operand_sets]
+            return [
+                self._encoder.encode(plan, each, workspace, is_trial=True) for each in operand_sets
+            ]
         sizes = partition.bucket.example
         numbers = np.array(sizes.shape(sizes.scope.slots), INT64)
         maps = [each.at(sizes).encoded(operand_sets[0][at]) for at, each in plan.sized_maps]
@@ -133,7 +135,7 @@ class CudaStopwatch:
         tables = {"size_table": table, "tensor_maps": table + map_offset(len(numbers), 0)}
         return [
             self._encoder.encode(
-                plan, [*map(operator.sub, each, leads)], workspace, False, **tables
+                plan, [*map(operator.sub, each, leads)], workspace, False, is_trial=True, **tables
             )
             for each in operand_sets
         ]
@@ -164,10 +166,13 @@ class CudaStopwatch:
             [address(x, start, launch % count) for x, start, count in places]
             for launch in range(_LAUNCHES)
         ]
-        for x, most in partition.lengths.items():
-            full = np.full(x.size, most, x.layout.dtype)
+        valid = {x: np.full(x.size, most) for x, most in partition.lengths.items()}
+        for x, size in partition.indices.items():
+            valid[x] = np.arange(x.layout.reach(x.shape)[1] + 1) % size
+        for x, numbers in valid.items():
+            content = numbers.astype(x.layout.dtype)
             for at in {each[operands.index(x)] for each in operand_sets}:
-                memory.copy(self._stream, at, full.ctypes.data, full.nbytes)
+                memory.copy(self._stream, at, content.ctypes.data, content.nbytes)
         return operand_sets, base + end
 
     def _check(

@@ -14,12 +14,12 @@ from onnx2cudnn._ir.segment import Signature
 from onnx2cudnn._ir.types import Array
 from onnx2cudnn._program.domain import Domain, form_and_dims
 from onnx2cudnn._program.linked import LinkedProgram
-from onnx2cudnn._runtime.context import Context
+from onnx2cudnn._runtime.devices.base import Device
 from onnx2cudnn._runtime.devices.cuda import CudaDevice
 from onnx2cudnn._runtime.executable import Executable, RunCounter
 from onnx2cudnn._runtime.kv_cache.writes import WriteFinder
 from onnx2cudnn._runtime.stored.codec import Reader
-from onnx2cudnn._runtime.weights import LaidOut
+from onnx2cudnn._runtime.weights import LaidOut, WeightStore
 
 INDEX, HEAP = "programs/index.json", "programs/heap"
 
@@ -64,18 +64,17 @@ class StoredPrograms:
         self._code = {key: heap[start:end] for key, (start, end) in self._index["code"].items()}
         nvrtc.precompiled.update(self._code)
         self.interface: Interface = Reader(heap).read(self._index["interface"])
+        self.arena_bytes: int = self._index["arena_bytes"]
         self._segments: dict[str, list[_Segment]] = {}
         for entry in self._index["segments"]:
             self._segments.setdefault(entry["form"], []).append(_Segment(heap, entry))
         self._weights: list[LaidOut] = []
         self._counter = RunCounter()
 
-    def upload(self, members: Mapping[str, Array], context: Context) -> None:
-        adopt = context.weights.adopt
-        self._weights = [adopt(digest, members[name]) for digest, name in self._index["weights"]]
-        context.largest_arena = self._index["arena_bytes"]
-        if isinstance(context.device, CudaDevice):
-            context.device.staging.expect(self._index["transfer_bytes"])
+    def upload(self, members: Mapping[str, Array], device: Device, store: WeightStore) -> None:
+        self._weights = [store.adopt(key, members[name]) for key, name in self._index["weights"]]
+        if isinstance(device, CudaDevice):
+            device.staging.expect(self._index["transfer_bytes"])
 
     def find(
         self, role: Role, live: Iterable[tuple[str, Signature]]

@@ -111,6 +111,12 @@ def _runs_along_table(x: Value, axis: int | None, inside: Container[Node]) -> bo
 
 
 def walking_order(group: Partition) -> list[int]:
-    """That of its result's axes, but with any that runs along its tables last."""
-    y, inside = group.outputs[0], set(group.nodes)
-    return sorted(y.layout.order, key=lambda axis: _runs_along_table(y, axis, inside))
+    """That of its result's axes, but with any that runs along its tables last.
+
+    It takes a concatenation's pieces one after another, so that only one table is in the cache.
+    """
+    y, inside, anchor = group.outputs[0], set(group.nodes), group.anchors[-1]
+    order = sorted(y.layout.order, key=lambda axis: _runs_along_table(y, axis, inside))
+    if isinstance(anchor.op, ops.Concat) and anchor.output.shape == y.shape:
+        order[:-1] = sorted(order[:-1], key=anchor.op.axis.__ne__)
+    return order

@@ -21,6 +21,7 @@ from onnx2cudnn._program.kernel import Kernel
 _QUANTISING_THREADS = 512
 _MOST_RANGES = 256  # which each block of a dynamic quantiser merges, one in a thread
 _MOST_HELD = 8  # vectors that each of its threads loads at once
+_STEPS_AT_ONCE = 16  # of a scan, whose loads the compiler would not move above its stores
 
 
 def _scatter(partition: Partition, specialised: bool) -> Kernel:
@@ -52,10 +53,15 @@ def _cumulative(partition: Partition, specialised: bool) -> Kernel:
     grid = Grid(source, with_axis(y.shape, op.axis, 1), y.layout.order)
     here = replaced(grid.coordinates, op.axis, "step")
     source.line(f"{register_type(y)} total = 0;")
-    with source.block(f"for (Index step = 0; step < {source.size(y.shape[op.axis])}; ++step)"):
-        term = element(source, x, here)
-        source.line(f"total = step ? fn_{op.function}(total, {term}) : {term};")
-        write(source, y, here, "total")
+    length = source.size(y.shape[op.axis])
+    each_step = f"EACH(i, {_STEPS_AT_ONCE}) if (const Index step = first + i; step < {length})"
+    with source.block(f"for (Index first = 0; first < {length}; first += {_STEPS_AT_ONCE})"):
+        source.line(f"{register_type(y)} terms[{_STEPS_AT_ONCE}];")
+        with source.block(each_step):
+            source.line(f"terms[i] = {element(source, x, here)};")
+        with source.block(each_step):
+            source.line(f"total = step ? fn_{op.function}(total, terms[i]) : terms[i];")
+            write(source, y, here, "total")
     return grid.finish("scan")
 
 

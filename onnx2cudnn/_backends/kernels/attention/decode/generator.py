@@ -85,7 +85,7 @@ def _rows(source: Source, x: Value) -> str:
     (count, _, width), past = pool.shape, source.size(slots.shape[1])
 
     def function(returned: str, parameters: str, body: Callable[[Lanes], str]) -> str:
-        with source.block(f"auto {(name := source.name('f'))} = [&]({parameters})", "};"):
+        with source.block(f"auto {(name := source.name('of'))} = [&]({parameters})", "};"):
             source.line(returned.format(body(Lanes(source, (), None, 8))))
         return name
 

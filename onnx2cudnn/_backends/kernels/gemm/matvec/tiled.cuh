@@ -92,11 +92,13 @@ struct TiledMatvec {
     return (*reinterpret_cast<Partials*>(shared))[slice][i / OWN][row][own_column + i % OWN];
   }
 
+  // Takes the first TILES of eight rows. Any others are zeros.
+  template <int TILES>
   void multiply_on_tensor_cores(const T* x, int pitch) {
     const Staged& staged = *reinterpret_cast<Staged*>(shared);
     float acc[ROWS / 8][2][4] = {};
     over_terms(x, pitch, [&](const Fragment (&w)[4], int place) {
-      EACH(tile, ROWS / 8) {
+      EACH(tile, TILES) {
         const Fragment b = staged[tile * 8 + lane / 4][place];
         EACH(half, 2) EACH(pair, 2) {
           const u32 *even = w[2 * pair].lane + 2 * half, *odd = w[2 * pair + 1].lane + 2 * half;
@@ -125,6 +127,15 @@ struct TiledMatvec {
     }
   }
 
+  // Gathered rows are SPARSE: a block of an expert's is seldom much more than half full.
+  static constexpr int FEW = ceil_div(5 * ROWS, 64);
+
+  bool are_few() const {
+    bool has_later = false;
+    EACH(i, COPIES) has_later |= sources[i] >= 0 && (i * THREADS + threadIdx.x) / WIDE >= 8 * FEW;
+    return !__syncthreads_or(has_later);
+  }
+
   // `source_of(row)` gives a row's place in `x`.
   // `epilogue(row, column, sums)` takes four adjacent sums of each matrix. With no `has_weights`, those are zeros.
   template <class Source, class Epilogue>
@@ -135,7 +146,8 @@ struct TiledMatvec {
         sources[i] = row < rows ? source_of(row) : -1;
       }
       if constexpr (Tiling::SCALAR) multiply_scalars(x, pitch);
-      else multiply_on_tensor_cores(x, pitch);
+      else if (Tiling::SPARSE && FEW < ROWS / 8 && are_few()) multiply_on_tensor_cores<FEW>(x, pitch);
+      else multiply_on_tensor_cores<ROWS / 8>(x, pitch);
     }
     if constexpr (SPLIT > 1) cluster_arrive(), cluster_wait();
     else __syncthreads();

@@ -26,9 +26,11 @@ from onnx2cudnn._program.kernel import Kernel
 _MOST_STAGED_BYTES = 128  # of rows, that a thread holds on their way to shared memory
 _MOST_SCALAR_ROWS = 8
 _WARPS = 8
-# Cycles of a multiprocessor, and bytes in a cycle. They only order the candidates.
-_MMA, _UNPACKING, _STARTING, _WAITING, _CLUSTERING = 1.8, 0.014, 2500, 450, 900
-_MEMORY_RATE, _BLOCK_RATE = 19, 45
+# Fitted to timings on an H200, and used only to order the candidates. In cycles: those of a block,
+# of being in a cluster, and of a chunk, which takes more for each row and for unpacking.
+_STARTING, _CLUSTERING, _CHUNK, _ROW, _UNPACKING = 5500, 4000, 300, 39, 1000
+_WEIGHTS_IN_A_CHUNK, _BLOCK_BYTES, _MEMORY_BYTES = 1 << 15, 45, 19  # the last two in a cycle
+_IN_WHOLE_CLUSTERS = {4: 0.9, 8: 0.84}  # the share of the multiprocessors
 
 
 class Tiling(NamedTuple):
@@ -71,14 +73,15 @@ def tilings(request: Request) -> list[Tiling]:
     def cycles(t: Tiling) -> float:
         tiles = stack * -(-n // _columns(t, len(products)))
         blocks, weights = tiles * -(-all_rows // t.rows) * t.split, t.across * 32 * t.slices * span
-        arithmetic = weights * (t.rows / 2048 * _MMA + _UNPACKING * bool(matrix.unpack))
-        loaded = weights * matrix.bits / 8 + t.rows * t.slices * span * itemsize
-        chunk = max(arithmetic + _WAITING, loaded / _BLOCK_RATE)
-        block = _STARTING + t.chunks * chunk + _CLUSTERING * (t.split > 1)
-        memory = stack * len(products) * n * k * matrix.bits / 8 / _MEMORY_RATE
-        return math.hypot(
-            -(-blocks // target.multiprocessors) * block, memory / target.multiprocessors
+        arithmetic = (
+            (t.rows * _ROW + _UNPACKING * bool(matrix.unpack)) * weights / _WEIGHTS_IN_A_CHUNK
         )
+        loaded = weights * matrix.bits / 8 + t.rows * t.slices * span * itemsize
+        chunk = _CHUNK + max(arithmetic, loaded / _BLOCK_BYTES)
+        block = _STARTING + t.chunks * chunk + _CLUSTERING * (t.split > 1)
+        waves = math.ceil(blocks / (target.multiprocessors * _IN_WHOLE_CLUSTERS.get(t.split, 1)))
+        memory = stack * len(products) * n * k * matrix.bits / 8 / _MEMORY_BYTES
+        return math.hypot(waves * block, memory / target.multiprocessors)
 
     most_rows = min(2 * all_rows - 1, _MOST_SCALAR_ROWS if is_scalar(request) else 64)
     found = []
@@ -105,7 +108,11 @@ def generate(request: Request, tiling: Tiling) -> Kernel:
     source.constants("Problem", {"n": n, "k": k, "count": len(products)})
     # A chunk of dense weights takes four loads of each column, and one of packed weights fewer.
     ahead = min(2 if matrix.bits * tiling.span <= 16 * STEP_BYTES else 1, tiling.chunks)
-    source.constants("Tiling", tiling._asdict() | {"ahead": ahead, "scalar": is_scalar(request)})
+    source.constants(
+        "Tiling",
+        tiling._asdict()
+        | {"ahead": ahead, "scalar": is_scalar(request), "sparse": x.node in partition.nodes},
+    )
     kind, weights = weights_of(source, products)
 
     # Tiles that share their weights are neighbours, so that all but one find them in L2.
