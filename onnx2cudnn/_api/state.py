@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from onnx2cudnn._api.inputs import check_output_name
 from onnx2cudnn._api.lock import SessionLock
-from onnx2cudnn._api.reporting import Reporter
 from onnx2cudnn._api.state_dispatch import StateDispatcher
 from onnx2cudnn._importer.model import Model
 from onnx2cudnn._importer.state.spec import StateSpec, StateSpecs
 from onnx2cudnn._importer.state.windows import evicting_nodes
-from onnx2cudnn._report.report import Report
 from onnx2cudnn._runtime.decode.state import StateRunner
 from onnx2cudnn._util.errors import Error, InputError, UnsupportedError
+
+if TYPE_CHECKING:
+    from onnx2cudnn._api.reporting import Reporter
+    from onnx2cudnn._report.report import Report
 
 
 class State:

@@ -14,7 +14,7 @@ from onnx2cudnn._ir import limits
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.ops import Elementwise, Op
-from onnx2cudnn._ir.types import Array, TensorType, widened
+from onnx2cudnn._ir.types import NARROW_FLOATS, Array, TensorType, widened
 
 T = TypeVar("T")
 
@@ -150,6 +150,9 @@ class ConstantPool:
 
 def magnitude(array: Array) -> float:
     """The largest absolute value."""
+    if array.dtype in NARROW_FLOATS:  # whose bits sort as they do, and are far quicker to compare
+        positive, negative = (int(array.view(x).max(initial=0)) for x in (np.int16, np.uint16))
+        return float(np.uint16(max(positive, negative & 0x7FFF)).view(array.dtype))
     array = widened(array)
     return max(-float(array.min(initial=0)), float(array.max(initial=0)))
 

@@ -25,6 +25,8 @@ from onnx2cudnn._util.threads import COMPILING, thread_pool
 # Called with the number of builds finished, and the number known to be needed.
 Progress: TypeAlias = Callable[[int, int], None]
 
+_Task: TypeAlias = Callable[[], Sequence[Plan | NoPlan]]
+
 T = TypeVar("T")
 
 _REMEMBERED_CHOICES = 4096
@@ -120,24 +122,29 @@ class Selector:
             for (signature, _), (row, request) in jobs.items()
             if row.family.variants and request.effort.tunes
         }
-        owners: list[tuple[Hashable, str]] = []
+        every: list[tuple[tuple[Hashable, str], _Task]] = []
+        firsts: dict[Hashable, _Task] = {}
 
-        def tasks() -> Iterator[Callable[[], Sequence[Plan | NoPlan]]]:
+        def first_tasks() -> Iterator[_Task]:
+            """Side by side, those with one kernel in common would each compile it."""
             for job, (row, request) in jobs.items():
                 if row.family.variants and len(generated) > _FEW_KERNELS:
                     request = replace(request, effort=request.effort.among_many())
-                for task in build_tasks(self._device, row, request):
-                    owners.append(job)
-                    yield functools.partial(_attempt, task)
+                for compiled, build in build_tasks(self._device, row, request):
+                    every.append((job, task := functools.partial(_attempt, build)))
+                    if firsts.setdefault(compiled, task) is task:
+                        yield task
 
         # Generic kernels and precompiled engines are too quick to be worth a progress bar.
         compiles = any(each.priority is Priority.COMPILED for c in tuners for each in c.this_round)
         is_slow = compiles or any(each.request.effort != GENERIC for each in tuners)
         progress = self._progress if is_slow else None
-        results = yield from self._on_threads(tasks(), progress)
+        results = yield from self._on_threads(first_tasks(), progress)
+        done = dict(zip(firsts.values(), results, strict=True))
         built = _Round({job: [] for job in jobs})
-        for job, result in zip(owners, results, strict=True):
-            built[job] += result
+        for job, task in every:
+            built[job] += done[task] if task in done else task()
+            yield None
         return built
 
     def _on_threads(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Protocol
 
 from onnx2cudnn._backends.family import Backend, Family, Library, Request
@@ -41,12 +41,19 @@ class TuningDevice(Protocol):
     def stopwatch(self) -> Stopwatch: ...
 
 
-def build_tasks(device: TuningDevice, row: Row, request: Request) -> list[Callable[[], list[Plan]]]:
-    """The work of building a family's plans, in parts that may run side by side."""
-    if (family := row.family).variants:
-        plans = [[Plan.of_kernel(kernel)] for kernel in row.variants(request)]
-        return [functools.partial(loaded, device, each) for each in plans]
-    return [lambda: loaded(device, library_of(device, family).build(request))]
+def build_tasks(
+    device: TuningDevice, row: Row, request: Request
+) -> list[tuple[Hashable, Callable[[], list[Plan]]]]:
+    """The work of building a family's plans, in parts that may run side by side.
+
+    Each comes with what it compiles. Different partitions may have a kernel in common.
+    """
+    if not (family := row.family).variants:
+        return [(object(), lambda: loaded(device, library_of(device, family).build(request)))]
+    return [
+        (kernel.code, functools.partial(loaded, device, [Plan.of_kernel(kernel)]))
+        for kernel in row.variants(request)
+    ]
 
 
 def library_of(device: TuningDevice, family: Family) -> Library:

@@ -146,6 +146,19 @@ def test_a_model_that_the_first_release_tuned_still_opens(device):
     assert_close(got, onnxruntime_session(model).run(None, inputs), 4e-3)
 
 
+@pytest.mark.filterwarnings("ignore:the model was compiled")
+def test_a_model_with_the_programs_of_an_earlier_release_still_opens(device):
+    """A convolution in fp16, prepared for a range on an H200."""
+    with zipfile.ZipFile(file := FORMAT_1.with_name("format-2.o2c")) as archive:
+        model = onnx.load_from_string(archive.read("model.onnx"))
+        assert "programs/heap" in archive.namelist()
+    inputs = {"x": np.random.default_rng(0).standard_normal((2, 16, 7, 8), np.float32)}
+    with Session(file, device=device) as session:
+        assert_close(
+            session.run(inputs)["y"], onnxruntime_session(model).run(None, inputs)[0], 4e-3
+        )
+
+
 def test_the_choices_of_the_first_release_are_made_again(tmp_path, monkeypatch):
     monkeypatch.setenv("ONNX2CUDNN_CACHE_DIR", str(tmp_path))
     (_, manifest, model), device = tuned_by_the_first_release(), RecordingDevice()

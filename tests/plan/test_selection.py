@@ -1,5 +1,7 @@
 """Contests between candidates, and choices that are kept, on the recording device."""
 
+import threading
+
 import numpy as np
 import pytest
 
@@ -84,3 +86,14 @@ def test_equal_partitions_are_built_once(tmp_path, monkeypatch):
         return Recorder(model, precision="fp16", tune="off").run(t0=(32, 64))["load"]
 
     assert loads(8) == loads(4)
+
+
+def test_a_kernel_that_buckets_share_is_compiled_by_one_thread():
+    class Watched(RecordingDevice):
+        def load(self, kernel):
+            loads.append((kernel.code, threading.current_thread()))
+
+    loads = []
+    Recorder(GEMM, Watched(), precision="fp16").prepare({"x": ((1, 2048), (256, 256))})
+    side_by_side = [code for code, thread in loads if thread is not threading.current_thread()]
+    assert len(loads) > len(side_by_side) == len({code for code, _ in loads})

@@ -160,6 +160,8 @@ def _operands_lie_alike(partition: Partition, y: Value) -> bool:
 
 
 def _chain_objection(partition: Partition, exact: bool) -> str | None:
+    if partition.is_capacity and all(node.op.name == "copy" for node in partition.nodes):
+        return "a plain copy is not worth a compilation for each bucket"
     y = partition.outputs[0]
     if not _operands_lie_alike(partition, y):
         return "cuDNN's pointwise engine needs operands that are dense and in one order"
