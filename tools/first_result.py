@@ -1,6 +1,7 @@
 """Times a new process from its start to its first result, with empty caches and then warm ones.
 
-Each of MODELS is a path, or PATH:BATCH. Any other open size is 128.
+Each of MODELS is a path, or PATH:BATCH. Any other open size is `--length`. A decoder runs through a
+state, and a compiled model in its own precision.
 """
 
 from __future__ import annotations
@@ -17,13 +18,13 @@ PROGRAM = """
 import sys, time, numpy, onnx2cudnn
 from onnx2cudnn import Session
 imported = time.time()
-session = Session(sys.argv[1], device="cuda", precision=sys.argv[2])
+path, precision, batch, length = sys.argv[1:]
+session = Session(path, device="cuda", precision=precision or None)
 opened = time.time()
-batch = int(sys.argv[3] or 1)
-session.run({
-    x.name: numpy.ones([batch, *(n if isinstance(n, int) else 128 for n in x.shape[1:])], x.dtype)
-    for x in session.inputs
-})
+fed = [x for x in session.inputs if not x.name.startswith("past_key_values")]
+runner = session.state() if len(fed) < len(session.inputs) else session
+sizes = lambda x: [int(batch or 1), *(n if type(n) is int else int(length) for n in x.shape[1:])]
+runner.run({x.name: numpy.ones(sizes(x), x.dtype) for x in fed})
 print(imported, opened, time.time())
 """
 
@@ -31,19 +32,20 @@ print(imported, opened, time.time())
 @click.command(help=__doc__)
 @click.argument("models", nargs=-1)
 @click.option("--precision", "precisions", multiple=True, default=["tf32", "fp16"])
-def main(models: tuple[str, ...], precisions: tuple[str, ...]) -> None:
+@click.option("--length", default="128")
+def main(models: tuple[str, ...], precisions: tuple[str, ...], length: str) -> None:
     for model in models:
         path, _, batch = model.partition(":")
-        for precision in precisions:
+        for precision in [""] if path.endswith(".o2c") else precisions:
             with tempfile.TemporaryDirectory() as cache:
                 caches = {"ONNX2CUDNN_CACHE_DIR": cache, "CUDA_CACHE_PATH": f"{cache}/cuda"}
                 for title in ("empty", "warm"):
-                    command = [sys.executable, "-c", PROGRAM, path, precision, batch]
+                    command = [sys.executable, "-c", PROGRAM, path, precision, batch, length]
                     start = time.time()
                     printed = subprocess.check_output(command, env=os.environ | caches)
                     imported, opened, done = map(float, printed.split())
                     click.echo(
-                        f"{os.path.basename(model)}, {precision}, {title} cache: "
+                        f"{os.path.basename(model)}, {precision or 'compiled'}, {title} cache: "
                         f"{done - start:.2f} s (imports {imported - start:.2f}, "
                         f"opening {opened - imported:.2f}, first run {done - opened:.2f})"
                     )
