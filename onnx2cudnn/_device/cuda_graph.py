@@ -42,6 +42,12 @@ class Series(GpuCommand):
 
         self._commands, self._in_turn = commands, nvtx.ranged(title)(in_turn) if title else in_turn
 
+    @staticmethod
+    def of(commands: Sequence[GpuCommand], title: str | None = None) -> GpuCommand:
+        """A lone command stands for itself: Python's collector pauses for each object kept."""
+        is_lone = len(commands) == 1 and not (title and nvtx.ENABLED)
+        return commands[0] if is_lone else Series(commands, title)
+
     def __call__(self) -> None:
         self._in_turn()
 

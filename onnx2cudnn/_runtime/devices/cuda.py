@@ -72,7 +72,7 @@ class CudaDevice:
         commands = [self._encoder.encode(launch.plan, *places, launch.backwards, *tables)]
         if launch.barrier and self.gpu.target.has_dependent_launch:
             commands.insert(0, Barrier(self.stream))
-        return Series(commands, launch.title)
+        return Series.of(commands, launch.title)
 
     def encode_map(self, map: TensorMap, address: int) -> bytes:
         return map.encoded(address)

@@ -59,7 +59,7 @@ class Encoder:
             else:
                 assert isinstance(routine, LibraryCall)
                 commands.append(routine.bind(self.handles, addresses, workspace))
-        return Series(commands)
+        return Series.of(commands)
 
     def _kernel_launches(
         self, kernel: Kernel, addresses: Sequence[int], settings: dict[Setting, int]

@@ -7,6 +7,7 @@ reading runs none of a file's code. What is large or shared lies once in a *heap
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import operator
 from collections.abc import Callable, Mapping
@@ -139,6 +140,7 @@ class Reader:
 
     def __init__(self, heap: Array, scope: Any = ((), ())) -> None:
         self._heap, (names, hints, *parts) = heap, scope
+        self._location = functools.cache(Location)  # most recur, in a program and in the next
         self.scope = Scope(names, hints)
         atoms, guards, coarse = map(self.read, parts) if parts else ((), (), ())
         for atom in atoms:
@@ -154,6 +156,8 @@ class Reader:
         if type(record) is not list:
             return record
         tag, *parts = record
+        if tag == "Location":
+            return self._location(*parts)
         if (kind := _CLASSES.get(tag)) or tag in _COLLECTIONS:
             items = [self.read(x) if type(x) is list else x for x in parts]
             return kind(*items) if kind else _COLLECTIONS[tag](items)

@@ -280,6 +280,25 @@ def test_more_rows_meet_them_in_tiles(device, precision, arguments):
 
 
 @pytest.mark.parametrize("gated", [False, True])
+def test_short_prompts_meet_them_packed_in_a_bucket(placement, gated):
+    model, random = few_bits(1, 512, 384, gated=gated), np.random.default_rng(0)
+    for dim, name in zip(model.graph.input[0].type.tensor_type.shape.dim, "bn", strict=False):
+        dim.dim_param = name
+    oracle = onnxruntime_session(model)
+    with Session(model, precision="fp16", tune="off", **placement) as session:
+        # The last two share their bucket, and lie on each side of the limit.
+        for shape in (1, 2), (1, 100), (2, 3), (7, 9), (3, 42), (3, 43):
+            inputs, known = (
+                {"x": random.standard_normal((*shape, 512), "f")},
+                inspection.programs(session),
+            )
+            assert_close(session.run(inputs)["y"], oracle.run(None, inputs)[0], 4e-3)
+            (new,) = (each for each in inspection.programs(session) if each not in known)
+            kinds = {step.partition.kind for step in new.steps}
+            assert ("unpack" in kinds) == (shape == (3, 43))
+
+
+@pytest.mark.parametrize("gated", [False, True])
 def test_every_tiling_of_packed_weights_agrees(device, gated):
     def kernels_of(partition):
         return offline.variants(partition, Effort(100, 1))[gated::2]

@@ -137,7 +137,7 @@ u32 fragment_row(int piece) { return swizzled<PITCH>(threadIdx.x % 16 * PITCH + 
 // STRIDE_BYTES after the last, and rows longer than PITCH go on in a box LEADING_BYTES further.
 template <int PITCH, int STRIDE_BYTES = 8 * PITCH, int LEADING_BYTES = 16>
 u64 matrix_descriptor(u32 address) {
-  constexpr u64 MODE = PITCH == 128 ? 1 : PITCH == 64 ? 2 : 3;
+  constexpr u64 MODE = PITCH == 128 ? 1 : PITCH == 64 ? 2 : PITCH == 32 ? 3 : 0;  // rows of 16 bytes are not swizzled
   return MODE << 62 | u64(STRIDE_BYTES / 16) << 32 | LEADING_BYTES / 16 << 16 | (address & 0x3ffff) / 16;
 }
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 
 from onnx2cudnn._compile.analysis.chains import chain
 from onnx2cudnn._compile.analysis.matching import either_order, factors, operands
@@ -12,7 +13,6 @@ from onnx2cudnn._compile.passes.quantise.integers import centred_codes
 from onnx2cudnn._compile.passes.rewriter import Rewriter, Rule, rule
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, scalar
-from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.products import channel_axis
 from onnx2cudnn._ir.types import FLOAT32, INT8, INT32, INTEGERS, UINT8, with_rank
@@ -153,8 +153,7 @@ def unpack_in_parts(b: Rewriter, node: Node, few_rows: int) -> Value | None:
     table = w.source if isinstance(w.op, ops.Transpose) else w
     if table is w or w.rank != 2 or not (isinstance(table.op, ops.Unpack) and table.node):
         return None
-    is_decode = not is_symbolic(x.shape[1:-1]) and x.size // x.shape[0] <= few_rows * x.shape[-1]
-    if table.op.rows or table.size <= _MOST_UNPACKED or is_decode:
+    if table.op.rows or table.size <= _MOST_UNPACKED or math.prod(x.shape[:-1]) <= few_rows:
         return None
     (columns, terms), results = table.shape, []
     most = max(_MOST_UNPACKED // terms // 8 * 8, 8)

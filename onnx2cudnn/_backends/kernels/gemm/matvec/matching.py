@@ -66,10 +66,7 @@ def _is_matvec(graph: PartitionGraph, partition: Partition, is_decode: bool) -> 
     if matrix.gather:
         return True
     rows = math.prod(x.shape[:-1])
-    one_token = not is_symbolic(x.shape[1:-1]) if is_decode else not is_symbolic([rows])
-    if matrix.unpack:
-        return one_token and rows <= MOST_PACKED_ROWS
-    return is_decode and one_token and rows <= MOST_ROWS
+    return rows <= MOST_PACKED_ROWS if matrix.unpack else is_decode and not is_tiled(node)
 
 
 def _gather_of_rows(graph: PartitionGraph, x: Value) -> Node | None:

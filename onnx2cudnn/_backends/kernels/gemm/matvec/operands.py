@@ -66,7 +66,9 @@ def matrix_of(product: Node) -> Matrix:
 
 
 def is_tiled(product: Node) -> bool:
-    return product.inputs[1].rank > 2 or not math.prod(product.inputs[0].shape[:-1]) <= MOST_ROWS
+    """Also for an open length, however short, as one more guard would cost one more compiling."""
+    x, w = product.inputs
+    return w.rank > 2 or is_symbolic(x.shape[1:-1]) or math.prod(x.shape[:-1]) > MOST_ROWS
 
 
 def is_scalar(request: Request) -> bool:

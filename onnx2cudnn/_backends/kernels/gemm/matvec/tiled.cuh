@@ -1,17 +1,17 @@
 // Tiles of up to 64 rows times COUNT matrices of weights, each N x K, which may be packed or be an expert's.
-// As in matvec.cuh, weights go from memory straight into the registers of mma.sync. Here they are its first
+// As in matvec.cuh, weights go from memory straight into the registers of an MMA. Here they are its first
 // operand, and the rows, which all warps share, pass through shared memory a CHUNK of terms at a time.
 //
 //                           a chunk: SLICES x SPAN terms
 //                          +-----------+-----------+--  --+     A lane holds four columns: adjacent ones, or
-//    32 / COUNT columns    |  warp 0   |  warp 1   |  ... |     two of each matrix. It keeps AHEAD chunks of
+//    32 / COUNT columns    |  warp 0   |warp ACROSS|  ... |     two of each matrix. It keeps AHEAD chunks of
 //                          +-----------+-----------+--  --+     their weights in flight.
-//    ... ACROSS times      |warp SLICES|           |      |
+//    ... ACROSS times      |  warp 1   |           |      |
 //                          +-----------+-----------+--  --+     The SPLIT blocks of a cluster each take some chunks.
 //
 // All partial sums meet in shared memory, from where the epilogue takes them in the order of the result.
 
-template <class Problem, class Tiling, class T, class Weights>
+template <class Problem, class Tiling, class T, class Weights, template <class, class, int> class Rows>
 struct TiledMatvec {
   static constexpr int N = Problem::N, K = Problem::K, COUNT = Problem::COUNT;
   static constexpr int ROWS = Tiling::ROWS, ACROSS = Tiling::ACROSS, SLICES = Tiling::SLICES, SPLIT = Tiling::SPLIT;
@@ -22,14 +22,13 @@ struct TiledMatvec {
   static constexpr int COPIES = ceil_div(ROWS * WIDE, THREADS);
   static constexpr bool IS_EVEN = K == SPLIT * CHUNKS * CHUNK;
   using Terms = typename Weights::Terms;
-  // The padding of both keeps neighbouring rows in different banks.
-  using Staged = Fragment[ROWS][WIDE + 4];
-  using Partials = float[SLICES][COUNT][ROWS][COLUMNS + 4];
+  using Staged = Rows<Tiling, T, WIDE>;
+  using Partials = float[SLICES][COUNT][ROWS][COLUMNS + 4];  // padded, against bank conflicts
 
   char* const shared;
   const int first_column;
-  const int lane = threadIdx.x % 32, slice = threadIdx.x / 32 % SLICES, rank = blockIdx.x % SPLIT;
-  const int own_column = (threadIdx.x / 32 / SLICES * 8 + lane / 4) * OWN;
+  const int lane = threadIdx.x % 32, slice = threadIdx.x / 32 / ACROSS, rank = blockIdx.x % SPLIT;
+  const int own_column = (threadIdx.x / 32 % ACROSS * 8 + lane / 4) * OWN;
   const int first_term = rank * CHUNKS * CHUNK, own_term = first_term + slice * SPAN + lane % 4 * LANE;
   Weights weights[4];
   Terms arriving[AHEAD][STEPS][4];
@@ -58,16 +57,16 @@ struct TiledMatvec {
     }
   }
 
-  // Within a step, the four lanes of a quad find each part side by side.
+  Staged& staged() const { return *reinterpret_cast<Staged*>(shared); }
+
+  // The same part of the four lanes of a quad makes a group.
   void stage_rows(const Fragment (&held)[COPIES]) const {
-    Staged& staged = *reinterpret_cast<Staged*>(shared);
-    EACH(i, COPIES) if (const int at = i * THREADS + threadIdx.x, piece = at % WIDE; at < ROWS * WIDE) {
-      const int place = piece / (4 * PARTS) * 4 * PARTS + piece % PARTS * 4 + piece / PARTS % 4;
-      staged[at / WIDE][place] = Weights::reordered(held[i]);
-    }
+    EACH(i, COPIES) if (const int at = i * THREADS + threadIdx.x, piece = at % WIDE; at < ROWS * WIDE)
+      staged().put(at / WIDE, piece / (4 * PARTS) * PARTS + piece % PARTS, piece / PARTS % 4, Weights::reordered(held[i]));
+    Staged::publish();
   }
 
-  // Calls `multiply(w, place)` with each part of this lane's weights, and the place of its terms in a staged row.
+  // Calls `multiply(w, group)` with each part of this lane's weights, and the group of a staged row that has its terms.
   template <class Multiply>
   void over_terms(const T* x, int pitch, Multiply multiply) {
     Fragment held[COPIES];
@@ -80,7 +79,7 @@ struct TiledMatvec {
         EACH(part, PARTS) {
           Fragment w[4];
           EACH(i, 4) w[i] = Weights::part(arriving[slot][step][i], part);
-          multiply(w, ((slice * STEPS + step) * PARTS + part) * 4 + lane % 4);
+          multiply(w, (slice * STEPS + step) * PARTS + part);
         }
         if constexpr (CHUNKS > AHEAD) fetch(arriving[slot][step], chunk + AHEAD, step);
       }
@@ -95,29 +94,23 @@ struct TiledMatvec {
   // Takes the first TILES of eight rows. Any others are zeros.
   template <int TILES>
   void multiply_on_tensor_cores(const T* x, int pitch) {
-    const Staged& staged = *reinterpret_cast<Staged*>(shared);
-    float acc[ROWS / 8][2][4] = {};
-    over_terms(x, pitch, [&](const Fragment (&w)[4], int place) {
-      EACH(tile, TILES) {
-        const Fragment b = staged[tile * 8 + lane / 4][place];
-        EACH(half, 2) EACH(pair, 2) {
-          const u32 *even = w[2 * pair].lane + 2 * half, *odd = w[2 * pair + 1].lane + 2 * half;
-          mma_sync(T(), acc[tile][pair], {even[0], odd[0], even[1], odd[1]}, b.lane[2 * half], b.lane[2 * half + 1]);
-        }
-      }
+    float acc[2][ROWS / 8][4] = {};
+    over_terms(x, pitch, [&](const Fragment (&w)[4], int group) {
+      u32 operands[2][2][4];  // by the half of the terms, and the pair of columns
+      EACH(half, 2) EACH(pair, 2) EACH(i, 4) operands[half][pair][i] = w[2 * pair + i % 2].lane[2 * half + i / 2];
+      staged().template multiply<TILES>(acc, operands, group);
     });
-    EACH(tile, ROWS / 8) EACH(i, 4) EACH(r, 2) partial(i, tile * 8 + lane % 4 * 2 + r) = acc[tile][i / 2][i % 2 * 2 + r];
+    EACH(tile, ROWS / 8) EACH(i, 4) EACH(r, 2) partial(i, tile * 8 + lane % 4 * 2 + r) = acc[i / 2][tile][i % 2 * 2 + r];
   }
 
   // For exact float32, and for what this GPU's tensor cores do not take.
   void multiply_scalars(const T* x, int pitch) {
-    const Staged& staged = *reinterpret_cast<Staged*>(shared);
     float dots[ROWS][4] = {};
-    over_terms(x, pitch, [&](const Fragment (&w)[4], int place) {
+    over_terms(x, pitch, [&](const Fragment (&w)[4], int group) {
       float terms[4][IN_PART], inputs[IN_PART];
       EACH(i, 4) load(terms[i], reinterpret_cast<const T*>(&w[i]));
       EACH(row, ROWS) {
-        load(inputs, reinterpret_cast<const T*>(&staged[row][place]));
+        load(inputs, reinterpret_cast<const T*>(&staged().get(row, group)));
         EACH(i, 4) EACH(term, IN_PART) dots[row][i] += terms[i][term] * inputs[term];
       }
     });

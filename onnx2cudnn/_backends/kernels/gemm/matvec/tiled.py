@@ -7,6 +7,7 @@ import math
 from typing import NamedTuple
 
 from onnx2cudnn._backends.family import Request
+from onnx2cudnn._backends.kernels.codegen import wgmma
 from onnx2cudnn._backends.kernels.codegen.lanes import element
 from onnx2cudnn._backends.kernels.codegen.source import Source, c_type
 from onnx2cudnn._backends.kernels.gemm.matvec.operands import (
@@ -25,10 +26,11 @@ from onnx2cudnn._program.kernel import Kernel
 
 _MOST_STAGED_BYTES = 128  # of rows, that a thread holds on their way to shared memory
 _MOST_SCALAR_ROWS = 8
-_WARPS = 8
+_WARPS, _WARPGROUP, _LEAST_ROWS_ON_WGMMA = (8,), 4, 32
 # Fitted to timings on an H200, and used only to order the candidates. In cycles: those of a block,
 # of being in a cluster, and of a chunk, which takes more for each row and for unpacking.
 _STARTING, _CLUSTERING, _CHUNK, _ROW, _UNPACKING = 5500, 4000, 300, 39, 1000
+_ROW_ON_WGMMA = 12
 _WEIGHTS_IN_A_CHUNK, _BLOCK_BYTES, _MEMORY_BYTES = 1 << 15, 45, 19  # the last two in a cycle
 _IN_WHOLE_CLUSTERS = {4: 0.9, 8: 0.84}  # the share of the multiprocessors
 
@@ -61,6 +63,13 @@ def _shared_bytes(tiling: Tiling, products: int, itemsize: int) -> int:
     )
 
 
+def _is_on_wgmma(request: Request, tiling: Tiling) -> bool:
+    """The warps of a warpgroup must take the same terms."""
+    dtype = products_of(request.partition)[0].inputs[1].layout.dtype
+    is_wide = tiling.across >= _WARPGROUP and tiling.rows >= _LEAST_ROWS_ON_WGMMA
+    return is_wide and request.target.has_wgmma and dtype.itemsize == 2
+
+
 def tilings(request: Request) -> list[Tiling]:
     """Likeliest first."""
     partition, target = request.partition, request.target
@@ -73,9 +82,8 @@ def tilings(request: Request) -> list[Tiling]:
     def cycles(t: Tiling) -> float:
         tiles = stack * -(-n // _columns(t, len(products)))
         blocks, weights = tiles * -(-all_rows // t.rows) * t.split, t.across * 32 * t.slices * span
-        arithmetic = (
-            (t.rows * _ROW + _UNPACKING * bool(matrix.unpack)) * weights / _WEIGHTS_IN_A_CHUNK
-        )
+        rows = t.rows * (_ROW_ON_WGMMA if _is_on_wgmma(request, t) else _ROW)
+        arithmetic = (rows + _UNPACKING * bool(matrix.unpack)) * weights / _WEIGHTS_IN_A_CHUNK
         loaded = weights * matrix.bits / 8 + t.rows * t.slices * span * itemsize
         chunk = _CHUNK + max(arithmetic, loaded / _BLOCK_BYTES)
         block = _STARTING + t.chunks * chunk + _CLUSTERING * (t.split > 1)
@@ -85,12 +93,13 @@ def tilings(request: Request) -> list[Tiling]:
 
     most_rows = min(2 * all_rows - 1, _MOST_SCALAR_ROWS if is_scalar(request) else 64)
     found = []
-    for rows, across, split in itertools.product((8, 16, 32, 64), (1, 2, 4, 8), (1, 2, 4, 8)):
-        chunk = (slices := _WARPS // across) * span
+    for rows, across, slices, split in itertools.product((8, 16, 32, 64), *[(1, 2, 4, 8)] * 3):
+        chunk = slices * span
         tiling = Tiling(rows, across, slices, split, span, -(-k // (chunk * split)))
         if (
-            rows <= max(most_rows, 8)
-            and rows * chunk * itemsize <= _MOST_STAGED_BYTES * 32 * _WARPS
+            across * slices in _WARPS
+            and rows <= max(most_rows, 8)
+            and rows * chunk * itemsize <= _MOST_STAGED_BYTES * 32 * across * slices
             and split <= min(target.largest_cluster, -(-k // chunk))
             and _shared_bytes(tiling, len(products), itemsize) <= target.shared_bytes
         ):
@@ -101,17 +110,20 @@ def tilings(request: Request) -> list[Tiling]:
 def generate(request: Request, tiling: Tiling) -> Kernel:
     partition = request.partition
     products = products_of(partition)
-    headers = *headers_for(products), "codegen/cluster", "gemm/matvec/tiled"
+    on_wgmma = _is_on_wgmma(request, tiling)
+    staging = ["codegen/hopper", "gemm/matvec/rows_wgmma"] if on_wgmma else ["gemm/matvec/rows_mma"]
+    headers = *headers_for(products), *staging, "codegen/cluster", "gemm/matvec/tiled"
     source, matrix = Source(partition, not partition.bucket, *headers), matrix_of(products[0])
     (x, w), y = products[0].inputs, products[0].output
     (k, n), (stack, rows) = w.shape[-2:], _stack_and_rows(products[0])
     source.constants("Problem", {"n": n, "k": k, "count": len(products)})
     # A chunk of dense weights takes four loads of each column, and one of packed weights fewer.
     ahead = min(2 if matrix.bits * tiling.span <= 16 * STEP_BYTES else 1, tiling.chunks)
+    is_sparse, term = x.node in partition.nodes and not on_wgmma, c_type(w.layout.dtype)
     source.constants(
         "Tiling",
-        tiling._asdict()
-        | {"ahead": ahead, "scalar": is_scalar(request), "sparse": x.node in partition.nodes},
+        tiling._asdict() | {"ahead": ahead, "scalar": is_scalar(request), "sparse": is_sparse},
+        wgmma.instruction("wgmma", tiling.rows, term, a_in_registers=True) if on_wgmma else "",
     )
     kind, weights = weights_of(source, products)
 
@@ -124,7 +136,7 @@ def generate(request: Request, tiling: Tiling) -> Kernel:
     )
     top = source.let(f"{batch} * {source.size(rows)} + {down} * {tiling.rows}")
     source.line("extern __shared__ __align__(16) char shared[];")
-    form = f"Problem, Tiling, {c_type(w.layout.dtype)}, {kind}"
+    form = f"Problem, Tiling, {term}, {kind}, {'RowsForWgmma' if on_wgmma else 'RowsForMma'}"
     source.line(f"TiledMatvec<{form}> matvec{{shared, int({across}) * {columns}}};")
     has_weights = "true"
     if matrix.gather:
@@ -149,12 +161,12 @@ def generate(request: Request, tiling: Tiling) -> Kernel:
             source.line(f"return {top} + row;")
     rows_of_x = f"{source.pointer(x)}, {row_pitch(x)}, {own_rows}"
     source.line(f"matvec.run({rows_of_x}, {has_weights}, source_of, epilogue);")
-    size = f"{tiling.rows}x{columns}"
+    size, title = f"{tiling.rows}x{columns}", "matvec on wgmma" if on_wgmma else "matvec"
     return source.finish(
-        f"matvec, {size} tiles, K split {tiling.slices}x{tiling.split} ways",
+        f"{title}, {size} tiles, K split {tiling.slices}x{tiling.split} ways",
         f"matvec_{size}",
         math.prod(tiles) * tiling.split,
-        32 * _WARPS,
+        32 * tiling.across * tiling.slices,
         _shared_bytes(tiling, len(products), w.layout.dtype.itemsize),
         tiling.split,
         awaits=False,
