@@ -62,7 +62,8 @@ class Generator:
             cache_bytes = check_count("cache_bytes", cache_bytes, "bytes")
         session._lock.check_usable()
         decoder = _decoders.get(session) or _decoders.setdefault(session, Decoder(session))
-        pages, running = capacity(decoder, session._device, max_batch, cache_bytes)
+        sizes = max_batch, cache_bytes, chunk_tokens
+        pages, window_pages, running = capacity(decoder, session._device, *sizes)
 
         why_alone = decoder.why_not_batched(running)
         if running > 1 and why_alone:
@@ -78,6 +79,8 @@ class Generator:
             chunk_tokens=chunk_tokens,
             pads=not decoder.why_not_padded,
             shares=not why_alone and all(pool.is_paged for pool in decoder.pools),
+            window=decoder.window,
+            window_pages=window_pages,
         )
         self._decoder, self._room, self._process = decoder, pages * PAGE + 1, os.getpid()
         self._worker = Worker(Runner(session, decoder, limits), Scheduler(limits))

@@ -14,6 +14,16 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
 
 
+def first_in_window(seen: int, window: int) -> int:
+    """The earliest page that a token after `seen` others attends to."""
+    return max(seen - window, 0) // PAGE
+
+
+def most_in_window(window: int, ahead: int) -> int:
+    """The pages that a window can touch, with so many tokens `ahead` of it."""
+    return pages_for(window + ahead) + 1
+
+
 def digest(earlier: bytes, tokens: Sequence[int]) -> bytes:
     """Names a full page, by its tokens and the digest of the page before it."""
     return hashlib.sha256(earlier + array("q", tokens).tobytes()).digest()

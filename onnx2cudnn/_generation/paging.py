@@ -28,10 +28,10 @@ from onnx2cudnn._util.errors import UnsupportedError
 TOKENS = "\0tokens"  # [batch, new]
 SEEN = "\0seen"  # [batch]: how many tokens each row has before those
 TABLE = "\0block table"  # [batch, table_width(longest + new)]
+WINDOW_TABLE = "\0window's block table"  # the same for windowed layers, if there are any
 LONGEST = "\0longest"  # only its shape is read: [the most that any row has seen]
 READ_SLOTS, WRITE_SLOTS = "\0read slots", "\0write slots"  # [batch], of recurrent states
 LOGITS = "\0logits"  # [batch, vocab_size], of each row's last token
-_PAST_SLOTS, _NEW_SLOTS = "\0past slots", "\0new slots"
 
 # Where shorter pasts are padded. With None, all rows of a batch have seen as many tokens.
 Side: TypeAlias = Literal["left", "right", None]
@@ -50,6 +50,7 @@ class Pool(NamedTuple):
     axes: Shape  # of the input: its batch, and its tokens if it has any
     row: TensorType  # what a slot holds
     storage: DType
+    window: int = 0  # the most tokens before its own that any token reads, if there is a limit
 
     @property
     def name(self) -> str:
@@ -58,6 +59,10 @@ class Pool(NamedTuple):
     @property
     def is_paged(self) -> bool:
         return len(self.axes) == 2
+
+    @property
+    def table(self) -> str | None:
+        return (WINDOW_TABLE if self.window else TABLE) if self.is_paged else None
 
     @property
     def order(self) -> Shape:
@@ -112,16 +117,16 @@ class ModelInputs:
         return b.cast(x, x.dtype if info.dtype is None else info.dtype)
 
 
-def _begin(
-    b: Tracer,
-    tokens: Value,
-    seen: Value,
-    table: Value,
-    longest: Value,
-    *,
-    fed: Sequence[TensorInfo],
-    side: Side,
+def _inputs(
+    b: Tracer, tokens: Value, seen: Value, longest: Value, *, fed: Sequence[TensorInfo], side: Side
 ) -> Sequence[Value]:
+    return [*map(ModelInputs(b, tokens, seen, longest.size, side).input, fed)]
+
+
+def _slots(
+    b: Tracer, tokens: Value, seen: Value, longest: Value, table: Value, *, side: Side
+) -> Sequence[Value]:
+    """Those of the past tokens, and of the new ones."""
     require(equal(table.shape[1], table_width(longest.size + tokens.shape[1])), "a wrong table")
     step = ModelInputs(b, tokens, seen, longest.size, side)
 
@@ -133,7 +138,7 @@ def _begin(
     if longest.size > 0:
         places, is_token = step.past_places()
         past = b.where(is_token, slots(b.where(is_token, places, 0)), 0)
-    return past, slots(step.positions), *map(step.input, fed)
+    return past, slots(step.positions)
 
 
 def _read(b: Tracer, cache: Value, slots: Value, *, pool: Pool) -> Sequence[Value]:
@@ -185,13 +190,15 @@ def _node(
 def paged(
     main: Block, fed: Sequence[TensorInfo], pools: Sequence[Pool], logits: str, side: Side
 ) -> CacheSpec:
-    given = TOKENS, SEEN, TABLE, LONGEST
-    made = _PAST_SLOTS, _NEW_SLOTS, *(x.name for x in fed)
-    first = [_node(_begin, given, made, fed=fed, side=side)]
+    given = TOKENS, SEEN, LONGEST
+    tables = (TABLE, WINDOW_TABLE) if any(pool.window for pool in pools) else (TABLE,)
+    slots = {table: (f"{table}'s past slots", f"{table}'s new slots") for table in tables}
+    first = [_node(_slots, (*given, table), slots[table], side=side) for table in tables]
+    first.append(_node(_inputs, given, [x.name for x in fed], fed=fed, side=side))
     following: dict[OnnxNode | None, list[OnnxNode]] = defaultdict(list)
     results = {pool.name: f"\0{pool.present}" for pool in pools}
     for pool in pools:
-        read, write = (_PAST_SLOTS, _NEW_SLOTS) if pool.is_paged else (READ_SLOTS, WRITE_SLOTS)
+        read, write = slots[pool.table] if pool.table else (READ_SLOTS, WRITE_SLOTS)
         first.append(_node(_read, (pool.name, read), [pool.past], pool=pool))
         operands = pool.name, write, pool.present, LONGEST
         written = _node(_write, operands, [results[pool.name]], pool=pool, side=side)
@@ -201,7 +208,7 @@ def paged(
     caches: Mapping[str, str] = {x: name for name, y in results.items() for x in (name, y)}
     block = dataclasses.replace(
         main,
-        inputs=(*given, READ_SLOTS, WRITE_SLOTS, *results),
+        inputs=(*given, *tables, READ_SLOTS, WRITE_SLOTS, *results),
         outputs=(LOGITS, *results.values()),
         nodes=(*first, *nodes, *following[None], last),
         caches=caches,

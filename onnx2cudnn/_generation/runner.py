@@ -10,7 +10,7 @@ import numpy as np
 from onnx2cudnn._api.session import Session
 from onnx2cudnn._generation import paging
 from onnx2cudnn._generation.decoder import Decoder
-from onnx2cudnn._generation.pages import PAGE
+from onnx2cudnn._generation.pages import PAGE, first_in_window
 from onnx2cudnn._generation.sampling import sampler
 from onnx2cudnn._generation.scheduler import Batch, Limits
 from onnx2cudnn._ir.segment import Symbolic
@@ -26,7 +26,7 @@ from onnx2cudnn._runtime.kv_cache.store import KVCacheEntry
 class Feeds:
     """A batch's inputs. Only its tokens have to wait for the batch before it."""
 
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: Batch, window: int) -> None:
         self.batch, (requests, seen, read, write) = batch, zip(*batch.rows, strict=True)
         longest = max(seen)
         table = np.zeros((len(seen), width := paging.table_width(longest + batch.length)), np.int32)
@@ -39,6 +39,12 @@ class Feeds:
             paging.READ_SLOTS: np.array(read, np.int32),
             paging.WRITE_SLOTS: np.array(write, np.int32),
         }
+        if window:
+            table = self._inputs[paging.WINDOW_TABLE] = np.zeros_like(table)
+            for row, request, count in zip(table, requests, seen, strict=True):
+                # By the time that this runs, an earlier page may be another request's.
+                first = first_in_window(count, window)
+                row[first : len(request.window_pages)] = request.window_pages[first:width]
         positions = [start + batch.length for start in seen]
         self.sampler = sampler([request.sampling for request in requests], positions)
 
@@ -53,9 +59,13 @@ class Runner:
 
     def __init__(self, session: Session, decoder: Decoder, limits: Limits) -> None:
         self._session, self._context = session, session._context
-        slots = {True: (limits.pages + 1) * PAGE, False: 2 * limits.running + 1}
+        slots = {
+            paging.TABLE: (limits.pages + 1) * PAGE,
+            paging.WINDOW_TABLE: (limits.window_pages + 1) * PAGE,
+            None: 2 * limits.running + 1,
+        }
         self._spec = decoder.spec_for(tuple(slots.values()))
-        self._pools = {x.name: KVCacheEntry(x.type(slots[x.is_paged])) for x in decoder.pools}
+        self._pools = {x.name: KVCacheEntry(x.type(slots[x.table])) for x in decoder.pools}
         self._steps: dict[bool, DecodeStep | None] = {}  # the latest for one token, and for more
         session._lock.call(self._open)
 
@@ -94,7 +104,8 @@ class Runner:
             if found := step.run(self._store, self._journal, inputs, self._pools, to_host=False):
                 return found[0][paging.LOGITS]
         executor = Executor(context, self._store)
-        lengths = (paging.TOKENS, 1, "new"), (paging.TABLE, 1, "pages"), (paging.LONGEST, 0, "past")
+        tables = ((x, 1, "pages") for x in (paging.TABLE, paging.WINDOW_TABLE) if x in inputs)
+        lengths = (paging.TOKENS, 1, "new"), *tables, (paging.LONGEST, 0, "past")
         rows = _batch_axes({name: x for name, x in inputs.items() if name != paging.LONGEST})
         context.engine.before_run()
         live: dict[str, Any] = {**inputs, **self._pools}

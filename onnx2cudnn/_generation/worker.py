@@ -79,8 +79,8 @@ class Worker(threading.Thread):
             "running": len(scheduler.running),
             "tokens": self._tokens,
             "reused_tokens": scheduler.reused_tokens,
-            "pages": scheduler.pool.count,
-            "free_pages": scheduler.pool.free,
+            "pages": scheduler.pool.count + scheduler.window_pool.count,
+            "free_pages": scheduler.pool.free + scheduler.window_pool.free,
         }
 
     def run(self) -> None:
@@ -117,7 +117,10 @@ class Worker(threading.Thread):
     def _plan(self, waits: bool = False) -> None:
         self._read_inbox(waits)
         if not self._planned:
-            self._planned += map(Feeds, self._scheduler.plan())
+            self._planned += map(self._feeds, self._scheduler.plan())
+
+    def _feeds(self, batch: Batch) -> Feeds:
+        return Feeds(batch, self._scheduler.limits.window)
 
     def _run(self, feeds: Feeds) -> None:
         """A batch that fails is halved, until the requests at fault stand alone."""
@@ -139,7 +142,7 @@ class Worker(threading.Thread):
 
     def _run_rows(self, rows: list[Row], length: int) -> None:
         if rows:
-            self._run(Feeds(Batch(rows, length)))
+            self._run(self._feeds(Batch(rows, length)))
 
     def _record(self, row: Row, length: int, token: int) -> None:
         request = row.request

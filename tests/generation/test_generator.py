@@ -104,6 +104,33 @@ def test_the_builders_layers(placement, name):
                 assert generator.generate([*tokens[row, :length], *new[:-1]], 1) == new[-1:]
 
 
+def windowed(*windows):
+    """Each layer's, or 0."""
+    model = copy.deepcopy(MODEL)
+    layers = (node for node in model.graph.node if node.op_type == "GroupQueryAttention")
+    for node, window in zip(layers, windows, strict=True):
+        node.attribute.append(onnx.helper.make_attribute("local_window_size", window or -1))
+    return model
+
+
+@pytest.mark.parametrize(("windows", "precision"), [((20, 0), "fp32"), ((5, 17), "fp16")])
+def test_a_windowed_layer_keeps_only_its_window(placement, windows, precision):
+    """Whole caches would have room for 288 tokens."""
+    model, start = windowed(*windows), np.random.default_rng(1).integers(1, WORDS, 300).tolist()
+    options = {"max_batch": 2, "chunk_tokens": 16, "cache_bytes": 19 * PAGE_BYTES}
+    with Session(model, precision=precision, **placement) as session:
+        if precision == "fp16":
+            options["cache_bytes"] //= 2
+        with Generator(session, **options) as generator:
+            prompts = [start, [*start, 7], *PROMPTS[2:5]]
+            futures = [generator.submit(prompt, 40) for prompt in prompts]
+            for prompt, future in zip(prompts, futures, strict=True):
+                assert_greedy(model, prompt, future.result(), precision)
+            assert_idle(generator)
+            assert generator.stats()["reused_tokens"] == 288
+            assert inspection.cache_bytes(session) <= options["cache_bytes"]
+
+
 def test_requests_wait_for_a_small_cache_and_one_that_cannot_fit_is_refused(session):
     stats = assert_all_greedy(MODEL, session, cache_bytes=7 * PAGE_BYTES)
     assert stats["pages"] == 6

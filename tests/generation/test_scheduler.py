@@ -6,7 +6,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from onnx2cudnn._generation.pages import PAGE
+from onnx2cudnn._generation.pages import PAGE, first_in_window
 from onnx2cudnn._generation.scheduler import Limits, Request, Scheduler
 
 PAGES, RUNNING, CHUNK, STOP = 7, 3, 24, 0
@@ -23,9 +23,17 @@ def request_for(prompt, count, stop=()):
 class Traffic(RuleBasedStateMachine):
     """As in the worker, the next round is planned before the last batch's tokens are known."""
 
-    @initialize(pads=st.booleans(), is_hybrid=st.booleans(), rows=st.integers(1, RUNNING))
-    def start(self, pads, is_hybrid, rows):
-        self.limits = Limits(PAGES, RUNNING, rows, CHUNK, pads, shares=not is_hybrid)
+    @initialize(
+        pads=st.booleans(),
+        is_hybrid=st.booleans(),
+        rows=st.integers(1, RUNNING),
+        window=st.sampled_from([0, 0, 1, 16, 21]),
+    )
+    def start(self, pads, is_hybrid, rows, window):
+        # Where there is a window, its pool is the one that requests wait for.
+        pages, window_pages = (3 * PAGES, PAGES - 1) if window else (PAGES, 0)
+        self.limits = Limits(pages, RUNNING, rows, CHUNK, pads, not is_hybrid, window, window_pages)
+        self.window_keys = {}
         self.scheduler, self.planned = Scheduler(self.limits), deque()
         self.requests, self.cancelled, self.keys, self.states = [], set(), {}, {0: ()}
 
@@ -72,6 +80,10 @@ class Traffic(RuleBasedStateMachine):
         assert len(tokens) >= row.seen + length
         for place in range(row.seen):
             assert self.keys[pages[place // PAGE], place % PAGE] == tokens[: place + 1]
+        if window := self.limits.window:
+            for place in range(first_in_window(row.seen, window) * PAGE, row.seen):
+                page = row.request.window_pages[place // PAGE]
+                assert self.window_keys[page, place % PAGE] == tokens[: place + 1]
         assert self.limits.shares or self.states[row.read_slot] == tokens[: row.seen]
         return next_token(tokens[: row.seen + length])
 
@@ -79,20 +91,26 @@ class Traffic(RuleBasedStateMachine):
         tokens, pages = tuple(row.request.tokens), row.request.pages
         for place in range(row.seen, row.seen + length):
             self.keys[pages[place // PAGE], place % PAGE] = tokens[: place + 1]
+            if self.limits.window:
+                page = row.request.window_pages[place // PAGE]
+                assert page
+                self.window_keys[page, place % PAGE] = tokens[: place + 1]
         assert row.write_slot not in (0, row.read_slot)
         self.states[row.write_slot] = tokens[: row.seen + length]
 
     @invariant()
     def no_page_is_lost(self):
         held = {page for request in self.requests for page in request.pages}
-        assert len(held) + self.scheduler.pool.free == PAGES and 0 not in held
+        assert len(held) + self.scheduler.pool.free == self.limits.pages and 0 not in held
+        held = {page for request in self.requests for page in request.window_pages if page}
+        assert len(held) + self.scheduler.window_pool.free == self.limits.window_pages
         assert len(self.scheduler.running) <= RUNNING
 
     def teardown(self):
         if not hasattr(self, "requests"):
             return
         self.run(sum(request.final_length for request in self.requests) + RUNNING, None)
-        assert self.scheduler.pool.free == PAGES
+        assert self.scheduler.pool.free == self.limits.pages
         for request in set(self.requests) - self.cancelled:
             expected = request.tokens[: request.prompt_length]
             while len(expected) < request.final_length and expected[-1] != STOP:
@@ -101,11 +119,11 @@ class Traffic(RuleBasedStateMachine):
 
 
 TestTraffic = Traffic.TestCase
-TestTraffic.settings = settings(max_examples=150, stateful_step_count=40, deadline=None)
+TestTraffic.settings = settings(max_examples=250, stateful_step_count=40, deadline=None)
 
 
-def scheduler_with(*requests, chunk=64):
-    scheduler = Scheduler(Limits(10_000, 64, 64, chunk, pads=True, shares=True))
+def scheduler_with(*requests, chunk=64, **window):
+    scheduler = Scheduler(Limits(10_000, 64, 64, chunk, pads=True, shares=True, **window))
     scheduler.waiting += requests
     return scheduler
 
@@ -136,3 +154,16 @@ def test_one_long_past_does_not_pad_many_short_ones():
     short = [request_for([n], 9) for n in range(40)]
     scheduler = scheduler_with(request_for([50] * 9000, 9), *short, chunk=10_000)
     assert [a_round(scheduler) for _ in range(2)][1] == [(3, 1), (38, 1)]
+
+
+def test_a_prefix_is_reused_only_as_far_as_its_window_is_still_there():
+    scheduler = scheduler_with(chunk=16, window=20, window_pages=5)
+
+    def reused_by(prompt):
+        before, request = scheduler.reused_tokens, request_for(prompt, 1)
+        scheduler.waiting.append(request)
+        while not request.is_over:
+            a_round(scheduler)
+        return scheduler.reused_tokens - before
+
+    assert [reused_by([3] * n) for n in (200, 200, 40)] == [0, 192, 0]
