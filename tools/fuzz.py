@@ -4,6 +4,7 @@
     python -m tools.fuzz graphs --device cuda --count 1000 --processes 14 --prefer cudnn
     python -m tools.fuzz plans    # the same graphs before NVRTC and cuDNN, with no GPU
     python -m tools.fuzz views    # reshapes, transposes and rolls between layers
+    python -m tools.fuzz lookups  # gathers and samples that are weighed, joined and reduced
     python -m tools.fuzz ops      # each op on constant, strided and retyped operands
     python -m tools.fuzz sizes    # graphs and ops at many sizes on one session
     python -m tools.fuzz attention # masks, windows, caps and sinks, at series of shapes
@@ -30,6 +31,7 @@ import sys
 import time
 import traceback
 from functools import partial
+from importlib import import_module
 
 # How a generated graph is built, by its seed modulo 100. With open shapes it runs on the kernels
 # that serve a new shape. Tuning takes seconds, and so gets a small share.
@@ -44,12 +46,12 @@ MOST_STEPS_ON_A_GPU = {"fastest": 16, "cudnn": 5}
 FAULTED = "FAULTED THE GPU"  # which spoils the whole process
 
 
-def graph_trial(seed, options, offline=False, views=False):
+def graph_trial(seed, options, offline=False, maker="generated"):
     """A trial is a label, a description, and a function that raises or gives a verdict."""
-    from tests.fuzzing import differential, generated, rearranged
+    from tests.fuzzing import differential
 
     build = [name for name, (share, _) in BUILDS.items() for _ in range(share)][seed * 37 % 100]
-    case = (rearranged if views else generated).from_seed(seed, options.steps)
+    case = import_module(f"tests.fuzzing.{maker}").from_seed(seed, options.steps)
     compare = partial(differential.compare, device=options.device)
     run = differential.build_offline if offline else compare
     label = "series of shapes" if case.later_inputs else build
@@ -124,7 +126,8 @@ def file_trial(seed, options, compiled=False):
 TRIALS = {
     "graphs": graph_trial,
     "plans": partial(graph_trial, offline=True),
-    "views": partial(graph_trial, views=True),
+    "views": partial(graph_trial, maker="rearranged"),
+    "lookups": partial(graph_trial, maker="lookups"),
     "ops": op_trial,
     "sizes": sizes_trial,
     "attention": attention_trial,

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests import inspection, offline
-from tests.fuzzing import attention, generated, quantised, rearranged, resizing
+from tests.fuzzing import attention, generated, lookups, quantised, rearranged, resizing
 from tests.fuzzing.differential import build_offline, compare, distance, open_session
 from tests.support import TOLERANCES, gpu_target, parse, random_inputs
 
@@ -121,6 +121,16 @@ def test_a_graph_that_magnifies_rounding_is_judged_by_that():
 def test_networks_that_rearrange_their_tokens(placement, first):
     for seed in range(first, first + (20 if placement["device"] == "cpu" else 2)):
         compare(rearranged.from_seed(seed), **placement)
+
+
+@pytest.mark.parametrize("first", range(0, 120, 10))
+def test_networks_that_gather_and_sample(placement, first):
+    for seed in range(first, first + (1 if placement["prefer"] == "cudnn" else 10)):
+        compare(case := lookups.from_seed(seed), **placement)
+        if placement["device"] == "cpu":
+            with open_session(case, "cpu") as session:
+                session.run(case.inputs)
+                offline.compile_kernels(session)
 
 
 @pytest.mark.parametrize("seed", range(30))
