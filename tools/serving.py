@@ -45,6 +45,7 @@ DISTINCT_IMAGES, SECONDS, MAX_WAIT_MS, IN_FLIGHT = 32, 1.0, 1.0, 192
 CLIENT_PROCESSES = 8
 # The milliseconds that a request took, which image it had, and its result.
 Served = tuple[float, int, np.ndarray]
+sent: list[Feeds] = []  # the clients' processes inherit these, so that no pickling is timed
 
 model_argument = click.argument("model", type=click.Path(exists=True, path_type=Path))
 prefer_option = click.option("--prefer", default="fastest")
@@ -169,7 +170,7 @@ def measure_sentences(model: Path, prefer: str) -> None:
     click.echo(f"{stats['requests'] / stats['batches']:.1f} requests in a batch")
 
 
-def http_clients(port: int, requests: list[Feeds], count: int) -> list[Served]:
+def http_clients(port: int, count: int) -> list[Served]:
     """Threads that each keep a connection, and send binary tensors."""
     local = threading.local()
 
@@ -187,20 +188,22 @@ def http_clients(port: int, requests: list[Feeds], count: int) -> list[Served]:
         reply = local.connection.getresponse()
         return {"": np.frombuffer(reply.read(), "f", offset=int(reply.headers[JSON_LENGTH]))[None]}
 
-    return from_threads(run, requests, count)
+    return from_threads(run, sent, count)
 
 
 def race_over_http(port: int, requests: list[Feeds], expected: list[np.ndarray]) -> None:
-    """Each length is new to the server once, so the first round is given apart."""
-    with multiprocessing.Pool(CLIENT_PROCESSES) as pool:
+    """Each length and each bucket is new to the server once, so the first rounds are slower."""
+    sent.extend(requests)
+    with multiprocessing.get_context("fork").Pool(CLIENT_PROCESSES) as pool:
 
         def load(threads: int) -> list[Served]:
-            shares = [(port, requests, threads)] * CLIENT_PROCESSES
-            return [*itertools.chain(*pool.starmap(http_clients, shares))]
+            shares = [(port, threads)] * CLIENT_PROCESSES
+            return [*itertools.chain(*pool.starmap(http_clients, shares, chunksize=1))]
 
-        for threads, note in (8, ", first second"), (8, ""), (32, ""):
-            measure(f"{threads * CLIENT_PROCESSES} clients{note}", partial(load, threads), expected)
-    measure("one client", partial(http_clients, port, requests, 1), expected)
+        for threads in 1, 3, 8, 16, 8, 8:
+            measure(f"{threads * CLIENT_PROCESSES} clients", partial(load, threads), expected)
+    for _ in range(3):
+        measure("one client", partial(http_clients, port, 1), expected)
 
 
 @contextmanager

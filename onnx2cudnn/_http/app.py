@@ -17,6 +17,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from onnx2cudnn import __version__
 from onnx2cudnn._http import protocol
@@ -61,7 +62,28 @@ class Endpoints:
         if self._key == "":
             raise InputError(f"{_API_KEY} is empty; give it a key, or unset it")
 
-    def app(self, others: Sequence[Route] = ()) -> Starlette:
+    def app(self, others: Sequence[Route] = ()) -> ASGIApp:
+        """Inference skips the router and its middleware, which take a sixth of a request's time."""
+        routed, infer = self._routed(others), self.guarded(self._infer)
+        names = {("POST", f"/v2/models/{name}/infer"): name for name in self._models}
+
+        async def app(scope: Scope, receive: Receive, send: Send) -> None:
+            name = names.get((scope.get("method", ""), scope.get("path", "")))
+            if not name or scope.get("root_path"):
+                return await routed(scope, receive, send)
+            scope["path_params"] = {"model": name}
+            try:
+                response = await infer(Request(scope, receive))
+            except HTTPException as error:
+                response = error_response(error)
+            except Exception as error:
+                await error_response(error)(scope, receive, send)
+                raise  # for the server's log
+            await response(scope, receive, send)
+
+        return app
+
+    def _routed(self, others: Sequence[Route]) -> Starlette:
         model_routes = [
             route
             for model in ("/v2/models/{model}", "/v2/models/{model}/versions/{version}")

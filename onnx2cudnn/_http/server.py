@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 
 import uvicorn
-from starlette.applications import Starlette
+from starlette.types import ASGIApp
 
 from onnx2cudnn._util.errors import InputError
 
@@ -26,11 +26,13 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def serve(app: Starlette, listener: socket.socket, load: Callable[[], None], grace: float) -> None:
+def serve(app: ASGIApp, listener: socket.socket, load: Callable[[], None], grace: float) -> None:
     """Until SIGTERM or SIGINT, or until `load` fails. `grace` is the longest wait for clients."""
     config = uvicorn.Config(
         app,
         log_level="warning",
+        access_log=False,
+        server_header=False,
         lifespan="off",
         proxy_headers=False,  # nothing reads a client's address
         backlog=_BACKLOG,
