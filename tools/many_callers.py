@@ -1,7 +1,7 @@
 """Measures a `Generator` on random prompts, with greedy choices. Every token's choice is counted.
 
-Each workload runs twice, and the second run is shown, so that no compiling is timed. No prompt is
-sent twice, so none finds its pages in the cache.
+Each workload runs twice, and the second run is shown. Mixed lengths may still meet a new bucket in
+that, so their third is shown too. No prompt is sent twice, so none finds its pages in the cache.
 """
 
 from __future__ import annotations
@@ -67,10 +67,10 @@ def main(model: Path, vocab_size: int, device: str, prefer: str, shrink: int) ->
             rate, step = requests * length / whole, (whole - first) / (length - 1) * 1e3
             click.echo(f"{requests} at once: {rate:,.0f} tokens a second, {step:.2f} ms a step")
         click.echo(f"first token after a long prompt: {timed([2000 // shrink], 1) * 1e3:.1f} ms")
-        for _ in "12":
-            seconds, gap = streamed(generator, prompts_of(lengths, vocab_size), counts)
-        rate = counts.sum() / seconds
-        click.echo(f"mixed lengths: {rate:,.0f} tokens a second, p99 gap {gap * 1e3:.1f} ms")
+        _, *rounds = (streamed(generator, prompts_of(lengths, vocab_size), counts) for _ in "123")
+        for seconds, gap in rounds:
+            rate = counts.sum() / seconds
+            click.echo(f"mixed lengths: {rate:,.0f} tokens a second, p99 gap {gap * 1e3:.1f} ms")
 
 
 if __name__ == "__main__":

@@ -50,6 +50,7 @@ class Worker(threading.Thread):
         self._inbox: queue.SimpleQueue[_Message] = queue.SimpleQueue()
         self._callers: dict[Request, Caller] = {}
         self._planned: deque[Feeds] = deque()
+        self._untold: dict[Caller, int] = {}  # each one's newest token
         self._posting, self._is_open, self._is_finishing = threading.RLock(), True, False
         self._submitted = self._answered = self._batches = self._tokens = 0
 
@@ -119,6 +120,13 @@ class Worker(threading.Thread):
         if not self._planned:
             self._planned += map(self._feeds, self._scheduler.plan())
 
+    def _meanwhile(self) -> None:
+        """Streams are woken while the device works, since each then wants a turn at the GIL."""
+        untold, self._untold = self._untold, {}
+        for caller, token in untold.items():
+            caller.tell(token)
+        self._plan()
+
     def _feeds(self, batch: Batch) -> Feeds:
         return Feeds(batch, self._scheduler.limits.window)
 
@@ -128,7 +136,7 @@ class Worker(threading.Thread):
         if any(row.request.is_over for row in rows):
             return self._run_rows([row for row in rows if not row.request.is_over], length)
         try:
-            tokens = self._runner.run(feeds, meanwhile=self._plan)
+            tokens = self._runner.run(feeds, self._meanwhile)
         except Exception as error:
             if len(rows) == 1:
                 return self._end(rows[0].request, error)
@@ -153,7 +161,7 @@ class Worker(threading.Thread):
             self._end(request, Error(problem))
         elif self._scheduler.record(row, length, token):
             self._tokens += 1
-            (caller := self._callers[request]).tell(token)
+            self._untold[caller := self._callers[request]] = token
             if request.is_over:
                 self._answer(caller)
 
@@ -165,6 +173,8 @@ class Worker(threading.Thread):
     def _answer(self, caller: Caller, error: BaseException | None = None) -> None:
         request, future = caller.request, caller.future
         del self._callers[request]
+        if caller in self._untold:
+            caller.tell(self._untold.pop(caller))
         self._answered += 1  # first, so that whoever has an answer finds it in the counts
         if future.set_running_or_notify_cancel():
             if error:

@@ -13,6 +13,7 @@ import onnx
 import pytest
 
 from onnx2cudnn import Error, Generator, InputError, Session, UnsupportedError
+from onnx2cudnn._generation.runner import Runner
 from onnx2cudnn._runtime.devices.recording import RecordingDevice
 from tests import inspection, offline
 from tests.decoders import BUILT, HEAD, KEY_HEADS, LAYERS, LLAMAS, WORDS, built, logits_at_once
@@ -299,6 +300,32 @@ def test_a_request_that_fails_as_it_runs_harms_no_other(placement, spelling, cha
             for word, future in zip((5, 6, 7), futures, strict=True):
                 assert_greedy(LLAMAS[spelling], [word] * length, future.result())
         assert_idle(generator)
+
+
+def test_a_stream_has_all_its_tokens_before_its_error(placement):
+    good = two_greedy_tokens([1])
+    model, streamed = with_words(MODEL, lambda table: table[: max(good)]), []
+    with (
+        Session(model, precision="fp32", **placement) as session,
+        Generator(session) as generator,
+        pytest.raises(InputError, match="out of range"),
+    ):
+        streamed.extend(generator.stream([1], 9))
+    assert streamed == good[: good.index(max(good)) + 1]
+
+
+def test_a_stream_has_all_its_tokens_before_an_error_in_starting_a_run(generator, monkeypatch):
+    runs, run, streamed = iter(range(2)), Runner.run, []
+
+    def twice(*arguments):
+        if next(runs, None) is None:
+            raise Error("no room")
+        return run(*arguments)
+
+    monkeypatch.setattr(Runner, "run", twice)
+    with pytest.raises(Error, match="no room"):
+        streamed.extend(generator.stream([1], 9))
+    assert streamed == two_greedy_tokens([1])
 
 
 def test_cancelling_frees_a_place_that_runs_or_waits(session):
