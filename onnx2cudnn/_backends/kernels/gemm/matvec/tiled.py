@@ -26,8 +26,7 @@ from onnx2cudnn._program.kernel import Kernel
 
 _MOST_STAGED_BYTES = 128  # of rows, that a thread holds on their way to shared memory
 _MOST_SCALAR_ROWS = 8
-_WARPS, _WARPGROUP, _LEAST_ROWS_ON_WGMMA = 8, 4, 32
-_MOST_ROWS_FOR_WHOLE_BLOCKS = 32
+_WARPS, _WARPGROUP, _LEAST_ROWS_ON_WGMMA = (4, 8), 4, 32
 # Fitted to timings on an H200, and used only to order the candidates. In cycles: those of a block,
 # of being in a cluster, and of a chunk, which takes more for each row and for unpacking.
 _STARTING, _CLUSTERING, _CHUNK, _ROW, _UNPACKING = 5500, 4000, 300, 39, 1000
@@ -87,7 +86,7 @@ def tilings(request: Request) -> list[Tiling]:
         arithmetic = (rows + _UNPACKING * bool(matrix.unpack)) * weights / _WEIGHTS_IN_A_CHUNK
         loaded = weights * matrix.bits / 8 + t.rows * t.slices * span * itemsize
         each = math.ceil(blocks / (target.multiprocessors * _IN_WHOLE_CLUSTERS.get(t.split, 1)))
-        at_once = min(each, _WARPS // (t.across * t.slices))  # on one multiprocessor
+        at_once = min(each, max(_WARPS) // (t.across * t.slices))  # on one multiprocessor
         chunk = _CHUNK + at_once * max(arithmetic, loaded / _BLOCK_BYTES)
         block = _STARTING + t.chunks * chunk + _CLUSTERING * (t.split > 1)
         waves = math.ceil(each / at_once)
@@ -95,14 +94,12 @@ def tilings(request: Request) -> list[Tiling]:
         return math.hypot(waves * block, memory / target.multiprocessors)
 
     most_rows = min(2 * all_rows - 1, _MOST_SCALAR_ROWS if is_scalar(request) else 64)
-    # The tallest tiles of one matrix are too few to fill the GPU, unless blocks are half as large.
-    has_few_tiles = stack == 1 and all_rows > _MOST_ROWS_FOR_WHOLE_BLOCKS
-    warps, found = (_WARPGROUP, _WARPS) if has_few_tiles else (_WARPS,), []
+    found = []
     for rows, across, slices, split in itertools.product((8, 16, 32, 64), *[(1, 2, 4, 8)] * 3):
         chunk = slices * span
         tiling = Tiling(rows, across, slices, split, span, -(-k // (chunk * split)))
         if (
-            across * slices in warps
+            across * slices in _WARPS
             and rows <= max(most_rows, 8)
             and rows * chunk * itemsize <= _MOST_STAGED_BYTES * 32 * across * slices
             and split <= min(target.largest_cluster, -(-k // chunk))
