@@ -45,7 +45,7 @@ DISTINCT_IMAGES, SECONDS, MAX_WAIT_MS, IN_FLIGHT = 32, 1.0, 1.0, 192
 CLIENT_PROCESSES = 8
 # The milliseconds that a request took, which image it had, and its result.
 Served = tuple[float, int, np.ndarray]
-sent: list[Feeds] = []  # the clients' processes inherit these, so that no pickling is timed
+http_requests: list[Feeds] = []  # the clients' processes inherit these, so no pickling is timed
 
 model_argument = click.argument("model", type=click.Path(exists=True, path_type=Path))
 prefer_option = click.option("--prefer", default="fastest")
@@ -188,12 +188,12 @@ def http_clients(port: int, count: int) -> list[Served]:
         reply = local.connection.getresponse()
         return {"": np.frombuffer(reply.read(), "f", offset=int(reply.headers[JSON_LENGTH]))[None]}
 
-    return from_threads(run, sent, count)
+    return from_threads(run, http_requests, count)
 
 
 def race_over_http(port: int, requests: list[Feeds], expected: list[np.ndarray]) -> None:
     """Each length and each bucket is new to the server once, so the first rounds are slower."""
-    sent.extend(requests)
+    http_requests.extend(requests)
     with multiprocessing.get_context("fork").Pool(CLIENT_PROCESSES) as pool:
 
         def load(threads: int) -> list[Served]:

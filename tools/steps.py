@@ -49,11 +49,11 @@ def step_seconds(session: onnx2cudnn.Session, batch: int) -> tuple[float, np.nda
 def main(models: tuple[str, ...], batches: tuple[int, ...]) -> None:
     for model in models:
         with onnx2cudnn.Session(model, device="cuda", precision="fp16") as session:
-            alone = None
+            logits = {}
             for batch in (1, *batches):
                 prepare(session, batch)
-                seconds, logits = step_seconds(session, batch)
-                error = relative_error(logits, alone := logits if alone is None else alone)
+                seconds, logits[batch] = step_seconds(session, batch)
+                error = relative_error(logits[batch], logits[1])
                 click.echo(f"{model}, batch {batch}: {seconds * 1e3:.3f} ms, error {error:.1e}")
                 if not error <= LARGEST_ERROR:
                     raise click.ClickException("the result is wrong")

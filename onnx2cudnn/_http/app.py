@@ -63,7 +63,7 @@ class Endpoints:
             raise InputError(f"{_API_KEY} is empty; give it a key, or unset it")
 
     def app(self, others: Sequence[Route] = ()) -> ASGIApp:
-        """Inference skips the router and its middleware, which take a sixth of a request's time."""
+        """Inference skips the router and its middleware, which are slow for small requests."""
         routed, infer = self._routed(others), self.guarded(self._infer)
         names = {("POST", f"/v2/models/{name}/infer"): name for name in self._models}
 

@@ -35,7 +35,7 @@ PROLOGUES = {
 
 
 def with_prologue(name, shape="2,16,106,107"):
-    """A prologue fuses only where its tiles fill the GPU, and the largest has 170 multiprocessors."""
+    """A prologue fuses only where its tiles fill the GPU. This shape fills an RTX 5090."""
     body = f"""a = Conv(x, v) wide = Conv(x, other) t = GlobalMaxPool(a) h = GlobalMaxPool(wide)
     {PROLOGUES[name]} c = Conv(r, w, b) y = Relu(c) z = GlobalMaxPool(y) e = Tanh(y)"""
     weights = (
