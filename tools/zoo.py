@@ -27,7 +27,8 @@ TORCHVISION = ("mobilenet_v2", "mobilenet_v3_large", "efficientnet_b0", "densene
 LONG_OR_LARGE = ("unet3d", "yolo", "llama", "wav2vec", "bert512", "vae", "sdunet")
 # Each has something that a plain CNN or transformer lacks, such as a computed bias or many tables.
 UNUSUAL = ("sam", "deberta", "dlrm", "dit", "modernbert", "depth", "deformable")
-NAMES = (*CHECKPOINTS, *TORCHVISION, *LONG_OR_LARGE, *UNUSUAL, "unet", "lstm")
+FURTHER = ("t5", "segformer", "qwen3", "conformer")
+NAMES = (*CHECKPOINTS, *TORCHVISION, *LONG_OR_LARGE, *UNUSUAL, *FURTHER, "unet", "lstm")
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class Specimen:
 
 
 def load(name: str, *, trained: bool, attention: str = "sdpa", **config: Any) -> Specimen:
-    """Builds a model. `config` overrides a random transformer's sizes."""
+    """Builds one of `NAMES`, or else of timm's. `config` overrides a transformer's sizes."""
     torch.manual_seed(0)
     if name in ("vit", "bert", "distilgpt2", "whisper"):
         specimen = _transformer(name, trained, attention, config)
@@ -77,6 +78,9 @@ def load(name: str, *, trained: bool, attention: str = "sdpa", **config: Any) ->
         specimen = _long_or_large(name, attention)
     elif name in UNUSUAL:
         specimen = _unusual(name)
+        _jitter(specimen.module)
+    elif name in FURTHER:
+        specimen = _further(name)
         _jitter(specimen.module)
     elif name == "lstm":
         specimen = Specimen(zoo_modules.Recurrent(), lambda n: {"input": torch.randn(n, 100, 512)})
@@ -103,15 +107,16 @@ def _convolutional(name: str, trained: bool) -> nn.Module:
         import timm
 
         return timm.create_model("hf-hub:{}@{}".format(*CHECKPOINTS[name]), pretrained=True)
-    if name.startswith("resnet"):
-        import timm
-
-        return _enlivened(timm.create_model(name, zero_init_last=False))
     if name == "unet":
         return _enlivened(zoo_modules.UNet())
-    import torchvision
+    if name in (*TORCHVISION, "convnext_tiny"):
+        import torchvision
 
-    return _enlivened(torchvision.models.get_model(name))
+        return _enlivened(torchvision.models.get_model(name))
+    import timm
+
+    options = {"zero_init_last": False} if name.startswith("resnet") else {}
+    return _enlivened(timm.create_model(name, **options))
 
 
 @torch.no_grad()
@@ -203,8 +208,7 @@ def _long_transformer(name: str, attention: str) -> Specimen:
         use_cache=False,
         attn_implementation=attention,
     )
-    model = _Unpadded(hf.LlamaModel(config))
-    return Specimen(model, lambda n: {"input_ids": torch.randint(1000, 20000, (n, 2048))})
+    return Specimen(_Unpadded(hf.LlamaModel(config)), _prompts)
 
 
 def _unusual(name: str) -> Specimen:
@@ -252,6 +256,34 @@ def _unusual_transformer(name: str) -> Specimen:
         share_att_key=True,
     )
     return Specimen(_Masked(hf.DebertaV2Model(config)), lambda n: _tokens(n, 256))
+
+
+def _further(name: str) -> Specimen:
+    import transformers as hf
+
+    if name == "t5":
+        return Specimen(_Masked(hf.T5EncoderModel(hf.T5Config())), lambda n: _tokens(n, 512))
+    if name == "segformer":
+        config = hf.SegformerConfig(hidden_sizes=[64, 128, 320, 512], num_labels=150)
+        model = hf.SegformerForSemanticSegmentation(config)
+        return Specimen(_FirstOutput(model), _noise(input=(3, 512, 512)))
+    if name == "conformer":
+        config = hf.Wav2Vec2ConformerConfig(num_hidden_layers=4, max_source_positions=512)
+        return Specimen(_FirstOutput(hf.Wav2Vec2ConformerModel(config)), _noise(input=(160_000,)))
+    config = hf.Qwen3Config(
+        vocab_size=20000,
+        num_hidden_layers=6,
+        hidden_size=1024,
+        intermediate_size=3072,
+        num_attention_heads=16,
+        num_key_value_heads=8,
+        use_cache=False,
+    )
+    return Specimen(_Unpadded(hf.Qwen3Model(config)), _prompts)
+
+
+def _prompts(batch: int) -> dict[str, Tensor]:
+    return {"input_ids": torch.randint(1000, 20000, (batch, 2048))}
 
 
 def _diffusion(name: str) -> Specimen:
