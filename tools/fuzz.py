@@ -5,6 +5,7 @@
     python -m tools.fuzz plans    # the same graphs before NVRTC and cuDNN, with no GPU
     python -m tools.fuzz views    # reshapes, transposes and rolls between layers
     python -m tools.fuzz lookups  # gathers and samples that are weighed, joined and reduced
+    python -m tools.fuzz layers   # attention with computed operands, and unusual convolutions
     python -m tools.fuzz ops      # each op on constant, strided and retyped operands
     python -m tools.fuzz sizes    # graphs and ops at many sizes on one session
     python -m tools.fuzz attention # masks, windows, caps and sinks, at series of shapes
@@ -128,6 +129,7 @@ TRIALS = {
     "plans": partial(graph_trial, offline=True),
     "views": partial(graph_trial, maker="rearranged"),
     "lookups": partial(graph_trial, maker="lookups"),
+    "layers": partial(graph_trial, maker="layers"),
     "ops": op_trial,
     "sizes": sizes_trial,
     "attention": attention_trial,

@@ -69,6 +69,10 @@ def convolutions() -> Iterator[Case]:
     yield conv((1, 1, 96, 96, 96), 32, 3)
     yield conv((32, 3, 224, 224), 768, 16, strides=16)
     yield conv((32, 58, 56, 56), 58, 3)
+    yield conv((1, 64, 1024, 1024), 3, 9)
+    yield from (conv((32, 576, 14, 14), 576, 3, 576 // width) for width in (8, 24))
+    yield from (conv((4, 32, 102_400), 32, 11, dilations=step) for step in (1, 5))
+    yield conv((64, 96, 56, 56), 96, 7, 96)
 
 
 def products() -> Iterator[Case]:
@@ -101,6 +105,10 @@ def attention() -> Iterator[Case]:
         for causal in (0, 1):
             body = f"y = Attention<is_causal={causal}>(x, x, x)"
             yield Case(f"Attention, is_causal={causal}", shape, body, {})
+    for shape in ((8, 16, 1024, 72), (1, 6, 1370, 64)):
+        yield Case("Attention", shape, "y = Attention(x, x, x)", {})
+    window = {"seen": abs(np.arange(4096) - np.arange(4096)[:, None]) <= 256}
+    yield Case("Attention with a window", (4, 16, 4096, 64), "y = Attention(x, x, x, seen)", window)
     for heads, length, batch in ((3, 49, 2048), (12, 197, 32), (12, 1024, 4)):
         shape, bias = (batch, heads, length, 32), {"bias": noise(1, heads, length, length)}
         yield Case("Attention with a bias", shape, "y = Attention(x, x, x, bias)", bias)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from onnx2cudnn._backends import cudnn
 from onnx2cudnn._backends.family import Family, Request
 from onnx2cudnn._backends.ranking import POINTWISE, Priority, Row, table_for
-from onnx2cudnn._compile.partition.partition import Partition
+from onnx2cudnn._compile.partition.partition import INLINED, Partition
 from onnx2cudnn._ir.declined import Declined
 
 _STATIC = Declined(
@@ -106,11 +106,9 @@ def _ask_families(request: Request) -> tuple[list[Candidate], dict[str, str]]:
     offered: list[Candidate] = []
     declined = {} if partition.group in (None, cudnn.FUSED.group) else {cudnn.FUSED.name: _GROUPED}
     for family, rows in table_for(request.target.architecture).items():
-        if partition.group:
-            is_asked = partition.group == family.group
-        else:
-            is_asked = isinstance(leading_op, family.anchors)
-        if not is_asked:
+        if partition.group not in (None, family.group):
+            continue
+        if partition.group in (None, INLINED) and not isinstance(leading_op, family.anchors):
             continue
         if why := _STATIC if partition.bucket and not family.sized else family.supports(request):
             declined[family.name] = why.reason

@@ -48,7 +48,7 @@ class RankedBackends:
         self.fusions = [*self._fusions()]
 
     def _fusions(self) -> Iterator[Fusion]:
-        for family in self._families:
+        for family in sorted(self._families, key=lambda family: family.turn):
             if not (family.group and family.match):
                 continue
             # A proposal is dropped later, unless cuDNN takes it where that is preferred.

@@ -54,6 +54,7 @@ class Family:
         only_proposes: Whether its groups stay apart in a program where it does not support them, or
             is not likely to win. That always holds unless it is `sized`. Otherwise it must run
             every group that it matches.
+        turn: When its groups are found. A later one can take in the groups of an earlier.
     """
 
     name: str
@@ -66,6 +67,7 @@ class Family:
     lengths: Callable[[Request], Sequence[int]] = lambda request: [len(request.partition.nodes)]
     sized: bool = False
     only_proposes: bool = False
+    turn: int = 0
 
 
 class Library(Protocol):

@@ -42,7 +42,7 @@ def _is_thin_matrix(node: Node) -> bool:
 def _is_prologue(graph: PartitionGraph, producer: Partition, product: Node) -> bool:
     """Whether it makes the product's input, for nothing else, of one tensor that lies alike."""
     x = product.inputs[0]
-    if producer.anchor or producer.outputs != (x,) or graph.must_be_stored(x):
+    if producer.anchor or producer.group or producer.outputs != (x,) or graph.must_be_stored(x):
         return False
     whole = [each for each in producer.inputs if each.shape == x.shape]
     if graph.readers(x) != [product] or len(whole) != 1 or whole[0].layout.dtype != x.layout.dtype:

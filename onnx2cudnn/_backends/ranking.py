@@ -12,6 +12,8 @@ from typing import Any
 
 from onnx2cudnn._backends import cublas, cudnn
 from onnx2cudnn._backends.family import Family, Request
+from onnx2cudnn._backends.kernels import pointwise
+from onnx2cudnn._backends.kernels.attention.heads import mask_varies_by_query
 from onnx2cudnn._backends.kernels.gemm import problem as gemm
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.products import PRODUCTS, is_8_bit, is_depthwise
@@ -120,6 +122,10 @@ def _underuses_wgmma(request: Request) -> bool:
     return stored == FLOAT32 or gemm.has_narrow_groups(request.partition)
 
 
+def _has_mask_for_each_query(request: Request) -> bool:
+    return mask_varies_by_query(request.partition.anchors[-1])
+
+
 def _half(request: Request) -> int:
     return -(-request.effort.candidates // 2)
 
@@ -175,6 +181,7 @@ _LAST = (
     _kernel("pointwise", LIKELY, _DEPTHWISE_VOLUME, when=_is_depthwise_volume),
     _kernel("pointwise", FALLBACK, when=_is_product_for_a_library),
     POINTWISE,
+    Row(pointwise.SIBLINGS, ALWAYS),
 )
 _ON_MMA = (
     _kernel("gemm.mma", NEVER, _FOR_STEM, beside="stem"),
@@ -213,6 +220,7 @@ HOPPER = (
     _kernel("gemm.mma", NEVER, _FOR_WGMMA, beside="gemm_wgmma"),
     _kernel("attention.decode", LIKELY, _ONE_QUERY),
     _kernel("attention.wgmma_short", LIKELY, _QUICKER),
+    _kernel("attention.wgmma_long", RIVAL, beside="short_attention", when=_has_mask_for_each_query),
     _kernel("attention.wgmma_long", NEVER, _FOR_SHORT, beside="short_attention"),
     _kernel("attention.wgmma_long", LIKELY, _QUICKER),
     _kernel("attention.mma", FALLBACK, beside="short_attention"),

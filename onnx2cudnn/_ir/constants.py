@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
@@ -90,7 +91,7 @@ class Constant(Value):
 
 
 class Weight(Value):
-    """A constant as one reader wants it stored."""
+    """A constant as one reader wants it stored. Along a stride of 0, it is stored once."""
 
     __slots__ = ("constant",)
 
@@ -98,6 +99,17 @@ class Weight(Value):
         super().__init__(constant.type)
         self.constant = constant
         self.layout = layout
+
+    @property
+    def nbytes(self) -> int:
+        axes = zip(self.shape, self.layout.strides, strict=True)
+        count = math.prod(size for size, stride in axes if stride) if self.size else 0
+        return count * self.layout.dtype.itemsize
+
+
+def is_resolved(indices: Value) -> bool:
+    """Whether the layout pass has found them all in range, and so stored them with no sign."""
+    return isinstance(indices, Weight) and indices.layout.dtype.kind == "u"
 
 
 class ConstantPool:

@@ -58,7 +58,7 @@ def link(program: Program, target: Target) -> LinkedProgram:
             return root._replace(lead=offset * x.layout.dtype.itemsize) if offset else root
         weight = x.constant, restaged or x.layout
         if weight not in weights:
-            nbytes = x.size * weight[1].dtype.itemsize
+            nbytes = Weight(*weight).nbytes
             base = len(offsets) + len(weights)
             weights[weight] = Location(base, 0, nbytes, next(_tensor_numbers))
         return weights[weight]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from onnx2cudnn._compile.analysis.chains import reachable
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.constants import Constant, Weight
+from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._report.stretch import Stretch
 
@@ -46,8 +46,8 @@ def _multiplies_activations(node: Node | None) -> bool:
 
 def stored_mask(partition: Partition) -> Value | None:
     """An operand of fused attention's mask that has an element for each query and key."""
-    node = partition.nodes[0]
+    node = partition.nodes[-1]
     if not isinstance(node.op, ops.Attention):
         return None
-    stored = (x for x in node.op.operands(node.inputs).mask if not isinstance(x, Constant))
+    stored = (x for x in node.op.operands(node.inputs).mask if x in partition.inputs)
     return next((x for x in stored if all(x.layout.broadcast(4).strides[2:])), None)

@@ -69,9 +69,8 @@ def count_bytes(partition: Partition) -> int:
         x: math.prod(size for size, stride in zip(x.shape, x.layout.strides, strict=True) if stride)
         for x in partition.operands
     }
-    node = partition.anchor
-    if node and isinstance(node.op, ops.Gather | ops.GatherElements):
-        if (table := node.inputs[0]) in elements:
+    for node in partition.anchors:
+        if node.op.kind == "gather" and (table := node.inputs[0]) in elements:
             elements[table] = min(elements[table], node.output.size)
     return sum(count * x.layout.dtype.itemsize for x, count in elements.items())
 

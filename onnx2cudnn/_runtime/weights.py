@@ -88,8 +88,9 @@ def arranged(weights: Sequence[LaidOut]) -> Iterator[tuple[LaidOut, Array]]:
 
 def _arranged(weight: LaidOut) -> Array:
     constant, layout = weight
+    distinct = constant.array[(*(slice(None if stride else 1) for stride in layout.strides), ...)]
     with np.errstate(over="ignore"):
-        return constant.array.transpose(layout.order).astype(layout.dtype, order="C", copy=False)
+        return distinct.transpose(layout.order).astype(layout.dtype, order="C", copy=False)
 
 
 def as_bytes(array: Array) -> memoryview:

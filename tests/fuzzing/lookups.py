@@ -19,10 +19,12 @@ def from_seed(seed, most_steps=24):
     draw = random.Random(seed)
     network = _Network(draw)
     steps = [network.transpose, network.reshape, network.weigh, network.reduce] * 2
-    steps += [network.look_up, network.join, network.squash]
-    draw.choice([network.look_up, network.join])()
+    steps += [network.look_up, network.join, network.squash, network.pad, network.cut]
+    steps += [network.normalise, network.mirror, network.branch, network.resize]
+    draw.choice([network.look_up, network.join, network.pad])()
     for _ in range(draw.randint(1, min(most_steps, 8))):
-        draw.choice(steps)()
+        if math.prod(network.shape) < 4096:
+            draw.choice(steps)()
     return network.case()
 
 
@@ -102,6 +104,42 @@ class _Network:
 
     def squash(self):
         self.x = self.emit("Tanh", self.x)
+
+    def pad(self):
+        before, after = ([self.draw.choice([0, 0, 1, 8]) for _ in self.shape] for _ in range(2))
+        self.x = self.emit("Pad", self.x, self.constant([0, *before, 0, *after]))
+        self.shape = [*map(sum, zip(before, self.shape, after, strict=True))]
+
+    def slice(self, axis, *bounds):
+        start, end, step = (self.constant([n]) for n in bounds)
+        return self.emit("Slice", self.x, start, end, self.constant([axis + 1]), step)
+
+    def cut(self):
+        axis, step = self.draw.randrange(len(self.shape)), self.draw.choice([1, 1, 2])
+        start = self.draw.randrange(size := self.shape[axis])
+        self.x = self.slice(axis, start, size, step)
+        self.shape = [*self.shape[:axis], len(range(start, size, step)), *self.shape[axis + 1 :]]
+
+    def mirror(self):
+        axis = self.draw.randrange(len(self.shape))
+        self.x = self.emit("Add", self.x, self.slice(axis, -1, -(1 << 31), -1))
+
+    def normalise(self):
+        gain = self.constant(np.float32(self.random.uniform(0.5, 2, self.shape[-1])))
+        norm = "LayerNormalization<epsilon=0.1>", self.x, gain
+        self.x = self.emit(*self.draw.choice([norm, ("Softmax", self.x)]))
+
+    def resize(self):
+        if len(self.shape) == 3:
+            self.shape = [self.shape[0], *(2 * n for n in self.shape[1:])]
+            self.x = self.emit('Resize<mode="linear">', self.x, '""', self.constant([1, 1, 2.0, 2]))
+
+    def branch(self):
+        """Siblings, which a product keeps apart from what joins them."""
+        size = self.shape[-1]
+        weights = self.constant(np.float32(self.random.standard_normal((size, size)) / size))
+        siblings = (self.emit(op, self.x) for op in ("Tanh", "Abs", "Sin"))
+        self.x = self.emit("Sum", *(self.emit("MatMul", x, weights) for x in siblings))
 
     def reduce(self):
         draw, rank = self.draw, len(self.shape)

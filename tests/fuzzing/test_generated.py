@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests import inspection, offline
-from tests.fuzzing import attention, generated, lookups, quantised, rearranged, resizing
+from tests.fuzzing import attention, generated, layers, lookups, quantised, rearranged, resizing
 from tests.fuzzing.differential import build_offline, compare, distance, open_session
 from tests.support import TOLERANCES, gpu_target, parse, random_inputs
 
@@ -131,6 +131,13 @@ def test_networks_that_gather_and_sample(placement, first):
             with open_session(case, "cpu") as session:
                 session.run(case.inputs)
                 offline.compile_kernels(session)
+
+
+@pytest.mark.parametrize("seed", range(36))
+def test_layers_that_run_as_groups(placement, seed):
+    compare(case := layers.from_seed(seed), **placement)
+    if placement["device"] == "cpu" and seed < 18:
+        build_offline(case, prefer=("fastest", "cudnn")[seed % 2])
 
 
 @pytest.mark.parametrize("seed", range(30))

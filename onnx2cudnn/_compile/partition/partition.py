@@ -15,6 +15,9 @@ from onnx2cudnn._ir.graph import Kept, Node, Value
 from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.types import NARROW_FLOATS, Shape, TensorType
 
+# The group of an anchor whose kernel also computes some neighbours. It keeps the anchor's kind.
+INLINED = "inlined"
+
 
 class LiveRows(NamedTuple):
     """Of the `total` rows that lie outermost in a partition's results, only a `number` are read.
@@ -55,7 +58,9 @@ class Partition:
     @property
     def kind(self) -> str:
         op = (self.anchor or self.nodes[0]).op
-        return self.group or (op.name if op.kind == "norm" else op.kind)
+        if self.group and self.group != INLINED:
+            return self.group
+        return op.name if op.kind == "norm" else op.kind
 
     @cached_property
     def prologue(self) -> tuple[Node, ...]:
@@ -97,7 +102,7 @@ class Partition:
         sizes = {
             x.inputs[1]: x.inputs[0].shape[x.op.axis]
             for x in self.anchors
-            if isinstance(x.op, ops.Gather)
+            if isinstance(x.op, ops.Gather | ops.GatherElements)
         }
         return {x: size for x, size in sizes.items() if x in self.inputs and size}
 

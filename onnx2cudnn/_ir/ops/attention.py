@@ -172,8 +172,11 @@ class KeySpans(Op):
     The first is where the mask is zero, or is empty if that is not one run. The second holds every
     key that has any weight. Each is a pair: how far it reaches from the first key, and back from
     the last. So any large numbers, such as autotuning's noise, stand for all the keys.
+
+    Where a row has one number throughout, other than zero, its empty first run is `(0, LEVEL)`.
     """
 
+    LEVEL = 1
     WEIGHTLESS = -(2.0**90)  # beside any entry that is higher
 
     kind = "key_spans"
@@ -202,4 +205,6 @@ class KeySpans(Op):
         zero, weighty = mask == 0, ~(mask <= self.WEIGHTLESS)
         is_one_run = (self.covers(hull(zero), mask.shape[3]) == zero).all(3, keepdims=True)
         all_count = ~weighty.any(3, keepdims=True) & (mask != -np.inf).any(3, keepdims=True)
-        return np.concatenate([hull(zero & is_one_run), hull(weighty | all_count)], 3)
+        is_level = ((mask == mask[..., :1]) & ~zero).all(3, keepdims=True)
+        plain = np.where(is_level, (0, self.LEVEL), hull(zero & is_one_run))
+        return np.concatenate([plain, hull(weighty | all_count)], 3)

@@ -82,6 +82,9 @@ class Slice(View):
     def sizes(self) -> Shape:
         return self.starts + self.shape
 
+    def with_sizes(self, change: Callable[[int], int]) -> Op:
+        return Slice(tuple(map(change, self.starts)), self.steps, tuple(map(change, self.shape)))
+
     def infer(self, x: TensorType) -> TensorType:
         return TensorType(x.dtype, self.shape)
 

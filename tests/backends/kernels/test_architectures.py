@@ -105,6 +105,7 @@ MODELS = {
             most=[100],
         ),
     ],
+    "siblings": [parse("float16[8,64] x", "a = Neg(x) b = Softsign(x)", "a b")],
     "pointwise": [conv("1,8,9,9", "8,8,3,3", epilogue="y = Gelu(c)")],
 }
 

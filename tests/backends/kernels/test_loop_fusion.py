@@ -93,3 +93,45 @@ def test_what_would_be_slower_is_stored(device, body):
         "int64[6,5] i", body, weights="float[11,16] t", one=[1], last=[-1], wide=[1, 3, 1, 1]
     )
     assert check(model, device, i=random.integers(11, size=(6, 5)))[0] == "gather"
+
+
+def test_an_image_is_padded_as_it_is_cut_into_windows(device):
+    body = """p = Pad(x, pads) s = Reshape(p, split) t = Transpose<perm=[0,1,3,2,4,5]>(s)
+        r = Reshape(t, windows) y = MatMul(r, w)"""
+    model = parse(
+        "float[2,7,5,16] x", body, weights="float[16,32] w",
+        pads=[0, 0, 0, 0, 0, 2, 1, 0], split=[0, 3, 3, 2, 3, 16], windows=[-1, 9, 16],
+    )  # fmt: skip
+    assert check(model, device) == ["pad reshape transpose copy", "matmul"]
+
+
+@pytest.mark.parametrize(("mode", "count"), [("linear", 1), ("cubic", 2)])
+def test_both_axes_of_a_resize_are_one_launch_if_taps_are_few(device, mode, count):
+    model = parse("float[2,8,5,7] x", f'y = Resize<mode="{mode}">(x, "", by)', by=[1, 1, 2.5, 2])
+    assert len(check(model, device)) == count
+
+
+def test_a_bad_index_is_reported_though_a_slice_drops_its_row(device):
+    body = "g = Gather(t, i) s = Slice(g, first, two) y = Neg(s)"
+    model = parse("int64[4] i", body, weights="float[5,8] t", first=[0], two=[2])
+    with Session(model, device=device) as session, pytest.raises(InputError, match="out of range"):
+        session.run({"i": np.array([0, 1, 2, 5])})
+
+
+@pytest.mark.parametrize("last", [299, -300, 300], ids=["in range", "from the end", "out of range"])
+def test_constant_indices_keep_their_meaning(device, last):
+    indices = np.broadcast_to([[7, 256, last], [0, 255, 1]], (40, 2, 3))
+    model = parse("float[40,2,300] x", "y = GatherElements<axis=2>(x, i)", i=indices)
+    if last < 300:
+        check(model, device)
+        return
+    with Session(model, device=device) as session, pytest.raises(InputError, match="out of range"):
+        session.run({"x": np.zeros((40, 2, 300), "f")})
+
+
+def test_long_rows_of_an_odd_length(device):
+    body = "s = Slice(x, first, end, one) y = Add(s, b)"
+    model = parse(
+        "float[1051,1008] x", body, weights="float[1001] b", first=[0], end=[1001], one=[1]
+    )
+    check(model, device)

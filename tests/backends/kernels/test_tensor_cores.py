@@ -9,7 +9,7 @@ import pytest
 from onnx2cudnn import Session
 from onnx2cudnn._backends.effort import EFFORTS
 from onnx2cudnn._backends.family import Request
-from onnx2cudnn._backends.kernels.attention import mma
+from onnx2cudnn._backends.kernels.attention import mma, wgmma_long
 from onnx2cudnn._backends.kernels.gemm import wgmma
 from onnx2cudnn._backends.kernels.gemm.wgmma.tiling import band, tilings
 from onnx2cudnn._compile.partition.dataflow import Dataflow
@@ -103,6 +103,20 @@ PIPELINED = {
     "strided volume": conv("2,72,7,9,11", "40,72,2,3,3", "pads=[1,0,1,0,1,1], strides=[2,1,3]"),
     "groups": conv("3,144,13,10", "120,48,3,3", "group=3, pads=[1,1,1,0], strides=[1,2]"),
     "grouped line": conv("2,96,150", "320,48,128", "group=2, pads=[64,64]"),
+    "small groups": conv(
+        "3,72,14,19",
+        "48,24,3,3",
+        "group=3, pads=[1,1,1,1]",
+        "y = Add(c, r)",
+        ", float[3,48,14,19] r",
+    ),
+    "gated convolution": parse(
+        "float[3,40,19,21] x",
+        "c = Conv<pads=[1,1,1,1]>(x, w, b) u, g = Split<axis=1, num_outputs=2>(c) a = Sigmoid(g) "
+        "y = Mul(u, a) z = GlobalMaxPool(y) t = Tanh(y)",
+        "z t",
+        weights="float[192,40,3,3] w, float[192] b",
+    ),
     "transposed": transposed("3,96,19,21", "96,136,4,4", "strides=[2,2], pads=[1,1,1,1]"),
     "transposed, with missing taps": transposed(
         "2,40,13,10",
@@ -231,7 +245,18 @@ def test_every_wgmma_tiling_is_right(device, name):
 
 @needs_hopper
 @pytest.mark.parametrize(
-    "name", ["ragged", "strided", "patches", "volume", "groups", "transposed", "transposed line"]
+    "name",
+    [
+        "ragged",
+        "strided",
+        "line",
+        "patches",
+        "volume",
+        "groups",
+        "small groups",
+        "transposed",
+        "transposed line",
+    ],
 )
 def test_wgmma_in_tf32(device, name):
     check_each(PIPELINED[name], device, lambda tuned: every_form(tuned)[::2], "tf32")
@@ -258,6 +283,7 @@ def test_transposed_convolutions_of_any_geometry(device, seed):
         "strided",
         "volume",
         "groups",
+        "line",
         "transposed, with missing taps",
         "transposed, overlapping volume",
         "transposed line, with missing taps",
@@ -300,13 +326,24 @@ def hiding(kind, queries=300, keys=700):
         "left padding": key >= keys - lengths,
         "causal and padding": (key <= row + keys - queries) & (key < lengths),
         "window": (abs(key - 2 * row) < 90) & (lengths > 0),
+        "window and padding": (abs(key - 2 * row) < 90) & (key < lengths),
+        "holes": (key % 50 > 3) & (key < 2 * row + 9) & (lengths > 0),
         "empty rows": (key < 3 * row - 100) & (key < lengths),
     }[kind]
 
 
 @pytest.mark.parametrize("precision", ["fp16", WITH_TF32])
 @pytest.mark.parametrize(
-    "kind", ["padding", "left padding", "causal and padding", "window", "empty rows"]
+    "kind",
+    [
+        "padding",
+        "left padding",
+        "causal and padding",
+        "window",
+        "window and padding",
+        "holes",
+        "empty rows",
+    ],
 )
 def test_attention_skips_only_what_its_mask_hides(device, kind, precision):
     visible = hiding(kind)
@@ -325,6 +362,17 @@ def test_attention_skips_only_what_its_mask_hides(device, kind, precision):
         return offline.variants(tuned, EFFORTS["quick"])
 
     check_each(model, device, kernels_of, precision, answer=answer)
+
+
+@needs_hopper
+@pytest.mark.parametrize("name", ["long", "long and causal", "biased"])
+def test_a_block_splits_the_keys_of_few_heads(device, name):
+    def kernels_of(tuned):
+        split = [t for t in wgmma_long.tilings(tuned, H100) if t.splits > 1]
+        assert split
+        return [wgmma_long.generate(tuned, True, t, H100) for t in split]
+
+    check_each(OTHERS[name], device, kernels_of)
 
 
 @pytest.mark.parametrize("name", ["attention", "masked", "narrow heads", "heads of 80", "biased"])

@@ -219,7 +219,7 @@ def test_windows_as_a_further_batch_axis(device, bias):
     body = """kt = Transpose<perm=[0,1,2,4,3]>(k) r = MatMul(q, kt) t = Mul(r, scale)
         s = Add(t, bias) p = Softmax(s) y = MatMul(p, v)"""
     inputs = ", ".join(f"float[2,3,4,10,16] {name}" for name in "qkv") + f", float[{bias}] bias"
-    assert "attention" in check(parse(inputs, body, scale=0.25), device, "fp16")
+    assert "attention" in " ".join(check(parse(inputs, body, scale=0.25), device, "fp16"))
 
 
 def test_keys_that_are_transposed_with_their_heads_in_the_batch(device):
@@ -396,4 +396,4 @@ def test_one_kernel_makes_a_mask_and_prepares_it_for_cudnn(prefer, is_prepared):
     model = attention(f"{SCALED} {MASKS['additive']}", inputs=", bool[2,1,1,20] keep", fill=LOWEST)
     steps = partitions(model, precision="fp16", prefer=prefer)
     (ops,) = (step["ops"] for step in steps if {"cast", "row_max"} & {*step["ops"]})
-    assert ops[0] == "cast" and ("row_max" in ops) == is_prepared
+    assert {"cast", "mul"} <= {*ops} and ("row_max" in ops) == is_prepared

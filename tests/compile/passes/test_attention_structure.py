@@ -209,7 +209,7 @@ def test_views_of_a_mask_move_to_its_operands(device, view):
 def test_a_costly_mask_is_stored(device):
     body = f"{SCALED} d = Sub(a, b) e = Erf(d) h = Add(e, a) s = Add(t, h)"
     model = attention(body, queries=300, keys=300, heads=1, inputs=", float[300,1] a, float[300] b")
-    assert "sub erf" in check(model, device, "fp16")
+    assert any(step.endswith("sub erf") for step in check(model, device, "fp16"))
 
 
 @pytest.mark.parametrize("spoiler", [np.nan, np.inf])

@@ -59,7 +59,7 @@ def test_no_step_pads_or_cuts_them(device, projections, width, precision):
 )
 def test_a_step_pads_them_where_the_weights_cannot(device, model, pads):
     steps = check(model, device, "fp16")
-    assert steps[: steps.index("attention")].count("pad") == pads
+    assert " ".join(steps[: steps.index("attention")]).count("pad") == pads
 
 
 @needs_ampere

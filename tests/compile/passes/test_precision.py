@@ -296,4 +296,4 @@ def test_a_cast_to_16_bits_and_back_rounds(device, body, narrow):
 def test_a_norm_of_embeddings_stores_16_bits_itself(device):
     body = "e = Gather(table, ids) n = LayerNormalization(e, g) p = MatMul(n, w) s = Add(p, n) y = MatMul(s, w)"
     model = parse("int64[2,9] ids", body, weights="float[50,64] table, float[64] g, float[64,64] w")
-    assert check(model, device, "fp16")[:3] == ["gather", "layernorm mul", "matmul add"]
+    assert check(model, device, "fp16")[:2] == ["gather layernorm mul", "matmul add"]

@@ -24,7 +24,7 @@ def test_axes_that_are_merged_and_parted_again_are_not_copied(device):
 def test_a_reshape_that_cuts_across_axes_is_kept(device):
     body = f"a = {SWAP}(x) b = Reshape(a, recut) c = {SWAP}(b) y = Neg(c)"
     model = parse("float[2,3,8] x", body, recut=[2, 3, 8])
-    assert "copy" in check(model, device)
+    assert check(model, device) == ["copy reshape transpose neg"]
     assert views(model) == ["transpose", "reshape", "transpose"]
 
 

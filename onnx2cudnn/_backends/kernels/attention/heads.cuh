@@ -52,4 +52,5 @@ OVER_WARP(add, x + y)
 template <class T>
 u32 word_at(const T* first) { return *reinterpret_cast<const u32*>(first); }
 
+constexpr int LEVEL = 1;  // as `ops.KeySpans` has it
 constexpr float HIDDEN = -0x1p120f;  // in a mask that is prepared for cuDNN, a key with no weight

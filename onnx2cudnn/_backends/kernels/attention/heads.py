@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from onnx2cudnn._backends.family import Request
-from onnx2cudnn._backends.kernels.codegen.lanes import Lanes
+from onnx2cudnn._backends.kernels.codegen.inlining import InlinedLanes
 from onnx2cudnn._backends.kernels.codegen.source import Source, c_type
-from onnx2cudnn._compile.partition.partition import Partition
+from onnx2cudnn._compile.partition.partition import INLINED, Partition
+from onnx2cudnn._compile.partition.quotient import PartitionGraph
 from onnx2cudnn._device.tensor_map import TensorMap
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.declined import Declined
@@ -49,7 +49,7 @@ def write_function(
     """Writes a lambda that gives the expression at `width` adjacent keys. With no operands, 0."""
     position = ", ".join(f"Index {axis}" for axis in _POSITION)
     with source.block(f"auto {name} = [&](float (&result)[{width}], {position})", "};"):
-        lanes, terms = Lanes(source, _POSITION, 3, width), list(operands)
+        lanes, terms = InlinedLanes(source, _POSITION, 3, width), list(operands)
         for op, taken in expression.steps:
             terms.append(term := Node(op, [terms[i] for i in taken]).output)
             lanes.known[term] = lanes.compute(term)
@@ -59,7 +59,7 @@ def write_function(
     return name
 
 
-def score_mod(source: Source, mask_lanes: int = 1) -> str:
+def score_mod(source: Source, lanes: int = 1) -> str:
     """A `ScoreMod`, as score_mod.cuh has it."""
     node = source.partition.nodes[-1]
     op = node.op
@@ -70,16 +70,18 @@ def score_mod(source: Source, mask_lanes: int = 1) -> str:
         "capped": op.cap != 0,
         "exact_cap": op.cap > _LARGEST_QUICK_CAP or node.output.layout.dtype == FLOAT32,
         "masked": bool(mask or op.window),
-        "mask_lanes": mask_lanes,
+        "mask_lanes": lanes,
         "raw_mask": op.raw_mask,
         "has_spans": op.has_spans,
+        "varies_by_query": mask_varies_by_query(node),
+        "has_window": op.window > 0,
         "has_sinks": op.has_sinks,
         "packed": op.packed,
         "zeroes_empty_rows": op.empty_rows == "zero",
     }
     source.constants("ScoreForm", form)
     arguments = (
-        write_function(source, "mask", op.mask, mask, mask_lanes, op.window),
+        write_function(source, "mask", op.mask, mask, lanes, op.window),
         write_function(source, "sink", ops.Expression(), [sinks] if sinks else []),
         heads_of(source, spans) if spans else "{}",
         *(source.number(x, FLOAT32) for x in (op.scale, op.cap)),
@@ -87,10 +89,30 @@ def score_mod(source: Source, mask_lanes: int = 1) -> str:
     return f"score_mod<ScoreForm>({', '.join(arguments)})"
 
 
+def mask_lanes(source: Source) -> int:
+    """How many adjacent keys a mask is computed for at once, by a thread that holds pairs."""
+    keys = source.partition.nodes[-1].inputs[1].shape[2]
+    return 2 if source.specialised and keys % 2 == 0 else 1
+
+
 def mask_varies_by_query(node: Node) -> bool:
     assert isinstance(node.op, ops.Attention)
     mask = node.op.operands(node.inputs).mask
     return node.op.window > 0 or any(x.rank and x.shape[2] != 1 for x in mask)
+
+
+def why_not_these_queries(partition: Partition) -> Declined | None:
+    is_stored = partition.nodes[-1].inputs[0] in partition.inputs
+    return None if is_stored else Declined("it does not compute its queries")
+
+
+def inlining_attention(graph: PartitionGraph) -> Iterator[tuple[Node, ops.Attention]]:
+    """Each whose kernel may compute operands. It takes every one of their elements."""
+    for node in graph.dataflow.nodes:
+        if isinstance(node.op, ops.Attention) and graph.owner(node).group in (None, INLINED):
+            is_narrow = node.output.layout.dtype in NARROW_FLOATS
+            if is_narrow and not node.op.packed and node.output.shape[2] != 1:
+                yield node, node.op
 
 
 def ragged_heads(source: Source, x: Value, columns: int, rows: int) -> str:
@@ -112,13 +134,13 @@ def _pitch(partition: Partition, x: Value) -> int:
     return (partition.bucket.settled(pitch) if partition.bucket else pitch) or _SHIFT
 
 
-def why_not_on_wgmma(request: Request) -> Declined | None:
-    (node,) = request.partition.nodes
+def why_not_on_wgmma(partition: Partition) -> Declined | None:
+    node = partition.nodes[-1]
     assert isinstance(node.op, ops.Attention)
     if node.output.layout.dtype not in NARROW_FLOATS:
         return Declined("it multiplies only 16-bit floats")
     if not node.op.scale > 0:
         return Declined("the scale is not positive")
-    if is_symbolic(_pitch(request.partition, x) for x in (*node.inputs[:3], node.output)):
+    if is_symbolic(_pitch(partition, x) for x in (*node.inputs[:3], node.output)):
         return Declined("the distance from one row to the next varies, and TMA needs it fixed")
     return None

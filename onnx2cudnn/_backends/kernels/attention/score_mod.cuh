@@ -22,8 +22,56 @@ struct ScoreMod : Form {
   }
 
   float mask_at(int batch, int head, int row, int key) const {
-    float bias[1];
-    return mask(bias, batch, head, row, key), bias[0];
+    constexpr int LANES = Form::MASK_LANES;
+    float bias[LANES];
+    mask(bias, batch, head, row, key / LANES * LANES);
+    return key % LANES ? bias[LANES - 1] : bias[0];
+  }
+
+  // Multiplies a thread's scores by `unit`, and adds their mask. They lie as an MMA leaves them: in
+  // two `rows`, and in pairs of keys, eight apart, from `first` on. Only the first WHOLE keys of the
+  // tile are sure to exist.
+  template <int WHOLE, int N>
+  void add_mask(float (&scores)[N], float unit, int batch, int head, const int (&rows)[2], int first,
+                const Sizes& sizes) const {
+    if constexpr (Form::HAS_SPANS && !Form::HAS_WINDOW)
+      if (add_mask_from_spans(scores, unit, batch, head, rows, first, sizes.mask_keys)) return;
+    constexpr int LANES = Form::MASK_LANES;
+    EACH(octet, N / 4) EACH(part, 2 / LANES) EACH(half, 2) {
+      const int key = first + octet * 8 + part;
+      float bias[LANES];
+      mask(bias, batch, head, rows[half], octet * 8 + 8 <= WHOLE ? key : min(key, sizes.mask_keys - LANES));
+      EACH(i, LANES) {
+        float& score = scores[octet * 4 + half * 2 + part + i];
+        score = score * unit + bias[i];
+      }
+    }
+  }
+
+  // Most masks are zero on one run of keys and hide the rest, or are level. Their spans then say
+  // all, and nothing is computed or loaded for each key. False unless that holds for the whole warp.
+  template <int N>
+  bool add_mask_from_spans(float (&scores)[N], float unit, int batch, int head, const int (&rows)[2], int first,
+                           int keys) const {
+    int span[2][4];
+    bool is_level[2], is_told = true;
+    EACH(half, 2) {
+      load(span[half], spans.at(batch, head, rows[half]));
+      const auto [end, back, visible_end, visible_back] = span[half];
+      is_level[half] = end == 0 && back == LEVEL;
+      is_told &= is_level[half] || (end > 0 && end == visible_end && back == visible_back);
+    }
+    if (!__all_sync(~0u, is_told)) return false;
+    EACH(half, 2) {
+      const float outside = is_level[half] ? mask_at(batch, head, rows[half], 0) : -INF;
+      const int begin = keys - span[half][1];
+      const u32 length = max(span[half][0] - begin, 0);
+      EACH(octet, N / 4) EACH(i, 2) {
+        float& score = scores[octet * 4 + half * 2 + i];
+        score = score * unit + (u32(first - begin + octet * 8 + i) < length ? 0 : outside);
+      }
+    }
+    return true;
   }
 
   // The keys to which the mask adds nothing, in any of a warp's 16 rows from `top` on.

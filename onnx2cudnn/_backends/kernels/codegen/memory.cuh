@@ -94,19 +94,29 @@ inline u32 live_blocks(u32 blocks, const int* live_rows, float rows) {
   return live_rows ? min(blocks, u32(__fdividef(blocks * 1.00001f * *live_rows, rows)) + 1) : blocks;
 }
 
-// Resolves an index that may count from the end. One that is out of range is reported to the host
-// through `fault`, and becomes 0, so that nothing is read or written out of bounds.
-inline i64 checked_index(i64 index, i64 size, i64* fault) {
-  if (index >= -size && index < size) return index < 0 ? index + size : index;
-  fault[0] = 1, fault[1] = index, fault[2] = size;
-  return 0;
+// An index that was out of range. The host hears of it as the thread ends: a store any sooner would
+// keep the loads on either side of it from being in flight together.
+struct Fault {
+  i64* const report;
+  i64 index = 0, size = -1;
+
+  bool unless(bool is_valid, i64 given, i64 limit) {
+    index = is_valid ? index : given, size = is_valid ? size : limit;
+    return is_valid;
+  }
+  ~Fault() { if (size >= 0) report[0] = 1, report[1] = index, report[2] = size; }
+};
+
+// Resolves an index that may count from the end. One that is out of range is a `fault`, and
+// becomes 0, so that nothing is read or written out of bounds.
+inline i64 checked_index(i64 index, i64 size, Fault& fault) {
+  const i64 resolved = index < 0 ? index + size : index;
+  return fault.unless(u64(resolved) < u64(size), index, size) ? resolved : 0;
 }
 
 // The same for an index that must be `least` or more. One that is out of range becomes `least`.
-inline i64 checked_index(i64 index, i64 size, i64 least, i64* fault) {
-  if (index >= least && index < size) return index;
-  fault[0] = 1, fault[1] = index, fault[2] = size;
-  return least;
+inline i64 checked_index(i64 index, i64 size, i64 least, Fault& fault) {
+  return fault.unless(index >= least && index < size, index, size) ? index : least;
 }
 
 // Starts bringing weights into L2, which needs nothing from the kernel ahead.

@@ -196,7 +196,7 @@ class Source:
         return name
 
     def fault(self) -> str:
-        self._parameters["i64* fault"] = "fault"
+        self._parameters["i64* fault_report"] = "fault"
         return "fault"
 
     def setting(self, name: Literal["repetition", "backwards"]) -> str:
@@ -265,6 +265,8 @@ class Source:
         opening += self._prefetches() if prefetches else ()
         if self.partition.bucket or self._stops_early:
             opening += self._true_sizes(blocks)
+        if "fault" in self._parameters.values():
+            opening.append("  Fault fault{fault_report};")
         if awaits:
             opening.append("  await_predecessor();")
         attributes = f"__launch_bounds__({threads}, {blocks_at_once or 0})"
@@ -314,9 +316,8 @@ class Source:
         ]
 
     def _prefetches(self) -> Iterator[str]:
-        anchor = self.partition.anchor
-        table = anchor.inputs[0] if anchor and anchor.op.kind == "gather" else None
+        tables = {node.inputs[0] for node in self.partition.anchors if node.op.kind == "gather"}
         for x in self.partition.inputs if self._builds_in else ():
-            if isinstance(x, Weight) and x is not table:
-                if (nbytes := x.size * x.layout.dtype.itemsize) <= _MOST_PREFETCHED:
+            if isinstance(x, Weight) and x not in tables:
+                if (nbytes := x.nbytes) <= _MOST_PREFETCHED:
                     yield f"  prefetch({self.pointer(x)}, {nbytes});"

@@ -1,4 +1,4 @@
-"""Finds two products of one input, where one only gates the other, as in SwiGLU and GEGLU."""
+"""Finds two products of one input, where one only gates the other, as in SwiGLU and GLU."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def gate_of(graph: PartitionGraph, partition: Partition) -> Partition | None:
         first, (y, *more) = _lone_product(gate), gate.outputs
         if not first or more or gate.group != partition.group:
             continue
-        if first.inputs[0] is not x or w.rank > 2 or _storage(first.inputs[1]) != _storage(w):
+        if (first.op, first.inputs[0], _storage(first.inputs[1])) != (product.op, x, _storage(w)):
             continue
         is_private = not graph.must_be_stored(y) and all(
             reader in partition.epilogue for reader in graph.dataflow.readers(y)
@@ -31,7 +31,11 @@ def gate_of(graph: PartitionGraph, partition: Partition) -> Partition | None:
 
 def _lone_product(partition: Partition) -> Node | None:
     node = partition.anchor
-    return node if node and node.op == ops.MatMul() and len(partition.anchors) == 1 else None
+    if not node or len(partition.anchors) > 1:
+        return None
+    if isinstance(node.op, ops.Conv):
+        return node if node.op.groups == 1 else None
+    return node if node.op == ops.MatMul() and node.inputs[1].rank == 2 else None
 
 
 def _storage(w: Value) -> Hashable:

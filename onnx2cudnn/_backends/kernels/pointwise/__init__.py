@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from onnx2cudnn._backends.family import Family, Request
-from onnx2cudnn._backends.kernels.pointwise.anchors import ANCHORS
+from onnx2cudnn._backends.kernels.codegen.anchors import ANCHORS
+from onnx2cudnn._backends.kernels.pointwise import loop_fusion, siblings
 from onnx2cudnn._backends.kernels.pointwise.generator import generate
-from onnx2cudnn._backends.kernels.pointwise.loop_fusion import KIND, match
+from onnx2cudnn._backends.producers import LOOP_FUSION
 from onnx2cudnn._ir import ops
 from onnx2cudnn._program.kernel import Kernel
 
@@ -17,8 +18,16 @@ def variants(request: Request) -> list[Kernel]:
 FAMILY = Family(
     name="pointwise",
     anchors=(ops.Elementwise, *ANCHORS),
-    group=KIND,
-    match=match,
+    group=LOOP_FUSION,
+    match=loop_fusion.match,
     variants=variants,
     sized=True,
+)
+SIBLINGS = Family(
+    name="siblings",
+    group=siblings.KIND,
+    match=siblings.match,
+    variants=variants,
+    sized=True,
+    turn=2,
 )

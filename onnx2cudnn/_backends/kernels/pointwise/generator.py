@@ -5,31 +5,54 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from onnx2cudnn._backends.kernels.codegen.inlining import InlinedLanes
 from onnx2cudnn._backends.kernels.codegen.lanes import Run, place, runs, vector_width
-from onnx2cudnn._backends.kernels.codegen.source import Source
-from onnx2cudnn._backends.kernels.pointwise.inlining import InlinedLanes
+from onnx2cudnn._backends.kernels.codegen.source import Source, c_type
+from onnx2cudnn._backends.kernels.pointwise import siblings
 from onnx2cudnn._backends.kernels.pointwise.loop_fusion import walking_order
+from onnx2cudnn._backends.producers import is_by_thread
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.layout import SECTOR_BYTES
 from onnx2cudnn._ir.products import is_depthwise
+from onnx2cudnn._ir.types import Shape
 from onnx2cudnn._program.kernel import Kernel
 
 _THREADS = 256
 _MOST_UNFOLDED = 32  # taps that one thread takes, so that the compiler knows where each lies
+# Where vectors are narrow, a thread takes several, so as to keep enough loads in flight.
+_NARROW, _ITEMS, _FEWEST_FOR_ITEMS = 2, 4, 1 << 20
 
 
 def generate(partition: Partition, specialised: bool) -> Kernel:
-    source, anchor, y = Source(partition, specialised), partition.anchor, partition.outputs[0]
-    order = walking_order(partition) if partition.group else y.layout.order
-    walked = runs(y.shape, order, None if anchor else partition.operands)
+    source = Source(partition, specialised)
+    if partition.group != siblings.KIND:
+        source.is_in_order = _order(partition) == partition.outputs[0].layout.order
+        blocks, width = _write(source, partition, source.block_index)
+        return source.finish(partition.kind, f"vec{width}", blocks, _THREADS)
+    blocks = 0
+    for member in siblings.members(partition):
+        block = f"(Index(blockIdx.x) - {source.size(blocks)})"
+        with source.block(f"if ({block} >= 0) [&]()", "}();"):
+            blocks += _write(source, member, block)[0]
+    return source.finish(partition.kind, "siblings", blocks, _THREADS)
+
+
+def _order(partition: Partition) -> Shape:
+    return tuple(walking_order(partition)) if partition.group else partition.outputs[0].layout.order
+
+
+def _write(source: Source, partition: Partition, block: str) -> tuple[int, int]:
+    """Computes and stores a partition's result. Gives its blocks, and the width of its vectors."""
+    anchor, y = partition.anchor, partition.outputs[0]
+    is_plain = all(isinstance(node.op, ops.Elementwise) for node in partition.nodes)
+    walked = runs(y.shape, _order(partition), partition.operands if is_plain else None)
     axis, width = (walked[-1].axis, vector_width(source, walked[-1].size)) if walked else (None, 1)
     if anchor and isinstance(anchor.op, ops.Conv | ops.ConvTranspose | ops.MatMul):
         width = width if axis == 1 and is_depthwise(anchor) else 1
     if anchor and isinstance(anchor.op, ops.Unfold) and axis == 1 and y.shape[1] <= _MOST_UNFOLDED:
         width = y.shape[1] if width * y.layout.dtype.itemsize == 16 else width
 
-    source.is_in_order = tuple(order) == y.layout.order
     across = _run_across(source, walked)
     # Where the largest operand lies across the result, a warp takes a tile and not a line. Its
     # loads and its stores then both fill whole sectors.
@@ -38,19 +61,38 @@ def generate(partition: Partition, specialised: bool) -> Kernel:
     if across:
         *outer, line = (run.size for run in walked)
         threads = math.prod(outer) * -(-line // (vectors * width)) * vectors
-    index = source.thread_index(_THREADS)
+    items = 1 if across else _items(source, partition, width)
+    index = source.let(f"{block} * {_THREADS * items} + threadIdx.x")
     source.line(f"if ({index} >= {source.size(threads)}) return;")
-    coordinates = ["0"] * y.rank
-    if across:
-        _place_transposed(source, coordinates, index, walked, across, vectors, width)
+
+    def lanes_at(index: str) -> InlinedLanes:
+        coordinates = ["0"] * y.rank
+        if across:
+            _place_transposed(source, coordinates, index, walked, across, vectors, width)
+        else:
+            place(source, coordinates, index, walked, width)
+        return InlinedLanes(source, coordinates, axis, width)
+
+    if items > 1:
+        each = f"min({index} + item * {_THREADS}, {source.size(threads - 1)})"
+        source.line(f"Vector<{c_type(y.layout.dtype)}, {width}> results[{items}];")
+        with source.block(f"EACH(item, {items})"):
+            source.line(f"store({lanes_at(source.let(each)).storable(y)}, results[item].lane);")
+        with source.block(f"EACH(item, {items})"):
+            (lanes := lanes_at(source.let(each))).known[y] = "results[item].lane"
+            lanes.store(y)
     else:
-        place(source, coordinates, index, walked, width)
-    lanes = InlinedLanes(source, coordinates, axis, width)
-    if anchor and not partition.group:
-        lanes.get(anchor.output)
-    lanes.store(y)
-    blocks = -(-threads // _THREADS)
-    return source.finish(partition.kind, f"vec{width}", blocks, _THREADS)
+        lanes = lanes_at(index)
+        if anchor and not partition.group:
+            lanes.get(anchor.output)
+        lanes.store(y)
+    return -(-threads // (_THREADS * items)), width
+
+
+def _items(source: Source, partition: Partition, width: int) -> int:
+    is_known = source.specialised or partition.is_prepared
+    is_large = partition.most(partition.outputs[0].size) >= _FEWEST_FOR_ITEMS
+    return _ITEMS if is_known and is_large and width <= _NARROW and is_by_thread(partition) else 1
 
 
 def _run_across(source: Source, walked: Sequence[Run]) -> Run | None:

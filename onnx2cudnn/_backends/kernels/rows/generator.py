@@ -55,7 +55,7 @@ def _split(request: Request, usual: Team) -> SplitRows | None:
     """Where whole rows would leave multiprocessors idle, or waste most of each cache line."""
     partition = request.partition
     assert partition.anchor
-    if isinstance(partition.anchor.op, ops.NormWithStatistics | ops.RowMax):
+    if partition.group or isinstance(partition.anchor.op, ops.NormWithStatistics | ops.RowMax):
         return None
     split = SplitRows(partition, request.effort.specialise)
     is_starved = partition.most(usual.row_blocks) < request.target.multiprocessors

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from onnx2cudnn._backends.kernels.codegen.inlining import InlinedLanes
 from onnx2cudnn._backends.kernels.codegen.lanes import Lanes, place, runs, vector_width
 from onnx2cudnn._backends.kernels.codegen.source import Source, register_type
 from onnx2cudnn._ir.graph import Value
@@ -52,7 +53,8 @@ class Team:
         self, source: Source, x: Value, axes: Shape, shape: TeamShape | None = None
     ) -> None:
         self.source, self.x, self.kind = source, x, register_type(x)
-        order, operands = moving_axes(x), source.partition.operands
+        order = moving_axes(x)
+        operands = None if source.partition.group else source.partition.operands
         self._within = runs(x.shape, (i for i in order if i in axes), operands)
         self._across = runs(x.shape, (i for i in order if i not in axes), operands)
         self.lanes_in_row = not order or order[-1] in axes
@@ -139,12 +141,12 @@ class Team:
         return f"EACH(item, {self._items}) if (const Index step = {step}; {test})"
 
     @contextmanager
-    def elements(self, unrolled: bool = False) -> Iterator[Lanes]:
+    def elements(self, unrolled: bool = False) -> Iterator[InlinedLanes]:
         """Loops over this thread's share."""
         with self.source.block(self._loop(unrolled or self._held is not None)):
             coordinates = self._coordinates.copy()
             place(self.source, coordinates, "step", self._within, self.width // self.row_lanes)
-            lanes = Lanes(self.source, coordinates, self._axis, self.width)
+            lanes = InlinedLanes(self.source, coordinates, self._axis, self.width)
             lanes.known |= self._invariants
             if self._held:
                 lanes.known[self.x] = f"{self._held}[item]"

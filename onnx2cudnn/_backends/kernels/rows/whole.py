@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
+from onnx2cudnn._backends.kernels.codegen.inlining import InlinedLanes
+from onnx2cudnn._backends.kernels.codegen.lanes import Lanes
 from onnx2cudnn._backends.kernels.codegen.source import Source
 from onnx2cudnn._backends.kernels.rows.team import Team, TeamShape
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.graph import Node
 from onnx2cudnn._program.kernel import Kernel
 
 
@@ -28,8 +32,8 @@ def store_normalised(team: Team, centre: str, factor: str) -> None:
     partition = team.source.partition
     node = partition.anchor
     assert node
-    team.load_invariants()
-    with team.elements() as lanes:
+
+    def normalised(lanes: Lanes, node: Node) -> str:
         x, *affine = (f"{lanes.get(operand)}[l]" for operand in node.inputs)
         centred = (
             exponential(centre)(x) if isinstance(node.op, ops.Softmax) else f"({x} - {centre})"
@@ -37,10 +41,17 @@ def store_normalised(team: Team, centre: str, factor: str) -> None:
         result = f"{centred} * {factor}"
         if affine:
             result = f"{result} * {affine[0]} + {affine[1]}"
-        lanes.known[node.output] = lanes.declare(team.kind, result)
-        for y in partition.outputs:
-            if y not in node.outputs[1:]:
-                lanes.store(y)
+        return lanes.declare(team.kind, result)
+
+    team.load_invariants()
+    with team.elements() as lanes:
+        lanes.bodies[node] = normalised
+        lanes.get(node.output)
+        *earlier, last = (y for y in partition.outputs if y not in node.outputs[1:])
+        for y in earlier:
+            lanes.store(y)
+        views = (n for n in partition.epilogue if isinstance(n.op, ops.Reshape | ops.Transpose))
+        functools.reduce(InlinedLanes.after, views, lanes).store(last)
 
 
 class WholeRows:

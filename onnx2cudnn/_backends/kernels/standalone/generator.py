@@ -7,9 +7,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from onnx2cudnn._backends.kernels.codegen.anchors import checked, replaced
 from onnx2cudnn._backends.kernels.codegen.lanes import element
 from onnx2cudnn._backends.kernels.codegen.source import Source, c_type, register_type
-from onnx2cudnn._backends.kernels.pointwise.anchors import checked, replaced
 from onnx2cudnn._backends.kernels.standalone import ordering
 from onnx2cudnn._backends.kernels.standalone.grid import Grid, address, write
 from onnx2cudnn._compile.partition.partition import Partition

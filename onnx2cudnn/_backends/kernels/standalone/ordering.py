@@ -7,9 +7,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from onnx2cudnn._backends.kernels.codegen.anchors import replaced
 from onnx2cudnn._backends.kernels.codegen.lanes import element
 from onnx2cudnn._backends.kernels.codegen.source import Source, register_type
-from onnx2cudnn._backends.kernels.pointwise.anchors import replaced
 from onnx2cudnn._backends.kernels.standalone.grid import THREADS, Grid, address, write
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._ir import ops

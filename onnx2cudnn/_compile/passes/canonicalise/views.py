@@ -13,6 +13,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple, TypeAlias
 
 from onnx2cudnn._compile.analysis.chains import chain
+from onnx2cudnn._compile.analysis.matching import needs_copy
 from onnx2cudnn._compile.passes.rewriter import Rewriter, rule
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.dims import known_factor
@@ -54,6 +55,19 @@ def shorten_chain(b: Rewriter, node: Node) -> Value | None:
     for view in views:
         source = b.view(view, source)
     return source
+
+
+@rule("slice")
+def slice_before_merging(b: Rewriter, node: Node) -> Value | None:
+    """reshape(x)[i]  ->  reshape(x[i]), so that only a piece which needs a copy gets one."""
+    op, merged = node.op, node.inputs[0]
+    assert isinstance(op, ops.Slice)
+    if not needs_copy(merged) or merged.shape[0] != merged.source.shape[0]:
+        return None
+    if op.shape[0] != 1 or op.shape[1:] != merged.shape[1:] or set(op.steps) != {1}:
+        return None
+    b.absorb(merged)
+    return b.reshape(b.narrow(merged.source, 0, op.starts[0], 1), op.shape)
 
 
 def factors_of(b: Rewriter, y: Value) -> Axes | None:
@@ -150,4 +164,4 @@ def _without_ones(shape: Shape) -> Shape:
     return tuple(size for size in shape if size != 1)
 
 
-RULES = [shorten_chain]
+RULES = [shorten_chain, slice_before_merging]

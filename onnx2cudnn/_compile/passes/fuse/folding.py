@@ -25,7 +25,7 @@ _MODERATE = 2.0**40
 
 def rules(options: Options) -> list[Rule]:
     scales = Rule(["mul", "div"], functools.partial(fold_scale, options=options))
-    return [scales, fold_shift, fold_padding]
+    return [scales, scale_before_gather, fold_shift, fold_padding]
 
 
 def _channel_axis(y: Value) -> int | None:
@@ -101,6 +101,21 @@ def fold_scale(b: Rewriter, node: Node, options: Options) -> Value | None:
         weights = b.cast(_scaled_weights(b, linear.node.op, b.widen(w), scale), w.dtype)
         y = b.emit(linear.node.op, data, weights)
         return b.add(y, b.cast(b.mul(b.widen(bias), scale), y.dtype)) if bias else y
+    return None
+
+
+@rule("mul", "div")
+def scale_before_gather(b: Rewriter, node: Node) -> Value | None:
+    """gather(linear(x, w), i) * s  ->  gather(linear(x, w) * s, i), where `s` is one number."""
+    for taken, number in _with_constant(node):
+        is_gather = taken.node and taken.node.op.kind == "gather" and b.is_exclusive(taken)
+        if taken.node and is_gather and number.size == 1 and taken.shape == node.output.shape:
+            linear, indices = taken.node.inputs
+            is_plain = 0 < abs(scalar(number)) < math.inf and _channel_axis(linear) is not None
+            if is_plain and b.is_exclusive(linear):
+                scaled = b.emit(node.op, linear, b.reshape(number, ()))
+                b.absorb(taken)
+                return b.emit(taken.node.op, scaled, indices)
     return None
 
 

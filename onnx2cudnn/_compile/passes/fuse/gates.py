@@ -1,4 +1,4 @@
-"""Cuts a projection in two, where one half of its result gates the other.
+"""Cuts a projection or a convolution in two, where one half of its result gates the other.
 
     a, b = split(x @ w);  a * gelu(b)  ->  (x @ w1) * gelu(x @ w2)
 
@@ -10,22 +10,23 @@ from __future__ import annotations
 import numpy as np
 
 from onnx2cudnn._compile.analysis.chains import chain, sole_reader
-from onnx2cudnn._compile.passes.fuse.projections import projection_of
+from onnx2cudnn._compile.passes.fuse.projections import Projection, projection_of
 from onnx2cudnn._compile.passes.rewriter import Rewriter
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.constants import ConstantPool
+from onnx2cudnn._ir.constants import Constant, ConstantPool
 from onnx2cudnn._ir.graph import Graph, Node, Value
-from onnx2cudnn._ir.types import FLOATS, with_axis
+from onnx2cudnn._ir.products import channel_axis
+from onnx2cudnn._ir.types import FLOATS, with_axis, with_rank
 
 _LEAST_COLUMNS = 64  # of a half
 
 
 def split_gates(graph: Graph, pool: ConstantPool) -> Graph:
     halves = {
-        half: (node.inputs[0], projection)
+        half: (node, projection)
         for node in graph.nodes
-        if (projection := projection_of(graph, node))
-        for half in _gating_halves(graph, projection.result)
+        if (projection := projection_of(graph, node) or _convolution_of(graph, node))
+        for half in _gating_halves(graph, projection.result, channel_axis(node))
     }
     if not halves:
         return graph
@@ -35,26 +36,37 @@ def split_gates(graph: Graph, pool: ConstantPool) -> Graph:
         if half not in halves:
             return None
         assert isinstance(half.op, ops.Slice)
-        x, (whole, w, bias) = halves[half]
-        taken = b.constant(half.op.starts[-1] + np.arange(half.output.shape[-1]))
-
-        def columns(constant: Value) -> Value:
-            return b.emit(ops.Gather(constant.rank - 1), constant, taken)
-
+        product, (whole, w, bias) = halves[half]
+        x, axis = product.inputs[0], channel_axis(product)
+        taken = b.constant(half.op.starts[axis] + np.arange(half.output.shape[axis]))
         b.absorb_between(whole, x)
-        y = b.matmul(b.new.get(x, x), columns(w))
-        return b.add(y, columns(bias)) if bias else y
+        columns = b.emit(ops.Gather(0 if isinstance(product.op, ops.Conv) else 1), w, taken)
+        y = b.emit(product.op, b.new.get(x, x), columns)
+        return b.add(y, b.emit(ops.Gather(axis - y.rank + bias.rank), bias, taken)) if bias else y
 
     return b.sweep(replace)
 
 
-def _gating_halves(graph: Graph, y: Value) -> list[Node]:
+def _convolution_of(graph: Graph, node: Node) -> Projection | None:
+    if not (isinstance(node.op, ops.Conv) and node.op.groups == 1):
+        return None
+    y, weights = node.output, node.inputs[1]
+    if not isinstance(weights, Constant):
+        return None
+    if not ((add := sole_reader(graph, y)) and add.op.name == "add"):
+        return Projection(y, weights, None)
+    bias = add.operand_beside(y)
+    is_bias = with_rank(bias.shape, y.rank) == with_axis((1,) * y.rank, 1, y.shape[1])
+    return Projection(add.output, weights, bias) if is_bias and isinstance(bias, Constant) else None
+
+
+def _gating_halves(graph: Graph, y: Value, axis: int) -> list[Node]:
     """The two slices that alone read `y`, if pointwise ops lead them to meet."""
-    last, width, readers = y.rank - 1, y.shape[-1] // 2, list(graph.readers.get(y, ()))
+    width, readers = y.shape[axis] // 2, list(graph.readers.get(y, ()))
     if y.dtype not in FLOATS or width % 8 or width < _LEAST_COLUMNS:
         return []
-    starts = (with_axis((0,) * y.rank, last, start) for start in (0, width))
-    wanted = {ops.Slice(at, (1,) * y.rank, with_axis(y.shape, last, width)) for at in starts}
+    starts = (with_axis((0,) * y.rank, axis, start) for start in (0, width))
+    wanted = {ops.Slice(at, (1,) * y.rank, with_axis(y.shape, axis, width)) for at in starts}
     if y in graph.outputs or len(readers) != 2 or {half.op for half in readers} != wanted:
         return []
 

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+import numpy as np
+
 from onnx2cudnn._compile.analysis.precision import Precisions, narrow_dtype
 from onnx2cudnn._compile.passes.layout.orders import (
     HEADS_INSIDE_TOKENS,
@@ -24,7 +26,7 @@ from onnx2cudnn._ir.graph import Graph, Node, Value
 from onnx2cudnn._ir.layout import Layout, channels_last
 from onnx2cudnn._ir.options import Options
 from onnx2cudnn._ir.products import is_8_bit, matrix_strides, takes_pitched, tensor_core_operands
-from onnx2cudnn._ir.types import DType, Shape
+from onnx2cudnn._ir.types import INT64, Array, DType, Shape
 
 
 def assign_layouts(
@@ -64,6 +66,24 @@ def _is_readable(node: Node, position: int, x: Value) -> bool:
         return layout.strides[-1] == 1 and all(s > 0 and s % 8 == 0 for s, n in outer if n != 1)
     is_pitched = position == 0 and takes_pitched(node, layout, x.shape)
     return is_pitched or layout.is_dense(x.shape, _wanted_order(node, position))
+
+
+def _index_facts(indices: Array) -> tuple[int, int, Shape]:
+    """The least, the greatest, and the shape that broadcasts to them all."""
+    for axis in range(indices.ndim - 1):
+        if (indices == (first := indices.take([0], axis))).all():
+            indices = first
+    return int(indices.min()), int(indices.max()), indices.shape
+
+
+def _layout_of_indices(indices: Constant, size: int) -> Layout:
+    """Those that are all in range have no sign, and few bits. A kernel need not check them."""
+    if not indices.size or indices.is_vast:
+        return Layout.dense(INT64, indices.shape)
+    least, most, shape = indices.fact(_index_facts)
+    if is_symbolic([size]) or not 0 <= least <= most < size:
+        return Layout.dense(INT64, shape)
+    return Layout.dense(np.min_scalar_type(most), shape)
 
 
 def _wishes(graph: Graph) -> dict[Value, Shape]:
@@ -221,6 +241,8 @@ class _Assigner:
             return self._new[x]
         if x.size == 1:
             return x
+        if isinstance(node.op, ops.Gather | ops.GatherElements) and x is node.inputs[1]:
+            return Weight(x, _layout_of_indices(x, node.inputs[0].shape[node.op.axis]))
         if isinstance(node.op, ops.Gather) and x is node.inputs[0] and x.rank > 2:
             return self._dense(x, self._storage(node.output), _row_major(x))  # as a product has it
         # cuDNN and cuBLAS want a bias or a residual stored as the result is.

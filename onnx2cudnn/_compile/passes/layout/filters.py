@@ -10,15 +10,20 @@ import math
 import numpy as np
 
 from onnx2cudnn._compile.capabilities import Capabilities
+from onnx2cudnn._compile.passes.quantise.codes import coded_weights
 from onnx2cudnn._compile.passes.rewriter import Rewriter, Rule, rule
 from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.constants import Constant
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.types import FLOATS, with_axis
+
+_FEWEST_SPREAD_TAPS, _MOST_SPREAD_CHANNELS = 5, 32
+_LEAST_PADDED_DEPTH = 256  # of a patch, from which a few more channels cost little
 
 
 def rules(backends: Capabilities) -> list[Rule]:
     shorten = functools.partial(shorten_filter, longest=backends.longest_grouped_filter)
-    return [gather_patches, Rule(["conv"], shorten)]
+    return [gather_patches, spread_taps, Rule(["conv"], shorten)]
 
 
 @rule("conv")
@@ -30,7 +35,8 @@ def gather_patches(b: Rewriter, node: Node) -> Value | None:
     depth, counts, rank = math.prod(w.shape[1:]), node.output.shape[2:], window.rank
     tiled = window.size == window.strides == window.extent and not any(window.before + window.after)
     whole = [n * k for n, k in zip(counts, window.size, strict=True)] == spatial
-    if not (tiled and whole and conv.groups == 1 and channels % 8 and depth % 8 == 0):
+    is_aligned = depth % 8 == 0 or depth >= _LEAST_PADDED_DEPTH
+    if not (tiled and whole and conv.groups == 1 and channels % 8 and is_aligned):
         return None
     cut = b.reshape(x, (batch, channels, *itertools.chain(*zip(counts, window.size, strict=True))))
     patches = b.transpose(cut, (0, 1, *range(3, cut.rank, 2), *range(2, cut.rank, 2)))
@@ -40,6 +46,29 @@ def gather_patches(b: Rewriter, node: Node) -> Value | None:
         b.reshape(b.emit(ops.Copy(), patches), (batch, depth, *counts)),
         b.reshape(w, (w.shape[0], depth, *ones)),
     )
+
+
+@rule("conv")
+def spread_taps(b: Rewriter, node: Node) -> Value | None:
+    """A wide filter to very few channels  ->  channels for each tap across, shifted and summed.
+
+    Tensor cores take as long over three outputs as over 32, so the other taps come free.
+    """
+    conv, (x, w), y = node.op, node.inputs, node.output
+    assert isinstance(conv, ops.Conv)
+    window, (outputs, channels, *others, taps), last = conv.window, w.shape, y.rank - 1
+    if not isinstance(w, Constant) or w.dtype not in FLOATS or coded_weights(b, w):
+        return None
+    if conv.groups > 1 or window.strides[-1] > 1 or taps < _FEWEST_SPREAD_TAPS:
+        return None
+    if outputs * taps > min(channels, _MOST_SPREAD_CHANNELS):
+        return None
+    columns = b.reshape(b.move_axis(w, last, 0), (taps * outputs, channels, *others, 1))
+    narrow = dataclasses.replace(window, size=(*others, 1), dilations=(*window.dilations[:-1], 1))
+    terms = b.split(b.emit(ops.Conv(narrow, 1), x, columns), 1, [outputs] * taps)
+    step, width = window.dilations[-1], y.shape[last]
+    shifted = (b.narrow(term, last, tap * step, width) for tap, term in enumerate(terms))
+    return functools.reduce(b.add, shifted)
 
 
 def shorten_filter(b: Rewriter, node: Node, longest: int) -> Value | None:

@@ -20,16 +20,19 @@ void find_spans(MaskFunction mask, Heads<int> spans, int batches, int heads, int
 
   Hull plain, visible;
   int zeros = 0;
-  float highest = -INF;
+  float highest = -INF, first[1];
+  mask(first, batch, head, row, 0);
+  bool is_level = first[0] != 0;
   _Pragma("unroll 8") for (int key = lane; key < keys; key += 32) {
     float bias[1];
     mask(bias, batch, head, row, key);
     if (bias[0] == 0) plain.take(key, keys), ++zeros;
     if (!(bias[0] <= weightless)) visible.take(key, keys);
-    highest = fmaxf(highest, bias[0]);
+    highest = fmaxf(highest, bias[0]), is_level &= bias[0] == first[0];
   }
   plain.across_warp(), visible.across_warp();
   if (warp_add(zeros) != plain.from_first + plain.from_last - keys) plain = {};
+  if (__all_sync(~0u, is_level)) plain = {0, LEVEL};
   if (__any_sync(~0u, highest > -INF) && !visible.from_first) visible = {keys, keys};
 
   const int found[4] = {plain.from_first, plain.from_last, visible.from_first, visible.from_last};

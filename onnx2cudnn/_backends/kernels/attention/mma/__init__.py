@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from onnx2cudnn._backends.family import Family, Request
+from onnx2cudnn._backends.kernels.attention.heads import inlining_attention, why_not_these_queries
 from onnx2cudnn._backends.kernels.attention.mma.generator import (
     empty_row_filler,
     generate,
     tilings,
 )
 from onnx2cudnn._backends.kernels.codegen.mma import why_not_on_mma
+from onnx2cudnn._backends.producers import producer_of, with_producers
+from onnx2cudnn._compile.partition.partition import INLINED, Partition
+from onnx2cudnn._compile.partition.quotient import Match, PartitionGraph
+from onnx2cudnn._device.target import Target
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.declined import Declined
 from onnx2cudnn._ir.dims import is_symbolic
+from onnx2cudnn._ir.graph import Value
+from onnx2cudnn._ir.options import Options
 from onnx2cudnn._ir.types import FLOAT32
 from onnx2cudnn._program.kernel import Kernel
 
@@ -31,13 +38,36 @@ def why_not_these_heads(widths: Sequence[int], in_tf32: bool) -> Declined | None
     return None
 
 
+def match(graph: PartitionGraph, options: Options, target: Target) -> Iterator[Match]:
+    """A bias with an entry for each score, such as a gathered one or a sum of two small tensors."""
+    for node, op in inlining_attention(graph):
+        q, k, _, mask, _, _ = op.operands(node.inputs)
+        scores, partition = (*q.shape[:3], k.shape[2]), graph.owner(node)
+        biases = [(partition, x) for x in mask if x.shape == scores and node.inputs.count(x) == 1]
+        producers = []
+        for reader, x in biases:  # which grow by the terms of each
+            if found := producer_of(graph, reader, x):
+                producers.append(found)
+                biases += ((found.partition, term) for term in _terms(found.partition))
+        if producers and op.raw_mask:
+            yield with_producers(partition, producers)
+
+
+def _terms(partition: Partition) -> list[Value]:
+    """The inputs that only pointwise ops read, each element once."""
+    taken = {x for node in partition.anchors for x in node.inputs}
+    size = partition.outputs[0].size
+    return [x for x in partition.inputs if x.size == size and x not in taken]
+
+
 def supports(request: Request) -> Declined | None:
-    (node,) = request.partition.nodes
+    node = request.partition.nodes[-1]
     assert isinstance(node.op, ops.Attention)
     is_one_query = not node.op.packed and request.partition.most(node.output.shape[2]) == 1
     if node.output.layout.dtype == FLOAT32 and is_one_query:
         return Declined("the kernel for one query is exact in float32")
-    return why_not_on_mma(node.output.layout.dtype, request.target)
+    declined = why_not_these_queries(request.partition)
+    return declined or why_not_on_mma(node.output.layout.dtype, request.target)
 
 
 def variants(request: Request) -> list[Kernel]:
@@ -47,5 +77,12 @@ def variants(request: Request) -> list[Kernel]:
 
 
 FAMILY = Family(
-    name="attention", anchors=(ops.Attention,), supports=supports, variants=variants, sized=True
+    name="attention",
+    anchors=(ops.Attention,),
+    group=INLINED,
+    match=match,
+    supports=supports,
+    variants=variants,
+    sized=True,
+    turn=1,
 )

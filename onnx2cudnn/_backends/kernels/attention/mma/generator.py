@@ -42,7 +42,7 @@ class Tiling(NamedTuple):
 
 def tilings(request: Request) -> list[Tiling]:
     """Likeliest first. More rows in a block share more keys; fewer spread further over the GPU."""
-    partition, node = request.partition, request.partition.nodes[0]
+    partition, node = request.partition, request.partition.nodes[-1]
     steps = [_steps(node, operand) for operand in (0, 2)]
     keys = 64 if sum(steps) <= 8 else 32 if sum(steps) <= 16 else 16
     batch, heads, queries, _ = map(partition.most, node.output.shape)
@@ -65,7 +65,7 @@ def _steps(node: Node, operand: int) -> int:
 
 
 def generate(partition: Partition, specialised: bool, tiling: Tiling) -> Kernel:
-    node = partition.nodes[0]
+    node = partition.nodes[-1]
     assert isinstance(node.op, ops.Attention)
     source = Source(partition, specialised, "codegen/mma", *HEADERS, "attention/mma/attention")
     q, k, v = node.inputs[:3]
@@ -86,7 +86,7 @@ def generate(partition: Partition, specialised: bool, tiling: Tiling) -> Kernel:
 
 def empty_row_filler(partition: Partition, specialised: bool) -> Kernel:
     """Follows cuDNN's attention, which sees a finite mask and so averages over hidden keys."""
-    node = partition.nodes[0]
+    node = partition.nodes[-1]
     source = Source(partition, specialised, "attention/heads", "attention/mma/empty_rows")
     mask, y = node.inputs[3], node.output
     sizes = map(source.size, (*mask.shape[:3], *y.shape[:3], mask.shape[3], y.shape[3]))

@@ -11,13 +11,16 @@
 // a ring of STAGES, and the last warp to finish with a stage refills it, so no warp is a producer.
 // In shared memory a matrix is cut into panels of PANEL columns, the widest that TMA swizzles.
 //
+// Where heads are too few to fill the GPU, a block has several SPLITS of such warpgroups. They take the
+// same queries, and each a share of the keys, through rings of its own. The first merges their results.
+//
 // One warpgroup's softmax runs while another multiplies. With OVERLAP, it also runs beside its own
 // product of the tile before, which takes more registers. Of its warp's 16 rows, a thread holds
 // `lane / 4` and the one 8 below it, which are its two halves; and of every eight columns, a `pair`.
 
 template <class Form, class T, class Mod>
 struct LongAttention : Form {
-  using Form::WARPGROUPS, Form::TILE, Form::STAGES, Form::PANEL;
+  using Form::WARPGROUPS, Form::TILE, Form::STAGES, Form::PANEL, Form::SPLITS;
 
   static constexpr int ROWS = WARPGROUPS * 64, WARPS = WARPGROUPS * 4;
   static constexpr int KEY_STEPS = ceil_div(Form::KEY_WIDTH, 16);
@@ -27,11 +30,11 @@ struct LongAttention : Form {
   static constexpr int PITCH = PANEL * 2, STEPS_PER_PANEL = PANEL / 16;
   static constexpr int QUERY_PANEL_BYTES = ROWS * PITCH, PANEL_BYTES = TILE * PITCH;
 
-  // Offsets in shared memory: | queries, and later results | keys | values | barriers | counts |
+  // Shared memory: | queries, and later results | each split's keys and values | barriers | counts |
   static constexpr int KEYS_AT = (KEY_PANELS > VALUE_PANELS ? KEY_PANELS : VALUE_PANELS) * QUERY_PANEL_BYTES;
   static constexpr int VALUES_AT = KEYS_AT + STAGES * KEY_PANELS * PANEL_BYTES;
-  static constexpr int BARRIERS_AT = VALUES_AT + STAGES * VALUE_PANELS * PANEL_BYTES;
-  static constexpr int COUNTS_AT = BARRIERS_AT + 8 * (2 * STAGES + 1);
+  static constexpr int SPLIT_BYTES = STAGES * (KEY_PANELS + VALUE_PANELS) * PANEL_BYTES, SLOTS = SPLITS * 2 * STAGES;
+  static constexpr int BARRIERS_AT = KEYS_AT + SPLITS * SPLIT_BYTES, COUNTS_AT = BARRIERS_AT + 8 * (SLOTS + 1);
 
   using Scores = float[TILE / 2];
   using Weights = u32[TILE / 16][4];
@@ -49,7 +52,8 @@ struct LongAttention : Form {
   const u32 heads_at_once;
   const Mod mod;
   const u32 base = shared_address(shared);
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  const int warp_in_block = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  const int split = SPLITS > 1 ? warp_in_block / WARPS : 0, warp = warp_in_block - split * WARPS;
   const int lane = threadIdx.x % 32, pair = lane % 4 * 2;
 
   // Later queries see more keys, so among `heads_at_once` their blocks start first.
@@ -59,15 +63,19 @@ struct LongAttention : Form {
   const int key_head = u32(head) / sizes.heads_per_key;
   const int block_top = (blocks - 1 - place / heads_at_once) * ROWS, top = block_top + warp * 16;
 
-  int first_key, tiles;  // that the block reads
+  int first_key, tiles;  // that the split reads
   Span plain;            // for this warp
 
-  void run(RaggedHeads q, RaggedHeads out) {
-    const Barrier queries_loaded = loaded<false>(2 * STAGES);
-    if (threadIdx.x <= 2 * STAGES) {
-      loaded<false>(threadIdx.x).init(1);
-      *count_of<false>(threadIdx.x) = 0;
-      q.map.prefetch(), k.map.prefetch(), v.map.prefetch();
+  // `q` is `RaggedHeads`, or a function that computes eight columns as a mask's does keys.
+  template <class Queries>
+  void run(Queries q, RaggedHeads out) {
+    constexpr bool IS_STORED = is_same<Queries, RaggedHeads>;
+    const Barrier barriers{base + BARRIERS_AT}, queries_loaded = barriers[SLOTS];
+    if (threadIdx.x <= SLOTS) {
+      barriers[threadIdx.x].init(1);
+      reinterpret_cast<u32*>(shared + COUNTS_AT)[threadIdx.x] = 0;
+      if constexpr (IS_STORED) q.map.prefetch();
+      k.map.prefetch(), v.map.prefetch();
     }
     fence_barrier_init<1>();
     await_predecessor();
@@ -77,25 +85,84 @@ struct LongAttention : Form {
       q.pack(own, sizes.mask_keys), k.pack(own, sizes.mask_keys), v.pack(own, sizes.mask_keys), out.pack(own, sizes.mask_keys);
     }
 
-    if (warp == 0 && elect_one()) {
+    if constexpr (IS_STORED) if (warp_in_block == 0 && elect_one()) {
       queries_loaded.arrive_expect_tx(KEY_PANELS * QUERY_PANEL_BYTES);
       EACH(panel, KEY_PANELS)
         q.load(base + panel * QUERY_PANEL_BYTES, queries_loaded, batch, head, block_top, panel * PANEL);
     }
     __syncwarp();
-    const Span visible = mod.template visible_keys<ROWS>(batch, head, block_top, sizes);
-    first_key = u32(visible.begin) / TILE * TILE, tiles = ceil_div(visible.end - first_key, TILE);
+    share_keys(mod.template visible_keys<ROWS>(batch, head, block_top, sizes));
     if (warp == 0 && elect_one())
-      EACH(tile, STAGES) if (tile == 0 || tile < tiles) fetch<false>(tile), fetch<true>(tile);
+      EACH(tile, STAGES) if (tile < tiles) fetch<false>(tile), fetch<true>(tile);
     __syncwarp();
     plain = mod.plain_keys(batch, head, top, sizes);
 
     Accumulators acc = {};
     Rows rows;
-    queries_loaded.wait(0);
-    if constexpr (Form::OVERLAP) mainloop_overlapped(acc, rows);
-    else mainloop(acc, rows);
-    store_results(out, acc, rows);
+    if constexpr (IS_STORED) queries_loaded.wait(0);
+    else compute_queries(q);
+    if constexpr (!Form::OVERLAP) mainloop(acc, rows);
+    else if (SPLITS == 1 || tiles > 0) mainloop_overlapped(acc, rows);
+    if constexpr (SPLITS > 1) merge_splits(acc, rows);
+    if (split == 0) store_results(out, acc, rows);
+  }
+
+  // A window's tiles start where it does.
+  void share_keys(Span visible) {
+    constexpr int ALIGNMENT = Form::WHOLE_TILES ? TILE : 8;
+    first_key = u32(visible.begin) / ALIGNMENT * ALIGNMENT, tiles = ceil_div(visible.end - first_key, TILE);
+    if constexpr (SPLITS > 1) {
+      const int earlier = tiles * split / SPLITS;
+      first_key += earlier * TILE, tiles = tiles * (split + 1) / SPLITS - earlier;
+    }
+  }
+
+  // Leaves them as TMA would have.
+  template <class Queries>
+  void compute_queries(Queries q) const {
+    constexpr int OCTETS = KEY_STEPS * 2, THREADS = SPLITS * WARPS * 32, ROUNDS = ceil_div(ROWS * OCTETS, THREADS);
+    Vector<T, 8> octets[ROUNDS];
+    EACH(round, ROUNDS) {
+      const u32 place = round * THREADS + threadIdx.x, column = place % OCTETS * 8;
+      float computed[8] = {};
+      if (Form::KEY_WIDTH % 16 == 0 || column < Form::KEY_WIDTH)
+        q(computed, batch, head, min(block_top + int(place / OCTETS), sizes.queries - 1), column);
+      store(computed, octets[round].lane);
+    }
+    EACH(round, ROUNDS) {
+      const u32 place = round * THREADS + threadIdx.x, row = place / OCTETS, column = place % OCTETS * 8;
+      const u32 offset = column / PANEL * QUERY_PANEL_BYTES + swizzled<PITCH>(row * PITCH + column % PANEL * 2);
+      if (row < ROWS) *reinterpret_cast<Vector<T, 8>*>(shared + offset) = octets[round];
+    }
+    tma_store_fence();
+    __syncthreads();
+  }
+
+  // Each thread of a later split hands its state to its twin in the first, where its rings were.
+  void merge_splits(Accumulators& acc, Rows& rows) const {
+    constexpr int COUNT = VALUE_STEPS * 8, THREADS = WARPS * 32;
+    static_assert((COUNT + 4) * THREADS * 4 <= SPLIT_BYTES);
+    auto state = [&](int of, int i) -> float& {
+      return reinterpret_cast<float*>(shared + KEYS_AT + of * SPLIT_BYTES)[i * THREADS + threadIdx.x % THREADS];
+    };
+    __syncthreads();
+    if (split > 0) {
+      EACH(i, COUNT) state(split, i) = acc[i];
+      EACH(half, 2)
+        state(split, COUNT + half) = rows.softmax[half].row_max, state(split, COUNT + 2 + half) = rows.softmax[half].row_sum;
+    }
+    __syncthreads();
+    if (split == 0) EACH(later, SPLITS - 1) {
+      float weight[2];
+      EACH(half, 2) {
+        OnlineSoftmax& own = rows.softmax[half];
+        const float their_max = state(later + 1, COUNT + half);
+        rows.correction[half] = own.rescale(fmaxf(own.row_max, their_max));
+        weight[half] = own.weight_of(their_max);
+        own.count(weight[half] * state(later + 1, COUNT + 2 + half));
+      }
+      EACH(i, COUNT) acc[i] = acc[i] * rows.correction[i / 2 % 2] + state(later + 1, i) * weight[i / 2 % 2];
+    }
   }
 
   void mainloop(Accumulators& acc, Rows& rows) const {
@@ -134,15 +201,16 @@ struct LongAttention : Form {
   // ---- The two rings: that of the VALUES, or else that of the keys ----
 
   template <bool VALUES>
-  Barrier loaded(u32 slot) const { return Barrier{base + BARRIERS_AT}[VALUES * STAGES + slot]; }
+  Barrier loaded(u32 slot) const { return Barrier{base + BARRIERS_AT}[(split * 2 + VALUES) * STAGES + slot]; }
 
   // How many warps have finished with a stage.
   template <bool VALUES>
-  u32* count_of(u32 slot) const { return reinterpret_cast<u32*>(shared + COUNTS_AT) + VALUES * STAGES + slot; }
+  u32* count_of(u32 slot) const { return reinterpret_cast<u32*>(shared + COUNTS_AT) + (split * 2 + VALUES) * STAGES + slot; }
 
   template <bool VALUES>
   u32 stage_of(u32 tile) const {
-    return base + (VALUES ? VALUES_AT : KEYS_AT) + tile % STAGES * (VALUES ? VALUE_PANELS : KEY_PANELS) * PANEL_BYTES;
+    return base + split * SPLIT_BYTES + (VALUES ? VALUES_AT : KEYS_AT) +
+           tile % STAGES * (VALUES ? VALUE_PANELS : KEY_PANELS) * PANEL_BYTES;
   }
 
   template <bool VALUES>
@@ -181,7 +249,8 @@ struct LongAttention : Form {
   }
 
   void prepare_pv_gemm(Weights& weights, Accumulators& acc, const Scores& scores, const Rows& rows) const {
-    EACH(i, VALUE_STEPS * 8) acc[i] *= rows.correction[i / 2 % 2];
+    if (!Form::LAZY || __any_sync(~0u, rows.correction[0] != 1 || rows.correction[1] != 1))
+      EACH(i, VALUE_STEPS * 8) acc[i] *= rows.correction[i / 2 % 2];
     EACH(i, TILE / 4) {
       weights[i / 4][i % 4] = pack(T(), scores[i * 2], scores[i * 2 + 1]);
       ASM("" : "+r"(weights[i / 4][i % 4]) :);  // written before wgmma's fence, not after
@@ -203,22 +272,14 @@ struct LongAttention : Form {
 
   // Gives the factor that the scores still lack.
   float mask_scores(Scores& scores, int start) const {
-    constexpr int LANES = Mod::MASK_LANES;
     const int keys = sizes.keys;
     const bool is_whole = (Form::WHOLE_TILES && !Mod::PACKED) || start + TILE <= keys;
     const float unit = Mod::CAPPED ? 1 : mod.scale;
     if (Mod::CAPPED) EACH(i, TILE / 2) scores[i] = mod.scaled(scores[i]);
 
     const bool masked = mod.masks_any(plain, start, min(start + TILE, keys));
-    if (masked) EACH(octet, TILE / 8) EACH(part, 2 / LANES) EACH(half, 2) {
-      const int key = start + octet * 8 + pair + part;
-      float bias[LANES];
-      mod.mask(bias, batch, head, row_of(half), Form::WHOLE_TILES ? key : min(key, sizes.mask_keys - LANES));
-      EACH(i, LANES) {
-        float& score = scores[octet * 4 + half * 2 + part + i];
-        score = score * unit + bias[i];
-      }
-    }
+    if (masked)
+      mod.template add_mask<Form::WHOLE_TILES ? TILE : 0>(scores, unit, batch, head, {row_of(0), row_of(1)}, start + pair, sizes);
     if (!is_whole || (Mod::CAUSAL && start + TILE - 1 > top)) EACH(half, 2) {
       const int last = (Mod::CAUSAL ? min(top + half * 8 + lane / 4, keys - 1) : keys - 1) - start - pair;
       EACH(octet, TILE / 8) EACH(i, 2) if (octet * 8 + i > last) scores[octet * 4 + half * 2 + i] = -INF;
@@ -227,14 +288,17 @@ struct LongAttention : Form {
   }
 
   void softmax_step(Scores& scores, Rows& rows, int tile) const {
-    const float unit = mask_scores(scores, first_key + tile * TILE);
+    const int start = first_key + tile * TILE;
+    __builtin_assume(start >= 0);  // so that a mask's divisions of a key are shifts
+    const float unit = mask_scores(scores, start);
     auto& softmax = rows.softmax;
     float slope[2], offset[2];
     EACH(half, 2) {
       float maxima[2] = {scores[half * 2], scores[half * 2 + 1]};
       EACH(octet, TILE / 8) EACH(i, 2) maxima[i] = fmaxf(maxima[i], scores[octet * 4 + half * 2 + i]);
       const float tile_max = __fmul_rn(max_across_lanes(fmaxf(maxima[0], maxima[1])), unit);
-      rows.correction[half] = softmax[half].rescale(fmaxf(softmax[half].row_max, tile_max));
+      const bool rises = tile_max > softmax[half].row_max + (Form::LAZY ? 4 : 0);
+      rows.correction[half] = softmax[half].rescale(rises ? tile_max : softmax[half].row_max);
       slope[half] = unit * LOG2_E, offset[half] = -softmax[half].row_max * LOG2_E;
     }
 
@@ -270,8 +334,8 @@ struct LongAttention : Form {
 };
 
 // This awaits the kernel ahead.
-template <class Form, class T, class Mod>
-void attend_in_tiles(RaggedHeads q, RaggedHeads k, RaggedHeads v, RaggedHeads out, Sizes sizes, u32 heads_at_once,
+template <class Form, class T, class Queries, class Mod>
+void attend_in_tiles(Queries q, RaggedHeads k, RaggedHeads v, RaggedHeads out, Sizes sizes, u32 heads_at_once,
                      Mod mod) {
   extern __shared__ __align__(1024) char shared[];
   LongAttention<Form, T, Mod>{{}, shared, k, v, sizes, heads_at_once, mod}.run(q, out);

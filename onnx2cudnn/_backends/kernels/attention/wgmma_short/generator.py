@@ -5,6 +5,7 @@ from __future__ import annotations
 from onnx2cudnn._backends.kernels.attention.heads import (
     HOPPER_HEADERS,
     heads_of,
+    mask_lanes,
     ragged_heads,
     score_mod,
     sizes_of,
@@ -21,7 +22,7 @@ KEY_COUNTS = 0, 32, 64, 96, 128, 192, 256
 
 
 def _least_and_most_keys(partition: Partition, specialised: bool) -> tuple[int, int]:
-    keys = partition.nodes[0].inputs[1].shape[2]
+    keys = partition.nodes[-1].inputs[1].shape[2]
     if specialised or (partition.bucket and not is_symbolic([keys])):
         return keys, round_up(keys, 16)
     least, most = partition.bucket.interval(keys) if partition.bucket else (keys, keys)
@@ -30,7 +31,7 @@ def _least_and_most_keys(partition: Partition, specialised: bool) -> tuple[int, 
 
 def generate(partition: Partition, specialised: bool, tiles: int) -> Kernel:
     """A block takes `tiles` tiles of 64 queries in turn."""
-    (node,) = partition.nodes
+    node = partition.nodes[-1]
     source = Source(
         partition, specialised, *HOPPER_HEADERS, "attention/wgmma_short/short_attention"
     )
@@ -49,7 +50,7 @@ def generate(partition: Partition, specialised: bool, tiles: int) -> Kernel:
         ragged_heads(source, node.output, pitch, 16),
         source.block_index,
         sizes_of(source),
-        score_mod(source),
+        score_mod(source, mask_lanes(source)),
     )
     source.line(f"attend_at_once<Form>({', '.join(arguments)});")
     return source.finish(

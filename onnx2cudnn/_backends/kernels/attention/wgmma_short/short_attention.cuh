@@ -1,5 +1,5 @@
 // Attention on wgmma, over keys so few that a whole row of scores fits in registers, and nothing is
-// rescaled. The mask, if any, is the same for every query.
+// rescaled. A mask that is the same for every query waits in shared memory.
 //
 //                          all keys                           WIDTH
 //                     +----------------+                   +--------+
@@ -19,6 +19,7 @@ struct ShortAttention : Form {
   static constexpr int GROUPS = Form::MOST_KEYS / 16;
   // Otherwise the scale is left to `exponentiate`.
   static constexpr bool SCALES_FIRST = Mod::MASKED || Mod::CAPPED || Mod::HAS_SINKS;
+  static constexpr bool SHARES_MASK = Mod::MASKED && !Mod::VARIES_BY_QUERY;
   static constexpr int ROW_BYTES = PITCH * 2, BOX_BYTES = 16 * ROW_BYTES;
   static constexpr int KEY_BYTES = GROUPS * BOX_BYTES;
 
@@ -60,7 +61,7 @@ struct ShortAttention : Form {
     if (warp == 0 && elect_one()) fetch_keys_and_values(k, v);
     Queries queries;
     fetch_queries(queries, q, first);
-    if (Mod::MASKED)
+    if (SHARES_MASK)
       for (int key = threadIdx.x; key < sizes.keys; key += 128) bias[key] = mod.mask_at(batch, head, 0, key);
     __syncthreads();
 
@@ -90,10 +91,11 @@ struct ShortAttention : Form {
     v.load(values, values_loaded, batch, head / sizes.heads_per_key, 0, 0);
   }
 
+  int row_of(int top, int half) const { return min(top + warp * 16 + half * 8 + lane / 4, sizes.queries - 1); }
+
   void fetch_queries(Queries& queries, const Heads<const T>& q, int top) const {
     EACH(step, PITCH / 16) EACH(i, 4) {
-      const int row = min(top + warp * 16 + i % 2 * 8 + lane / 4, sizes.queries - 1);
-      const int column = step * 16 + i / 2 * 8;
+      const int row = row_of(top, i % 2), column = step * 16 + i / 2 * 8;
       queries[step][i] = column < Form::WIDTH ? word_at(q.at(batch, head, row) + column + pair) : 0;
     }
   }
@@ -110,10 +112,12 @@ struct ShortAttention : Form {
 
   // Also finds each row's maximum.
   void mask_scores(Scores& scores, OnlineSoftmax (&softmax)[2], int top) const {
+    if (SCALES_FIRST) EACH(i, GROUPS * 8) scores[i] = mod.scaled(scores[i]);
+    if constexpr (Mod::MASKED && !SHARES_MASK)
+      mod.template add_mask<Form::LEAST_KEYS>(scores, 1, batch, head, {row_of(top, 0), row_of(top, 1)}, pair, sizes);
     EACH(i, GROUPS * 8) {
       const int key = i / 4 * 8 + pair + i % 2, half = i / 2 % 2;
-      if (SCALES_FIRST) scores[i] = mod.scaled(scores[i]);
-      if (Mod::MASKED) scores[i] += bias[key];
+      if (SHARES_MASK) scores[i] += bias[key];
       if ((Mod::PACKED || i / 4 * 8 + 8 > Form::LEAST_KEYS) && key >= sizes.keys) scores[i] = -INF;
       if (Mod::CAUSAL && key > top + warp * 16 + half * 8 + lane / 4) scores[i] = -INF;
       softmax[half].row_max = fmaxf(softmax[half].row_max, scores[i]);
@@ -139,10 +143,7 @@ struct ShortAttention : Form {
       Form::pv_wgmma(acc, weights[group], matrix_descriptor<ROW_BYTES>(values) + group * ROW_BYTES, group > 0);
     wgmma_commit();
 
-    EACH(half, 2) {
-      const int row = min(top + warp * 16 + half * 8 + lane / 4, sizes.queries - 1);
-      factor[half] = mod.normaliser(softmax[half].across_quad(), batch, head, row);
-    }
+    EACH(half, 2) factor[half] = mod.normaliser(softmax[half].across_quad(), batch, head, row_of(top, half));
     wgmma_wait<0>();
     fence_operands(acc);
   }

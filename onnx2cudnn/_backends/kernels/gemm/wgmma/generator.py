@@ -80,11 +80,14 @@ def work_of(request: Request) -> Work | Declined:
     has_residual = _residual(partition, out_bytes) is not None
     needs_patches = problem.is_transposed and math.prod(node.output.shape[2:-1]) != 1
     products = len(partition.anchors)
-    strips = problem.planes * -(-problem.out_width // 8)
+    is_line = isinstance(node.op, ops.Conv) and node.op.window.rank == 1
+    across, down = (256, 0) if is_line else (8, 32)  # the most that a patch reaches beyond
+    most_rows = problem.planes * (problem.out_width + across) * (problem.out_height + down)
     return Work(
         typical_problem(partition),
         *(has_residual, cost, request.target, out_bytes, needs_patches, products),
-        has_room_for_patches=partition.most(strips * (8 * problem.out_height + 256)) < 1 << 31,
+        has_room_for_patches=partition.most(most_rows) < 1 << 31,
+        is_line=is_line,
     )
 
 
@@ -112,11 +115,11 @@ def _input_map(node: Node, p: Problem, tiling: Tiling) -> TensorMap:
     window, images = window_of(conv), node.output.shape[0]
     spatial = (p.width, p.height, p.depth)[: 3 if tiling.patch else window.rank]
     strides = tuple(itertools.accumulate(spatial, operator.mul, initial=p.pixel_stride))
+    if conv.groups > 1:
+        images, strides = p.groups, (*strides[:-1], p.channels)
     if tiling.patch:
         box = tiling.tile_k, *tiling.patch_size(p), 1, 1
         return TensorMap((p.channels, *spatial, images), strides, box)
-    if conv.groups > 1:
-        images, strides = p.groups, (*strides[:-1], p.channels)
     lower = tuple(-n for n in window.before)
     upper = tuple(n - k + 1 for n, k in zip(window.after, window.extent, strict=True))
     windows = Windows(lower[::-1], upper[::-1], window.strides[::-1])
@@ -140,9 +143,12 @@ def _result_map(x: Value, node: Node, work: Work, tiling: Tiling) -> TensorMap:
     if p.is_transposed:
         return phases.result_map(node, p, pitch, words, box, tiling.patch)
     if tiling.patch:
-        plane = p.out_width * p.out_height
+        plane, across = p.out_width * p.out_height, min(tiling.strip, 16)
         sizes = words, p.out_width, p.out_height, p.planes
-        return TensorMap(sizes, (pitch, p.out_width * pitch, plane * pitch), (box, 8, 2, 1))
+        strides, boxes = (pitch, p.out_width * pitch, plane * pitch), (box, across, 16 // across, 1)
+        if p.groups > 1:
+            return TensorMap((*sizes, p.groups), (*strides, words), (*boxes, 1))
+        return TensorMap(sizes, strides, boxes)
     if p.groups > 1:
         return TensorMap((words, p.m, p.groups, 1), (pitch, words, pitch), (box, 16, 1, 1))
     return TensorMap((words, p.m), (pitch,), (box, 16))

@@ -15,8 +15,8 @@ struct WgmmaMainloop {
     if (C::CONSUMERS > 1) pipeline.turn[consumer].wait(count / C::CONSUMERS % 2 ^ (consumer == 0));
     if (C::RESIDENT) pipeline.weights_loaded.wait(0);
 
-    constexpr int PITCH = C::TILE_K * 2, MMA_BYTES = 8 * Pixels::LINE_BYTES;
-    const u64 inputs = matrix_descriptor<PITCH, Pixels::LINE_BYTES>(pipeline.inputs(0) + warp / 4 % C::WARPGROUPS * C::MMAS_M * MMA_BYTES);
+    constexpr int PITCH = C::TILE_K * 2, MMA_BYTES = 8 * Pixels::OCTET_BYTES;
+    const u64 inputs = matrix_descriptor<PITCH, Pixels::OCTET_BYTES>(pipeline.inputs(0) + warp / 4 % C::WARPGROUPS * C::MMAS_M * MMA_BYTES);
     const u64 weights = matrix_descriptor<PITCH>(pipeline.weights(0));
     typename Pipe::State state(count * C::K_TILES);
     u32 previous = 0;

@@ -10,20 +10,24 @@
 //        | | MMA 1 | |
 //        | +-------+ |      Rows count down one strip after another, and some lie outside the image.
 //        +-----------+
+//
+// In a signal of one axis, a STRIP is as wide as a tile, which so lies along one line.
 
 template <class P, class Tiling>
 struct PixelMap {
   static constexpr bool PATCH = Tiling::PATCH;
   static constexpr int TILE_M = Tiling::WARPGROUPS * Tiling::MMAS_M * 64, PITCH = Tiling::TILE_K * 2;
   static constexpr int TAPS_IN_A_PLANE = P::TAPS_H * P::TAPS_W, TAPS = PATCH ? TAPS_IN_A_PLANE : 1;
-  // A stage holds LINES of LINE_PIXELS pixels, and an MMA takes eight pixels from each of eight lines.
-  static constexpr int LINE_PIXELS = 8 + (PATCH ? (P::TAPS_W - 1) * P::DILATION_W : 0);
-  static constexpr int LINES = TILE_M / 8 + (PATCH ? (P::TAPS_H - 1) * P::DILATION_H : 0);
+  // A stage holds LINES of LINE_PIXELS pixels. An MMA takes eight octets of them, OCTET_BYTES apart.
+  static constexpr int STRIP = Tiling::STRIP;
+  static constexpr int LINE_PIXELS = STRIP + (PATCH ? (P::TAPS_W - 1) * P::DILATION_W : 0);
+  static constexpr int LINES = TILE_M / STRIP + (PATCH ? (P::TAPS_H - 1) * P::DILATION_H : 0);
   static constexpr int LINE_BYTES = LINE_PIXELS * PITCH, LOADED_BYTES = LINES * LINE_BYTES;
+  static constexpr int OCTET_BYTES = STRIP == 8 ? LINE_BYTES : 8 * PITCH;
 
   const P p;  // in a bucket, M and the images' sizes are known only at run time
   const int planes = u32(p.M) / (p.OUT_WIDTH * p.OUT_HEIGHT);  // of all images
-  const int strips = ceil_div(p.OUT_WIDTH, 8), per_strip = ceil_div(p.OUT_HEIGHT * 8, TILE_M) * TILE_M;
+  const int strips = ceil_div(p.OUT_WIDTH, STRIP), per_strip = ceil_div(p.OUT_HEIGHT * STRIP, TILE_M) * TILE_M;
   const int rows = PATCH ? planes * strips * per_strip : p.M;
 
   struct Pixel {
@@ -32,7 +36,7 @@ struct PixelMap {
 
   Pixel pixel_of(u32 row) const {
     if constexpr (PATCH)
-      return {int(row / per_strip % strips * 8 + row % 8), int(row % per_strip / 8), int(row / per_strip / strips)};
+      return {int(row / per_strip % strips * STRIP + row % STRIP), int(row % per_strip / STRIP), int(row / per_strip / strips)};
     else
       return {int(row % p.OUT_WIDTH), int(row / p.OUT_WIDTH % p.OUT_HEIGHT), int(row / p.OUT_WIDTH / p.OUT_HEIGHT)};
   }
@@ -49,7 +53,7 @@ struct PixelMap {
   int output_row(const Origin& from, u32 offset) const {
     const Phase<P> phase(from.group);
     if constexpr (!PATCH) return phase.pixel(p, min(from.row + int(offset), p.M - 1));
-    const int x = from.pixel.x + offset % 8, y = from.pixel.y + offset / 8;
+    const int x = from.pixel.x + offset % STRIP, y = from.pixel.y + offset / STRIP;
     return phase.pixel(p, min(x, p.OUT_WIDTH - 1), min(y, p.OUT_HEIGHT - 1), min(from.pixel.plane, planes - 1));
   }
 
@@ -81,9 +85,10 @@ struct PixelMap {
   template <class Move>
   void at_box(const Origin& from, int offset, int column, Move move) const {
     const int word = column * Tiling::OUT_BYTES / 2, row = from.row + offset;
-    const auto [x, top, plane] = from.pixel;
-    if constexpr (PATCH && P::IS_TRANSPOSED) move(word, x, top + offset / 8, plane, Phase<P>(from.group).pixel(p));
-    else if constexpr (PATCH) move(word, x, top + offset / 8, plane);
+    const int x = from.pixel.x + offset % STRIP, y = from.pixel.y + offset / STRIP, plane = from.pixel.plane;
+    if constexpr (PATCH && P::IS_TRANSPOSED) move(word, x, y, plane, Phase<P>(from.group).pixel(p));
+    else if constexpr (PATCH && P::GROUPS > 1) move(word, x, y, plane, from.group);
+    else if constexpr (PATCH) move(word, x, y, plane);
     else if constexpr (P::GROUPS > 1) move(word, row, from.group, 0);
     else move(word, row);
   }

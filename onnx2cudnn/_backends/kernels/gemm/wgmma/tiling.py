@@ -41,6 +41,7 @@ class Work(NamedTuple):
     needs_patches: bool = False  # since a phase's results in an image are not evenly spaced rows
     products: int = 1  # which share the problem's columns, and each tile's
     has_room_for_patches: bool = True  # whose rows, with those outside the images, count in 32 bits
+    is_line: bool = False  # whether its window slides along one axis
 
     @property
     def half_of_shared(self) -> int:
@@ -55,8 +56,8 @@ class Work(NamedTuple):
     @property
     def suits_patches(self) -> bool:
         p, taps = self.problem, self.problem.taps_h * self.problem.taps_w
-        is_dense = p.groups == p.stride_h == p.stride_w == 1 and p.out_height > 1
-        is_wanted = self.needs_patches or (is_dense and taps > 1)
+        is_dense = p.stride_h == p.stride_w == 1 and (p.out_height > 1 or self.is_line)
+        is_wanted = self.needs_patches or (is_dense and taps > 1 and not p.is_transposed)
         return is_wanted and self.has_room_for_patches and self.out_bytes > 0 and taps <= _MOST_TAPS
 
 
@@ -73,6 +74,7 @@ class Tiling(NamedTuple):
     split_k: int
     box_n: int
     patch: bool
+    strip: int = 8  # the pixels across a patch, less its halo
     clusters: int = 0
     stages: int = 0
     buffers: int = 0
@@ -112,10 +114,10 @@ class Tiling(NamedTuple):
 
     def patch_size(self, p: Problem) -> tuple[int, int]:
         """The pixels that a step loads, across and down."""
+        across, down = self.strip, self.tile_m // self.strip
         if not self.patch:
-            return 8, self.tile_m // 8
-        halo = (p.taps_w - 1) * p.dilation_w, (p.taps_h - 1) * p.dilation_h
-        return 8 + halo[0], self.tile_m // 8 + halo[1]
+            return across, down
+        return across + (p.taps_w - 1) * p.dilation_w, down + (p.taps_h - 1) * p.dilation_h
 
     def input_bytes(self, p: Problem) -> int:
         return round_up(math.prod(self.patch_size(p)) * self.tile_k * 2, 1024)
@@ -127,7 +129,10 @@ class Tiling(NamedTuple):
         """With those of patches that reach outside the images."""
         if not self.patch:
             return p.m
-        return p.planes * -(-p.out_width // 8) * round_up(8 * p.out_height, self.tile_m)
+        strips = p.planes * -(-p.out_width // self.strip)
+        if self.strip == self.tile_m:
+            return strips * self.strip * p.out_height
+        return strips * round_up(self.strip * p.out_height, self.tile_m)
 
     def tiles(self, p: Problem) -> int:
         return -(-self.rows(p) // (self.tile_m * self.multicast)) * self.tiles_n(p)
@@ -176,6 +181,7 @@ def _outlines(work: Work) -> Iterator[Tiling]:
         box_n = 32 if work.out_bytes == 4 else box_n
         box_n = 128 if work.out_bytes == 1 and tile_n % 128 == 0 else box_n
         plain = Tiling(warpgroups, mmas_m, consumers, tile_n, tile_k, False, 1, 1, box_n, patch)
+        plain = plain._replace(strip=plain.tile_m) if patch and work.is_line else plain
         if mmas_m * tile_n // 2 + _SPARE_REGISTERS > (plain.registers or 255):
             continue
         # One instruction's operands must fit in the registers that a thread starts with.

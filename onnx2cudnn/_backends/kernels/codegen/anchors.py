@@ -1,4 +1,4 @@
-"""How each anchor computes its result at one position, for the pointwise kernel.
+"""How each anchor computes its result at one position, in one thread.
 
 The convolutions and the matrix multiplication here are plain loops, for what no library takes.
 """
@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 from onnx2cudnn._backends.kernels.codegen.lanes import Lanes, element
 from onnx2cudnn._backends.kernels.codegen.source import Source, c_type, register_type
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.constants import Weight
+from onnx2cudnn._ir.constants import Weight, is_resolved
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.products import is_depthwise
@@ -75,6 +75,8 @@ def _pad(at: Lanes, node: Any) -> str:
 def checked(source: Source, indices: Value, coordinates: Sequence[str], size: int) -> str:
     """An index, resolved. One that is out of range is reported, and becomes 0."""
     index = element(source, indices, coordinates)
+    if is_resolved(indices):  # the limit is for autotuning's noise
+        return source.let(f"min(Count({index}), Count({source.size(size - 1)}))")
     return source.let(f"checked_index({index}, {source.size(size)}, {source.fault()})")
 
 

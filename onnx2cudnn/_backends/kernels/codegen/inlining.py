@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 
+from onnx2cudnn._backends.kernels.codegen.anchors import ANCHORS, Body
 from onnx2cudnn._backends.kernels.codegen.lanes import Lanes
 from onnx2cudnn._backends.kernels.codegen.source import Source, register_type
-from onnx2cudnn._backends.kernels.pointwise.anchors import ANCHORS, Body
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.dims import known_factor
 from onnx2cudnn._ir.graph import Node, Value
@@ -20,10 +20,20 @@ _MOST_UNROLLED = 16  # terms of a reduction
 
 
 def _before_view(source: Source, view: Node, coordinates: Sequence[str]) -> list[str]:
-    """The coordinates in its operand of an element of a reshape or a transpose."""
-    (x,), y = view.inputs, view.output
-    if isinstance(view.op, ops.Transpose):
-        return [coordinates[view.op.permutation.index(axis)] for axis in range(x.rank)]
+    """The coordinates in its operand of an element of a view."""
+    (x,), op = view.inputs, view.op
+    if isinstance(op, ops.Transpose):
+        return [coordinates[op.permutation.index(axis)] for axis in range(x.rank)]
+    if isinstance(op, ops.Slice):
+        return [
+            at if (start, step) == (0, 1) else source.let(f"{source.size(start)} + {at} * {step}")
+            for at, start, step in zip(coordinates, op.starts, op.steps, strict=True)
+        ]
+    return _reshaped(source, coordinates, view.output, x)
+
+
+def _reshaped(source: Source, coordinates: Sequence[str], y: Value, x: Value) -> list[str]:
+    """From those of an element of `y` to its own in `x`, which is `y` in another shape."""
     found = ["0"] * x.rank
     for old, new in _regrouped(x.shape, y.shape):
         flat = coordinates[new[0]]
@@ -48,18 +58,49 @@ def _regrouped(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
 
 
 class InlinedLanes(Lanes):
-    """Computes any value of its partition, at whatever coordinates a reader wants it."""
+    """Computes any value of its partition, at whatever coordinates a reader wants it.
+
+    `bodies` compute the anchors that take more than one thread.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        coordinates: Sequence[str],
+        axis: int | None,
+        width: int,
+        bodies: Mapping[Node, Body] | None = None,
+    ) -> None:
+        super().__init__(source, coordinates, axis, width)
+        self.bodies = dict(bodies or {})
+
+    def _at(self, coordinates: Sequence[str], axis: int | None, width: int) -> InlinedLanes:
+        return InlinedLanes(self.source, coordinates, axis, width, self.bodies)
+
+    def after(self, view: Node) -> InlinedLanes:
+        """The same elements, in the result of a reshape or a transpose that keeps them adjacent."""
+        (x,), y, op = view.inputs, view.output, view.op
+        if isinstance(op, ops.Transpose):
+            coordinates = [self.coordinates[axis] for axis in op.permutation]
+        else:
+            coordinates = _reshaped(self.source, self.coordinates, x, y)
+        axis = next(n for n in range(y.rank) if axis_before(view, n, 1) == self.axis)
+        moved = self._at(coordinates, axis, self.width)
+        moved.known[y] = self.get(x)
+        return moved
 
     def read(self, value: Value, coordinates: Sequence[str], axis: int | None) -> str:
         if value.node not in self.source.partition.nodes:
             return super().read(value, coordinates, axis)
-        return InlinedLanes(self.source, coordinates, axis, self.width).get(value)
+        return self._at(coordinates, axis, self.width).get(value)
 
     def compute(self, value: Value) -> str:
         assert value.node
         node, op = value.node, value.node.op
         if isinstance(op, ops.Elementwise):
             return super().compute(value)
+        if node in self.bodies:
+            return self.bodies[node](self, node)
         if isinstance(op, ops.Reduce):
             return _reduce(self, node)
         body: Body = _view if isinstance(op, ops.View) else ANCHORS[type(op)][0]
@@ -69,7 +110,7 @@ class InlinedLanes(Lanes):
         with self.source.block(f"EACH(lane, {self.width})"):
             coordinates = self.coordinates.copy()
             coordinates[self.axis] = self.source.let(f"{coordinates[self.axis]} + lane")
-            single = body(InlinedLanes(self.source, coordinates, None, 1), node)
+            single = body(self._at(coordinates, None, 1), node)
             self.source.line(f"{result}[lane] = {single}[0];")
         return result
 
@@ -82,8 +123,15 @@ class InlinedLanes(Lanes):
 def axis_before(view: Node, axis: int | None, width: int) -> int | None:
     """The axis of a view's operand along which lanes stay adjacent, if there is one."""
     (x,), y = view.inputs, view.output
-    if axis is not None and isinstance(view.op, ops.Transpose):
+    if axis is None:
+        return None
+    if isinstance(view.op, ops.Transpose):
         return view.op.permutation[axis]
+    if isinstance(view.op, ops.Slice):
+        is_aligned = all(
+            known_factor(n) % width == 0 for n in (view.op.starts[axis], x.shape[axis])
+        )
+        return axis if view.op.steps[axis] == 1 and is_aligned else None
     for old, new in _regrouped(x.shape, y.shape):
         if new[-1] == axis and known_factor(x.shape[old[-1]]) % width == 0:
             return old[-1]
