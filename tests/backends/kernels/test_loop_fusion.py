@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onnx2cudnn import InputError, Session
-from tests.support import assert_close, check, onnxruntime_session, parse
+from tests.support import assert_close, check, onnxruntime_session, parse, partitions
 
 random = np.random.default_rng(0)
 
@@ -135,3 +135,15 @@ def test_long_rows_of_an_odd_length(device):
         "float[1051,1008] x", body, weights="float[1001] b", first=[0], end=[1001], one=[1]
     )
     check(model, device)
+
+
+@pytest.mark.parametrize(("channels", "side"), [(3, 14), (300, 1)])
+def test_deep_patches_are_padded_for_tensor_cores(device, channels, side):
+    model = parse(
+        f"float[2,{channels},28,14] x",
+        f"y = Conv<strides=[{side},{side}]>(x, w)",
+        weights=f"float[16,{channels},{side},{side}] w",
+    )
+    check(model, device, "fp16")
+    (conv,) = (step for step in partitions(model, precision="fp16") if step["kind"] == "conv")
+    assert conv["input_shapes"][1] == [16, channels * side**2 + 4, 1, 1]

@@ -35,7 +35,7 @@ def gather_patches(b: Rewriter, node: Node) -> Value | None:
     depth, counts, rank = math.prod(w.shape[1:]), node.output.shape[2:], window.rank
     tiled = window.size == window.strides == window.extent and not any(window.before + window.after)
     whole = [n * k for n, k in zip(counts, window.size, strict=True)] == spatial
-    is_aligned = depth % 8 == 0 or depth >= _LEAST_PADDED_DEPTH
+    is_aligned = depth % 8 == 0 or channels < _LEAST_PADDED_DEPTH <= depth
     if not (tiled and whole and conv.groups == 1 and channels % 8 and is_aligned):
         return None
     cut = b.reshape(x, (batch, channels, *itertools.chain(*zip(counts, window.size, strict=True))))
