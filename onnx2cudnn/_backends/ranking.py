@@ -216,6 +216,7 @@ HOPPER = (
     _kernel("gemm.wgmma", ALWAYS, _SKIPS_PADDING, when=_is_packed, share=_most_of_the_rest),
     _kernel("gemm.wgmma", RIVAL, when=_underuses_wgmma, share=_most_of_the_rest),
     _kernel("gemm.wgmma", LIKELY, _QUICKER, share=_most_of_the_rest),
+    _kernel("gemm.mlp", ALWAYS),
     _kernel("gemm.mma", RIVAL, beside="gemm_wgmma", when=_third_if_tiny, share=_third_if_tiny),
     _kernel("gemm.mma", NEVER, _FOR_WGMMA, beside="gemm_wgmma"),
     _kernel("attention.decode", LIKELY, _ONE_QUERY),

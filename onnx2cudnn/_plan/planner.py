@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -80,9 +81,12 @@ class Planner:
         replaced: dict[Partition, list[BucketPartition]] = {}
         for group, members in template.proposals.items():
             static = capacities.of(group) if capacities else group
-            if static and is_worth_fusing(Request(static, target, options, effort)):
+            built = static or replace(group, bucket=bucket, is_prepared=effort.specialise)
+            if (static or effort.specialise) and is_worth_fusing(
+                Request(built, target, options, effort)
+            ):
                 replaced |= {member: [] for member in members}
-                replaced[members[-1]] = [BucketPartition(group, static)]
+                replaced[members[-1]] = [BucketPartition(group, built)]
         served = []
         for partition in template.partitions:
             if partition in replaced:

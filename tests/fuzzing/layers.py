@@ -131,9 +131,39 @@ def long_filter(draw):
     )
 
 
+def perceptron(draw):
+    """With rows enough to fill a GPU."""
+    inputs, outputs = draw.choice([16, 48, 64, 96]), draw.choice([8, 40, 96])
+    hidden, is_conv = draw.choice([192, 224, 320]), draw.random() < 0.3
+    norm = draw.choice(["Identity(x)", "LayerNormalization(x, g, g)", "RMSNormalization(x, g)"])
+    activation, ending = draw.choice(["Relu", "Gelu", "Tanh"]), draw.choice(["Add", "Mul"])
+    if is_conv:
+        weights = {
+            "v": _noise(hidden, inputs, 1, fan=inputs),
+            "w": _noise(outputs, hidden, 1, fan=hidden),
+        }
+        body = f"s = Conv(x, v, b) a = {activation}(s) c = Conv(a, w)"
+    else:
+        weights = {
+            "v": _noise(inputs, hidden, fan=inputs),
+            "w": _noise(hidden, outputs, fan=hidden),
+        }
+        body = f"n = {norm} h = MatMul(n, v) s = Add(h, b) a = {activation}(s) c = MatMul(a, w)"
+
+    def shapes(batch, length):
+        rows, order = length + 17_000 // batch, -1 if is_conv else 1
+        return {"x": (batch, *(rows, inputs)[::order]), "r": (batch, *(rows, outputs)[::order])}
+
+    return (
+        f"{body} y = {ending}(c, r)",
+        weights | {"g": _noise(inputs), "b": _noise(hidden)},
+        shapes,
+    )
+
+
 LAYERS = (
     *(separable_bias, gathered_bias, shifted_bias, rotation, normalised_rotation),
-    *(gated_convolution, few_outputs, small_groups, long_filter),
+    *(gated_convolution, few_outputs, small_groups, long_filter, perceptron),
 )
 
 

@@ -133,10 +133,10 @@ def test_networks_that_gather_and_sample(placement, first):
                 offline.compile_kernels(session)
 
 
-@pytest.mark.parametrize("seed", range(36))
+@pytest.mark.parametrize("seed", range(40))
 def test_layers_that_run_as_groups(placement, seed):
     compare(case := layers.from_seed(seed), **placement)
-    if placement["device"] == "cpu" and seed < 18:
+    if placement["device"] == "cpu" and seed < 20:
         build_offline(case, prefer=("fastest", "cudnn")[seed % 2])
 
 

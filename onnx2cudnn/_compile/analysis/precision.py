@@ -86,7 +86,10 @@ def choose_precisions(graph: Graph, options: Options, beyond: Sequence[Need]) ->
     if not narrow:
         return Precisions((), kept)
     wide = needs.keys() | _compared_with_selections(graph)
-    return Precisions(_narrow_values(graph, facts, wide, set(products) - kept.keys()), kept)
+    stored = _narrow_values(graph, facts, wide, set(products) - kept.keys())
+    # TF32 keeps as many bits as such an operand has left.
+    rounded = (node for node in kept if node.inputs[0].root in stored)
+    return Precisions(stored, kept | {node: kept[node]._replace(exact=False) for node in rounded})
 
 
 def _selects(x: Value) -> bool:

@@ -25,6 +25,7 @@ from onnx2cudnn._ir.options import Options
 from onnx2cudnn._runtime.devices.recording import RecordingDevice
 from onnx2cudnn._runtime.executor import entry_of
 from tests.backends.kernels.test_decoding import step
+from tests.backends.kernels.test_mlp import mlp
 from tests.backends.kernels.test_quantised import E4M3, few_bits, product
 from tests.backends.kernels.test_tensor_cores import OTHERS, PIPELINED, attention, conv, matmul
 from tests.decoders import LLAMAS, feeds
@@ -63,6 +64,7 @@ MODELS = {
         product((64, 64, 28, 28), (256, 64, 1, 1), "group=1", "residual")[0],
         product((4096, 768), (768, 768), dtype=E4M3)[0],
     ],
+    "mlp": [mlp("50000", 192, 768), mlp("50000", 96, 384)],
     "gemm_mma": [
         conv("1,512,7,7", "512,512,3,3", "pads=[1,1,1,1]"),
         product((8, 16384), (16384, 64), dtype=np.uint8)[0],
@@ -115,7 +117,8 @@ def partitions_for(model, target):
         return partitions_of_a_generation(model, target)
     loaded = load_model(model)
     entry = entry_of(loaded.main, random_inputs(model))
-    return compile_segment(entry, loaded.pool, OPTIONS, RankedBackends(target, OPTIONS)).partitions
+    template = compile_segment(entry, loaded.pool, OPTIONS, RankedBackends(target, OPTIONS))
+    return [*template.partitions, *template.proposals]
 
 
 def partitions_of_a_generation(model, target):
@@ -162,7 +165,7 @@ def resources(kernel, architecture):
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
 def test_every_variant_compiles_and_fits(family, target):
     kernels = kernels_of(family, target)
-    needs_hopper = family.name in ("gemm_wgmma", "short_attention", "long_attention")
+    needs_hopper = family.name in ("gemm_wgmma", "mlp", "short_attention", "long_attention")
     assert bool(kernels) == (target.has_wgmma or not needs_hopper)
     # The likeliest is compiled for this very GPU.
     others = (oldest_alike(kernel, target.architecture) for kernel in kernels[1:])

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from onnx2cudnn._backends.kernels.codegen.inlining import InlinedLanes
 from onnx2cudnn._backends.kernels.codegen.source import Source, c_type
-from onnx2cudnn._compile.partition.partition import INLINED, Partition
-from onnx2cudnn._compile.partition.quotient import PartitionGraph
+from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device.tensor_map import TensorMap
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.declined import Declined
@@ -99,20 +98,6 @@ def mask_varies_by_query(node: Node) -> bool:
     assert isinstance(node.op, ops.Attention)
     mask = node.op.operands(node.inputs).mask
     return node.op.window > 0 or any(x.rank and x.shape[2] != 1 for x in mask)
-
-
-def why_not_these_queries(partition: Partition) -> Declined | None:
-    is_stored = partition.nodes[-1].inputs[0] in partition.inputs
-    return None if is_stored else Declined("it does not compute its queries")
-
-
-def inlining_attention(graph: PartitionGraph) -> Iterator[tuple[Node, ops.Attention]]:
-    """Each whose kernel may compute operands. It takes every one of their elements."""
-    for node in graph.dataflow.nodes:
-        if isinstance(node.op, ops.Attention) and graph.owner(node).group in (None, INLINED):
-            is_narrow = node.output.layout.dtype in NARROW_FLOATS
-            if is_narrow and not node.op.packed and node.output.shape[2] != 1:
-                yield node, node.op
 
 
 def ragged_heads(source: Source, x: Value, columns: int, rows: int) -> str:

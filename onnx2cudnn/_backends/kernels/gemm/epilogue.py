@@ -12,9 +12,8 @@ from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.products import channel_axis
 
 
-def _lanes_at(source: Source, x: Value, width: int, operands: Sequence[Value]) -> Lanes:
-    """The lanes from row `m` and column `n` on, of the GEMM's input or its result."""
-    axis = channel_axis(source.partition.anchors[0])
+def lanes_at(source: Source, x: Value, axis: int, width: int, operands: Sequence[Value]) -> Lanes:
+    """The lanes from row `m` and column `n` on, of a GEMM's input or its result."""
     coordinates = ["n" if i == axis else "0" for i in range(x.rank)]
     rows = runs(x.shape, (i for i in range(x.rank) if i != axis), operands)
     place(source, coordinates, "m", rows, 1)
@@ -22,8 +21,8 @@ def _lanes_at(source: Source, x: Value, width: int, operands: Sequence[Value]) -
 
 
 def lanes_at_result(source: Source, width: int) -> Lanes:
-    partition = source.partition
-    return _lanes_at(source, partition.anchors[0].output, width, partition.epilogue_operands)
+    node, operands = source.partition.anchors[0], source.partition.epilogue_operands
+    return lanes_at(source, node.output, channel_axis(node), width, operands)
 
 
 def declare(source: Source, problem: Problem, tiling: Mapping[str, int]) -> str:
@@ -42,7 +41,7 @@ def write_prologue(source: Source) -> str:
     operands = [each for each in partition.inputs if each in read and each is not stored]
     parameters = f"Index m, Index n, {c_type(x.layout.dtype)}* inputs"
     with source.block(f"auto prologue = [&]({parameters})", "};"):
-        lanes = _lanes_at(source, x, 8, operands)
+        lanes = lanes_at(source, x, channel_axis(partition.anchors[0]), 8, operands)
         lanes.known[stored] = lanes.declare(register_type(stored))
         source.line(f"load({lanes.known[stored]}, inputs);")
         source.line(f"store({lanes.get(x)}, inputs);")

@@ -27,7 +27,7 @@ from onnx2cudnn._ir.types import FLOATS
 
 KIND = "siblings"
 # Of one launch: results, which are all alive at once; operands, which are arguments; and nodes.
-_LIMITS = 1 << 23, 96, 256
+_LIMITS = 1 << 24, 96, 256
 
 
 def match(graph: PartitionGraph, options: Options, target: Target) -> Iterator[Match]:

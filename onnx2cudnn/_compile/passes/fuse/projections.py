@@ -53,7 +53,7 @@ def _can_merge(graph: Graph, x: Value, projection: Projection, options: Options)
 def merge_projections(
     graph: Graph, pool: ConstantPool, options: Options, precisions: Callable[[], Precisions]
 ) -> Graph:
-    """Those that must be exact merge only with each other, since exact products are much slower."""
+    """Those that are kept wider merge only with their like, since they are much slower."""
     siblings: dict[Value, dict[Node, Projection]] = {}
     for node in graph.nodes:
         projection = projection_of(graph, node)
@@ -61,15 +61,15 @@ def merge_projections(
             siblings.setdefault(node.inputs[0], {})[node] = projection
     if all(len(each) == 1 for each in siblings.values()):
         return graph
-    exact = {node for node, kept in precisions().kept.items() if kept.exact}
-    groups: dict[tuple[Value, bool], list[Projection]] = {}
+    is_exact = {node: kept.exact for node, kept in precisions().kept.items()}
+    groups: dict[tuple[Value, bool | None], list[Projection]] = {}
     for x, projections in siblings.items():
         for node, projection in projections.items():
-            groups.setdefault((x, node in exact), []).append(projection)
+            groups.setdefault((x, is_exact.get(node)), []).append(projection)
     merging = {p.result: key for key, group in groups.items() if len(group) > 1 for p in group}
 
     @functools.cache
-    def merged(key: tuple[Value, bool]) -> dict[Value, Value]:
+    def merged(key: tuple[Value, bool | None]) -> dict[Value, Value]:
         (x, _), group = key, groups[key]
         widths = [p.weights.shape[1] for p in group]
         for p in group:

@@ -20,13 +20,15 @@ from onnx2cudnn._compile.passes.layout.orders import (
 )
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.caches import Cache, grows_in_place, is_cache, outermost
-from onnx2cudnn._ir.constants import Constant, Weight
+from onnx2cudnn._ir.constants import Constant, Weight, magnitude
 from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.graph import Graph, Node, Value
 from onnx2cudnn._ir.layout import Layout, channels_last
 from onnx2cudnn._ir.options import Options
 from onnx2cudnn._ir.products import is_8_bit, matrix_strides, takes_pitched, tensor_core_operands
-from onnx2cudnn._ir.types import INT64, Array, DType, Shape
+from onnx2cudnn._ir.types import FLOAT16, FLOAT32, INT64, NARROW_FLOATS, Array, DType, Shape
+
+_LARGEST_NARROW_BIAS = 16  # which float16 rounds no more than it does scores of that size
 
 
 def assign_layouts(
@@ -86,6 +88,13 @@ def _layout_of_indices(indices: Constant, size: int) -> Layout:
     return Layout.dense(np.min_scalar_type(most), shape)
 
 
+def _would_cut_across_rows(node: Node, order: Shape) -> bool:
+    """A reduction's order says nothing of its operand's, and a layer norm needs its rows whole."""
+    op, last = node.op, node.output.rank - 1
+    is_across = isinstance(op, ops.Norm) and op.axes == (last,) and order[-1] != last
+    return is_across or isinstance(op, ops.Reduce)
+
+
 def _wishes(graph: Graph) -> dict[Value, Shape]:
     wishes: dict[Value, Shape] = {}
     outputs = set(graph.outputs)
@@ -100,7 +109,7 @@ def _wishes(graph: Graph) -> dict[Value, Shape]:
         elif samples_vectors(node):
             image, points = node.inputs
             wishes |= {image: channels_last(y.rank), points: _row_major(points)}
-        elif (order := wishes.get(y)) is None:
+        elif (order := wishes.get(y)) is None or _would_cut_across_rows(node, order):
             continue
         elif isinstance(op, ops.Transpose):
             wishes.setdefault(y.source, tuple(op.permutation[axis] for axis in order))
@@ -229,6 +238,8 @@ class _Assigner:
             mask = self._new.get(x)
             if mask and (mask.layout.strides[-1] == 1 or mask.shape[-1] == 1):
                 return mask
+            if isinstance(x, Constant) and self._takes_narrow_bias(node, x):
+                return self._dense(x, FLOAT16, _row_major(x))
             return self._dense(x, x.dtype, _row_major(x))
         if samples_vectors(node) and x is node.inputs[0]:
             return self._dense(
@@ -252,6 +263,17 @@ class _Assigner:
                 order = other.layout.order if x.rank == other.rank else _row_major(x)
                 return self._dense(x, other.layout.dtype, order)
         return self._dense(x, x.dtype, _row_major(x))
+
+    def _takes_narrow_bias(self, node: Node, x: Constant) -> bool:
+        """A learned bias is a weight like any other, and every row of the batch loads it again."""
+        op = node.op
+        if not (isinstance(op, ops.Attention) and op.raw_mask) or op.has_spans or x.is_vast:
+            return False
+        if any(step.name not in ("add", "where") for step, _ in op.mask.steps):
+            return False
+        is_large = x.dtype == FLOAT32 and 1 not in x.shape[2:]
+        is_narrow = self._storage(node.output) in NARROW_FLOATS
+        return is_large and is_narrow and x.fact(magnitude) <= _LARGEST_NARROW_BIAS
 
     def _result_order(self, node: Node, wish: Shape | None) -> Shape:
         op, inputs, y = node.op, node.inputs, node.output

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from onnx2cudnn._backends.family import Family, Request
-from onnx2cudnn._backends.kernels.attention.heads import inlining_attention, why_not_these_queries
 from onnx2cudnn._backends.kernels.attention.mma.generator import (
     empty_row_filler,
     generate,
@@ -21,7 +20,7 @@ from onnx2cudnn._ir.declined import Declined
 from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.options import Options
-from onnx2cudnn._ir.types import FLOAT32
+from onnx2cudnn._ir.types import FLOAT32, NARROW_FLOATS
 from onnx2cudnn._program.kernel import Kernel
 
 __all__ = ["FAMILY", "empty_row_filler", "why_not_these_heads"]
@@ -40,7 +39,12 @@ def why_not_these_heads(widths: Sequence[int], in_tf32: bool) -> Declined | None
 
 def match(graph: PartitionGraph, options: Options, target: Target) -> Iterator[Match]:
     """A bias with an entry for each score, such as a gathered one or a sum of two small tensors."""
-    for node, op in inlining_attention(graph):
+    for node in graph.dataflow.nodes:
+        op, y = node.op, node.output
+        if not (isinstance(op, ops.Attention) and op.raw_mask) or op.packed:
+            continue
+        if y.layout.dtype not in NARROW_FLOATS or y.shape[2] == 1:
+            continue
         q, k, _, mask, _, _ = op.operands(node.inputs)
         scores, partition = (*q.shape[:3], k.shape[2]), graph.owner(node)
         biases = [(partition, x) for x in mask if x.shape == scores and node.inputs.count(x) == 1]
@@ -49,7 +53,7 @@ def match(graph: PartitionGraph, options: Options, target: Target) -> Iterator[M
             if found := producer_of(graph, reader, x):
                 producers.append(found)
                 biases += ((found.partition, term) for term in _terms(found.partition))
-        if producers and op.raw_mask:
+        if producers:
             yield with_producers(partition, producers)
 
 
@@ -66,8 +70,7 @@ def supports(request: Request) -> Declined | None:
     is_one_query = not node.op.packed and request.partition.most(node.output.shape[2]) == 1
     if node.output.layout.dtype == FLOAT32 and is_one_query:
         return Declined("the kernel for one query is exact in float32")
-    declined = why_not_these_queries(request.partition)
-    return declined or why_not_on_mma(node.output.layout.dtype, request.target)
+    return why_not_on_mma(node.output.layout.dtype, request.target)
 
 
 def variants(request: Request) -> list[Kernel]:

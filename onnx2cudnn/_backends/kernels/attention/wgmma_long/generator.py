@@ -11,7 +11,6 @@ from onnx2cudnn._backends.kernels.attention.heads import (
     ragged_heads,
     score_mod,
     sizes_of,
-    write_function,
 )
 from onnx2cudnn._backends.kernels.codegen import wgmma
 from onnx2cudnn._backends.kernels.codegen.source import Source, c_type
@@ -23,6 +22,7 @@ from onnx2cudnn._ir.graph import Node
 from onnx2cudnn._ir.types import round_up
 from onnx2cudnn._program.kernel import Kernel
 
+_STAGES = 2
 _SPARE_REGISTERS = 32  # what a thread needs beside its scores, weights and accumulators
 _SLOT_BYTES = 12  # a barrier and a count
 # Warpgroups in a block, and blocks on a multiprocessor.
@@ -35,26 +35,21 @@ class Tiling(NamedTuple):
     blocks_at_once: int
     tile: int  # of keys
     overlap: bool
-    panel: int  # of columns
     splits: int = 1  # of the keys, each among as many more warpgroups
-    stages: int = 2
-    lazy: bool = False
 
     def __str__(self) -> str:
         shape = f"{64 * self.warpgroups}x{self.tile} tiles, {self.blocks_at_once} at once"
         shape += f", keys split {self.splits} ways" if self.splits > 1 else ""
-        shape += f" p{self.panel} s{self.stages} l{self.lazy:d}"
         return f"{shape}, overlapped" if self.overlap else shape
 
 
 def _panel(node: Node) -> int:
-    width = max(x.shape[3] for x in node.inputs[:3])
-    return 32 if round_up(width, 32) % 64 and width < 128 else 64
+    return 32 if max(x.shape[3] for x in node.inputs[:3]) <= 32 else 64
 
 
 def _shared_bytes(node: Node, t: Tiling) -> int:
-    widths = [round_up(x.shape[3], t.panel) for x in node.inputs[1:3]]
-    rings = t.splits * t.stages * (2 * t.tile * sum(widths) + 2 * _SLOT_BYTES)
+    widths = [round_up(x.shape[3], _panel(node)) for x in node.inputs[1:3]]
+    rings = t.splits * _STAGES * (2 * t.tile * sum(widths) + 2 * _SLOT_BYTES)
     return 2 * 64 * t.warpgroups * max(widths) + rings + _SLOT_BYTES
 
 
@@ -73,18 +68,20 @@ def tilings(partition: Partition, target: Target) -> list[Tiling]:
         partition.most, (*node.output.shape[:3], node.inputs[1].shape[2])
     )
 
+    # TMA is slow over rows that straddle sectors, so more queries should share each.
+    is_unaligned = node.inputs[1].shape[3] % 16 != 0
+
     def estimate(t: Tiling) -> float:
         at_once = t.warpgroups * t.blocks_at_once
         blocks = batch * heads * -(-queries // (64 * t.warpgroups))
         busiest = -(-blocks // target.multiprocessors) * t.warpgroups
         busy = min(at_once, busiest) * t.splits + t.overlap
         start = 64 if t.blocks_at_once > 1 else 192  # in keys; a neighbour hides some of it
-        loading = 1.15 if t.warpgroups == 1 else 1
+        loading = 1 + 1 / t.warpgroups if is_unaligned else 1.15 if t.warpgroups == 1 else 1
         tiles = round_up(-(-keys // t.tile), t.splits)
         return busiest * (tiles * (t.tile + 24) + start) * (1 + 1 / busy) * loading
 
-    panel = _panel(node)
-    loops = [(tile, overlap, panel) for tile in (128, 64) for overlap in (False, True)]
+    loops = [(tile, overlap) for tile in (128, 64) for overlap in (False, True)]
     found = [Tiling(count, at_once, *loop) for count, at_once in _ARRANGEMENTS for loop in loops]
     if batch * heads * -(-queries // 64) <= target.multiprocessors:
         found += [Tiling(1, 1, *loop, n) for loop in loops for n in _SPLITS if n * loop[0] <= keys]
@@ -106,7 +103,7 @@ def _heads_at_once(partition: Partition, target: Target) -> int:
 def generate(partition: Partition, specialised: bool, tiling: Tiling, target: Target) -> Kernel:
     node = partition.nodes[-1]
     source = Source(partition, specialised, *HOPPER_HEADERS, "attention/wgmma_long/long_attention")
-    (q, k, v), y, panel = node.inputs[:3], node.output, tiling.panel
+    (q, k, v), y, panel = node.inputs[:3], node.output, _panel(node)
     (batch, heads, queries, width), kind = q.shape, c_type(y.layout.dtype)
     rows, keys = 64 * tiling.warpgroups, k.shape[2] if specialised else 1
     assert isinstance(node.op, ops.Attention)
@@ -114,6 +111,8 @@ def generate(partition: Partition, specialised: bool, tiling: Tiling, target: Ta
     form = {
         "key_width": width,
         "value_width": v.shape[3],
+        "panel": panel,
+        "stages": _STAGES,
         "whole_tiles": keys % tiling.tile == 0 and not may_have_window,
     }
     qk = wgmma.instruction("qk_wgmma", tiling.tile, kind)
@@ -122,9 +121,7 @@ def generate(partition: Partition, specialised: bool, tiling: Tiling, target: Ta
     source.constants("Form", form | tiling._asdict(), qk + pv)
 
     arguments = (
-        ragged_heads(source, q, panel, rows)
-        if q in partition.inputs
-        else write_function(source, "query", ops.Expression(), [q], 8),
+        ragged_heads(source, q, panel, rows),
         *(ragged_heads(source, x, panel, tiling.tile) for x in (k, v)),
         ragged_heads(source, y, panel, 16),
         sizes_of(source),

@@ -66,16 +66,12 @@ struct LongAttention : Form {
   int first_key, tiles;  // that the split reads
   Span plain;            // for this warp
 
-  // `q` is `RaggedHeads`, or a function that computes eight columns as a mask's does keys.
-  template <class Queries>
-  void run(Queries q, RaggedHeads out) {
-    constexpr bool IS_STORED = is_same<Queries, RaggedHeads>;
+  void run(RaggedHeads q, RaggedHeads out) {
     const Barrier barriers{base + BARRIERS_AT}, queries_loaded = barriers[SLOTS];
     if (threadIdx.x <= SLOTS) {
       barriers[threadIdx.x].init(1);
       reinterpret_cast<u32*>(shared + COUNTS_AT)[threadIdx.x] = 0;
-      if constexpr (IS_STORED) q.map.prefetch();
-      k.map.prefetch(), v.map.prefetch();
+      q.map.prefetch(), k.map.prefetch(), v.map.prefetch();
     }
     fence_barrier_init<1>();
     await_predecessor();
@@ -85,7 +81,7 @@ struct LongAttention : Form {
       q.pack(own, sizes.mask_keys), k.pack(own, sizes.mask_keys), v.pack(own, sizes.mask_keys), out.pack(own, sizes.mask_keys);
     }
 
-    if constexpr (IS_STORED) if (warp_in_block == 0 && elect_one()) {
+    if (warp_in_block == 0 && elect_one()) {
       queries_loaded.arrive_expect_tx(KEY_PANELS * QUERY_PANEL_BYTES);
       EACH(panel, KEY_PANELS)
         q.load(base + panel * QUERY_PANEL_BYTES, queries_loaded, batch, head, block_top, panel * PANEL);
@@ -99,8 +95,7 @@ struct LongAttention : Form {
 
     Accumulators acc = {};
     Rows rows;
-    if constexpr (IS_STORED) queries_loaded.wait(0);
-    else compute_queries(q);
+    queries_loaded.wait(0);
     if constexpr (!Form::OVERLAP) mainloop(acc, rows);
     else if (SPLITS == 1 || tiles > 0) mainloop_overlapped(acc, rows);
     if constexpr (SPLITS > 1) merge_splits(acc, rows);
@@ -115,27 +110,6 @@ struct LongAttention : Form {
       const int earlier = tiles * split / SPLITS;
       first_key += earlier * TILE, tiles = tiles * (split + 1) / SPLITS - earlier;
     }
-  }
-
-  // Leaves them as TMA would have.
-  template <class Queries>
-  void compute_queries(Queries q) const {
-    constexpr int OCTETS = KEY_STEPS * 2, THREADS = SPLITS * WARPS * 32, ROUNDS = ceil_div(ROWS * OCTETS, THREADS);
-    Vector<T, 8> octets[ROUNDS];
-    EACH(round, ROUNDS) {
-      const u32 place = round * THREADS + threadIdx.x, column = place % OCTETS * 8;
-      float computed[8] = {};
-      if (Form::KEY_WIDTH % 16 == 0 || column < Form::KEY_WIDTH)
-        q(computed, batch, head, min(block_top + int(place / OCTETS), sizes.queries - 1), column);
-      store(computed, octets[round].lane);
-    }
-    EACH(round, ROUNDS) {
-      const u32 place = round * THREADS + threadIdx.x, row = place / OCTETS, column = place % OCTETS * 8;
-      const u32 offset = column / PANEL * QUERY_PANEL_BYTES + swizzled<PITCH>(row * PITCH + column % PANEL * 2);
-      if (row < ROWS) *reinterpret_cast<Vector<T, 8>*>(shared + offset) = octets[round];
-    }
-    tma_store_fence();
-    __syncthreads();
   }
 
   // Each thread of a later split hands its state to its twin in the first, where its rings were.
@@ -249,8 +223,7 @@ struct LongAttention : Form {
   }
 
   void prepare_pv_gemm(Weights& weights, Accumulators& acc, const Scores& scores, const Rows& rows) const {
-    if (!Form::LAZY || __any_sync(~0u, rows.correction[0] != 1 || rows.correction[1] != 1))
-      EACH(i, VALUE_STEPS * 8) acc[i] *= rows.correction[i / 2 % 2];
+    EACH(i, VALUE_STEPS * 8) acc[i] *= rows.correction[i / 2 % 2];
     EACH(i, TILE / 4) {
       weights[i / 4][i % 4] = pack(T(), scores[i * 2], scores[i * 2 + 1]);
       ASM("" : "+r"(weights[i / 4][i % 4]) :);  // written before wgmma's fence, not after
@@ -297,8 +270,7 @@ struct LongAttention : Form {
       float maxima[2] = {scores[half * 2], scores[half * 2 + 1]};
       EACH(octet, TILE / 8) EACH(i, 2) maxima[i] = fmaxf(maxima[i], scores[octet * 4 + half * 2 + i]);
       const float tile_max = __fmul_rn(max_across_lanes(fmaxf(maxima[0], maxima[1])), unit);
-      const bool rises = tile_max > softmax[half].row_max + (Form::LAZY ? 4 : 0);
-      rows.correction[half] = softmax[half].rescale(rises ? tile_max : softmax[half].row_max);
+      rows.correction[half] = softmax[half].rescale(fmaxf(softmax[half].row_max, tile_max));
       slope[half] = unit * LOG2_E, offset[half] = -softmax[half].row_max * LOG2_E;
     }
 
@@ -334,8 +306,8 @@ struct LongAttention : Form {
 };
 
 // This awaits the kernel ahead.
-template <class Form, class T, class Queries, class Mod>
-void attend_in_tiles(Queries q, RaggedHeads k, RaggedHeads v, RaggedHeads out, Sizes sizes, u32 heads_at_once,
+template <class Form, class T, class Mod>
+void attend_in_tiles(RaggedHeads q, RaggedHeads k, RaggedHeads v, RaggedHeads out, Sizes sizes, u32 heads_at_once,
                      Mod mod) {
   extern __shared__ __align__(1024) char shared[];
   LongAttention<Form, T, Mod>{{}, shared, k, v, sizes, heads_at_once, mod}.run(q, out);

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from onnx2cudnn._backends.family import Family, Request
-from onnx2cudnn._backends.kernels.attention.heads import why_not_on_wgmma, why_not_these_queries
+from onnx2cudnn._backends.kernels.attention.heads import why_not_on_wgmma
 from onnx2cudnn._backends.kernels.attention.wgmma_short.generator import KEY_COUNTS, generate
 from onnx2cudnn._compile.partition.partition import INLINED
 from onnx2cudnn._device.target import H100
@@ -20,7 +20,7 @@ _BLOCKS_TO_FILL_AN_H100 = 400
 def supports(request: Request) -> Declined | None:
     node = request.partition.nodes[-1]
     q, k, v = node.inputs[:3]
-    if declined := why_not_on_wgmma(request.partition) or why_not_these_queries(request.partition):
+    if declined := why_not_on_wgmma(request.partition):
         return declined
     if (keys := request.partition.most(k.shape[2])) > KEY_COUNTS[-1]:
         return Declined(f"a row of {keys} scores would not fit in registers")

@@ -265,6 +265,7 @@ def estimate(work: Work, t: Tiling) -> float:
     multiplying = instructions * max(t.tile_n / 2, 16 + t.tile_n / 4)
     streamed_columns = 0 if t.resident else t.tile_n / t.multicast
     loaded = k_tiles * (t.input_bytes(p) + taps * streamed_columns * t.tile_k * 2)
+    loaded *= 3 if p.groups > 1 and p.channels % 64 and not p.is_transposed else 1  # short rows
     results = t.tile_n / work.products
     stored = t.tile_m * results * (work.out_bytes or 4) * (2 if work.residual else 1) / t.split_k
     rate = min(184, 54 / busy)  # bytes a cycle, for one block
