@@ -82,6 +82,11 @@ def products() -> Iterator[Case]:
         yield Case(
             f"MatMul to {columns}", (rows, terms), "y = MatMul(x, w)", {"w": noise(terms, columns)}
         )
+    body = """f = Cast<to=1>(x) o = MatMul(f, w) v = MatMul(f, u)
+        p = Reshape(o, points) i = Reshape(v, image) y = GridSample(i, p)"""
+    weights = {name: np.float32(noise(256, n)) for name, n in (("w", 192), ("u", 256))}
+    shapes = {"points": [16, -1, 4, 2], "image": [16, 32, 80, 80]}
+    yield Case("Values and the positions that sample them", (2, 6400, 256), body, weights | shapes)
 
 
 def norms() -> Iterator[Case]:

@@ -90,14 +90,15 @@ def rank(request: Request) -> Ranking:
     return Ranking([first_round, *later_rounds], declined, why_not_cudnn)
 
 
-def is_worth_fusing(request: Request) -> bool:
-    """Whether a group's kernel nearly always wins. Its members cannot be timed against it.
-
-    Where cuDNN is preferred, it must take the group too.
-    """
-    offered, _ = _ask_families(request)
-    is_allowed = request.options.prefer != "cudnn" or any(x.is_whole_cudnn for x in offered)
-    return is_allowed and any(each.priority <= Priority.LIKELY for each in offered)
+def why_not_fused(request: Request) -> str | None:
+    """A group cannot be timed against its members, so its kernel must nearly always win."""
+    offered, declined = _ask_families(request)
+    if request.options.prefer == "cudnn" and not any(x.is_whole_cudnn for x in offered):
+        return "cuDNN is preferred, and does not take it"
+    if any(each.priority <= Priority.LIKELY for each in offered):
+        return None
+    reasons = (why for name, why in declined.items() if name != cudnn.FUSED.name)
+    return next(reasons, "it would seldom be quicker")
 
 
 def _ask_families(request: Request) -> tuple[list[Candidate], dict[str, str]]:

@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from onnx2cudnn._backends.candidates import is_worth_fusing
+from onnx2cudnn._backends.candidates import why_not_fused
 from onnx2cudnn._backends.effort import Effort
-from onnx2cudnn._backends.family import Request
+from onnx2cudnn._backends.family import NEEDS_EXACT_SIZES, Request
 from onnx2cudnn._compile.generalise import SymbolicTemplate
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._compile.pipeline import Template
@@ -79,16 +79,19 @@ class Planner:
         target, options = self._target, self._options
         capacities = bucket and Capacities(bucket)
         replaced: dict[Partition, list[BucketPartition]] = {}
+        explained: dict[Partition, Partition] = {}
         for group, members in template.proposals.items():
             static = capacities.of(group) if capacities else group
             built = static or replace(group, bucket=bucket, is_prepared=effort.specialise)
-            if (static or effort.specialise) and is_worth_fusing(
-                Request(built, target, options, effort)
-            ):
+            why = why_not_fused(Request(built, target, options, effort))
+            if why := why or (None if static or effort.specialise else NEEDS_EXACT_SIZES.reason):
+                reason = f"ends here: one {group.kind} could take what follows, but {why}"
+                explained[members[-2]] = replace(members[-2], reason=reason)
+            else:
                 replaced |= {member: [] for member in members}
                 replaced[members[-1]] = [BucketPartition(group, built)]
         served = []
-        for partition in template.partitions:
+        for partition in (explained.get(each, each) for each in template.partitions):
             if partition in replaced:
                 served += replaced[partition]
             elif capacities:

@@ -9,7 +9,7 @@ from onnx2cudnn._backends.kernels.rows import split as split_rows
 from onnx2cudnn._backends.kernels.rows.split import SplitRows
 from tests import inspection, offline
 from tests.backends.kernels.test_tensor_cores import check_each
-from tests.support import TOLERANCES, assert_close, dims, onnxruntime_session, parse
+from tests.support import TOLERANCES, assert_close, dims, onnxruntime_session, parse, partitions
 
 KINDS = "layernorm", "rmsnorm", "softmax", "reduce"
 LONG = 300_007  # prime, so that no vector and no part divides it
@@ -137,3 +137,9 @@ def test_rows_are_split_only_where_that_may_pay(model, untimed, timed):
     assert bool(likeliest.earlier) == untimed
     assert not reference.earlier
     assert any(rival.earlier for rival in rivals) == timed
+
+
+def test_a_pool_leaves_channels_last_before_it():
+    body = "a = Conv(x, w) b = Conv(x, v) c = Concat<axis=1>(a, b) y = GlobalAveragePool(c)"
+    model = parse("float[2,16,5,5] x", body, weights="float[16,16,1,1] w, float[16,16,1,1] v")
+    assert "concat" not in [step["kind"] for step in partitions(model)]

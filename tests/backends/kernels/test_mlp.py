@@ -62,18 +62,20 @@ def test_every_tiling_is_right(device, name):
 
 
 @pytest.mark.parametrize(
-    ("model", "options"),
+    ("model", "options", "why"),
     [
-        (mlp(4000, 96, 384), {}),
-        (mlp(ROWS, 256, 1024), {}),
-        (mlp(ROWS, 96, 384, outputs="y z", more="z = Softmax(a)"), {}),
-        (MODELS["resident weights"], {"prefer": "cudnn"}),
-        (MODELS["resident weights"], {"precision": "tf32"}),
+        (mlp(4000, 96, 384), {}, "its rows are too few"),
+        (mlp(ROWS, 256, 1024), {}, "a partition of its own"),
+        (mlp(ROWS, 96, 384, outputs="y z", more="z = Softmax(a)"), {}, "read by 2 partitions"),
+        (MODELS["resident weights"], {"prefer": "cudnn"}, "cuDNN is preferred"),
+        (MODELS["resident weights"], {"precision": "tf32"}, "a partition of its own"),
     ],
     ids=["few rows", "wide rows", "hidden rows read elsewhere", "cuDNN", "TF32"],
 )
-def test_products_stay_apart_where_that_is_quicker(model, options):
-    assert kinds(model, **options).count("matmul") == 2
+def test_products_stay_apart_where_that_is_quicker(model, options, why):
+    found = partitions(model, **{"precision": "fp16"} | options)
+    first, _ = (entry for entry in found if entry["kind"] == "matmul")
+    assert why in first["reason"]
 
 
 def test_a_norm_that_others_read_stays_apart():

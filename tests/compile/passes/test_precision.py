@@ -297,3 +297,29 @@ def test_a_norm_of_embeddings_stores_16_bits_itself(device):
     body = "e = Gather(table, ids) n = LayerNormalization(e, g) p = MatMul(n, w) s = Add(p, n) y = MatMul(s, w)"
     model = parse("int64[2,9] ids", body, weights="float[50,64] table, float[64] g, float[64,64] w")
     assert check(model, device, "fp16")[:2] == ["gather layernorm mul", "matmul add"]
+
+
+@pytest.mark.parametrize(
+    ("first", "kept"), [("Identity(x)", "exact"), ("MatMul(x, v)", "in float32")]
+)
+def test_positions_need_no_more_bits_than_their_operand_has_left(device, first, kept):
+    model = parse(
+        "float[1,9,32] x, float[1,8,5,5] image",
+        f"""h = {first} r = LayerNormalization(h, g) o = MatMul(r, w) p = Reshape(o, points) y = GridSample(image, p)
+        z = MatMul(r, v)""",
+        "y z",
+        weights="float[32,32] v, float[32,8] w, float[32] g",
+        points=[1, 9, 4, 2],
+    )
+    reasons = [entry["reason"] for entry in partitions(model, precision="fp16")]
+    assert sum(reason.startswith(f"kept {kept}") for reason in reasons) == 1
+    check(model, device, "fp16")
+
+
+@pytest.mark.parametrize(("peak", "stored"), [(4, "float16"), (1000, "float32")])
+def test_a_small_learned_bias_is_stored_as_other_weights_are(device, peak, stored):
+    bias = peak - np.random.default_rng(0).random((2, 20, 20), np.float32)
+    model = parse("float[3,2,20,16] x", "y = Attention(x, x, x, bias)", opset=23, bias=bias)
+    (step,) = (x for x in partitions(model, precision="fp16") if x["kind"] == "attention")
+    assert step["input_dtypes"][3] == stored
+    check(model, device, "fp16")

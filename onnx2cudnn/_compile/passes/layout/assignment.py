@@ -80,11 +80,12 @@ def _index_facts(indices: Array) -> tuple[int, int, Shape]:
 
 def _layout_of_indices(indices: Constant, size: int) -> Layout:
     """Those that are all in range have no sign, and few bits. A kernel need not check them."""
+    signed = indices.dtype if indices.dtype.kind == "i" else INT64
     if not indices.size or indices.is_vast:
-        return Layout.dense(INT64, indices.shape)
+        return Layout.dense(signed, indices.shape)
     least, most, shape = indices.fact(_index_facts)
     if is_symbolic([size]) or not 0 <= least <= most < size:
-        return Layout.dense(INT64, shape)
+        return Layout.dense(signed, shape)
     return Layout.dense(np.min_scalar_type(most), shape)
 
 
