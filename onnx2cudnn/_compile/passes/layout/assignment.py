@@ -90,10 +90,14 @@ def _layout_of_indices(indices: Constant, size: int) -> Layout:
 
 
 def _would_cut_across_rows(node: Node, order: Shape) -> bool:
-    """A reduction's order says nothing of its operand's, and a layer norm needs its rows whole."""
+    """A layer norm needs its rows whole, and a reduction's order says nothing of its operand's.
+
+    A reshape before it must still get some wish, or its source may take one that needs a copy.
+    """
     op, last = node.op, node.output.rank - 1
     is_across = isinstance(op, ops.Norm) and op.axes == (last,) and order[-1] != last
-    return is_across or isinstance(op, ops.Reduce)
+    is_free = isinstance(op, ops.Reduce) and not isinstance(node.inputs[0].op, ops.Reshape)
+    return is_across or is_free
 
 
 def _wishes(graph: Graph) -> dict[Value, Shape]:
