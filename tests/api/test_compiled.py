@@ -93,11 +93,11 @@ def test_a_compiled_model_stands_alone_and_tunes_nothing(device, prefer, tmp_pat
 
 def test_the_commands_take_options_and_shapes_from_the_file(device, tmp_path):
     file, on = tmp_path / "digits.o2c", ("--device", device, "--json")
-    invoke("compile", DIGITS, "-o", file, "--precision", "bf16", "--shape", "2x1x8x8", *on)
+    invoke("compile", DIGITS, "-o", file, "--precision", "fp16", "--shape", "2x1x8x8", *on)
     added = invoke("compile", file, "-o", file, "--shape", "5x1x8x8", *on)
     assert json.loads(added.stdout)["shapes"] == [{"image": [2, 1, 8, 8]}, {"image": [5, 1, 8, 8]}]
     ran = json.loads(invoke("run", file, *on).stdout)
-    assert (ran["precision"], ran["outputs"][0]["shape"]) == ("bf16", [2, 10])
+    assert (ran["precision"], ran["outputs"][0]["shape"]) == ("fp16", [2, 10])
     assert json.loads(invoke("run", file, "--precision", "tf32", *on).stdout)["precision"] == "tf32"
 
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from onnx2cudnn import DeviceError, InputError, Session
+from tests import offline
 from tests.inspection import held_bytes
 from tests.support import DIGITS, assert_close, invoke, onnxruntime_session, parse
 
@@ -27,7 +28,8 @@ def check_run(session, count):
 
 
 def test_changing_shapes_stay_within_it(placement):
-    limit = LIMIT + (FOR_CUDNN if placement["prefer"] == "cudnn" else 0)
+    asks_cudnn = placement["prefer"] == "cudnn" or not offline.card.has_wgmma
+    limit = LIMIT + (FOR_CUDNN if asks_cudnn else 0)
     with Session(MODEL, memory_limit=limit, **placement) as session:
         for count in (5, 700, 3, 1000, 64, 64, 64, 900):
             check_run(session, count)

@@ -20,6 +20,7 @@ from tests.support import (
     DIGITS,
     assert_close,
     invoke,
+    needs_ampere,
     onnxruntime_session,
     parse,
     partitions,
@@ -191,6 +192,7 @@ def test_rounding_that_a_later_step_magnifies_is_mended_at_its_source(device, ve
     assert_mends(model, result["suggestion"], device, 1e-2)
 
 
+@needs_ampere
 def test_slow_drift_is_mended_by_some_layers(device, verify):
     model = named(slowly())
     result = verify(model, "--precision", "bf16", "--tolerance", 0.03, device=device)
@@ -201,6 +203,7 @@ def test_slow_drift_is_mended_by_some_layers(device, verify):
     assert_mends(model, result["suggestion"], device, 0.03)
 
 
+@needs_ampere
 def test_drift_is_followed_from_one_iteration_to_the_next(device, verify):
     body = """y, rows = Loop(trips, go, x) <body = step (int64 i, bool c, float[8,32] h) => (bool more, float[8,32] next, float[8,32] row) {
         more = Identity(c) m = MatMul(h, w) next = Tanh(m) row = Neg(next) }>"""

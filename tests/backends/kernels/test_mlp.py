@@ -33,8 +33,8 @@ def mlp(rows, width, hidden, norm="LayerNormalization(x, g, c)", outputs="y", mo
 
 
 MODELS = {
-    "resident weights": mlp(ROWS, 96, 384),
-    "streamed weights": mlp(f"3,{ROWS // 3}", 192, 768, "RMSNormalization(x, g)"),
+    "a layer norm": mlp(ROWS, 96, 384),
+    "the widest rows": mlp(f"3,{ROWS // 3}", 128, 384, "RMSNormalization(x, g)"),
     "ragged panels": mlp(ROWS, 48, 160, "Identity(x)"),
     "convolutions": parse(
         "float[2,64,93,92] x",
@@ -53,7 +53,7 @@ def kinds(model, **options):
 @pytest.mark.parametrize("name", MODELS)
 def test_every_tiling_is_right(device, name):
     def kernels_of(group):
-        few = dataclasses.replace(H100, multiprocessors=7, shared_bytes=150 << 10)
+        few = dataclasses.replace(H100, multiprocessors=7)
         return [generate(group, t, x) for x in (H100, few) for t in tilings(group, x)[:4]]
 
     precision = "bf16" if name == "convolutions" else "fp16"
@@ -66,11 +66,12 @@ def test_every_tiling_is_right(device, name):
     [
         (mlp(4000, 96, 384), {}, "its rows are too few"),
         (mlp(ROWS, 256, 1024), {}, "a partition of its own"),
+        (mlp(ROWS, 128, 512), {}, "its weights do not fit"),
         (mlp(ROWS, 96, 384, outputs="y z", more="z = Softmax(a)"), {}, "read by 2 partitions"),
-        (MODELS["resident weights"], {"prefer": "cudnn"}, "cuDNN is preferred"),
-        (MODELS["resident weights"], {"precision": "tf32"}, "a partition of its own"),
+        (MODELS["a layer norm"], {"prefer": "cudnn"}, "cuDNN is preferred"),
+        (MODELS["a layer norm"], {"precision": "tf32"}, "a partition of its own"),
     ],
-    ids=["few rows", "wide rows", "hidden rows read elsewhere", "cuDNN", "TF32"],
+    ids=["few rows", "wide rows", "large weights", "hidden rows read elsewhere", "cuDNN", "TF32"],
 )
 def test_products_stay_apart_where_that_is_quicker(model, options, why):
     found = partitions(model, **{"precision": "fp16"} | options)

@@ -19,7 +19,10 @@ def supports(request: Request) -> Declined | None:
         return Declined("its tokens are packed, and it would compute the padding too")
     if rows_of(partition.at_example) < _ROWS_TO_FILL_A_MULTIPROCESSOR * target.multiprocessors:
         return Declined("its rows are too few to fill the GPU")
-    return None if tilings(partition, target) else Declined("its rows do not fit in registers")
+    if not tilings(partition, target):
+        # Streaming them through a ring is no quicker than two products.
+        return Declined("its weights do not fit in shared memory")
+    return None
 
 
 def variants(request: Request) -> list[Kernel]:

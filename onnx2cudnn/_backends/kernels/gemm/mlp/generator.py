@@ -18,8 +18,7 @@ from onnx2cudnn._ir.types import FLOAT32, round_up
 from onnx2cudnn._program.kernel import Kernel
 
 _SPARE_REGISTERS = 32  # what a thread needs beside its rows and accumulators
-_SLOT_BYTES = 12  # a stage's barrier and its count
-_FEWEST_STAGES = 3  # two in use, and one on its way
+_BARRIER_BYTES = 8
 
 
 class Widths(NamedTuple):
@@ -37,9 +36,9 @@ class Widths(NamedTuple):
     def panel(self) -> int:
         return 32 if self.inputs % 64 else 64
 
-    def stage_bytes(self, chunk: int) -> int:
+    def shared_bytes(self, chunk: int) -> int:
         columns = round_up(self.inputs, self.panel) + round_up(self.outputs, 16)
-        return 2 * chunk * columns
+        return 2 * self.hidden * columns + self.hidden // chunk * _BARRIER_BYTES
 
 
 class Tiling(NamedTuple):
@@ -47,7 +46,6 @@ class Tiling(NamedTuple):
 
     warpgroups: int
     chunk: int  # of hidden channels
-    stages: int
 
 
 def rows_of(partition: Partition) -> int:
@@ -59,12 +57,10 @@ def tilings(partition: Partition, target: Target) -> list[Tiling]:
     """Likeliest first. More warpgroups hide each other's activations, but leave a longer tail."""
     w, rows, found = Widths.of(partition), rows_of(partition.at_example), []
     for chunk in (n for n in (64, 32) if w.hidden % n == 0):
-        chunks = w.hidden // chunk
-        stages = min(target.shared_bytes // (w.stage_bytes(chunk) + _SLOT_BYTES), chunks)
         registers = w.inputs // 4 + w.outputs // 2 + chunk * 3 // 4 + _SPARE_REGISTERS
-        if stages >= min(_FEWEST_STAGES, chunks):
+        if w.shared_bytes(chunk) <= target.shared_bytes:
             counts = (n for n in (4, 3, 2) if registers <= min(512 // n // 8 * 8, 255))
-            found += [Tiling(count, chunk, stages) for count in counts]
+            found += [Tiling(count, chunk) for count in counts]
 
     def estimate(t: Tiling) -> float:
         rounds = -(-rows // (64 * t.warpgroups * target.multiprocessors))
@@ -131,11 +127,11 @@ def generate(partition: Partition, tiling: Tiling, target: Target) -> Kernel:
     source.line(f"run_mlp<Form, {kind}>({', '.join(arguments)});")
     tile = 64 * tiling.warpgroups
     return source.finish(
-        f"mlp on wgmma, {tile}x{chunk} tiles, {tiling.stages} stages",
+        f"mlp on wgmma, {tile}x{chunk} tiles",
         f"mlp_{tile}x{chunk}",
         min(-(-partition.most(rows) // tile), target.multiprocessors),
         128 * tiling.warpgroups,
-        tiling.stages * (w.stage_bytes(chunk) + _SLOT_BYTES),
+        w.shared_bytes(chunk),
         awaits=False,
         blocks_at_once=1,
     )

@@ -18,7 +18,7 @@ from onnx2cudnn._ir.options import Options
 from onnx2cudnn._ir.products import channel_axis
 from onnx2cudnn._ir.types import NARROW_FLOATS
 
-_WIDEST = 192  # rows, beyond which the products take longer than storing what lies between them
+_WIDEST = 128  # rows, beyond which the products take longer than storing what lies between them
 _STEP, _CHUNK = 16, 32  # the terms of one instruction, and the fewest hidden channels at a time
 
 

@@ -8,19 +8,16 @@
 //          +--------+       +--------+--------+- - -+          +---------+
 //
 // A quad of threads holds two whole rows in registers, and so can normalise them first. Blocks are
-// persistent. Both weights pass through one ring of STAGES, which the last warp to finish with a
-// stage refills. Where every chunk has a stage, they are loaded once, and no warpgroup waits for another.
+// persistent and load both weights once, so no warpgroup waits for another.
 
 template <class Form, class T>
 struct Mlp : Form {
-  using Form::INPUTS, Form::OUTPUTS, Form::CHUNK, Form::STAGES, Form::PANEL;
+  using Form::INPUTS, Form::OUTPUTS, Form::CHUNK, Form::PANEL;
 
-  static constexpr int ROWS = Form::WARPGROUPS * 64, WARPS = Form::WARPGROUPS * 4, CHUNKS = Form::HIDDEN / CHUNK;
-  static constexpr bool RESIDENT = STAGES == CHUNKS;
-  // A stage: | the first weights, in panels of PANEL terms | the second weights |. Barriers and counts follow all.
+  static constexpr int ROWS = Form::WARPGROUPS * 64, CHUNKS = Form::HIDDEN / CHUNK;
+  // A chunk: | the first weights, in panels of PANEL terms | the second weights |. Their barriers follow all.
   static constexpr int PANELS = ceil_div(INPUTS, PANEL), PANEL_BYTES = CHUNK * PANEL * 2, SECOND_AT = PANELS * PANEL_BYTES;
-  static constexpr int STAGE_BYTES = SECOND_AT + ceil_div(OUTPUTS, 16) * 16 * CHUNK * 2;
-  static constexpr int BARRIERS_AT = STAGES * STAGE_BYTES, COUNTS_AT = BARRIERS_AT + 8 * STAGES;
+  static constexpr int CHUNK_BYTES = SECOND_AT + ceil_div(OUTPUTS, 16) * 16 * CHUNK * 2;
 
   // Element i of any of these lies in row `i / 2 % 2` of the thread's two, and in `column(i)`.
   using Rows = float[INPUTS / 2];
@@ -31,23 +28,22 @@ struct Mlp : Form {
   const TensorMap &first, &second;
   const int all_rows;
   const u32 base = shared_address(shared);
-  const Barrier loaded{base + BARRIERS_AT};
+  const Barrier loaded{base + CHUNKS * CHUNK_BYTES};
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   const int tiles = ceil_div(all_rows, ROWS);
-  const u32 steps = ceil_div(tiles - int(blockIdx.x), gridDim.x) * CHUNKS;  // of this block
-  int top;                                                                  // the thread's first row
+  int top;  // the thread's first row
 
   // Each function takes a row, a column and a pair of numbers, which it may change.
   template <class Load, class Affine, class Activate, class Finish, class Store>
   void run(bool backwards, float epsilon, Load load, Affine affine, Activate activate, Finish finish, Store store) {
     if (int(blockIdx.x) >= tiles) return await_predecessor();
-    if (threadIdx.x < STAGES) loaded[threadIdx.x].init(1), reinterpret_cast<u32*>(shared + COUNTS_AT)[threadIdx.x] = 0;
+    if (threadIdx.x < CHUNKS) loaded[threadIdx.x].init(1);
     fence_barrier_init<1>();
-    if (warp == 0 && elect_one()) NO_UNROLL for (int step = 0; step < STAGES; ++step) fetch(step);
+    if (warp == 0 && elect_one()) NO_UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk) fetch(chunk);
     __syncwarp();
     await_predecessor();
 
-    NO_UNROLL for (u32 tile = blockIdx.x, step = 0; tile < tiles; tile += gridDim.x, step += CHUNKS) {
+    NO_UNROLL for (u32 tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
       top = (backwards ? tiles - 1 - tile : tile) * ROWS + warp * 16 + lane / 4;
       Rows rows;
       apply(load, rows);
@@ -56,7 +52,7 @@ struct Mlp : Form {
       to_operands(inputs, rows);
 
       Accumulators acc = {};
-      mainloop(acc, inputs, step, activate);
+      mainloop(acc, inputs, activate);
       apply(finish, acc);
       EACH(i, OUTPUTS / 4) if (const int row = top + i % 2 * 8; row < all_rows) {
         float pair[2] = {acc[2 * i], acc[2 * i + 1]};
@@ -67,27 +63,25 @@ struct Mlp : Form {
 
   // A chunk's activation runs beside the second product of the chunk before.
   template <class Activate>
-  void mainloop(Accumulators& acc, const u32 (&inputs)[INPUTS / 16][4], u32 step, Activate activate) const {
+  void mainloop(Accumulators& acc, const u32 (&inputs)[INPUTS / 16][4], Activate activate) const {
     Hidden hidden;
     u32 activations[CHUNK / 16][4];
-    start_first(hidden, inputs, step);
+    start_first(hidden, inputs, 0);
     wait<0>(hidden);
     apply(activate, hidden);
     to_operands(activations, hidden);
     fence_operands(acc);
     NO_UNROLL for (int chunk = 1; chunk < CHUNKS; ++chunk) {
-      start_first(hidden, inputs, step + chunk);
-      start_second(acc, activations, step + chunk - 1);
+      start_first(hidden, inputs, chunk);
+      start_second(acc, activations, chunk - 1);
       wait<1>(hidden);
       apply(activate, hidden, chunk * CHUNK);
       fence_operands(hidden);
       wait<0>(acc);
-      release(step + chunk - 1);
       to_operands(activations, hidden);
     }
-    start_second(acc, activations, step + CHUNKS - 1);
+    start_second(acc, activations, CHUNKS - 1);
     wait<0>(acc);
-    release(step + CHUNKS - 1);
   }
 
   // ---- A thread's numbers ----
@@ -125,35 +119,29 @@ struct Mlp : Form {
     }
   }
 
-  // ---- The ring, and the products ----
+  // ---- The weights, and the products ----
 
-  u32 stage_of(u32 step) const { return base + step % STAGES * STAGE_BYTES; }
+  u32 weights_of(int chunk) const { return base + chunk * CHUNK_BYTES; }
 
-  void fetch(u32 step) const {
-    const Barrier done = loaded[step % STAGES];
-    const int channel = step % CHUNKS * CHUNK;
+  void fetch(int chunk) const {
+    const Barrier done = loaded[chunk];
+    const int channel = chunk * CHUNK;
     done.arrive_expect_tx(SECOND_AT + OUTPUTS * CHUNK * 2);
-    EACH(panel, PANELS) tma_load(stage_of(step) + panel * PANEL_BYTES, first, done, panel * PANEL, channel);
-    tma_load(stage_of(step) + SECOND_AT, second, done, channel, 0);
+    EACH(panel, PANELS) tma_load(weights_of(chunk) + panel * PANEL_BYTES, first, done, panel * PANEL, channel);
+    tma_load(weights_of(chunk) + SECOND_AT, second, done, channel, 0);
   }
 
-  void release(u32 step) const {
-    if (!RESIDENT && step + STAGES < steps && elect_one())
-      if (is_last_arrival(base + COUNTS_AT + 4 * (step % STAGES), WARPS)) fetch(step + STAGES);
-    __syncwarp();
-  }
-
-  void start_first(Hidden& hidden, const u32 (&inputs)[INPUTS / 16][4], u32 step) const {
-    const u64 weights = matrix_descriptor<PANEL * 2>(stage_of(step));
-    loaded[step % STAGES].wait(RESIDENT ? 0 : step / STAGES % 2);
+  void start_first(Hidden& hidden, const u32 (&inputs)[INPUTS / 16][4], int chunk) const {
+    const u64 weights = matrix_descriptor<PANEL * 2>(weights_of(chunk));
+    loaded[chunk].wait(0);
     wgmma_fence();
     EACH(k, INPUTS / 16)
       Form::first_wgmma(hidden, inputs[k], advanced(weights, k * 16 / PANEL * PANEL_BYTES + k * 16 % PANEL * 2), k > 0);
     wgmma_commit();
   }
 
-  void start_second(Accumulators& acc, const u32 (&activations)[CHUNK / 16][4], u32 step) const {
-    const u64 weights = matrix_descriptor<CHUNK * 2>(stage_of(step) + SECOND_AT);
+  void start_second(Accumulators& acc, const u32 (&activations)[CHUNK / 16][4], int chunk) const {
+    const u64 weights = matrix_descriptor<CHUNK * 2>(weights_of(chunk) + SECOND_AT);
     wgmma_fence();
     EACH(k, CHUNK / 16) Form::second_wgmma(acc, activations[k], advanced(weights, k * 32));
     wgmma_commit();
