@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
-from onnx2cudnn._backends.kernels.codegen.inlining import axis_before
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._compile.partition.quotient import Match, PartitionGraph
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import is_resolved
 from onnx2cudnn._ir.dims import guess
 from onnx2cudnn._ir.graph import Node, Value
+from onnx2cudnn._ir.views import axis_before
 
 LOOP_FUSION = "loop_fusion"
 LOOKUPS = ops.Gather, ops.GatherElements, ops.Sample

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
 from onnx2cudnn._backends.kernels.codegen.anchors import ANCHORS, Body
 from onnx2cudnn._backends.kernels.codegen.lanes import Lanes
 from onnx2cudnn._backends.kernels.codegen.source import Source, register_type
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.dims import known_factor
 from onnx2cudnn._ir.graph import Node, Value
-from onnx2cudnn._ir.types import Shape, extremes
+from onnx2cudnn._ir.types import extremes
+from onnx2cudnn._ir.views import axis_before, regrouped
 
 _MOST_UNROLLED = 16  # terms of a reduction
 
@@ -35,26 +33,13 @@ def _before_view(source: Source, view: Node, coordinates: Sequence[str]) -> list
 def _reshaped(source: Source, coordinates: Sequence[str], y: Value, x: Value) -> list[str]:
     """From those of an element of `y` to its own in `x`, which is `y` in another shape."""
     found = ["0"] * x.rank
-    for old, new in _regrouped(x.shape, y.shape):
+    for old, new in regrouped(x.shape, y.shape):
         flat = coordinates[new[0]]
         for axis in new[1:]:
             flat = source.let(f"{flat} * {source.size(y.shape[axis])} + {coordinates[axis]}")
         for axis, each in zip(old, source.unravel(flat, [x.shape[n] for n in old]), strict=True):
             found[axis] = each
     return found
-
-
-def _regrouped(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
-    """The least runs of axes, before and after a reshape, that hold the same elements."""
-    axes = [[axis for axis, size in enumerate(shape) if size != 1] for shape in (old, new)]
-    before, after = (
-        [*itertools.accumulate((shape[axis] for axis in own), operator.mul)]
-        for shape, own in zip((old, new), axes, strict=True)
-    )
-    ends = [(i, after.index(n) + 1) for i, n in enumerate(before[:-1], 1) if n in after[:-1]]
-    for (a, b), (c, d) in itertools.pairwise([(0, 0), *ends, (len(before), len(after))]):
-        if a < c and b < d:
-            yield axes[0][a:c], axes[1][b:d]
 
 
 class InlinedLanes(Lanes):
@@ -118,24 +103,6 @@ class InlinedLanes(Lanes):
         if isinstance(node.op, ops.View):
             return axis_before(node, axis, self.width) is not None
         return ANCHORS[type(node.op)][1](node, axis, self.width)
-
-
-def axis_before(view: Node, axis: int | None, width: int) -> int | None:
-    """The axis of a view's operand along which lanes stay adjacent, if there is one."""
-    (x,), y = view.inputs, view.output
-    if axis is None:
-        return None
-    if isinstance(view.op, ops.Transpose):
-        return view.op.permutation[axis]
-    if isinstance(view.op, ops.Slice):
-        is_aligned = all(
-            known_factor(n) % width == 0 for n in (view.op.starts[axis], x.shape[axis])
-        )
-        return axis if view.op.steps[axis] == 1 and is_aligned else None
-    for old, new in _regrouped(x.shape, y.shape):
-        if new[-1] == axis and known_factor(x.shape[old[-1]]) % width == 0:
-            return old[-1]
-    return None
 
 
 def _view(at: Lanes, node: Node) -> str:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Sequence
 
-from onnx2cudnn._backends.kernels.codegen.inlining import axis_before
 from onnx2cudnn._backends.producers import (
     innermost,
     is_coalesced,
@@ -26,6 +25,7 @@ from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.options import Options
+from onnx2cudnn._ir.views import axis_before
 
 _LONGEST_ROW = 8192  # that a team holds in registers, and so computes only once
 _WIDEST_VECTOR = 8
