@@ -37,6 +37,11 @@ def channel_axis(node: Node) -> int:
     return node.output.rank - 1 if isinstance(node.op, ops.MatMul) else 1
 
 
+def channels_from_end(node: Node) -> int:
+    """`channel_axis` as a negative number, which also holds where broadcasting adds axes."""
+    return channel_axis(node) - node.output.rank
+
+
 def is_depthwise(node: Node) -> bool:
     return (
         isinstance(node.op, ops.Conv)

@@ -36,6 +36,20 @@ def test_products_stay_apart_where_more_reads_them(device, gate, also):
     check(model, device, "fp16")
 
 
+@pytest.mark.parametrize("axis", [1, 2])
+@pytest.mark.parametrize(
+    ("product", "x", "weights"),
+    [
+        ("MatMul", "128,16", "float[16,128] w, float[1,1,128] b"),
+        ("Conv", "128,16,3", "float[128,16,1] w, float[1,1,128,1] b"),
+    ],
+)
+def test_a_bias_may_add_an_axis_before_the_halves_are_cut(device, product, x, weights, axis):
+    body = f"""m = {product}(x, w) c = Add(m, b) u, g = Split<axis={axis}, num_outputs=2>(c)
+        a = Sigmoid(g) y = Mul(u, a)"""
+    check(parse(f"float[{x}] x", body, weights=weights), device, "fp16")
+
+
 def test_a_gate_serves_a_prepared_range(placement):
     model, random = network(TWO, "batch,length"), np.random.default_rng(0)
     peer = onnxruntime_session(model)

@@ -10,13 +10,13 @@ from __future__ import annotations
 import numpy as np
 
 from onnx2cudnn._compile.analysis.chains import chain, sole_reader
-from onnx2cudnn._compile.passes.fuse.projections import Projection, projection_of
+from onnx2cudnn._compile.passes.fuse.projections import Projection, projection_of, with_bias
 from onnx2cudnn._compile.passes.rewriter import Rewriter
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.constants import Constant, ConstantPool
+from onnx2cudnn._ir.constants import ConstantPool
 from onnx2cudnn._ir.graph import Graph, Node, Value
-from onnx2cudnn._ir.products import channel_axis
-from onnx2cudnn._ir.types import FLOATS, with_axis, with_rank
+from onnx2cudnn._ir.products import channels_from_end
+from onnx2cudnn._ir.types import FLOATS, with_axis
 
 _LEAST_COLUMNS = 64  # of a half
 
@@ -26,7 +26,7 @@ def split_gates(graph: Graph, pool: ConstantPool) -> Graph:
         half: (node, projection)
         for node in graph.nodes
         if (projection := projection_of(graph, node) or _convolution_of(graph, node))
-        for half in _gating_halves(graph, projection.result, channel_axis(node))
+        for half in _gating_halves(graph, projection.result, channels_from_end(node))
     }
     if not halves:
         return graph
@@ -37,32 +37,23 @@ def split_gates(graph: Graph, pool: ConstantPool) -> Graph:
             return None
         assert isinstance(half.op, ops.Slice)
         product, (whole, w, bias) = halves[half]
-        x, axis = product.inputs[0], channel_axis(product)
+        x, axis = product.inputs[0], channels_from_end(product)
         taken = b.constant(half.op.starts[axis] + np.arange(half.output.shape[axis]))
         b.absorb_between(whole, x)
         columns = b.emit(ops.Gather(0 if isinstance(product.op, ops.Conv) else 1), w, taken)
         y = b.emit(product.op, b.new.get(x, x), columns)
-        return b.add(y, b.emit(ops.Gather(axis - y.rank + bias.rank), bias, taken)) if bias else y
+        return b.add(y, b.emit(ops.Gather(bias.axis(axis)), bias, taken)) if bias else y
 
     return b.sweep(replace)
 
 
 def _convolution_of(graph: Graph, node: Node) -> Projection | None:
-    if not (isinstance(node.op, ops.Conv) and node.op.groups == 1):
-        return None
-    y, weights = node.output, node.inputs[1]
-    if not isinstance(weights, Constant):
-        return None
-    if not ((add := sole_reader(graph, y)) and add.op.name == "add"):
-        return Projection(y, weights, None)
-    bias = add.operand_beside(y)
-    is_bias = with_rank(bias.shape, y.rank) == with_axis((1,) * y.rank, 1, y.shape[1])
-    return Projection(add.output, weights, bias) if is_bias and isinstance(bias, Constant) else None
+    return with_bias(graph, node) if isinstance(node.op, ops.Conv) and node.op.groups == 1 else None
 
 
 def _gating_halves(graph: Graph, y: Value, axis: int) -> list[Node]:
     """The two slices that alone read `y`, if pointwise ops lead them to meet."""
-    width, readers = y.shape[axis] // 2, list(graph.readers.get(y, ()))
+    axis, width, readers = y.axis(axis), y.shape[axis] // 2, list(graph.readers.get(y, ()))
     if y.dtype not in FLOATS or width % 8 or width < _LEAST_COLUMNS:
         return []
     starts = (with_axis((0,) * y.rank, axis, start) for start in (0, width))

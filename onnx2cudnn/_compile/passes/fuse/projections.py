@@ -14,6 +14,7 @@ from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Constant, ConstantPool, magnitude
 from onnx2cudnn._ir.graph import Graph, Node, Value
 from onnx2cudnn._ir.options import Options
+from onnx2cudnn._ir.products import channels_from_end
 
 
 class Projection(NamedTuple):
@@ -26,16 +27,21 @@ def projection_of(graph: Graph, node: Node) -> Projection | None:
     """Matches a product with a constant matrix, and any bias that alone reads it."""
     if not isinstance(node.op, ops.MatMul):
         return None
-    weights, result, bias = node.inputs[1], node.output, None
-    if not isinstance(weights, Constant) or weights.rank != 2 or weights.shape[1] % 8:
+    weights = node.inputs[1]
+    is_matrix = isinstance(weights, Constant) and weights.rank == 2
+    return with_bias(graph, node) if is_matrix and weights.shape[1] % 8 == 0 else None
+
+
+def with_bias(graph: Graph, product: Node) -> Projection | None:
+    """None unless its weights are constant, and what is added to it is a bias for each channel."""
+    weights, y, axis = product.inputs[1], product.output, channels_from_end(product)
+    if not isinstance(weights, Constant):
         return None
-    if (add := sole_reader(graph, result)) and add.op.name == "add":
-        bias = add.operand_beside(result)
-        per_column = bias.shape[-1:] == (bias.size,) == weights.shape[1:]
-        if not isinstance(bias, Constant) or not per_column:
-            return None
-        result = add.output
-    return Projection(result, weights, bias)
+    if not ((add := sole_reader(graph, y)) and add.op.name == "add"):
+        return Projection(y, weights, None)
+    bias = add.operand_beside(y)
+    is_bias = bias.rank >= -axis and bias.shape[axis] == bias.size == y.shape[axis]
+    return Projection(add.output, weights, bias) if isinstance(bias, Constant) and is_bias else None
 
 
 def _can_merge(graph: Graph, x: Value, projection: Projection, options: Options) -> bool:
