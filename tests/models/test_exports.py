@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from onnx2cudnn import Batcher, Session
+from tests import offline
 from tests.support import ROOT, assert_close, onnxruntime_session
 
 ENCODER = {
@@ -45,15 +46,13 @@ def test_every_attention_and_norm_fuses(
             list(session.run(inputs).values()), onnxruntime_session(path).run(None, inputs), 1e-2
         )
         steps = session.report({key: x.shape for key, x in inputs.items()}).to_dict()["partitions"]
-    # Attention on cuDNN takes a mask that is levelled first, once for all layers.
-    kinds = [step["kind"] for step in steps if "row_max" not in step["ops"]]
+    kinds = [step["kind"] for step in steps]
     counts = Counter(kinds)
-    assert [counts[kind] for kind in ("attention", "layernorm", "softmax", "reduce")] == [
-        2,
-        5,
-        0,
-        0,
-    ]
+    assert (counts["attention"], counts["layernorm"], counts["softmax"]) == (2, 5, 0)
+    # Off Hopper, attention may run on cuDNN, whose mask is prepared once for all layers.
+    reductions = [step["ops"] for step in steps if step["kind"] == "reduce"]
+    assert len(reductions) <= (0 if offline.card.has_wgmma else 1)
+    assert all("row_max" in ops for ops in reductions)
     first, second = (i for i, kind in enumerate(kinds) if kind == "attention")
     assert second - first <= 7 or name == "distilgpt2"
 
