@@ -34,10 +34,8 @@ def for_pytorch(name: str, module: torch.nn.Module, dtype: torch.dtype) -> torch
     """A copy in `dtype`, with channels last."""
     layout = torch.channels_last_3d if name == "unet3d" else torch.channels_last
     original, module = module, copy.deepcopy(module).to(dtype).to(memory_format=layout)
-    if name in (
-        "llama",
-        "qwen3",
-    ):  # in 16 bits, the angles of late positions are off by up to a radian
+    if name in ("llama", "qwen3"):
+        # In 16 bits, the angles of late positions are off by up to a radian.
         module.model.rotary_emb = original.model.rotary_emb
     if name in ("vit", "llama", "qwen3", "wav2vec"):
         # When compiled, transformers makes up a mask that hides nothing. That can send

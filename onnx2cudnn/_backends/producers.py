@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
+from onnx2cudnn._compile.analysis.chains import chain, reachable
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._compile.partition.quotient import Match, PartitionGraph
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import is_resolved
 from onnx2cudnn._ir.dims import guess
 from onnx2cudnn._ir.graph import Node, Value
-from onnx2cudnn._ir.views import axis_before
+from onnx2cudnn._ir.views import axis_before, moving_axes
 
 LOOP_FUSION = "loop_fusion"
-LOOKUPS = ops.Gather, ops.GatherElements, ops.Sample
+_LOOKUPS = ops.Gather, ops.GatherElements, ops.Sample
 _MOVES = ops.Concat, ops.Pad, ops.Interpolate
 _MOST_NODES = 256
 
@@ -29,16 +30,17 @@ class Producer(NamedTuple):
     def nodes(self) -> set[Node]:
         return {*self.partition.nodes, *self.views}
 
-    @property
-    def looks_up(self) -> bool:
-        return any(isinstance(node.op, LOOKUPS) for node in self.partition.anchors)
+
+def looks_up(partition: Partition) -> bool:
+    """Whether it gathers or samples."""
+    return any(isinstance(node.op, _LOOKUPS) for node in partition.anchors)
 
 
 def is_by_thread(partition: Partition) -> bool:
     """Whether one thread can compute any element of its result, from a few others."""
     if partition.group:
         return partition.group == LOOP_FUSION
-    is_cheap = all(isinstance(node.op, (*LOOKUPS, *_MOVES)) for node in partition.anchors)
+    is_cheap = all(isinstance(node.op, (*_LOOKUPS, *_MOVES)) for node in partition.anchors)
     return is_cheap and len(partition.outputs) == 1
 
 
@@ -63,11 +65,18 @@ def is_only_reader(graph: PartitionGraph, consumer: Partition, y: Value) -> bool
 
 def views_before(x: Value) -> list[Node]:
     """From what is stored to `x`."""
-    views: list[Node] = []
-    while x.node and isinstance(x.op, ops.View):
-        views.insert(0, x.node)
-        x = x.source
-    return views
+    *views, _ = chain(x, lambda y: y.source if isinstance(y.op, ops.View) else None)
+    return [view.node for view in reversed(views) if view.node]
+
+
+def needed_for(y: Value, partition: Partition, given: Value | None = None) -> list[Value]:
+    """`y` and all that a partition computes it from, back to its inputs or to `given`."""
+    inside = set(partition.nodes)
+
+    def operands(x: Value) -> Sequence[Value]:
+        return x.node.inputs if x is not given and x.node and x.node in inside else ()
+
+    return reachable(y, operands, len(inside))
 
 
 def _checks_indices(partition: Partition) -> bool:
@@ -104,7 +113,7 @@ def reads(x: Value, axis: int, inside: Container[Node]) -> Iterator[Read]:
             yield Read(y, along is not None and abs(y.layout.strides[along]) == 1, False)
             continue
         first = y.node.inputs[0]
-        if isinstance(y.op, LOOKUPS):
+        if isinstance(y.op, _LOOKUPS):
             along = _axis_in_table(y.node, along)
             yield Read(first, along is not None and first.layout.strides[along] == 1, True)
             continue
@@ -134,4 +143,4 @@ def is_coalesced(x: Value, axis: int | None, inside: Container[Node]) -> bool:
 
 
 def innermost(x: Value) -> int | None:
-    return next((axis for axis in reversed(x.layout.order) if x.shape[axis] != 1), None)
+    return next(reversed(moving_axes(x)), None)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
@@ -102,9 +101,7 @@ class Weight(Value):
 
     @property
     def nbytes(self) -> int:
-        axes = zip(self.shape, self.layout.strides, strict=True)
-        count = math.prod(size for size, stride in axes if stride) if self.size else 0
-        return count * self.layout.dtype.itemsize
+        return self.layout.distinct(self.shape) * self.layout.dtype.itemsize if self.size else 0
 
 
 def is_resolved(indices: Value) -> bool:

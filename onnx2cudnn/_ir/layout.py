@@ -39,6 +39,10 @@ class Layout(NamedTuple):
         start = known_factor(self.offset) * self.dtype.itemsize | BUFFER_ALIGNMENT
         return start & -start
 
+    def distinct(self, shape: Shape) -> int:
+        """How many elements are stored. Along a stride of 0, there is one."""
+        return math.prod(size for size, stride in zip(shape, self.strides, strict=True) if stride)
+
     def reach(self, shape: Shape) -> tuple[int, int]:
         """The lowest and highest element touched, counted from the first element."""
         ends = [stride * (size - 1) for stride, size in zip(self.strides, shape, strict=True)]

@@ -1,4 +1,4 @@
-"""How the axes of a view relate to those of its operand."""
+"""How a tensor's axes lie in memory, and how those of a view relate to its operand's."""
 
 from __future__ import annotations
 
@@ -8,8 +8,13 @@ from collections.abc import Iterator
 
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.dims import known_factor
-from onnx2cudnn._ir.graph import Node
+from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.types import Shape
+
+
+def moving_axes(x: Value) -> list[int]:
+    """Those longer than 1, from the outermost in memory."""
+    return [axis for axis in x.layout.order if x.shape[axis] != 1]
 
 
 def regrouped(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:

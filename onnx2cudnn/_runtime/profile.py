@@ -65,10 +65,7 @@ def _flops(node: Node) -> int:
 
 def count_bytes(partition: Partition) -> int:
     """Each operand's distinct elements, once. A gather reads no more of a table than it gives."""
-    elements = {
-        x: math.prod(size for size, stride in zip(x.shape, x.layout.strides, strict=True) if stride)
-        for x in partition.operands
-    }
+    elements = {x: x.layout.distinct(x.shape) for x in partition.operands}
     for node in partition.anchors:
         if node.op.kind == "gather" and (table := node.inputs[0]) in elements:
             elements[table] = min(elements[table], node.output.size)

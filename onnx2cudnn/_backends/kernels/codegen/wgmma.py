@@ -4,6 +4,11 @@ from onnx2cudnn._backends.kernels.codegen.mma import PTX_TYPES
 from onnx2cudnn._ir.types import FLOAT8S, FLOAT32, DType
 
 
+def registers_for(warpgroups: int) -> int:
+    """The most that each thread can have, with so many warpgroups on a multiprocessor."""
+    return min(512 // warpgroups // 8 * 8, 255)
+
+
 def instruction(
     name: str, columns: int, kind: str, a_in_registers: bool = False, b_by_rows: bool = False
 ) -> str:

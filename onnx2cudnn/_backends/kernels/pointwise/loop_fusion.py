@@ -15,6 +15,7 @@ from onnx2cudnn._backends.producers import (
     innermost,
     is_by_thread,
     is_coalesced,
+    looks_up,
     producer_of,
     reads,
     with_producers,
@@ -39,7 +40,7 @@ def match(graph: PartitionGraph, options: Options, target: Target) -> Iterator[M
             producer
             for x in (consumer.inputs if _can_consume(consumer) else ())
             if (producer := producer_of(graph, consumer, x))
-            and (producer.looks_up or options.prefer != "cudnn")
+            and (looks_up(producer.partition) or options.prefer != "cudnn")
             and all(_repeats_little(consumer, each, x, producer) for each in graph.readers(x.root))
             and _stays_coalesced(consumer, x, producer)
         ]
@@ -61,7 +62,7 @@ def _can_consume(partition: Partition) -> bool:
 def _repeats_little(consumer: Partition, reader: Node, x: Value, producer: Producer) -> bool:
     """Whether the reader takes each element once, or is the second axis of a linear resize."""
     op, anchor = reader.op, consumer.anchor
-    if anchor and isinstance(anchor.op, ops.Reduce) and not producer.looks_up:
+    if anchor and isinstance(anchor.op, ops.Reduce) and not looks_up(producer.partition):
         return False  # a team of threads reduces what is stored more quickly
     if isinstance(op, ops.Interpolate):
         nodes = reader, *producer.partition.nodes
@@ -79,7 +80,7 @@ def _repeats_little(consumer: Partition, reader: Node, x: Value, producer: Produ
 def _stays_coalesced(consumer: Partition, x: Value, producer: Producer) -> bool:
     """Whether neighbouring threads can still load neighbours."""
     y, inside = consumer.outputs[0], producer.nodes
-    if not producer.looks_up:
+    if not looks_up(producer.partition):
         return is_coalesced(y, innermost(y), inside.union(consumer.nodes))
     if innermost(x) == innermost(y):
         return True

@@ -6,16 +6,16 @@ A network's modulations, a recommender's tables and the levels of a pyramid are 
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import operator
 from collections.abc import Iterator, Sequence
 
 from onnx2cudnn._backends.producers import (
-    LOOKUPS,
     LOOP_FUSION,
     innermost,
     is_by_thread,
     is_coalesced,
+    looks_up,
+    needed_for,
 )
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._compile.partition.quotient import Match, PartitionGraph
@@ -57,17 +57,12 @@ def _can_share(partition: Partition) -> bool:
     y = partition.outputs[0]
     if not is_by_thread(partition) or y.dtype not in FLOATS:
         return False
-    looks_up = any(isinstance(node.op, LOOKUPS) for node in partition.anchors)
-    return looks_up or is_coalesced(y, innermost(y), partition.nodes)
+    return looks_up(partition) or is_coalesced(y, innermost(y), partition.nodes)
 
 
 def members(group: Partition) -> Iterator[Partition]:
     """The nodes of each result, which no two share."""
-    inside = set(group.nodes)
     for y in group.outputs:
-        behind = [y.node]
-        for node in behind:
-            found = (x.node for x in node.inputs if x.node in inside) if node else ()
-            behind += itertools.filterfalse(behind.__contains__, found)
-        nodes = tuple(filter(behind.__contains__, group.nodes))
+        behind = {x.node for x in needed_for(y, group)}
+        nodes = tuple(node for node in group.nodes if node in behind)
         yield dataclasses.replace(group, nodes=nodes, outputs=(y,), group=LOOP_FUSION)

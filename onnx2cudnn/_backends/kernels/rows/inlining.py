@@ -6,7 +6,6 @@ a norm of each head, and then its rotation    ->  one kernel
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Sequence
 
 from onnx2cudnn._backends.producers import (
@@ -90,9 +89,8 @@ def _keeps_vectors(views: Sequence[Node], result: Value, y: Value) -> bool:
     axis = innermost(result)
     if axis is None or is_symbolic([result.shape[axis]]) or result.shape[axis] % _WIDEST_VECTOR:
         return False
-    before = functools.partial(axis_before, width=_WIDEST_VECTOR)
     for view in reversed(views):
-        axis = before(view, axis)
+        axis = axis_before(view, axis, _WIDEST_VECTOR)
     return axis == y.rank - 1
 
 

@@ -8,7 +8,7 @@ import math
 
 from onnx2cudnn._backends.kernels.codegen.lanes import Lanes, place, runs
 from onnx2cudnn._backends.kernels.codegen.source import Source, register_type
-from onnx2cudnn._backends.kernels.rows.team import PartTeam, combiner, identity, moving_axes
+from onnx2cudnn._backends.kernels.rows.team import PartTeam, combiner, identity
 from onnx2cudnn._backends.kernels.rows.whole import (
     combining_function,
     exponential,
@@ -19,6 +19,7 @@ from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import Shape, compute_dtype
+from onnx2cudnn._ir.views import moving_axes
 from onnx2cudnn._program.kernel import Kernel
 
 FEWEST_PARTS = 4  # of a row that is worth splitting

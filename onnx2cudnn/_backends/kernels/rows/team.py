@@ -12,6 +12,7 @@ from onnx2cudnn._backends.kernels.codegen.lanes import Lanes, place, runs, vecto
 from onnx2cudnn._backends.kernels.codegen.source import Source, register_type
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.types import Shape, compute_dtype, extremes
+from onnx2cudnn._ir.views import moving_axes
 
 _MOST_HELD = 64  # elements that a thread keeps in registers between passes
 _THREADS_TO_FILL_A_GPU = 1 << 16
@@ -25,11 +26,6 @@ class TeamShape(NamedTuple):
 
 def _power_of_two_from(number: int) -> int:
     return 1 << max(number - 1, 0).bit_length()
-
-
-def moving_axes(x: Value) -> list[int]:
-    """From the outermost in memory."""
-    return [axis for axis in x.layout.order if x.shape[axis] != 1]
 
 
 def identity(source: Source, function: str, x: Value) -> str:

@@ -54,7 +54,7 @@ def _shared_bytes(node: Node, t: Tiling) -> int:
 
 
 def _fits(node: Node, t: Tiling, target: Target) -> bool:
-    registers = min(512 // (t.warpgroups * t.splits * t.blocks_at_once) // 8 * 8, 255)
+    registers = wgmma.registers_for(t.warpgroups * t.splits * t.blocks_at_once)
     scores = t.tile * 3 // 4 if t.overlap else t.tile // 2
     needed = scores + round_up(node.output.shape[3], 16) // 2 + _SPARE_REGISTERS
     shared = (target.shared_bytes + 1024) // t.blocks_at_once - 1024

@@ -8,12 +8,13 @@ from typing import NamedTuple
 from onnx2cudnn._backends.kernels.codegen import wgmma
 from onnx2cudnn._backends.kernels.codegen.source import Source, c_type
 from onnx2cudnn._backends.kernels.gemm.epilogue import lanes_at
+from onnx2cudnn._backends.producers import needed_for
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device.target import Target
 from onnx2cudnn._device.tensor_map import TensorMap
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.graph import Value
-from onnx2cudnn._ir.products import channel_axis
+from onnx2cudnn._ir.products import channel_axis, channels_from_end
 from onnx2cudnn._ir.types import FLOAT32, round_up
 from onnx2cudnn._program.kernel import Kernel
 
@@ -59,7 +60,7 @@ def tilings(partition: Partition, target: Target) -> list[Tiling]:
     for chunk in (n for n in (64, 32) if w.hidden % n == 0):
         registers = w.inputs // 4 + w.outputs // 2 + chunk * 3 // 4 + _SPARE_REGISTERS
         if w.shared_bytes(chunk) <= target.shared_bytes:
-            counts = (n for n in (4, 3, 2) if registers <= min(512 // n // 8 * 8, 255))
+            counts = (n for n in (4, 3, 2) if registers <= wgmma.registers_for(n))
             found += [Tiling(count, chunk) for count in counts]
 
     def estimate(t: Tiling) -> float:
@@ -72,14 +73,9 @@ def tilings(partition: Partition, target: Target) -> list[Tiling]:
 def _write_function(source: Source, given: Value | None, y: Value, stores: bool = False) -> str:
     """A lambda that makes two adjacent channels of `given` into those of `y`, in their place."""
     name, partition = source.name("function"), source.partition
-    behind = [y]
-    for x in behind:
-        if x is not given and x.node and x.node in partition.nodes:
-            behind += (each for each in x.node.inputs if each not in behind)
-    operands = [x for x in behind if x in partition.inputs] + [y] * stores
+    operands = [x for x in needed_for(y, partition, given) if x in partition.inputs] + [y] * stores
     with source.block(f"auto {name} = [&](Index m, Index n, float (&pair)[2])", "};"):
-        product = partition.anchors[-1]
-        axis = y.axis(channel_axis(product) - product.output.rank)
+        axis = y.axis(channels_from_end(partition.anchors[-1]))
         lanes = lanes_at(source, y, axis, 2, operands)
         lanes.known |= {given: "pair"} if given else {}
         if stores:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from onnx2cudnn._backends.producers import is_only_reader, views_before
+from onnx2cudnn._backends.producers import views_before
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._compile.partition.quotient import Match, PartitionGraph
 from onnx2cudnn._device.target import Target
@@ -15,7 +15,7 @@ from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.constants import Weight
 from onnx2cudnn._ir.graph import Node
 from onnx2cudnn._ir.options import Options
-from onnx2cudnn._ir.products import channel_axis
+from onnx2cudnn._ir.products import channel_axis, channels_from_end
 from onnx2cudnn._ir.types import NARROW_FLOATS
 
 _WIDEST = 128  # rows, beyond which the products take longer than storing what lies between them
@@ -51,7 +51,7 @@ def _is_matrix_product(partition: Partition) -> bool:
 
 
 def _widens_between(first: Node, second: Node) -> bool:
-    """Its input, its hidden rows and its result have so many channels."""
+    """Whether the hidden rows are at least twice as wide as the others, and all suit wgmma."""
     inputs, hidden = (x.shape[channel_axis(first)] for x in (first.inputs[0], first.output))
     outputs = second.output.shape[channel_axis(second)]
     is_aligned = inputs % _STEP == outputs % 8 == hidden % _CHUNK == 0
@@ -63,17 +63,18 @@ def _feeder(graph: PartitionGraph, partition: Partition) -> tuple[Partition, lis
     """What stores a product's rows for it alone, and the reshapes that keep those whole."""
     product = partition.nodes[0]
     x, writer = product.inputs[0], graph.writer(product.inputs[0])
-    if not (writer and writer.outputs == (x.root,) and is_only_reader(graph, partition, x.root)):
+    if not (writer and writer.outputs == (x.root,)):
+        return None
+    if graph.must_be_stored(x.root) or graph.readers(x.root) != [product]:
         return None
     views, keeps_rows = views_before(x), isinstance(product.op, ops.MatMul)
     for view in views:
         keeps_rows &= isinstance(view.op, ops.Reshape) and view.inputs[0].shape[-1:] == x.shape[-1:]
-    is_alone = graph.readers(x.root) == [product]
-    return (writer, views) if is_alone and (keeps_rows or not views) else None
+    return (writer, views) if keeps_rows or not views else None
 
 
 def _normalises_rows(partition: Partition, product: Node) -> bool:
-    node, axis = partition.anchor, channel_axis(product) - product.output.rank
+    node, axis = partition.anchor, channels_from_end(product)
     if partition.group or not (node and isinstance(node.op, ops.Norm)):
         return False
     is_plain = all(y.dtype.itemsize <= 4 for y in partition.values)

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from onnx2cudnn._backends.kernels.codegen.wgmma import registers_for
 from onnx2cudnn._backends.kernels.gemm.problem import Problem
 from onnx2cudnn._device.target import Target
 from onnx2cudnn._ir.types import round_up
@@ -90,7 +91,7 @@ class Tiling(NamedTuple):
 
     @property
     def registers_at_launch(self) -> int:
-        return min(512 // (self.all_warpgroups + 1) // 8 * 8, 248)
+        return min(registers_for(self.all_warpgroups + 1), 248)
 
     @property
     def registers(self) -> int:
