@@ -10,7 +10,7 @@ from onnx2cudnn._backends.family import Matcher, Request
 from onnx2cudnn._backends.kernels import pointwise
 from onnx2cudnn._backends.kernels.attention import append, key_spans, mma, wgmma_long
 from onnx2cudnn._backends.kernels.codegen.mma import why_not_on_mma
-from onnx2cudnn._backends.kernels.conv import depthwise, stem
+from onnx2cudnn._backends.kernels.conv import depthwise, grouped, stem
 from onnx2cudnn._backends.kernels.gemm import eight_bit, matvec, wgmma
 from onnx2cudnn._backends.kernels.gemm.matvec.matching import MOST_PACKED_ROWS
 from onnx2cudnn._backends.kernels.gemm.problem import has_narrow_groups
@@ -95,7 +95,7 @@ class RankedBackends:
         return not depthwise.why_not_this_shape(node) or self._suits_a_sized_gemm(node)
 
     def _suits_a_sized_gemm(self, node: Node) -> bool:
-        """Whether wgmma or the stem kernel takes a convolution, however it comes to be stored."""
+        """Whether a quick kernel takes a convolution, however it comes to be stored."""
         if wgmma.FAMILY not in self._families or not isinstance(node.inputs[1], Constant):
             return False
         stored = {node.output.dtype}
@@ -103,8 +103,8 @@ class RankedBackends:
             stored.add(narrow)
         requests = [Request(_bare(node, x), self._target, self._options, GENERIC) for x in stored]
         return all(
-            not (wgmma.supports(each) and stem.supports(each))
-            and not has_narrow_groups(each.partition)
+            not (grouped.supports(each) and stem.supports(each))
+            or not (wgmma.supports(each) or has_narrow_groups(each.partition))
             for each in requests
         )
 

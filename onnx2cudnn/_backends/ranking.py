@@ -116,10 +116,14 @@ def _is_depthwise_volume(request: Request) -> bool:
     return node is not None and is_depthwise(node) and node.output.rank == 5
 
 
+def _has_narrow_groups(request: Request) -> bool:
+    return gemm.has_narrow_groups(request.partition)
+
+
 def _underuses_wgmma(request: Request) -> bool:
     """TF32 is no quicker there than in a library."""
     stored = request.partition.nodes[0].inputs[0].layout.dtype
-    return stored == FLOAT32 or gemm.has_narrow_groups(request.partition)
+    return stored == FLOAT32 or _has_narrow_groups(request)
 
 
 def _has_mask_for_each_query(request: Request) -> bool:
@@ -149,6 +153,7 @@ _EIGHT_BITS = "8-bit products run on generated kernels unless cuDNN is preferred
 _SKIPS_PADDING = "its tokens are packed, and a generated kernel leaves out the padding"
 _DEPTHWISE = "cuDNN's depthwise engines take about three times as long as memory needs"
 _DEPTHWISE_VOLUME = "cuDNN has no quick depthwise engine over three axes"
+_FEW_CHANNELS = "its groups have few channels, and a generated kernel takes several at once"
 _ONE_QUERY = (
     "one query leaves tensor cores idle, and a generated kernel spreads its keys over the GPU"
 )
@@ -172,6 +177,8 @@ _LIBRARIES = (
 _ANY_GPU = (
     _kernel("conv.depthwise", FALLBACK, when=_prefers_cudnn),
     _kernel("conv.depthwise", ALWAYS, _DEPTHWISE),
+    _kernel("conv.grouped", LIKELY, _FEW_CHANNELS, when=_has_narrow_groups),
+    _kernel("conv.grouped", RIVAL),
     _kernel("attention.append", ALWAYS),
     _kernel("rows", ALWAYS, _AT_MEMORY_SPEED),
     _kernel("standalone", ALWAYS, _AT_MEMORY_SPEED),

@@ -191,7 +191,9 @@ class CudaStopwatch:
 
     def _seconds(self, commands: Sequence[GpuCommand], best: float) -> float:
         stream = self._stream
-        if (once := stream.time(commands[0])) > 4 * best + 2e-4:
+        # Another process may take the GPU for a while, so one slow launch proves nothing.
+        hopeless = 4 * best + 2e-4
+        if all((once := stream.time(command)) > hopeless for command in commands[:_ROUNDS]):
             return once
         with closing(CudaGraph(stream, commands)) as replay:
             replay()

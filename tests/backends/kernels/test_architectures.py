@@ -57,6 +57,10 @@ def rows(body, weights=""):
 MODELS = {
     "depthwise": [conv("8,96,56,56", "96,1,7,7", "group=96, pads=[3,3,3,3]")],
     "stem": [conv("8,3,224,224", "64,3,7,7", "pads=[3,3,3,3], strides=[2,2]")],
+    "grouped": [
+        conv("8,216,56,56", "216,24,3,3", "group=9, pads=[1,1,1,1], strides=[2,2]"),
+        conv("8,224,28,28", "224,56,3,3", "group=4, pads=[1,1,1,1]"),
+    ],
     "gemm_wgmma": [
         matmul("32,128", 768, 3072),
         conv("1,32,48,48,48", "32,32,3,3,3"),

@@ -21,6 +21,8 @@ MODELS = {
     "a gate for each image": (16, 2, f"g = GlobalAveragePool(x) c = Conv{SAME}(x, w) m = Mul(c, g) y = Conv{SAME}(m, w)", "float[16,16,3,3] w"),
     "stem": (3, 2, "c = Conv<pads=[2,2,2,2], strides=[2,2]>(x, w, b) r = Relu(c) y = Conv(r, v)", "float[32,3,5,5] w, float[32] b, float[8,32,1,1] v"),
     "groups": (64, 2, "y = Conv<pads=[1,1,1,1], group=2>(x, w)", "float[48,32,3,3] w"),
+    "narrow groups": (72, 2, "y = Conv<pads=[1,1,1,1], strides=[1,2], group=3>(x, w)", "float[72,24,3,3] w"),
+    "sound in groups": (40, 1, "y = Conv<pads=[2,2], group=5>(x, w)", "float[80,8,5] w"),
     "sound": (32, 1, "y = Conv<pads=[3,3], dilations=[3]>(x, w, b)", "float[40,32,3] w, float[40] b"),
     "volume": (16, 3, "y = Conv<pads=[1,1,1,1,1,1]>(x, w)", "float[16,16,3,3,3] w"),
     "transposed": (32, 2, "y = ConvTranspose<pads=[1,1,1,1], strides=[2,2]>(x, w, b)", "float[32,16,4,4] w, float[16] b"),

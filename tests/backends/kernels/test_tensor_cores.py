@@ -10,6 +10,7 @@ from onnx2cudnn import Session
 from onnx2cudnn._backends.effort import EFFORTS
 from onnx2cudnn._backends.family import Request
 from onnx2cudnn._backends.kernels.attention import mma, wgmma_long
+from onnx2cudnn._backends.kernels.conv import grouped
 from onnx2cudnn._backends.kernels.gemm import wgmma
 from onnx2cudnn._backends.kernels.gemm.wgmma.tiling import band, tilings
 from onnx2cudnn._compile.partition.dataflow import Dataflow
@@ -170,6 +171,18 @@ OTHERS = {
     "one query": attention("3,1,1,8", "3,1,5,8"),
     "stem": conv("2,3,61,270", "72,3,7,7", "pads=[3,3,3,3], strides=[2,2]"),
     "dilated stem": conv("3,1,9,11", "24,1,3,2", "pads=[0,1,2,0], dilations=[2,3]"),
+    "groups of 8": conv("2,88,19,37", "88,8,3,3", "group=11, pads=[1,1,1,1]"),
+    "groups of 24, strided": conv(
+        "3,120,29,22", "80,24,3,2", "group=5, pads=[2,0,1,3], strides=[2,3], dilations=[1,2]"
+    ),
+    "groups along a line": conv("3,48,300", "120,16,11", "group=3, pads=[7,3], dilations=[2]"),
+    "groups among other channels": parse(
+        "float[3,16,13,9] x",
+        "a = Conv(x, v) b, h = Split<axis=1, num_outputs=2>(a) c = Conv<group=2, pads=[1,1,1,1]>(h, w) "
+        "s = Add(c, h) y = Concat<axis=1>(b, s) z = GlobalMaxPool(y) t = Tanh(y)",
+        "z t",
+        weights="float[224,16,1,1] v, float[112,56,3,3] w",
+    ),
     "lstm": parse(
         "float[7,19,40] x, float[2,19,136] h, float[2,19,136] c",
         'y, p, q = LSTM<hidden_size=136, direction="bidirectional">(x, w, r, b, , h, c)',
@@ -288,6 +301,7 @@ def test_transposed_convolutions_of_any_geometry(device, seed):
         "transposed, overlapping volume",
         "transposed line, with missing taps",
         "dilated stem",
+        "groups of 8",
     ],
 )
 def test_an_infinity_reaches_only_the_windows_that_hold_it(device, name):
@@ -315,6 +329,17 @@ def test_tiles_are_walked_in_bands_where_weights_overflow_the_cache(device):
 @pytest.mark.parametrize("name", OTHERS)
 def test_every_variant_is_right(device, name):
     check_each(OTHERS[name], device, lambda tuned: offline.variants(tuned, EFFORTS["full"]))
+
+
+@pytest.mark.parametrize("precision", ["fp16", WITH_TF32, pytest.param("bf16", marks=needs_ampere)])
+@pytest.mark.parametrize("name", ["groups of 8", "groups of 24, strided", "groups along a line"])
+def test_narrow_groups_have_a_kernel_of_their_own(device, name, precision):
+    def kernels_of(tuned):
+        request = Request(tuned, offline.card, Options(precision=precision), EFFORTS["quick"])
+        assert grouped.supports(request) is None
+        return grouped.variants(request)
+
+    check_each(OTHERS[name], device, kernels_of, precision)
 
 
 def hiding(kind, queries=300, keys=700):

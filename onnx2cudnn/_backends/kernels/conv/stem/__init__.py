@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 
 from onnx2cudnn._backends.family import Family, Request
 from onnx2cudnn._backends.kernels.codegen.mma import why_not_on_mma
-from onnx2cudnn._backends.kernels.conv.stem.generator import generate, tilings
-from onnx2cudnn._backends.kernels.gemm.problem import problem_of, with_typical_sizes
+from onnx2cudnn._backends.kernels.conv.patch import Tiling, even_share, generate, shared_budget
+from onnx2cudnn._backends.kernels.gemm.problem import Problem, problem_of, with_typical_sizes
+from onnx2cudnn._device.target import H100, Target
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.declined import Declined
 from onnx2cudnn._ir.types import INT8, DType, Shape
 from onnx2cudnn._program.kernel import Kernel
 
 CHANNELS, _MOST_TAPS = 4, 128
+_WIDEST = 128
+_BLOCKS_TO_FILL_AN_H100 = 900
 
 
 def takes_codes(op: ops.Op, dtype: DType, weights: Shape) -> bool:
@@ -45,9 +49,31 @@ def supports(request: Request) -> Declined | None:
 def variants(request: Request) -> list[Kernel]:
     problem = problem_of(request)
     assert not isinstance(problem, Declined)
-    typical = with_typical_sizes(problem, request.partition)
-    ranked = tilings(typical, request.target)[: request.effort.candidates]
-    return [generate(request.partition, problem, tiling) for tiling in ranked]
+    p = with_typical_sizes(problem, request.partition)
+    ranked = tilings(p, request.target)[: request.effort.candidates]
+    return [generate(request.partition, "stem", problem, t, _shared_bytes(p, t)) for t in ranked]
+
+
+def _shared_bytes(p: Problem, t: Tiling) -> int:
+    return -(-p.k // 16) * 32 * t.columns + t.pixels * 8
+
+
+def tilings(p: Problem, target: Target) -> list[Tiling]:
+    """Those that fit in shared memory, likeliest first."""
+    across, columns = even_share(p.out_width, _WIDEST), 32 if p.n <= 32 else 64
+    enough = _BLOCKS_TO_FILL_AN_H100 * target.multiprocessors / H100.multiprocessors
+    found = {
+        Tiling.of(p, min(rows, p.out_height), across, columns, slabs, warps)
+        for rows, slabs, warps in itertools.product((1, 2, 4, 8), (1, 2), (4, 8))
+    }
+
+    def unlikeliness(t: Tiling) -> tuple[float, ...]:
+        usual_slabs = 2 if t.blocks(p) > enough / 4 else 1
+        distance = abs(math.log(t.blocks(p) / enough))
+        return distance + (0 if t.slabs == usual_slabs else 1), -t.warps, *t
+
+    fitting = (t for t in found if _shared_bytes(p, t) <= shared_budget(target))
+    return sorted(fitting, key=unlikeliness)
 
 
 FAMILY = Family(name="stem", anchors=(ops.Conv,), supports=supports, variants=variants, sized=True)

@@ -1,26 +1,15 @@
 // Convolution of an image of four channels. A pixel is eight bytes at most, too narrow for TMA, so a
 // block brings a patch to shared memory once, and gathers each window from there.
-// `Problem` is that of gemm/mma/gemm.cuh.
 //
-//            PATCH_COLUMNS
-//         +-----------------+                     ACROSS
-//         | +------+        |                 +------------+
-//   PATCH | |window|        |   x weights ->  | warp 0 | 1 | DOWN    for COLUMNS channels
-//    ROWS | +------+        |                 | | 2 |  ... |
-//         +-----------------+                 +------------+
-//
-// Warps take SLABS of 16 pixels in turn. One step of K is QUADS of taps, and each thread of a quad
-// takes one tap of each.
+// One step of K is QUADS of taps, and each thread of a quad takes one tap of each.
 
-template <class Problem, class Tiling, class T>
-struct Stem : Tiling {
-  using P = Problem;
-  using Tiling::DOWN, Tiling::ACROSS, Tiling::COLUMNS, Tiling::SLABS, Tiling::WARPS;
+template <class P, class Tiling, class T>
+struct Stem : Patch<P, Tiling> {
+  using Base = Patch<P, Tiling>;
+  using Tiling::COLUMNS, Tiling::SLABS, Base::THREADS, Base::first_column;
 
   static constexpr int WORDS = sizeof(T), QUADS = 2 / WORDS;  // WORDS in a pixel
-  static constexpr int THREADS = WARPS * 32, TAPS = P::K / 4, STEPS = ceil_div(TAPS, 4 * QUADS);
-  static constexpr int PITCH = Tiling::PATCH_COLUMNS, PATCH_PIXELS = Tiling::PATCH_ROWS * PITCH;
-  static constexpr int TILES_DEEP = ceil_div(P::N, COLUMNS);
+  static constexpr int TAPS = P::K / 4, STEPS = ceil_div(TAPS, 4 * QUADS);
 
   using Pixel = Vector<u32, WORDS>;
   using Fragments = uint4[COLUMNS / 16][32];  // one step's weights, for each lane
@@ -28,16 +17,8 @@ struct Stem : Tiling {
   using Arithmetic = typename Tiling::Arithmetic;
   using Accumulators = Acc[SLABS][COLUMNS / 8][4];
 
-  const P p;  // in a bucket, the images' sizes are known only at run time
   Fragments* const weights;
-  const u32 block;
-
   Pixel* const patch = reinterpret_cast<Pixel*>(weights + STEPS);
-  const u32 tiles_down = ceil_div(p.OUT_HEIGHT, DOWN), tiles_across = ceil_div(p.OUT_WIDTH, ACROSS);
-  const int first_column = block % TILES_DEEP * COLUMNS;
-  const int left = block / TILES_DEEP % tiles_across * ACROSS;
-  const int top = block / TILES_DEEP / tiles_across % tiles_down * DOWN;
-  const int image = block / TILES_DEEP / tiles_across / tiles_down;
 
   template <class Epilogue>
   void run(const T* x, const void* w, Epilogue& epilogue) const {
@@ -49,21 +30,17 @@ struct Stem : Tiling {
     // How far this thread's tap of each quad lies from a window's corner.
     const u32 lane = threadIdx.x % 32;
     u32 shifts[STEPS * QUADS];
-    EACH(quad, STEPS * QUADS) {
-      const u32 tap = quad * 4 + lane % 4;
-      shifts[quad] = tap / P::TAPS_W * P::DILATION_H * PITCH +
-                     tap % P::TAPS_W * P::DILATION_W;
-    }
+    EACH(quad, STEPS * QUADS) shifts[quad] = Base::shift(quad * 4 + lane % 4);
     cp_async_wait_and_sync<0>();
 
-    NO_UNROLL for (u32 first = threadIdx.x / 32 * SLABS * 16; first < DOWN * ACROSS;
-                   first += WARPS * SLABS * 16) {
+    Base::each_turn([&](u32 first) {
+      // Of each slab, a thread takes result `lane / 4` and the one 8 after it.
       const Pixel* corners[SLABS * 2];
-      find_windows(corners, first, lane);
+      EACH(i, SLABS * 2) corners[i] = patch + Base::corner(first + i * 8 + lane / 4);
       Accumulators acc = {};
       multiply(acc, corners, shifts, lane);
       finish(acc, first, lane, epilogue);
-    }
+    });
   }
 
   // Weights lie in the order of their fragments, and so that a thread's results are eight adjacent
@@ -80,21 +57,9 @@ struct Stem : Tiling {
   }
 
   void fetch_patch(const T* x) const {
-    _Pragma("unroll 4") for (u32 i = threadIdx.x; i < PATCH_PIXELS; i += THREADS) {
-      const u32 row = top * P::STRIDE_H - P::PAD_TOP + i / PITCH;
-      const u32 column = left * P::STRIDE_W - P::PAD_LEFT + i % PITCH;
-      const bool inside = row < p.HEIGHT && column < p.WIDTH;
-      const T* pixel = x + u64(inside ? (image * p.HEIGHT + row) * p.WIDTH + column : 0) * 4;
-      cp_async<sizeof(Pixel)>(patch + i, pixel, inside);
-    }
-  }
-
-  // Of each slab, a thread takes pixel `lane / 4` and the one 8 after it.
-  void find_windows(const Pixel* (&corners)[SLABS * 2], u32 first, u32 lane) const {
-    EACH(i, SLABS * 2) {
-      const u32 pixel = min(first + i * 8 + lane / 4, DOWN * ACROSS - 1u);
-      corners[i] =
-          patch + pixel / ACROSS * P::STRIDE_H * PITCH + pixel % ACROSS * P::STRIDE_W;
+    _Pragma("unroll 4") for (u32 i = threadIdx.x; i < Base::PIXELS; i += THREADS) {
+      const auto [inside, pixel] = this->input(i);
+      cp_async<sizeof(Pixel)>(patch + i, x + u64(inside ? pixel : 0) * 4, inside);
     }
   }
 
@@ -121,14 +86,11 @@ struct Stem : Tiling {
   template <class Epilogue>
   void finish(const Accumulators& acc, u32 first, u32 lane, Epilogue& epilogue) const {
     EACH(i, SLABS * 2) EACH(group, COLUMNS / 32) {
-      const u32 pixel = first + i * 8 + lane / 4;
-      const u32 row = top + pixel / ACROSS, column = left + pixel % ACROSS;
+      const auto [inside, m] = this->output(first + i * 8 + lane / 4);
       const u32 n = first_column + group * 32 + lane % 4 * 8;
       Acc total[8];
       EACH(j, 8) total[j] = acc[i / 2][group * 4 + j / 2][i % 2 * 2 + j % 2];
-      const u32 m = (image * p.OUT_HEIGHT + row) * p.OUT_WIDTH + column;
-      if (pixel < DOWN * ACROSS && row < p.OUT_HEIGHT && column < p.OUT_WIDTH && n < P::N)
-        epilogue.store(m, n, epilogue.compute(m, n, total));
+      if (inside && n < P::N) epilogue.store(m, n, epilogue.compute(m, n, total));
     }
   }
 };
@@ -138,5 +100,5 @@ template <class Tiling, class Problem, class T, class Epilogue>
 void stem(Problem problem, const T* x, const void* w, u32 block, Epilogue epilogue) {
   using Kernel = Stem<Problem, Tiling, T>;
   extern __shared__ __align__(16) char shared[];
-  Kernel{{}, problem, reinterpret_cast<typename Kernel::Fragments*>(shared), block}.run(x, w, epilogue);
+  Kernel{{{}, problem, block}, reinterpret_cast<typename Kernel::Fragments*>(shared)}.run(x, w, epilogue);
 }

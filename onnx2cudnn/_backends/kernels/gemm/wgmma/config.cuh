@@ -25,6 +25,8 @@ struct GemmConfig : Tiling {
   static constexpr int OUT_N = P::N / Tiling::PRODUCTS, OUT_TILE_N = Tiling::TILE_N / Tiling::PRODUCTS;
   static constexpr int K_TILES_PER_TAP = ceil_div(P::CHANNELS, Tiling::TILE_K);
   static constexpr int K_TILES = P::K / P::CHANNELS / TAPS * K_TILES_PER_TAP / Tiling::SPLIT_K;  // of one block
+  // The wgmmas in a K tile. Those that would see only TMA's zero fill are left out.
+  static constexpr int K_STEPS = K_TILES_PER_TAP == 1 ? ceil_div(P::CHANNELS, 16) : Tiling::TILE_K / 16;
   static constexpr int WARPS_PER_CONSUMER = Tiling::WARPGROUPS * 4;
   static constexpr int WARPS = Tiling::CONSUMERS * WARPS_PER_CONSUMER;  // less the producers
 

@@ -29,7 +29,7 @@ struct WgmmaMainloop {
       const u64 a = inputs + state.stage * (Pipe::INPUT_BYTES / 16);
       const u64 b = weights + (C::RESIDENT ? k_tile : state.stage) * (Pipe::WEIGHT_BYTES / 16);
       EACH(tap, C::TAPS) if (phase.has((first_k_tile + k_tile) / C::K_TILES_PER_TAP * C::TAPS + tap))
-        EACH(k16, C::TILE_K / 16) EACH(mma, C::MMAS_M)
+        EACH(k16, C::K_STEPS) EACH(mma, C::MMAS_M)
           C::wgmma(acc[mma], advanced(a, Pixels::tap_offset(tap) + mma * MMA_BYTES + k16 * 32),
                    advanced(b, tap * Pipe::TAP_BYTES + k16 * 32));
       wgmma_commit();
