@@ -2,6 +2,7 @@
 
 from onnx2cudnn import Session
 from onnx2cudnn._api.internals import context_of, ir_after
+from onnx2cudnn._generation.paging import NEWEST
 from onnx2cudnn._plan.linking import link
 from onnx2cudnn._plan.program import Program
 from onnx2cudnn._program.domain import form_and_dims
@@ -30,7 +31,8 @@ def held_bytes(session):
 
 def cache_bytes(session):
     """Of the KV caches of all its states and generators."""
-    return sum(x.nbytes for store in context_of(session)._stores for x in store._blocks.values())
+    blocks = (each for store in context_of(session)._stores for each in store._blocks.items())
+    return sum(x.nbytes for name, x in blocks if name != NEWEST.name)
 
 
 def weight_bytes(session):

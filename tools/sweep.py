@@ -73,6 +73,12 @@ def convolutions() -> Iterator[Case]:
     yield from (conv((32, 576, 14, 14), 576, 3, 576 // width) for width in (8, 24))
     yield from (conv((4, 32, 102_400), 32, 11, dilations=step) for step in (1, 5))
     yield conv((64, 96, 56, 56), 96, 7, 96)
+    for width, side, group in ((256, 28, 32), (512, 14, 32), (1024, 7, 32), (448, 28, 8)):
+        yield conv((32, width, side, side), width, 3, group)
+    yield from (conv((32, 216, 56, 56), 216, 3, 9, strides=step) for step in (1, 2))
+    yield conv((64, 48, 25, 25), 64, 5)
+    yield conv((32, 384, 14, 14), 384, 3, 384)
+    yield conv((4, 768, 499), 768, 31, 768)
 
 
 def products() -> Iterator[Case]:
@@ -114,8 +120,8 @@ def attention() -> Iterator[Case]:
         yield Case("Attention", shape, "y = Attention(x, x, x)", {})
     window = {"seen": abs(np.arange(4096) - np.arange(4096)[:, None]) <= 256}
     yield Case("Attention with a window", (4, 16, 4096, 64), "y = Attention(x, x, x, seen)", window)
-    for heads, length, batch in ((3, 49, 2048), (12, 197, 32), (12, 1024, 4)):
-        shape, bias = (batch, heads, length, 32), {"bias": noise(1, heads, length, length)}
+    for shape in ((2048, 3, 49, 32), (32, 12, 197, 32), (4, 12, 1024, 32), (16, 8, 512, 64)):
+        bias = {"bias": noise(1, shape[1], shape[2], shape[2])}
         yield Case("Attention with a bias", shape, "y = Attention(x, x, x, bias)", bias)
 
 

@@ -41,17 +41,24 @@ class SessionLock:
     def call(self, work: Callable[[*Arguments], R], *arguments: *Arguments) -> R:
         with self._turns.gate:
             pass
-        with self._turns.lock:
-            if self.status != "open":
-                self.check_usable()
-            with self._device:
-                try:
-                    return work(*arguments)
-                except BaseException as error:
-                    self._abandon()
-                    if isinstance(error, MemoryError):
-                        raise out_of_host_memory(error) from None
-                    raise
+        return self._turns.take(self._call, work, arguments)
+
+    def _call(self, work: Callable[[*Arguments], R], arguments: tuple[*Arguments]) -> R:
+        if self.status != "open":
+            self.check_usable()
+        with self._device:
+            try:
+                return work(*arguments)
+            except BaseException as error:
+                self._abandon()
+                if isinstance(error, MemoryError):
+                    raise out_of_host_memory(error) from None
+                raise
+
+    @property
+    def is_wanted(self) -> bool:
+        """Whether another thread waits for the one that has been admitted."""
+        return bool(self._turns.waiting)
 
     def call_between_runs(self, work: Callable[[], R]) -> R:
         """As `call`, for long work. It lends the lock to other threads wherever it pauses."""
@@ -65,18 +72,18 @@ class SessionLock:
 
     def call_if_open(self, release: Callable[[], None]) -> None:
         """For freeing what closing the session would free too."""
-        with self._turns.lock:
-            if self.status == "open":
-                with self._device:
-                    release()
+        self._turns.take(self._release, release, "open")
 
     def close(self, release: Callable[[], None]) -> None:
         """Waits for any long work, and refuses all later calls."""
-        with self._turns.long_work, self._turns.lock:
-            if self.status == "open":
-                self.status = "closed"
-                with self._device:
-                    release()
+        with self._turns.long_work:
+            self._turns.take(self._release, release, "closed")
+
+    def _release(self, release: Callable[[], None], status: Literal["open", "closed"]) -> None:
+        if self.status == "open":
+            self.status = status
+            with self._device:
+                release()
 
 
 def _after_fork() -> None:

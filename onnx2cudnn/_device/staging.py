@@ -33,16 +33,33 @@ def chunks(array: Array, staged: Array) -> Iterator[tuple[int, Array, Array]]:
         yield start * twin.strides[0], rows[start : start + step], twin[start : start + step]
 
 
+class Download:
+    """A copy to the host that has been queued."""
+
+    def __init__(self, arrival: Event, staged: Array) -> None:
+        self._arrival, self._array = arrival, staged
+        self.is_staged = True
+
+    def result(self) -> Array:
+        if self.is_staged:
+            self._arrival.synchronize()
+            self._array, self.is_staged = self._array.copy(), False
+        return self._array
+
+
 class Staging:
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
         self._memory: PinnedMemory | None = None
         self._threads = thread_pool(COPYING)
         self._used = 0  # bytes, by copies that may not have finished
+        self._downloads: list[Download] = []  # whose bytes may lie in `_memory`
 
     def drain(self) -> None:
         """Waits for the stream."""
         self._stream.synchronize()
+        while self._downloads:
+            self._downloads.pop().result()
         self._used = 0
 
     def upload(self, address: int, array: Array) -> None:
@@ -91,6 +108,13 @@ class Staging:
         for array, view in small:
             array[...] = view
 
+    def download_later(self, address: int, type: TensorType) -> Download:
+        ((staged, view),) = self._reserve([type])
+        memory.copy(self._stream, staged, address, type.nbytes)
+        self._downloads = [x for x in self._downloads if x.is_staged]
+        self._downloads.append(download := Download(self._stream.mark(), view))
+        return download
+
     def _copy_on_arrival(self, parts: Sequence[tuple[Event, Array, Array]]) -> None:
         if sum(part.nbytes for _, part, _ in parts) < _BYTES_WORTH_THREADS:
             for arrived, part, twin in parts:
@@ -114,10 +138,10 @@ class Staging:
         offsets = [0, *itertools.accumulate(round_up(t.nbytes, BUFFER_ALIGNMENT) for t in types)]
         needed = self._used + offsets[-1]
         if self._memory is None or needed > self._memory.nbytes:
+            # Runs that overlap never drain it, and would fill any size.
+            wanted = 0 if self._downloads else min(needed, _MOST_QUEUED)
             self.drain()
-            if not self._memory or self._memory.nbytes < max(
-                offsets[-1], min(needed, _MOST_QUEUED)
-            ):
+            if not self._memory or self._memory.nbytes < max(offsets[-1], wanted):
                 self._memory = None
                 self._memory = PinnedMemory(self._stream.gpu, max(needed * 5 // 4, 1 << 20))
         start, pinned = self._used, self._memory

@@ -6,17 +6,15 @@ the token's id, so it does not depend on what else is in the batch.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from onnx2cudnn._generation.scheduler import Sampling
 from onnx2cudnn._importer.lowerings.onnx.ordering import top_k
 from onnx2cudnn._importer.lowerings.onnx.reductions import position_of
-from onnx2cudnn._importer.model import Block, OnnxNode
 from onnx2cudnn._importer.tracing.tracer import Tracer
 from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.scans import accumulate
@@ -24,21 +22,25 @@ from onnx2cudnn._ir.types import FLOAT32, Array
 
 NOT_A_NUMBER = -1  # the choice where the logits hold NaN, or their greatest is infinite
 
-_SETTINGS = "temperature", "top_k", "top_p", "seed", "position"
+_SETTINGS = "\0temperature", "\0top_k", "\0top_p", "\0seed", "\0position"
 _FEW, _ALL = 256, math.inf  # of the best tokens. Selecting a few is far quicker than sorting all.
 _DIGITS = 23  # of a uniform number, which must round to neither 0 nor 1
 _COLDEST = 1e-30
 
 
-def _choose(b: Tracer, node: OnnxNode, items: list[Any]) -> Sequence[Value]:
-    logits, *settings = items
+class Sampler(NamedTuple):
+    inputs: tuple[str, ...] = ()  # none, if all rows are greedy
+    ranked: float = 0  # how many of the best tokens it puts in order
+
+
+def choose(b: Tracer, logits: Value, *settings: Value, ranked: float) -> Sequence[Value]:
     scores = b.cast(logits, FLOAT32)
     peak = b.reduce("max", scores, [1])
     if settings:
         temperature, k, p, seed, position = (b.unsqueeze(x, 1) for x in settings)
         scores = b.div(b.sub(scores, peak), b.apply("max", temperature, _COLDEST))
-        if ranked := min(node.attributes["ranked"], scores.shape[1]):
-            least = _least_kept(b, scores, ranked, k, p)
+        if ranked:
+            least = _least_kept(b, scores, int(min(ranked, scores.shape[1])), k, p)
             scores = b.where(b.apply("less", scores, least), -math.inf, scores)
         noise = b.where(b.apply("less", 0, temperature), _gumbel(b, scores, seed, position), 0)
         scores = b.add(scores, noise)
@@ -69,19 +71,12 @@ def _gumbel(b: Tracer, scores: Value, seed: Value, position: Value) -> Value:
     return b.apply("neg", b.apply("log", exponential))
 
 
-@functools.cache
-def _block(settings: tuple[str, ...], ranked: float) -> Block:
-    inputs = "logits", *settings
-    node = OnnxNode("sampling", "Sample", inputs, ("token",), {"ranked": ranked}, _choose)
-    return Block(inputs, node.outputs, (node,), {})
-
-
 def sampler(
     settings: Sequence[Sampling], positions: Sequence[int]
-) -> tuple[Block, dict[str, Array]]:
-    """The cheapest block that serves all these rows, and its inputs but for the logits."""
+) -> tuple[Sampler, dict[str, Array]]:
+    """The cheapest that serves all these rows, and its inputs but for the logits."""
     if not any(x.temperature for x in settings):
-        return _block((), 0), {}
+        return Sampler(), {}
     temperatures, ks, ps, seeds = zip(*settings, strict=True)
     cutting = [x.top_k or _ALL for x in settings if x.top_k or x.top_p < 1]
     ranked = _ALL if max(cutting, default=0) > _FEW else _FEW if cutting else 0
@@ -92,4 +87,4 @@ def sampler(
         np.array(seeds, np.uint64),
         np.array(positions, np.uint64),
     )
-    return _block(_SETTINGS, ranked), dict(zip(_SETTINGS, columns, strict=True))
+    return Sampler(_SETTINGS, ranked), dict(zip(_SETTINGS, columns, strict=True))

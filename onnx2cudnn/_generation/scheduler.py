@@ -1,6 +1,6 @@
 """Decides which requests run together, and on which tokens. It is plain data, with no device.
 
-Planning needs no token's value, so a round is planned while the one before it still runs.
+Planning needs no token's value, so a round is planned and launched while the one before it runs.
 """
 
 from __future__ import annotations
@@ -24,6 +24,8 @@ from onnx2cudnn._generation.pages import (
 _TOKENS_OF_A_LAUNCH = 256
 _FREE_PADDING = 16384  # positions of the past in a batch, which cost less than another launch
 ROUNDS_AHEAD = 2  # the one that runs, and the next
+# What a request carries goes from one slot to the next, so that rounds which fail can be repeated.
+SLOTS = ROUNDS_AHEAD + 1
 
 
 class Sampling(NamedTuple):
@@ -47,8 +49,7 @@ class Request:
     window_pages: list[int] = field(default_factory=list)  # 0 for those that the window has left
     digests: list[bytes] = field(default_factory=list)
     published: int = 0  # pages
-    # A recurrent state is read from one slot and written to the other, so a failed run loses none.
-    slots: tuple[int, int] = (0, 0)
+    slots: tuple[int, ...] = ()  # of its newest token and its recurrent states, the current first
 
     def digests_of(self, pages: int) -> list[bytes]:
         for page in range(len(self.digests), pages):
@@ -96,7 +97,7 @@ class Scheduler:
         self.window_pool = PagePool(limits.window_pages)
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
-        self._slots = [(2 * n + 1, 2 * n + 2) for n in range(limits.running)]
+        self._slots = [(*range(n, n + SLOTS),) for n in range(1, SLOTS * limits.running, SLOTS)]
         self.reused_tokens = 0
 
     def plan(self) -> list[Batch]:
@@ -104,10 +105,10 @@ class Scheduler:
         groups: dict[tuple[int, int], list[Row]] = defaultdict(list)
 
         def advance(request: Request, length: int) -> None:
-            seen, (read, write) = request.planned, request.slots
+            seen, (read, write, *others) = request.planned, request.slots
             row = Row(request, seen, read if seen else 0, write)
             groups[length, 0 if self.limits.pads else seen].append(row)
-            request.planned, request.slots = seen + length, (write, read)
+            request.planned, request.slots = seen + length, (write, *others, read)
             if self.limits.window:
                 self._widen(request, [], pages_for(request.planned) - len(request.window_pages))
 
@@ -117,8 +118,10 @@ class Scheduler:
                 advance(request, 1)
         budget = self.limits.chunk_tokens
         for request in itertools.chain(prompts, iter(self._admit, None)):
-            known = len(groups)
-            advance(request, length := min(request.prompt_length - request.planned, budget))
+            known, length = len(groups), request.prompt_length - request.planned
+            if budget < length <= self.limits.chunk_tokens:
+                break  # a second chunk would have to gather the first, and the next round takes all
+            advance(request, length := min(length, budget))
             budget -= max(length, _TOKENS_OF_A_LAUNCH) if len(groups) > known else length
             if budget <= 0:
                 break

@@ -5,18 +5,19 @@ from __future__ import annotations
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from onnx2cudnn._generation.runner import Feeds, Runner
+from onnx2cudnn._generation.runner import Runner
 from onnx2cudnn._generation.sampling import NOT_A_NUMBER
 from onnx2cudnn._generation.scheduler import Batch, Request, Row, Scheduler
 from onnx2cudnn._serving.callbacks import Callbacks, CallerFuture
 from onnx2cudnn._util.errors import Error
 
 _MOST_PENDING_CALLBACKS = 1024
+_NOT_FINITE = "the model's logits are not finite; if they overflow, try precision 'bf16'"
 
 
 @dataclass(eq=False)
@@ -49,8 +50,8 @@ class Worker(threading.Thread):
         self.callbacks.start()
         self._inbox: queue.SimpleQueue[_Message] = queue.SimpleQueue()
         self._callers: dict[Request, Caller] = {}
-        self._planned: deque[Feeds] = deque()
-        self._untold: dict[Caller, int] = {}  # each one's newest token
+        self._unrecorded: deque[Batch] = deque()
+        self._untold: list[tuple[Caller, int | None]] = []
         self._posting, self._is_open, self._is_finishing = threading.RLock(), True, False
         self._submitted = self._answered = self._batches = self._tokens = 0
 
@@ -88,8 +89,12 @@ class Worker(threading.Thread):
         try:
             while self._callers or not self._is_finishing:
                 self._plan(waits=not self._callers)
-                if self._planned:
-                    self._run(self._planned.popleft())
+                try:
+                    self._runner.in_turn(self._overlap)
+                except Exception:  # a fault does not say which batch met it
+                    while self._unrecorded:
+                        self._run_alone(*self._unrecorded.popleft())
+                self._tell()
         except BaseException as error:
             self.close(cancels=False)
             self._read_inbox(waits=False)
@@ -97,7 +102,7 @@ class Worker(threading.Thread):
                 self._answer(caller, error)
             raise
         finally:
-            self._planned.clear()
+            self._tell()
             self.callbacks.close()
             self._runner.close()
 
@@ -117,53 +122,56 @@ class Worker(threading.Thread):
 
     def _plan(self, waits: bool = False) -> None:
         self._read_inbox(waits)
-        if not self._planned:
-            self._planned += map(self._feeds, self._scheduler.plan())
+        self._unrecorded += self._scheduler.plan()
 
-    def _meanwhile(self) -> None:
-        """Streams are woken while the device works, since each then wants a turn at the GIL."""
-        untold, self._untold = self._untold, {}
-        for caller, token in untold.items():
+    def _overlap(self) -> None:
+        """Keeps a round queued behind the one that runs, until another thread wants the session."""
+        results: deque[Callable[[], list[int]]] = deque()
+        while self._unrecorded:
+            earlier = len(results)
+            try:
+                results += map(self._runner.launch, [*self._unrecorded][earlier:])
+            finally:
+                for _ in range(earlier):
+                    self._tell()
+                    tokens = results.popleft()()
+                    self._record(self._unrecorded.popleft(), tokens)
+            if not self._runner.is_wanted:
+                self._plan()
+
+    def _tell(self) -> None:
+        """Streams are woken while the device has work, since each then wants a turn at the GIL."""
+        untold, self._untold = self._untold, []
+        for caller, token in untold:
             caller.tell(token)
-        self._plan()
 
-    def _feeds(self, batch: Batch) -> Feeds:
-        return Feeds(batch, self._scheduler.limits.window)
-
-    def _run(self, feeds: Feeds) -> None:
+    def _run_alone(self, rows: Sequence[Row], length: int) -> None:
         """A batch that fails is halved, until the requests at fault stand alone."""
-        rows, length = feeds.batch
-        if any(row.request.is_over for row in rows):
-            return self._run_rows([row for row in rows if not row.request.is_over], length)
+        if not (rows := [row for row in rows if not row.request.is_over]):
+            return None
         try:
-            tokens = self._runner.run(feeds, self._meanwhile)
+            tokens = self._runner.run(batch := Batch(rows, length))
         except Exception as error:
             if len(rows) == 1:
                 return self._end(rows[0].request, error)
         else:
-            self._batches += 1
-            for row, token in zip(rows, tokens, strict=True):
-                self._record(row, length, token)
-            return None
-        self._run_rows([*rows[: len(rows) // 2]], length)
-        self._run_rows([*rows[len(rows) // 2 :]], length)
+            return self._record(batch, tokens)
+        self._run_alone(rows[: len(rows) // 2], length)
+        self._run_alone(rows[len(rows) // 2 :], length)
 
-    def _run_rows(self, rows: list[Row], length: int) -> None:
-        if rows:
-            self._run(self._feeds(Batch(rows, length)))
-
-    def _record(self, row: Row, length: int, token: int) -> None:
-        request = row.request
-        if request.is_over:
-            return
-        if token == NOT_A_NUMBER:
-            problem = "the model's logits are not finite; if they overflow, try precision 'bf16'"
-            self._end(request, Error(problem))
-        elif self._scheduler.record(row, length, token):
-            self._tokens += 1
-            self._untold[caller := self._callers[request]] = token
-            if request.is_over:
-                self._answer(caller)
+    def _record(self, batch: Batch, tokens: Sequence[int]) -> None:
+        self._batches += 1
+        for row, token in zip(batch.rows, tokens, strict=True):
+            if (request := row.request).is_over:
+                continue
+            if token == NOT_A_NUMBER:
+                self._end(request, Error(_NOT_FINITE))
+            elif self._scheduler.record(row, batch.length, token):
+                self._tokens += 1
+                if (caller := self._callers[request]).on_token:
+                    self._untold.append((caller, token))
+                if request.is_over:
+                    self._answer(caller)
 
     def _end(self, request: Request, error: Exception | None = None) -> None:
         if not request.is_over:
@@ -173,12 +181,10 @@ class Worker(threading.Thread):
     def _answer(self, caller: Caller, error: BaseException | None = None) -> None:
         request, future = caller.request, caller.future
         del self._callers[request]
-        if caller in self._untold:
-            caller.tell(self._untold.pop(caller))
         self._answered += 1  # first, so that whoever has an answer finds it in the counts
         if future.set_running_or_notify_cancel():
             if error:
                 future.set_exception(error)
             else:
                 future.set_result(request.tokens[request.prompt_length :])
-        caller.tell(None)
+        self._untold.append((caller, None))

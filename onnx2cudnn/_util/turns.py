@@ -8,7 +8,10 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar, TypeVarTuple
+
+R = TypeVar("R")
+Arguments = TypeVarTuple("Arguments")
 
 _TURN_SECONDS = 0.01
 _SECONDS_TO_WAKE = 1e-4  # for a thread that waits for a lock
@@ -23,6 +26,18 @@ class Turns:
     def __init__(self) -> None:
         self.gate, self.lock = threading.Lock(), threading.Lock()
         self.long_work = threading.Lock()  # held to the end, pauses included
+        self.waiting: set[int] = set()  # the threads that want the lock
+
+    def take(self, work: Callable[[*Arguments], R], *arguments: *Arguments) -> R:
+        """Does `work` with the lock held."""
+        thread = threading.get_ident()
+        try:
+            self.waiting.add(thread)
+            with self.lock:
+                self.waiting.discard(thread)
+                return work(*arguments)
+        finally:
+            self.waiting.discard(thread)
 
     @contextmanager
     def shared(self, before_pause: Callable[[], None]) -> Iterator[None]:
@@ -57,11 +72,13 @@ class _Lender:
 
     def _take_back(self) -> None:
         try:
+            self._turns.waiting.add(threading.get_ident())
             with self._turns.gate:
                 self._turns.lock.acquire()
         except KeyboardInterrupt:  # the callers are going to release it
             self._take_back()
             raise
+        self._turns.waiting.discard(threading.get_ident())
         self._turn_began = time.perf_counter()
 
 

@@ -315,14 +315,14 @@ def test_a_stream_has_all_its_tokens_before_its_error(placement):
 
 
 def test_a_stream_has_all_its_tokens_before_an_error_in_starting_a_run(generator, monkeypatch):
-    runs, run, streamed = iter(range(2)), Runner.run, []
+    runs, run, streamed = iter(range(2)), Runner.launch, []
 
     def twice(*arguments):
         if next(runs, None) is None:
             raise Error("no room")
         return run(*arguments)
 
-    monkeypatch.setattr(Runner, "run", twice)
+    monkeypatch.setattr(Runner, "launch", twice)
     with pytest.raises(Error, match="no room"):
         streamed.extend(generator.stream([1], 9))
     assert streamed == two_greedy_tokens([1])
@@ -496,7 +496,7 @@ def test_steps_are_replayed_and_the_head_sees_only_the_last_token(monkeypatch, s
         device.events.clear()
         generator.generate([2] * 20, 100)
         kinds = [event.kind for event in device.events]
-        assert kinds.count("replay") >= 2 * 99 and "load" not in kinds
+        assert kinds.count("replay") == 99 and "load" not in kinds
         _trial, *programs = inspection.programs(session)
         stored = [y for x in programs for step in x.steps for y in step.partition.outputs]
         assert {y.size for y in stored if y.shape[-1:] == (WORDS,)} == {WORDS}

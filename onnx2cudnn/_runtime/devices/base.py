@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from onnx2cudnn._device.array import DeviceArray
@@ -84,6 +84,12 @@ class Device(Protocol):
         """Fills row-major tensors, all on the host or all on the device. For the host it waits."""
 
     def to_host(self, tensor: Tensor) -> Array: ...
+
+    def to_host_later(self, tensor: Tensor) -> Callable[[], Array]:
+        """Queues the copy of a small tensor. The function waits for that, and for no later work.
+
+        It raises any fault that has been met by then.
+        """
 
     def stack(self, tensors: Sequence[Tensor]) -> Tensor:
         """A new tensor of the device's own kind, from tensors of one type."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, cast
@@ -135,6 +135,18 @@ class CudaDevice:
         array = np.empty(tensor.shape, tensor.dtype)
         self.download([(tensor._address, array)])
         return array
+
+    def to_host_later(self, tensor: Tensor) -> Callable[[], Array]:
+        if not isinstance(tensor, DeviceArray):
+            return tensor.copy
+        download = self.staging.download_later(tensor._address, tensor._type)
+
+        def arrived() -> Array:
+            array = download.result()
+            self._raise_fault()
+            return array
+
+        return arrived
 
     def stack(self, tensors: Sequence[Tensor]) -> DeviceArray:
         each = TensorType(tensors[0].dtype, tensors[0].shape)

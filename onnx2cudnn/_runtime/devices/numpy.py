@@ -7,7 +7,7 @@ So are the rows that are not live.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -127,6 +127,9 @@ class NumpyDevice:
 
     def to_host(self, tensor: Tensor) -> Array:
         return np.asarray(tensor)
+
+    def to_host_later(self, tensor: Tensor) -> Callable[[], Array]:
+        return self.to_host(tensor).copy
 
     def stack(self, tensors: Sequence[Tensor]) -> Tensor:
         return np.stack([*map(self.to_host, tensors)])

@@ -7,7 +7,7 @@ be tested where there is no GPU. It has no libraries, so every step is a generat
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, cast
 
@@ -195,6 +195,9 @@ class RecordingDevice:
     def to_host(self, tensor: Tensor) -> Array:
         self._check_tensor(tensor)
         return np.zeros(tensor.shape, tensor.dtype) if isinstance(tensor, DeviceArray) else tensor
+
+    def to_host_later(self, tensor: Tensor) -> Callable[[], Array]:
+        return self.to_host(tensor).copy
 
     def stack(self, tensors: Sequence[Tensor]) -> Tensor:
         for tensor in tensors:

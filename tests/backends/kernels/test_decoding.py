@@ -89,7 +89,7 @@ def test_one_query(device, precision, batch, heads, key_heads, keys, widths):
     assert "attention" in check(model, device, precision, mask=mask)
 
 
-@pytest.mark.parametrize("shapes", [("1,9,1,64", "1,3,1061,64"), ("2,2,1,256", "2,1,4100,256")])
+@pytest.mark.parametrize("shapes", [("1,9,1,64", "1,3,2085,64"), ("2,2,1,256", "2,1,4100,256")])
 def test_without_clusters_a_second_kernel_merges_the_parts(device, shapes):
     def kernels_of(tuned):
         kernel = decode.generate(tuned, True, CARDS["a100"])

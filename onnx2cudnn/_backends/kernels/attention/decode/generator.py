@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
+from typing import NamedTuple
 
 from onnx2cudnn._backends.kernels.attention.decode.pages import paged
 from onnx2cudnn._backends.kernels.attention.heads import HEADERS, heads_of, score_mod, sizes_of
@@ -12,53 +13,77 @@ from onnx2cudnn._backends.kernels.codegen.source import Source, c_type
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device.target import Target
 from onnx2cudnn._ir import ops
+from onnx2cudnn._ir.dims import known_factor
 from onnx2cudnn._ir.graph import Value
+from onnx2cudnn._ir.types import NARROW_FLOATS
 from onnx2cudnn._program.kernel import Kernel
 
-_WARPS, _KEYS_IN_FLIGHT, _MERGING_THREADS = 8, 4, 128
+_MERGING_THREADS = 128
 _MOST_PARTS, _ROUNDS_WORTH_A_LAUNCH = 32, 4  # where a second kernel merges the parts
-_HEADERS = "codegen/cluster", *HEADERS, "attention/decode/rows", "attention/decode/decode_attention"
 _MOST_ACCUMULATORS = 512  # of one block, which passes them through shared memory
+_WIDEST_ON_MMA = 128  # beyond which a tile's keys and values overflow the registers
+_MOST_WARPS, _WARPS_AT_ONCE = 8, 16  # in a block, and on a multiprocessor
+_KEYS_OF_A_TEAM = 4
+
+
+class Walk(NamedTuple):
+    """How a block goes through its keys."""
+
+    header: str
+    heads: int  # that it takes together
+    tile: int  # the keys that a warp takes at a time
+    constants: dict[str, int]
+
+
+def _walk(partition: Partition, target: Target) -> Walk:
+    q, k, v = partition.nodes[-1].inputs[:3]
+    widest, heads_per_key = max(k.shape[3], v.shape[3]), q.shape[1] // k.shape[1]
+
+    def together(most: int) -> int:
+        counts = range(1, min(most, _MOST_ACCUMULATORS // v.shape[3]) + 1)
+        return max((n for n in counts if known_factor(heads_per_key) % n == 0), default=1)
+
+    if q.layout.dtype in NARROW_FLOATS and widest <= _WIDEST_ON_MMA:
+        return Walk("by_mma", together(8), 32 if widest <= 64 else 16, {})
+    # Each head adds to a team's arithmetic, so they are joined only once the GPU is full.
+    fillings = partition.most(q.shape[0] * q.shape[1]) // target.multiprocessors
+    team = 1 << (widest // 8 - 1).bit_length()
+    constants = {"team": team, "depth": _KEYS_OF_A_TEAM}
+    return Walk("by_teams", together(min(fillings, 4)), 32 // team * _KEYS_OF_A_TEAM, constants)
+
+
+def _warps_and_split(groups: int, tiles: int, target: Target) -> tuple[int, int]:
+    """For so many groups of heads. Each gets as many warps as fill the GPU, or as it has tiles."""
+    wanted = min(2 * _WARPS_AT_ONCE * target.multiprocessors // groups, tiles)
+    warps = min(1 << (max(wanted, 2).bit_length() - 1), _MOST_WARPS)
+    most = wanted // warps
+    if target.has_clusters:
+        most = min(most, target.largest_cluster)
+    else:
+        most = min(most, _MOST_PARTS) if tiles >= _ROUNDS_WORTH_A_LAUNCH * warps else 1
+    return warps, 1 << (max(most, 1).bit_length() - 1)
 
 
 def generate(partition: Partition, specialised: bool, target: Target) -> Kernel:
-    node = partition.nodes[-1]
+    node, walk = partition.nodes[-1], _walk(partition, target)
     op, (q, k, v) = node.op, node.inputs[:3]
     assert isinstance(op, ops.Attention)
-    (batch, heads, _, key_width), (_, key_heads, keys, value_width) = q.shape, v.shape
-    keys, heads_per_key = 1 if op.causal else keys, heads // key_heads
-    team = 1 << (max(key_width, value_width) // 8 - 1).bit_length()
-
-    # Blocks are spent on more keys at once, until the GPU is full. Then on reading each key once.
-    rounds = partition.most(keys) * team // (32 * _WARPS * _KEYS_IN_FLIGHT)
-    all_heads, enough = partition.most(batch * heads), 2 * target.multiprocessors
-    if target.has_clusters:
-        most = min(target.largest_cluster, 2 * rounds, enough // all_heads)
-    else:
-        most = min(_MOST_PARTS, rounds * (rounds >= _ROUNDS_WORTH_A_LAUNCH), enough // all_heads)
-    split = 1 << (max(most, 1).bit_length() - 1)
-    together = max(
-        count
-        for count in (1, 2, 3, 4)
-        if count == 1
-        or (
-            type(heads_per_key) is int
-            and heads_per_key % count == 0
-            and all_heads >= count * target.multiprocessors
-            and count * value_width <= _MOST_ACCUMULATORS
-        )
-    )
-
-    cluster, groups = split if target.has_clusters else 1, batch * (heads // together)
-    form = {"key_width": key_width, "value_width": value_width, "heads": together, "split": split}
-    form |= {"team": team, "warps": _WARPS, "depth": _KEYS_IN_FLIGHT, "clustered": cluster > 1}
+    (batch, heads, _, key_width), (*_, keys, value_width) = q.shape, v.shape
+    keys, groups = 1 if op.causal else keys, batch * (heads // walk.heads)
+    tiles = -(-partition.most(keys) // walk.tile)
+    warps, split = _warps_and_split(partition.most(groups), tiles, target)
+    cluster = split if target.has_clusters else 1
+    form = {"key_width": key_width, "value_width": value_width, "heads": walk.heads}
+    form |= {"tile": walk.tile, "warps": warps, "split": split, "clustered": cluster > 1}
+    own = (f"attention/decode/{x}" for x in ("rows", "partials", walk.header, "decode_attention"))
+    headers = "codegen/mma", "codegen/cluster", *HEADERS, *own
 
     def begin() -> tuple[Source, str, str]:
         """A kernel's source, its last arguments, and the parts that its blocks spill."""
-        source = Source(partition, specialised, *_HEADERS)
-        source.constants("Form", form)
+        source = Source(partition, specialised, *headers)
+        source.constants("Form", form | walk.constants)
         last = heads_of(source, node.output), sizes_of(source, keys), score_mod(source)
-        nbytes = 4 * groups * split * together * (2 + value_width)
+        nbytes = 4 * groups * split * walk.heads * (2 + value_width)
         workspace = source.workspace(nbytes) if split > cluster else "nullptr"
         return source, ", ".join(last), f"(BlockParts<Form>*){workspace}"
 
@@ -66,7 +91,7 @@ def generate(partition: Partition, specialised: bool, target: Target) -> Kernel:
     tensors = ", ".join((heads_of(source, q), _rows(source, k), _rows(source, v)))
     source.line(f"attend_one_query<Form>({tensors}, {last}, {spilled});")
     label, variant = "attention, one query", f"decode_split{split}"
-    kernel = source.finish(label, variant, groups * split, 32 * _WARPS, 0, cluster, False)
+    kernel = source.finish(label, variant, groups * split, 32 * warps, 0, cluster, False)
     if split == cluster:
         return kernel
     source, last, spilled = begin()
@@ -95,15 +120,17 @@ def _rows(source: Source, x: Value) -> str:
     functions = (
         function("return int({});", "Index batch", start),
         function(
-            "return u32({});",
-            "Index batch, Index key",
-            lambda _: element(source, slots, ["batch", "key"]),
-        ),
-        function(
             "store({}, row);",
             f"Index batch, Index head, Index column, {c_type(x.layout.dtype)}* row",
             lambda lanes: lanes.read(new, ["batch", "head", "0", "column"], 3),
         ),
     )
-    sizes = source.size(count), past, source.size(pool.layout.strides[0]), width
-    return f"paged_rows({', '.join((source.pointer(pool), *map(str, sizes), *functions))})"
+
+    def ints(*sizes: int) -> str:
+        return ", ".join(f"int({source.size(size)})" for size in sizes)
+
+    pages = (
+        f"{source.pointer(pool)}, {ints(count, pool.layout.strides[0], width)}, "
+        f"(const u32*){source.pointer(slots)}, {ints(slots.shape[1], *slots.layout.strides)}"
+    )
+    return f"paged_rows(Pages<{c_type(x.layout.dtype)}>{{{pages}}}, {', '.join(functions)})"

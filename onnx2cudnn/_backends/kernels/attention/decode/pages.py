@@ -14,6 +14,7 @@ from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.caches import Cache
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.options import Options
+from onnx2cudnn._ir.types import INT32
 
 KIND = "paged_attention"
 _HEADS_OUTSIDE = ops.Transpose((0, 2, 1, 3))
@@ -41,7 +42,7 @@ def paged(x: Value) -> Paged | None:
     if gather.op != ops.Gather(0) or gather.inputs[1].rank != 2:
         return None
     pool, slots = gather.inputs
-    is_alike = pool.layout.dtype == x.layout.dtype and others[0].rank == 4
+    is_alike = pool.layout.dtype == x.layout.dtype and others[0].rank == 4 and slots.dtype == INT32
     starts = others[1] if others[1:] else None
     return Paged(pool, slots, others[0], starts, (gather, past.node, x.node)) if is_alike else None
 

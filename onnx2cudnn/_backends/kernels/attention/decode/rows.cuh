@@ -31,41 +31,55 @@ struct StoredRows {
   }
 };
 
-// Each row's `past` tokens lie in any `slots` of a pool, up to its start. Its new token comes there, and then zeros.
-template <class T, class Start, class Slot, class New>
-struct PagedRows {
+// Each row's `past` tokens lie in any of a pool's slots, up to its start. Its new token comes there, and then zeros.
+template <class T>
+struct Pages {
   const T* pool;
-  int slots, past, pitch, width;
+  int size, pitch, width;  // of the pool
+  const u32* slots;
+  int past, batch_stride, key_stride;  // of the slots
+
+  // Any large number, such as autotuning's noise, stands for the last slot.
+  int within(u32 slot) const { return min(slot, u32(size - 1)); }
+};
+
+template <class T, class Start, class New>
+struct PagedRows : Pages<T> {
   Start start_of;
-  Slot slot_of;
   New fetch_new;
 
   struct Own {
-    const PagedRows& all;
+    Pages<T> all;
     const T* first;
-    int batch, start, stored;
-    Vector<T, 8> newest = {};
+    const u32* slots;
+    int start;
+    bool present;
+    Vector<T, 8> newest;
 
-    // Any large number, such as autotuning's noise, stands for the last slot.
-    int locate(int key, bool wanted) const { return wanted && key < stored ? min(all.slot_of(batch, key), u32(all.slots - 1)) : -1; }
+    int locate(int key, bool wanted) const { return wanted && key < min(start, all.past) ? all.within(slots[key * all.key_stride]) : -1; }
 
     Vector<T, 8> load(int key, int slot, bool wanted) const {
-      const Vector<T, 8> row = eight_at(first + i64(slot) * all.pitch, slot >= 0);
-      return wanted && key == start ? newest : row;
+      Vector<T, 8> row = wanted && key == start ? newest : Vector<T, 8>{};
+      if (present && slot >= 0) row = *reinterpret_cast<const Vector<T, 8>*>(first + i64(slot) * all.pitch);
+      return row;
     }
   };
 
   Own of(int batch, int head, int column, bool present) const {
-    const int start = start_of(batch);
-    Own own{*this, pool + head * width + column, batch, start, present ? min(start, past) : 0};
+    Own own{*this, this->pool + head * this->width + column, this->slots + batch * this->batch_stride, start_of(batch), present, {}};
     if (present) fetch_new(batch, head, column, own.newest.lane);
     return own;
   }
 
-  void prefetch(int, int, int, int) const {}  // the slots are not known yet
+  // In the first layer the slots may not be written yet, so this read leaves nothing in L1.
+  void prefetch(int batch, int head, int key, int column) const {
+    if (key >= this->past) return;
+    const int slot = this->within(__ldcg(this->slots + batch * this->batch_stride + key * this->key_stride));
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(this->pool + i64(slot) * this->pitch + head * this->width + column));
+  }
 };
 
-template <class T, class Start, class Slot, class New>
-PagedRows<T, Start, Slot, New> paged_rows(const T* pool, int slots, int past, int pitch, int width, Start start, Slot slot, New fetch) {
-  return {pool, slots, past, pitch, width, start, slot, fetch};
+template <class T, class Start, class New>
+PagedRows<T, Start, New> paged_rows(Pages<T> pages, Start start, New fetch) {
+  return {pages, start, fetch};
 }
