@@ -130,6 +130,11 @@ def _has_mask_for_each_query(request: Request) -> bool:
     return mask_varies_by_query(request.partition.anchors[-1])
 
 
+def _has_many_queries(request: Request) -> bool:
+    """Fewer leave much of wgmma's tiles empty."""
+    return request.partition.most(request.partition.anchors[-1].output.shape[2]) >= 256
+
+
 def _half(request: Request) -> int:
     return -(-request.effort.candidates // 2)
 
@@ -177,8 +182,6 @@ _LIBRARIES = (
 _ANY_GPU = (
     _kernel("conv.depthwise", FALLBACK, when=_prefers_cudnn),
     _kernel("conv.depthwise", ALWAYS, _DEPTHWISE),
-    _kernel("conv.grouped", LIKELY, _FEW_CHANNELS, when=_has_narrow_groups),
-    _kernel("conv.grouped", RIVAL),
     _kernel("attention.append", ALWAYS),
     _kernel("rows", ALWAYS, _AT_MEMORY_SPEED),
     _kernel("standalone", ALWAYS, _AT_MEMORY_SPEED),
@@ -209,6 +212,7 @@ AMPERE = (
     *_ANY_GPU,
     _kernel("conv.stem", ALWAYS, _EIGHT_BITS, when=_is_8_bit, share=_half),
     _kernel("conv.stem", RIVAL, share=_half),
+    _kernel("conv.grouped", LIKELY, _FEW_CHANNELS),
     _kernel("attention.decode", LIKELY, _ONE_QUERY),
     *_ON_MMA,
     *_LAST,
@@ -223,6 +227,9 @@ HOPPER = (
     _kernel("gemm.wgmma", ALWAYS, _SKIPS_PADDING, when=_is_packed, share=_most_of_the_rest),
     _kernel("gemm.wgmma", RIVAL, when=_underuses_wgmma, share=_most_of_the_rest),
     _kernel("gemm.wgmma", LIKELY, _QUICKER, share=_most_of_the_rest),
+    _kernel("conv.grouped", LIKELY, _FEW_CHANNELS, when=_has_narrow_groups),
+    _kernel("conv.grouped", FALLBACK, beside="gemm_wgmma"),
+    _kernel("conv.grouped", RIVAL),
     _kernel("gemm.mlp", ALWAYS),
     _kernel("gemm.mma", RIVAL, beside="gemm_wgmma", when=_third_if_tiny, share=_third_if_tiny),
     _kernel("gemm.mma", NEVER, _FOR_WGMMA, beside="gemm_wgmma"),
@@ -232,6 +239,7 @@ HOPPER = (
     _kernel("attention.wgmma_long", NEVER, _FOR_SHORT, beside="short_attention"),
     _kernel("attention.wgmma_long", LIKELY, _QUICKER),
     _kernel("attention.mma", FALLBACK, beside="short_attention"),
+    _kernel("attention.mma", FALLBACK, beside="long_attention", when=_has_many_queries),
     *_ON_MMA,
     *_LAST,
 )

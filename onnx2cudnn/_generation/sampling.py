@@ -34,7 +34,7 @@ class Sampler(NamedTuple):
 
 
 def choose(b: Tracer, logits: Value, *settings: Value, ranked: float) -> Sequence[Value]:
-    scores = b.cast(logits, FLOAT32)
+    scores = b.cast(logits, FLOAT32) if settings else logits
     peak = b.reduce("max", scores, [1])
     if settings:
         temperature, k, p, seed, position = (b.unsqueeze(x, 1) for x in settings)

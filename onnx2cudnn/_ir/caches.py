@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.graph import Node, Value
+from onnx2cudnn._ir.graph import Value
 from onnx2cudnn._ir.layout import Layout
 from onnx2cudnn._ir.types import DType, Shape, TensorType, with_axis
 
@@ -51,13 +50,3 @@ def is_cache(x: Value) -> bool:
 
 def grows_in_place(x: Value) -> bool:
     return isinstance(x.op, ops.Append) and x.op.in_place
-
-
-def is_decode_step(nodes: Iterable[Node]) -> bool:
-    """Whether a graph takes one new token in each row."""
-    return any(
-        node.inputs[1].shape[node.op.axis] == 1
-        if isinstance(node.op, ops.Append)
-        else isinstance(node.op, ops.Attention) and node.output.shape[2] == 1
-        for node in nodes
-    )

@@ -88,15 +88,9 @@ def score_mod(source: Source, lanes: int = 1) -> str:
     return f"score_mod<ScoreForm>({', '.join(arguments)})"
 
 
-def mask_lanes(source: Source, tile: int) -> int:
+def mask_lanes(source: Source) -> int:
     """How many adjacent keys a mask is computed for at once, by a thread that holds pairs."""
-    node = source.partition.nodes[-1]
-    assert isinstance(node.op, ops.Attention)
-    keys, mask = node.inputs[1].shape[2], node.op.operands(node.inputs).mask
-    stored = (x.layout for x in mask if x.rank and x in source.partition.inputs)
-    has_rows = any(x.strides[2] and x.strides[3] == 1 and x.dtype.itemsize == 2 for x in stored)
-    if source.specialised and has_rows and keys % 8 == tile % 32 == 0:
-        return 8
+    keys = source.partition.nodes[-1].inputs[1].shape[2]
     return 2 if source.specialised and keys % 2 == 0 else 1
 
 

@@ -25,8 +25,7 @@ struct ScoreMod : Form {
     constexpr int LANES = Form::MASK_LANES;
     float bias[LANES];
     mask(bias, batch, head, row, key / LANES * LANES);
-    EACH(l, LANES) if (key % LANES == l) bias[0] = bias[l];
-    return bias[0];
+    return key % LANES ? bias[LANES - 1] : bias[0];
   }
 
   // Multiplies a thread's scores by `unit`, and adds their mask. They lie as an MMA leaves them: in
@@ -37,17 +36,13 @@ struct ScoreMod : Form {
                 const Sizes& sizes) const {
     if constexpr (Form::HAS_SPANS && !Form::HAS_WINDOW)
       if (add_mask_from_spans(scores, unit, batch, head, rows, first, sizes.mask_keys)) return;
-    // L1 takes as long over a pair from each of eight rows as over 64 bytes. So with eight LANES a
-    // thread takes a whole octet of keys, and trades with its quad.
-    constexpr int LANES = Form::MASK_LANES, OCTETS = LANES == 8 ? 4 : 1;
-    if constexpr (LANES == 8) first += threadIdx.x % 4 * 6;
-    EACH(group, N / 4 / OCTETS) EACH(part, ceil_div(2, LANES)) EACH(half, 2) {
-      const int octet = group * OCTETS, key = first + octet * 8 + part;
+    constexpr int LANES = Form::MASK_LANES;
+    EACH(octet, N / 4) EACH(part, 2 / LANES) EACH(half, 2) {
+      const int key = first + octet * 8 + part;
       float bias[LANES];
-      mask(bias, batch, head, rows[half], (octet + OCTETS) * 8 <= WHOLE ? key : min(key, sizes.mask_keys - LANES));
-      if constexpr (LANES == 8) transpose_quad(bias);
+      mask(bias, batch, head, rows[half], octet * 8 + 8 <= WHOLE ? key : min(key, sizes.mask_keys - LANES));
       EACH(i, LANES) {
-        float& score = scores[(octet + i / 2) * 4 + half * 2 + part + i % 2];
+        float& score = scores[octet * 4 + half * 2 + part + i];
         score = score * unit + bias[i];
       }
     }

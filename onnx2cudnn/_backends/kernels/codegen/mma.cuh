@@ -85,15 +85,6 @@ inline void mma_sync(tf32x3, float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   mma_sync(tf32(), d, a, b0, b1);
 }
 
-// Each lane of a quad has four pairs. Pair i of lane j changes places with pair j of lane i.
-inline void transpose_quad(float (&pairs)[8]) {
-  EACH(bit, 2) EACH(low, 8) if (const int high = low | 2 << bit; high != low) {
-    const bool is_upper = threadIdx.x >> bit & 1;
-    const float taken = __shfl_xor_sync(~0u, is_upper ? pairs[low] : pairs[high], 1 << bit);
-    pairs[low] = is_upper ? taken : pairs[low], pairs[high] = is_upper ? pairs[high] : taken;
-  }
-}
-
 inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 template <bool TRANSPOSED>

@@ -16,6 +16,7 @@ _MOST_EXCHANGED = 48 << 10  # all the static shared memory that CUDA allows a bl
 _FEWEST_TIMED = 1 << 19  # elements, below which a launch is most of any variant's time
 # Elements that take one block longer to read than two more kernels take to launch.
 _TOO_MANY_FOR_A_BLOCK = 1 << 16
+_ALWAYS_SPLIT = 1 << 21  # elements, from which no team makes up for half-used cache lines
 
 
 def generate(request: Request) -> list[Kernel]:
@@ -34,6 +35,8 @@ def _forms(request: Request) -> list[WholeRows | SplitRows]:
     split = _split(request, team)
     if not effort.tunes:
         return [split] if split and is_too_long else [usual]
+    if split and split.strands > 1 and size >= _ALWAYS_SPLIT:
+        return [usual, split]
     shapes = _other_shapes(team, partition.most(team.steps))[: effort.candidates * 2 // 3]
     others = (WholeRows(partition, effort.specialise, shape) for shape in shapes)
     fitting = [each for each in others if each.team.exchanged_bytes <= _MOST_EXCHANGED]

@@ -9,7 +9,7 @@ from onnx2cudnn._backends.kernels.attention.append.generator import generate
 from onnx2cudnn._compile.partition.quotient import Match, PartitionGraph
 from onnx2cudnn._device.target import Target
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.caches import grows_in_place, is_decode_step
+from onnx2cudnn._ir.caches import grows_in_place
 from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.graph import Node
 from onnx2cudnn._ir.options import Options
@@ -34,7 +34,8 @@ def match(graph: PartitionGraph, options: Options, target: Target) -> Iterator[M
             yield Match(members)
     left = [x for x in graph.dataflow.nodes if grows_in_place(x.output)]
     unread = [graph.owner(x) for x in left if _can_wait(graph, x)]
-    count = _MOST_IN_A_STEP if is_decode_step(graph.dataflow.nodes) else 2
+    attentions = (x.output for x in graph.dataflow.nodes if isinstance(x.op, ops.Attention))
+    count = _MOST_IN_A_STEP if any(y.shape[2] == 1 for y in attentions) else 2
     for first in range(0, len(unread), count):
         yield Match(unread[first : first + count])
     for node in left:
@@ -45,7 +46,7 @@ def match(graph: PartitionGraph, options: Options, target: Target) -> Iterator[M
 def _can_wait(graph: PartitionGraph, append: Node) -> bool:
     """Whether only later runs read it, and its new rows are small enough to keep for a while."""
     y = append.output
-    is_small = y.size // y.shape[0] <= _LONGEST_KEPT_ROW if not is_symbolic(y.shape) else False
+    is_small = not is_symbolic(y.shape) and y.size // y.shape[0] <= _LONGEST_KEPT_ROW
     return is_small and not (graph.owner(append).group or graph.readers(y))
 
 

@@ -126,7 +126,7 @@ def generate(partition: Partition, specialised: bool, tiling: Tiling, target: Ta
         ragged_heads(source, y, panel, 16),
         sizes_of(source),
         source.size(_heads_at_once(partition, target)),
-        score_mod(source, mask_lanes(source, tiling.tile)),
+        score_mod(source, mask_lanes(source)),
     )
     source.line(f"attend_in_tiles<Form, {kind}>({', '.join(arguments)});")
     return source.finish(

@@ -50,7 +50,7 @@ def generate(partition: Partition, specialised: bool, tiles: int) -> Kernel:
         ragged_heads(source, node.output, pitch, 16),
         source.block_index,
         sizes_of(source),
-        score_mod(source, mask_lanes(source, keys)),
+        score_mod(source, mask_lanes(source)),
     )
     source.line(f"attend_at_once<Form>({', '.join(arguments)});")
     return source.finish(

@@ -16,10 +16,10 @@ from onnx2cudnn._ir.products import is_8_bit
 from onnx2cudnn._ir.types import round_up
 from onnx2cudnn._program.kernel import Kernel
 
-_MOST_COLUMNS, _MOST_ACCUMULATORS = 64, 96
+_USUAL_COLUMNS, _MOST_COLUMNS = 32, 64
+_USUAL_RESULTS, _SLABS = 256, 2  # of a block, and of a warp at a time
 _LONGEST_FILTER = 640  # in 16-bit words, since its instructions are all written out
 _WIDEST_IMAGE = 32  # a squarer patch has less halo
-_BLOCKS_TO_A_MULTIPROCESSOR = 3
 
 
 def supports(request: Request) -> Declined | None:
@@ -55,18 +55,15 @@ def _shared_bytes(p: Problem, t: Tiling) -> int:
 
 def tilings(p: Problem, target: Target) -> list[Tiling]:
     """Those that fit in shared memory, likeliest first. `p` counts 16-bit words."""
-    found = set()
-    every = itertools.product((32, 64, 128, 256, 512), (32, _MOST_COLUMNS), (2, 4), (4, 8))
-    for results, columns, slabs, warps in every:
+    found, columns = set(), even_share(p.groups, max(_USUAL_COLUMNS // p.n, 1)) * p.n
+    for results, warps in itertools.product((32, 64, 128, 256, 512), (4, 8)):
         across = even_share(p.out_width, _WIDEST_IMAGE if p.taps_h > 1 else results)
         down = even_share(p.out_height, results // across)
-        columns = even_share(p.groups, max(columns // p.n, 1)) * p.n
-        if slabs * columns // 2 <= _MOST_ACCUMULATORS:
-            found.add(Tiling.of(p, down, across, columns, slabs, warps))
+        found.add(Tiling.of(p, down, across, columns, _SLABS, warps))
 
     def unlikeliness(t: Tiling) -> tuple[float, ...]:
-        enough = _BLOCKS_TO_A_MULTIPROCESSOR * target.multiprocessors
-        return abs(math.log(t.blocks(p) / enough)), -t.warps, *t
+        idleness = max(math.log(2 * target.multiprocessors / t.blocks(p)), 0)
+        return 2 * idleness + abs(math.log(t.down * t.across / _USUAL_RESULTS)), -t.warps, *t
 
     fitting = (t for t in found if _shared_bytes(p, t) <= shared_budget(target))
     return sorted(fitting, key=unlikeliness)

@@ -4,6 +4,15 @@
 // Memory moves in chunks of 16 bytes, and one MMA sums two of them. A filter's chunks run through
 // its taps with no gap, so an MMA may straddle two taps, and 24 channels need no padding to 32.
 
+// Each lane of a quad has four pairs. Pair i of lane j changes places with pair j of lane i.
+inline void transpose_quad(float (&pairs)[8]) {
+  EACH(bit, 2) EACH(low, 8) if (const int high = low | 2 << bit; high != low) {
+    const bool is_upper = threadIdx.x >> bit & 1;
+    const float taken = __shfl_xor_sync(~0u, is_upper ? pairs[low] : pairs[high], 1 << bit);
+    pairs[low] = is_upper ? taken : pairs[low], pairs[high] = is_upper ? pairs[high] : taken;
+  }
+}
+
 template <class P, class Tiling, class T>
 struct Grouped : Patch<P, Tiling> {
   using Base = Patch<P, Tiling>;

@@ -16,7 +16,6 @@ from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._compile.partition.quotient import Match, PartitionGraph
 from onnx2cudnn._device.target import Target
 from onnx2cudnn._ir import ops
-from onnx2cudnn._ir.caches import is_decode_step
 from onnx2cudnn._ir.dims import is_symbolic
 from onnx2cudnn._ir.graph import Node, Value
 from onnx2cudnn._ir.options import Options
@@ -29,7 +28,7 @@ _OTHER_SHARED_BYTES = 16 << 10
 
 def match(graph: PartitionGraph, options: Options, target: Target) -> Iterator[Match]:
     """Each group grows by steps: the product, its gate, its norm, and its weights' unpacking."""
-    is_decode = is_decode_step(graph.dataflow.nodes)
+    is_decode = any(map(_takes_one_token, graph.dataflow.nodes))
     products = [x.nodes[0] for x in graph.partitions if _is_matvec(graph, x, is_decode)]
     if options.prefer == "cudnn":  # which can read no weights but plain ones in place
         products = [each for each in products if each.inputs[1].node]
@@ -44,6 +43,12 @@ def match(graph: PartitionGraph, options: Options, target: Target) -> Iterator[M
             yield Match([*map(graph.owner, _makers(w)), graph.owner(product)], views=[w.node])
         if w.rank > 2 and (rows := _gather_of_rows(graph, product.inputs[0])):
             yield Match([graph.owner(rows), graph.owner(product)])
+
+
+def _takes_one_token(node: Node) -> bool:
+    if isinstance(node.op, ops.Append):
+        return node.inputs[1].shape[node.op.axis] == 1
+    return isinstance(node.op, ops.Attention) and node.output.shape[2] == 1
 
 
 def _is_matvec(graph: PartitionGraph, partition: Partition, is_decode: bool) -> bool:

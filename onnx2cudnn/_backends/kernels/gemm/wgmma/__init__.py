@@ -17,6 +17,8 @@ from onnx2cudnn._ir.products import PRODUCTS, is_8_bit
 from onnx2cudnn._program.kernel import Kernel
 
 _DOUBT = 1.25  # how far the estimate may be off between the two ways to load inputs
+# Among many kernels, compiling is most of the wait. Timing the others gains about 1%.
+_FEW, _CLOSE = 2, 1.06
 
 
 def match(graph: PartitionGraph, options: Options, target: Target) -> Iterator[Match]:
@@ -46,13 +48,18 @@ def variants(request: Request) -> list[Kernel]:
 
 
 def _worth_timing(work: Work, count: int) -> list[Tiling]:
-    """Up to `count` of each way to load inputs. One that loads windows is always among them."""
+    """Up to `count` of each way to load inputs. If that is few, only those that may well win."""
     ranked = tilings(work)
+    if count == 1:
+        return ranked[:1]
+    is_tight, limit = count <= _FEW, _DOUBT * estimate(work, ranked[0])
     windows, patches = ([t for t in ranked if t.patch == kind][:count] for kind in (False, True))
-    if count == 1 or not patches:
-        return ranked[:count]
-    limit = _DOUBT * estimate(work, ranked[0])
-    chosen = {*windows[:1], *(t for t in (*windows, *patches) if estimate(work, t) < limit)}
+    if not (patches or is_tight):
+        return windows
+    chosen = {*windows[: not is_tight]}
+    for kind in filter(None, (windows, patches)):
+        most = min(limit, _CLOSE * estimate(work, kind[0])) if is_tight else limit
+        chosen.update(t for t in kind if estimate(work, t) < most)
     return [tiling for tiling in ranked if tiling in chosen]
 
 

@@ -262,7 +262,7 @@ def estimate(work: Work, t: Tiling) -> float:
     k_tiles, taps = t.k_tiles(p), t.taps(p)
     rounds = -(-t.tiles(p) // t.clusters)
     busy = t.clusters * t.multicast * t.split_k / work.target.multiprocessors
-    instructions = k_tiles * taps * t.tile_m / 64 * t.tile_k / 16
+    instructions = k_tiles * taps * t.tile_m / 64 * -(-min(t.tile_k, p.channels) // 16)
     multiplying = instructions * max(t.tile_n / 2, 16 + t.tile_n / 4)
     streamed_columns = 0 if t.resident else t.tile_n / t.multicast
     loaded = k_tiles * (t.input_bytes(p) + taps * streamed_columns * t.tile_k * 2)
