@@ -43,7 +43,8 @@ def feeds(batch: Batch, window: int) -> tuple[Sampler, dict[str, Array]]:
             row[first : len(request.window_pages)] = request.window_pages[first:end]
     pages, within = np.divmod(inputs[paging.SEEN][:, None] + np.arange(length), PAGE)
     for name, table in tables.items():
-        slots = table[np.arange(len(rows))[:, None], pages] * PAGE + within
+        # A warm-up has no pages. It writes to page 0, of which padding reads only slot 0.
+        slots = np.maximum(table[np.arange(len(rows))[:, None], pages] * PAGE + within, 1)
         inputs |= {name: table[:, :width], paging.NEW_SLOTS[name]: paging.starts_of(slots)}
     chooser, settings = sampler([x.sampling for x in requests], [start + length for start in seen])
     return chooser, inputs | settings

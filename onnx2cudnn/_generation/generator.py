@@ -20,6 +20,7 @@ from onnx2cudnn._generation.requests import Choices, checked_request
 from onnx2cudnn._generation.runner import Runner
 from onnx2cudnn._generation.scheduler import Limits, Request, Scheduler
 from onnx2cudnn._generation.sizing import capacity
+from onnx2cudnn._generation.warm_up import warm_up
 from onnx2cudnn._generation.worker import Caller, Worker
 from onnx2cudnn._serving.callbacks import CallerFuture
 from onnx2cudnn._util.errors import Error, InputError
@@ -83,9 +84,18 @@ class Generator:
             window_pages=window_pages,
         )
         self._decoder, self._room, self._process = decoder, pages * PAGE + 1, os.getpid()
-        self._worker = Worker(Runner(session, decoder, limits), Scheduler(limits))
+        self._limits, self._runner = limits, Runner(session, decoder, limits)
+        self._worker = Worker(self._runner, Scheduler(limits))
         self._worker.start()
         self._finish = weakref.finalize(self, _abandon, self._worker, self._process)
+
+    def prepare(self, prompt_tokens: int, max_new_tokens: int, **choices: Unpack[Choices]) -> None:
+        """Builds now what requests of up to these lengths, with such choices, would wait for."""
+        self._check_process()
+        prompt = [0] * check_count("prompt_tokens", prompt_tokens, "tokens")
+        request = checked_request(self._decoder.vocab_size, prompt, max_new_tokens, **choices)
+        self._check_fits(request)
+        warm_up(self._runner, self._limits, request)
 
     def submit(
         self, prompt: Sequence[int], max_new_tokens: int, **choices: Unpack[Choices]
@@ -166,8 +176,7 @@ class Generator:
         choices: Choices,
         on_token: Callable[[int | None], object] | None,
     ) -> Future[list[int]]:
-        if os.getpid() != self._process:
-            raise Error("a generator does not survive a fork; open one in each process")
+        self._check_process()
         future = CallerFuture()
         future.callbacks = self._worker.callbacks
         try:
@@ -180,6 +189,10 @@ class Generator:
         else:
             self._worker.submit(Caller(request, future, on_token))
         return future
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise Error("a generator does not survive a fork; open one in each process")
 
     def _check_fits(self, request: Request) -> None:
         total, positions = request.final_length, self._decoder.positions

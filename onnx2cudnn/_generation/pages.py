@@ -30,7 +30,7 @@ def digest(earlier: bytes, tokens: Sequence[int]) -> bytes:
 
 
 class PagePool:
-    """Pages count from 1, since page 0 holds the zeros that padding reads.
+    """Pages count from 1, since page 0 starts with the zeros that padding reads.
 
     A page that nobody uses keeps its prefix until it is needed for another, the longest idle first.
     """

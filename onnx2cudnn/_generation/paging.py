@@ -139,7 +139,8 @@ def _past_slots(
     within = b.positions((1, 1, PAGE), 2, INT32)
     places = b.add(b.mul(b.positions((1, pages, 1), 1, INT32), PAGE), within)
     is_token = b.apply("less", places, b.cast(b.unsqueeze(seen, 2), INT32))
-    slots = b.where(is_token, b.add(b.mul(b.unsqueeze(table, 2), PAGE), within), 0)
+    is_stored = b.apply("and", is_token, b.apply("less", 0, table := b.unsqueeze(table, 2)))
+    slots = b.where(is_stored, b.add(b.mul(table, PAGE), within), 0)
     slots = b.reshape(slots, (batch, pages * PAGE))
     if side != "left":
         return [b.narrow(slots, 1, 0, count)]

@@ -11,7 +11,7 @@ from onnx2cudnn._generation.decoder import Decoder
 from onnx2cudnn._generation.feeds import feeds, varying
 from onnx2cudnn._generation.pages import PAGE
 from onnx2cudnn._generation.sampling import Sampler
-from onnx2cudnn._generation.scheduler import SLOTS, Batch, Limits
+from onnx2cudnn._generation.scheduler import Batch, Limits, slots_for
 from onnx2cudnn._importer.state.spec import CacheSpec
 from onnx2cudnn._ir.dims import coarse_rung_of, rung_of
 from onnx2cudnn._ir.types import Array
@@ -19,6 +19,7 @@ from onnx2cudnn._runtime.decode.step import DecodeStep, find_decode_step
 from onnx2cudnn._runtime.executor import Executor
 from onnx2cudnn._runtime.kv_cache.journal import Journal
 from onnx2cudnn._runtime.kv_cache.store import KVCacheEntry
+from onnx2cudnn._util.errors import Error
 
 R = TypeVar("R")
 
@@ -32,7 +33,7 @@ class Runner:
         slots = {
             paging.TABLE: (limits.pages + 1) * PAGE,
             paging.WINDOW_TABLE: (limits.window_pages + 1) * PAGE,
-            None: SLOTS * limits.running + 1,
+            None: slots_for(limits.running),
         }
         self._sizes, pools = tuple(slots.values()), (*decoder.pools, paging.NEWEST)
         self._pools = {x.name: KVCacheEntry(x.type(slots[x.table])) for x in pools}
@@ -53,6 +54,8 @@ class Runner:
         """Only `work` may `launch`. No other thread can then meet a fault of its batches."""
 
         def finished() -> R:
+            if not self._pools:
+                raise Error("the generator is closed; open a new one")
             result = work()
             self._session._exchange.finish()
             return result
@@ -91,5 +94,9 @@ class Runner:
         return spec
 
     def close(self) -> None:
+        self._session._lock.call_if_open(self._close)
         self._steps.clear()
-        self._session._lock.call_if_open(self._store.close)
+
+    def _close(self) -> None:
+        self._pools.clear()
+        self._store.close()

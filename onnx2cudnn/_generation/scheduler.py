@@ -28,6 +28,11 @@ ROUNDS_AHEAD = 2  # the one that runs, and the next
 SLOTS = ROUNDS_AHEAD + 1
 
 
+def slots_for(requests: int) -> int:
+    """The first holds zeros, and the last takes what a warm-up writes."""
+    return SLOTS * requests + 2
+
+
 class Sampling(NamedTuple):
     temperature: float = 0  # which is greedy
     top_k: int = 0  # which keeps all

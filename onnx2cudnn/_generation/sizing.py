@@ -7,7 +7,7 @@ from typing import NamedTuple
 from onnx2cudnn._generation.decoder import MOST_TOKENS, Decoder
 from onnx2cudnn._generation.pages import PAGE, most_in_window, pages_for
 from onnx2cudnn._generation.paging import TABLE, WINDOW_TABLE
-from onnx2cudnn._generation.scheduler import ROUNDS_AHEAD, SLOTS
+from onnx2cudnn._generation.scheduler import ROUNDS_AHEAD, SLOTS, slots_for
 from onnx2cudnn._runtime.devices.base import Device
 from onnx2cudnn._runtime.devices.cuda import CudaDevice
 from onnx2cudnn._util.errors import InputError
@@ -35,8 +35,8 @@ def capacity(
         for table, slots in ((TABLE, PAGE), (WINDOW_TABLE, PAGE), (None, 1))
     )
     share = nbytes // 2 if (page := whole + windowed) else nbytes
-    requests = max(min(max_batch, (share // state - 1) // SLOTS), 1) if state else max_batch
-    left = nbytes - (SLOTS * requests + 1) * state - page  # with the zeros that padding reads
+    requests = max(min(max_batch, (share // state - 2) // SLOTS), 1) if state else max_batch
+    left = nbytes - slots_for(requests) * state - page  # with the zeros that padding reads
     if left < page:
         raise InputError(
             f"the cache needs at least {nbytes - left + page:,} bytes, and may have "

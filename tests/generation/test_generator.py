@@ -3,6 +3,8 @@
 import asyncio
 import copy
 import gc
+import itertools
+import json
 import os
 import threading
 import time
@@ -17,7 +19,7 @@ from onnx2cudnn._generation.runner import Runner
 from onnx2cudnn._runtime.devices.recording import RecordingDevice
 from tests import inspection, offline
 from tests.decoders import BUILT, HEAD, KEY_HEADS, LAYERS, LLAMAS, WORDS, built, logits_at_once
-from tests.support import DIGITS, TOLERANCES
+from tests.support import DIGITS, TOLERANCES, real_model
 
 pytestmark = [pytest.mark.filterwarnings("error::RuntimeWarning"), pytest.mark.timeout(600)]
 
@@ -172,6 +174,96 @@ def test_a_common_start_is_computed_once(generator):
     assert generator.stats()["reused_tokens"] == 2 * 48
 
 
+@pytest.mark.parametrize("spelling", LLAMAS)
+def test_after_prepare_no_request_builds_anything(monkeypatch, spelling):
+    device = RecordingDevice()
+    monkeypatch.setattr("onnx2cudnn._api.session.open_device", lambda *_: (device, None))
+    with (
+        Session(LLAMAS[spelling], precision="fp16") as session,
+        Generator(session, max_batch=5, chunk_tokens=40) as generator,
+    ):
+        generator.prepare(70, 200, temperature=1)
+        device.events.clear()
+        prompts = [*PROMPTS, *[[n] * 3 for n in range(5)]]
+        wait([generator.submit(x, 200 - 9 * n, temperature=2) for n, x in enumerate(prompts)])
+        kinds = [event.kind for event in device.events]
+        assert kinds.count("replay") == generator.stats()["batches"] and "load" not in kinds
+
+
+@pytest.mark.parametrize("name", ["windowed", "lfm2"])
+def test_preparing_disturbs_no_running_request(placement, name):
+    model = windowed(5, 0) if name == "windowed" else built(name, "fp32-cpu")[0]
+    with (
+        Session(model, precision="fp32", **placement) as session,
+        Generator(session, max_batch=2, chunk_tokens=4) as generator,
+    ):
+        alone = [generator.generate(prompt, 60) for prompt in PROMPTS[:4]]
+        futures = [generator.submit(prompt, 60) for prompt in PROMPTS[:4]]
+        generator.prepare(9, 30)
+        assert [future.result() for future in futures] == alone
+        assert [generator.generate(prompt, 60) for prompt in PROMPTS[:4]] == alone
+        with pytest.raises(InputError, match="the model takes at most"):
+            generator.prepare(1200, 1)
+        generator.close()
+        with pytest.raises(Error, match="the generator is closed"):
+            generator.prepare(1, 1)
+
+
+def test_the_next_round_is_queued_before_this_one_is_read(generator, monkeypatch):
+    events, launch = [], Runner.launch
+
+    def noted(runner, batch):
+        events.append("launch")
+        result = launch(runner, batch)
+        return lambda: events.append("read") or result()
+
+    monkeypatch.setattr(Runner, "launch", noted)
+    assert_greedy(MODEL, PROMPTS[3], generator.generate(PROMPTS[3], 4))
+    assert events == ["launch", *["launch", "read"] * 3, "read"]
+
+
+def test_a_hybrids_states_survive_a_fault_that_shows_a_round_late(placement, monkeypatch):
+    path, tokens, _ = built("lfm2", "fp32-cpu")
+    reads, launch = itertools.count(1), Runner.launch
+
+    def faulty(runner, batch):
+        def read():
+            if next(reads) % 5 == 0:
+                raise Error("another request's fault")
+            return result()
+
+        result = launch(runner, batch)
+        return read
+
+    with Session(path, precision="fp32", **placement) as session, Generator(session) as generator:
+        alone = generator.generate(tokens[0], 30)
+        monkeypatch.setattr(Runner, "launch", faulty)
+        assert generator.generate(tokens[0], 30) == alone and next(reads) > 35
+
+
+def test_another_thread_gets_the_session_while_a_request_runs(session, generator):
+    stream = generator.stream([1], 1100)
+    next(stream)
+    with session.state() as state:
+        state.run({"input_ids": [[3]], "attention_mask": [[1]]})
+    assert generator.stats()["running"] == 1
+    stream.close()
+
+
+@pytest.mark.parametrize("name", ["smollm2", "distilgpt2"])
+def test_trained_models_give_the_tokens_of_transformers(placement, name):
+    folder = real_model(f"trained/{name}", "python tools/trained_decoders.py")
+    cases = json.loads((folder / "greedy.json").read_text())
+    cases = cases[:4] if placement["device"] == "cpu" else cases
+    with (
+        Session(folder / "model.onnx", precision="fp32", **placement) as session,
+        Generator(session, max_batch=16, chunk_tokens=256) as generator,
+    ):
+        futures = [generator.submit(prompt, len(new)) for prompt, new in cases]
+        assert [future.result() for future in futures] == [new for _, new in cases]
+        assert generator.stats()["reused_tokens"] > 0
+
+
 def test_a_token_of_stop_is_the_last(generator):
     whole = generator.generate(PROMPTS[3], 12)
     expected = whole[: whole.index(whole[4]) + 1]
@@ -197,10 +289,14 @@ def probabilities(logits, temperature, top_k=WORDS, top_p=1.0):
     ],
     ids=str,
 )
-def test_frequencies_follow_the_distribution(placement, choices):
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_frequencies_follow_the_distribution(placement, precision, choices):
     count = 3000
     expected = probabilities(logits_at_once(MODEL, np.array([[7]]))[0, 0], **choices)
-    with Session(MODEL, precision="fp32", **placement) as session, Generator(session) as generator:
+    with (
+        Session(MODEL, precision=precision, **placement) as session,
+        Generator(session) as generator,
+    ):
         futures = [generator.submit([7], 1, seed=seed, **choices) for seed in range(count)]
         found = np.bincount([future.result()[0] for future in futures], minlength=WORDS)
         if placement["device"] == "cpu":

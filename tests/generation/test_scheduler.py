@@ -1,13 +1,11 @@
 """The scheduler, on a model of the cache in which each slot holds the prefix that wrote it."""
 
-from collections import deque
-
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from onnx2cudnn._generation.pages import PAGE, first_in_window
-from onnx2cudnn._generation.scheduler import Limits, Request, Scheduler
+from onnx2cudnn._generation.scheduler import Batch, Limits, Request, Scheduler
 
 PAGES, RUNNING, CHUNK, STOP = 7, 3, 24, 0
 
@@ -21,7 +19,7 @@ def request_for(prompt, count, stop=()):
 
 
 class Traffic(RuleBasedStateMachine):
-    """As in the worker, the next round is planned before the last batch's tokens are known."""
+    """As in the worker, a round runs before the last one's tokens are known, and a fault repeats both."""
 
     @initialize(
         pads=st.booleans(),
@@ -34,7 +32,7 @@ class Traffic(RuleBasedStateMachine):
         pages, window_pages = (3 * PAGES, PAGES - 1) if window else (PAGES, 0)
         self.limits = Limits(pages, RUNNING, rows, CHUNK, pads, not is_hybrid, window, window_pages)
         self.window_keys = {}
-        self.scheduler, self.planned = Scheduler(self.limits), deque()
+        self.scheduler, self.launched, self.newest = Scheduler(self.limits), [], {}
         self.requests, self.cancelled, self.keys, self.states = [], set(), {}, {0: ()}
 
     @rule(
@@ -53,31 +51,40 @@ class Traffic(RuleBasedStateMachine):
             self.scheduler.end(request := live[which % len(live)])
             self.cancelled.add(request)
 
-    @rule(count=st.integers(1, 12), cancels=st.none() | st.integers(0, 9))
-    def run(self, count, cancels):
+    @rule(count=st.integers(1, 12), cancels=st.none() | st.integers(0, 9), fails=st.booleans())
+    def run(self, count, cancels, fails):
         for _ in range(count):
-            self.plan()
-            if self.planned:
-                rows, length = self.planned.popleft()
-                rows = [row for row in rows if not row.request.is_over]
-                assert len(rows) <= self.limits.rows and length <= CHUNK
-                assert self.limits.pads or len({row.seen for row in rows}) <= 1
-                tokens = [self.read(row, length) for row in rows]
-                for row in rows:
-                    self.write(row, length)
-                if cancels is not None:
-                    cancels = self.cancel(cancels)
-                self.plan()
+            earlier, self.launched = self.launched, [*map(self.launch, self.scheduler.plan())]
+            if cancels is not None:
+                cancels = self.cancel(cancels)
+            if fails:
+                fails, earlier, self.launched = False, [*earlier, *self.launched], []
+                earlier = (self.launch(batch) for batch, _ in earlier)
+            for (rows, length), tokens in earlier:
                 for row, token in zip(rows, tokens, strict=True):
                     if not row.request.is_over:
                         self.scheduler.record(row, length, token)
 
-    def plan(self):
-        self.planned += () if self.planned else self.scheduler.plan()
+    def launch(self, batch):
+        rows, length = [row for row in batch.rows if not row.request.is_over], batch.length
+        assert len(rows) <= self.limits.rows and length <= CHUNK
+        assert self.limits.pads or len({row.seen for row in rows}) <= 1
+        texts = [self.text(row, length) for row in rows]
+        tokens = [self.read(row, text) for row, text in zip(rows, texts, strict=True)]
+        for row, text in zip(rows, texts, strict=True):
+            self.write(row, text)
+        return Batch(rows, length), tokens
 
-    def read(self, row, length):
-        tokens, pages = tuple(row.request.tokens), row.request.pages
-        assert len(tokens) >= row.seen + length
+    def text(self, row, length):
+        """Up to its last new token, which may be known only on the device."""
+        tokens = tuple(row.request.tokens[: row.seen + length])
+        if len(tokens) < row.seen + length:
+            tokens += (self.newest[row.read_slot],)
+        assert len(tokens) == row.seen + length
+        return tokens
+
+    def read(self, row, tokens):
+        pages = row.request.pages
         for place in range(row.seen):
             assert self.keys[pages[place // PAGE], place % PAGE] == tokens[: place + 1]
         if window := self.limits.window:
@@ -85,18 +92,18 @@ class Traffic(RuleBasedStateMachine):
                 page = row.request.window_pages[place // PAGE]
                 assert self.window_keys[page, place % PAGE] == tokens[: place + 1]
         assert self.limits.shares or self.states[row.read_slot] == tokens[: row.seen]
-        return next_token(tokens[: row.seen + length])
+        return next_token(tokens)
 
-    def write(self, row, length):
-        tokens, pages = tuple(row.request.tokens), row.request.pages
-        for place in range(row.seen, row.seen + length):
+    def write(self, row, tokens):
+        pages = row.request.pages
+        for place in range(row.seen, len(tokens)):
             self.keys[pages[place // PAGE], place % PAGE] = tokens[: place + 1]
             if self.limits.window:
                 page = row.request.window_pages[place // PAGE]
                 assert page
                 self.window_keys[page, place % PAGE] = tokens[: place + 1]
         assert row.write_slot not in (0, row.read_slot)
-        self.states[row.write_slot] = tokens[: row.seen + length]
+        self.states[row.write_slot], self.newest[row.write_slot] = tokens, next_token(tokens)
 
     @invariant()
     def no_page_is_lost(self):
@@ -109,7 +116,7 @@ class Traffic(RuleBasedStateMachine):
     def teardown(self):
         if not hasattr(self, "requests"):
             return
-        self.run(sum(request.final_length for request in self.requests) + RUNNING, None)
+        self.run(sum(request.final_length for request in self.requests) + RUNNING, None, False)
         assert self.scheduler.pool.free == self.limits.pages
         for request in set(self.requests) - self.cancelled:
             expected = request.tokens[: request.prompt_length]
@@ -141,6 +148,11 @@ def test_a_long_prompt_runs_in_chunks_beside_the_steps_of_others():
     scheduler = scheduler_with(request_for([5], 9), request_for([6], 9), request_for([7] * 150, 2))
     rounds = [a_round(scheduler) for _ in range(5)]
     assert rounds[1:] == [[(2, 1), (1, 63)], [(2, 1), (1, 64)], [(2, 1), (1, 23)], [(3, 1)]]
+
+
+def test_a_prompt_that_fits_in_one_chunk_is_not_cut():
+    scheduler = scheduler_with(request_for([5] * 300, 2), request_for([6] * 300, 2), chunk=512)
+    assert [a_round(scheduler) for _ in range(2)] == [[(1, 300)], [(1, 1), (1, 300)]]
 
 
 def test_requests_that_arrive_together_compute_their_common_start_once():

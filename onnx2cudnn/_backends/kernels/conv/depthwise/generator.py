@@ -20,6 +20,7 @@ _FILLS_THE_GPU = 1 << 20  # results
 _FEWEST_SWEPT_TAPS = 25  # below this, memory sets the pace
 _WIDEST_SWEPT_LINE = 32
 _SHORTEST_STRIP = 7
+_LONG_FILTER = 9  # taps along a line, from which a thread needs more results to repay its loads
 _BUSY_THREADS = 224  # on each multiprocessor, in a sweep
 _REGISTERS, _MOST_REGISTERS_A_THREAD = 1 << 16, 255
 
@@ -69,6 +70,8 @@ def tiles(node: Node, knows_sizes: bool, multiprocessors: int) -> list[Tile]:
     ]
     if sweeps := _sweeps(node, multiprocessors):
         large = [*sweeps[:2], square, *large, *sweeps[2:]]
+    elif math.prod(window.size[:-1]) == 1 and window.size[-1] >= _LONG_FILTER:
+        large = [Tile(1, 16, pair), Tile(1, 8, pair), Tile(1, 16, 1), Tile(1, 8, half), *large]
     ranked = large + small if y.size >= _FILLS_THE_GPU else small + large
     return list(
         dict.fromkeys(
