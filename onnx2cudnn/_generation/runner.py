@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 from onnx2cudnn._api.session import Session
+from onnx2cudnn._backends.effort import GENERIC
 from onnx2cudnn._generation import paging
 from onnx2cudnn._generation.decoder import Decoder
 from onnx2cudnn._generation.feeds import feeds, varying
@@ -16,7 +17,7 @@ from onnx2cudnn._importer.state.spec import CacheSpec
 from onnx2cudnn._ir.dims import coarse_rung_of, rung_of
 from onnx2cudnn._ir.types import Array
 from onnx2cudnn._runtime.decode.step import DecodeStep, find_decode_step
-from onnx2cudnn._runtime.executor import Executor
+from onnx2cudnn._runtime.executor import Executor, entry_of
 from onnx2cudnn._runtime.kv_cache.journal import Journal
 from onnx2cudnn._runtime.kv_cache.store import KVCacheEntry
 from onnx2cudnn._util.errors import Error
@@ -54,8 +55,6 @@ class Runner:
         """Only `work` may `launch`. No other thread can then meet a fault of its batches."""
 
         def finished() -> R:
-            if not self._pools:
-                raise Error("the generator is closed; open a new one")
             result = work()
             self._session._exchange.finish()
             return result
@@ -75,6 +74,22 @@ class Runner:
     def run(self, batch: Batch) -> list[int]:
         return self.in_turn(lambda: self.launch(batch)())
 
+    def compile_for(self, batches: Sequence[Batch]) -> None:
+        """They must all have one sampler."""
+
+        def compile_all() -> None:
+            fed = [feeds(batch, self._window) for batch in batches]
+            block, symbolic = self._spec(fed[0][0]).block, varying(fed[0][1])
+            entries = [entry_of(block, self._live(inputs)) for _, inputs in fed]
+            self._context.with_room(self._context.engine.choose_ahead, entries, symbolic, GENERIC)
+
+        self._session._lock.call_between_runs(compile_all)
+
+    def _live(self, inputs: dict[str, Array]) -> dict[str, Any]:
+        if not self._pools:
+            raise Error("the generator is closed; open a new one")
+        return {**inputs, **self._pools}
+
     def _chosen(self, sampler: Sampler, inputs: dict[str, Array]) -> Any:
         context, longest = self._context, inputs[paging.LONGEST].size
         past = coarse_rung_of(longest) if longest else 0
@@ -84,8 +99,7 @@ class Runner:
                 return found[0][paging.CHOSEN]
         executor, spec = Executor(context, self._store), self._spec(sampler)
         context.engine.before_run()
-        live: dict[str, Any] = {**inputs, **self._pools}
-        chosen, *_ = executor.run(spec.block, live, symbolic=varying(inputs))
+        chosen, *_ = executor.run(spec.block, self._live(inputs), symbolic=varying(inputs))
         self._steps[key] = find_decode_step(context, executor.last, spec, inputs)
         return chosen
 
@@ -98,5 +112,6 @@ class Runner:
         self._steps.clear()
 
     def _close(self) -> None:
+        self._steps.clear()
         self._pools.clear()
         self._store.close()

@@ -20,6 +20,7 @@ def warm_up(runner: Runner, limits: Limits, largest: Request) -> None:
         Batch([Row(dummy, past, 0, slots_for(limits.running) - 1)] * rows, length)
         for rows, length, past in _corners(limits, largest)
     ]
+    runner.compile_for(batches)
     for batch in batches:
         runner.run(batch)
     for batch, _ in itertools.product(batches, range(MOST_EAGER_RUNS + 1)):

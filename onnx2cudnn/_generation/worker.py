@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import queue
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -17,23 +18,31 @@ from onnx2cudnn._serving.callbacks import Callbacks, CallerFuture
 from onnx2cudnn._util.errors import Error
 
 _MOST_PENDING_CALLBACKS = 1024
+# Waking a stream's reader holds the GIL for about half of this. Many streams are woken less often
+# than each step, and take several tokens at once, or the device would wait for them.
+_WAKING_SECONDS = 7e-5
 _NOT_FINITE = "the model's logits are not finite; if they overflow, try precision 'bf16'"
 
 
 @dataclass(eq=False)
 class Caller:
-    """`on_token` gets each token as it is chosen, and None once the future is done."""
+    """`on_token` gets each new token, and None once the future is done."""
 
     request: Request
     future: CallerFuture
     on_token: Callable[[int | None], object] | None = None
+    told: int = 0  # tokens
 
-    def tell(self, token: int | None) -> None:
-        if self.on_token:
-            try:
+    def tell(self, is_done: bool = False) -> None:
+        if not self.on_token:
+            return
+        untold = self.request.tokens[self.request.prompt_length + self.told :]
+        self.told += len(untold)
+        try:
+            for token in [*untold, None] if is_done else untold:
                 self.on_token(token)
-            except RuntimeError:  # its event loop has closed
-                self.future.cancel()
+        except RuntimeError:  # its event loop has closed
+            self.future.cancel()
 
 
 # A caller comes when it submits, and again if it cancels.
@@ -51,7 +60,8 @@ class Worker(threading.Thread):
         self._inbox: queue.SimpleQueue[_Message] = queue.SimpleQueue()
         self._callers: dict[Request, Caller] = {}
         self._unrecorded: deque[Batch] = deque()
-        self._untold: list[tuple[Caller, int | None]] = []
+        self._untold: set[Caller] = set()
+        self._last_told = 0.0
         self._posting, self._is_open, self._is_finishing = threading.RLock(), True, False
         self._submitted = self._answered = self._batches = self._tokens = 0
 
@@ -102,7 +112,6 @@ class Worker(threading.Thread):
                 self._answer(caller, error)
             raise
         finally:
-            self._tell()
             self.callbacks.close()
             self._runner.close()
 
@@ -133,7 +142,8 @@ class Worker(threading.Thread):
                 results += map(self._runner.launch, [*self._unrecorded][earlier:])
             finally:
                 for _ in range(earlier):
-                    self._tell()
+                    if time.perf_counter() - self._last_told > len(self._untold) * _WAKING_SECONDS:
+                        self._tell()
                     tokens = results.popleft()()
                     self._record(self._unrecorded.popleft(), tokens)
             if not self._runner.is_wanted:
@@ -141,9 +151,9 @@ class Worker(threading.Thread):
 
     def _tell(self) -> None:
         """Streams are woken while the device has work, since each then wants a turn at the GIL."""
-        untold, self._untold = self._untold, []
-        for caller, token in untold:
-            caller.tell(token)
+        self._last_told = time.perf_counter()
+        while self._untold:
+            self._untold.pop().tell()
 
     def _run_alone(self, rows: Sequence[Row], length: int) -> None:
         """A batch that fails is halved, until the requests at fault stand alone."""
@@ -168,10 +178,13 @@ class Worker(threading.Thread):
                 self._end(request, Error(_NOT_FINITE))
             elif self._scheduler.record(row, batch.length, token):
                 self._tokens += 1
-                if (caller := self._callers[request]).on_token:
-                    self._untold.append((caller, token))
+                caller = self._callers[request]
                 if request.is_over:
                     self._answer(caller)
+                elif caller.told:
+                    self._untold.add(caller)
+                else:
+                    caller.tell()
 
     def _end(self, request: Request, error: Exception | None = None) -> None:
         if not request.is_over:
@@ -187,4 +200,5 @@ class Worker(threading.Thread):
                 future.set_exception(error)
             else:
                 future.set_result(request.tokens[request.prompt_length :])
-        self._untold.append((caller, None))
+        self._untold.discard(caller)
+        caller.tell(is_done=True)

@@ -241,6 +241,13 @@ def test_a_hybrids_states_survive_a_fault_that_shows_a_round_late(placement, mon
         assert generator.generate(tokens[0], 30) == alone and next(reads) > 35
 
 
+def test_streams_that_are_woken_seldom_miss_no_token(generator, monkeypatch):
+    monkeypatch.setattr("onnx2cudnn._generation.worker._WAKING_SECONDS", 0.002)
+    with ThreadPoolExecutor(8) as threads:
+        streamed = [*threads.map(lambda prompt: [*generator.stream(prompt, 30)], PROMPTS)]
+    assert streamed == [generator.generate(prompt, 30) for prompt in PROMPTS]
+
+
 def test_another_thread_gets_the_session_while_a_request_runs(session, generator):
     stream = generator.stream([1], 1100)
     next(stream)

@@ -154,15 +154,19 @@ class Engine:
         self._has_run = True
 
     def build_ahead(self, entries: Iterable[Entry]) -> None:
-        """Builds in parallel the plans that these entries' buckets are going to need."""
+        """Tunes the plans that these entries' buckets are going to need."""
         self._has_ranges = True
-        matches = [self.templates.match(entry, ()) for entry in entries]
+        self.choose_ahead(entries, (), self._best)
+        self.variants.forget_buckets()  # they may hold generic programs that are now outdone
+
+    def choose_ahead(self, entries: Iterable[Entry], symbolic: Symbolic, effort: Effort) -> None:
+        """Builds those plans in parallel, where each run would wait for its own in turn."""
+        matches = [self.templates.match(entry, symbolic) for entry in entries]
         buckets = [
             (template, sizes.bucket) for _, template, sizes, _ in matches if template and sizes
         ]
         with suppress(Undecided):
-            self._planner.choose_ahead(buckets, self._best)
-        self.variants.forget_buckets()  # they may hold generic programs that are now outdone
+            self._planner.choose_ahead(buckets, effort)
 
     def _is_first(self, entry: Entry, purpose: Purpose) -> bool:
         """Whether a new shape counts as the first to come."""
