@@ -107,7 +107,7 @@ class Dispatcher:
         self.exchange.finish()
         if finite:
             self._watches_for_nan = False
-            warnings.warn(overflow.warning(output, self._precision), RuntimeWarning, stacklevel=5)
+            warnings.warn(overflow.warning(output, self._precision), RuntimeWarning, stacklevel=7)
 
     def _run(
         self,

@@ -75,6 +75,9 @@ def test_every_split_of_a_product_agrees():
         (3, 4, 4, 130, (40, 96)),
         (40, 16, 4, 77, (128, 128)),
         (50, 9, 3, 33, (64, 64)),
+        (2, 14, 2, 531, (72, 24)),
+        (1, 16, 1, 2100, (32, 128)),
+        (300, 16, 2, 95, (64, 64)),
     ],
 )
 def test_one_query(device, precision, batch, heads, key_heads, keys, widths):

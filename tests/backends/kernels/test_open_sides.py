@@ -82,7 +82,7 @@ def test_every_variant_of_a_prepared_range(device, name):
         (program,) = inspection.programs(session)
         step = next(x for x in program.steps if x.partition.kind.startswith("conv"))
         prepared = dataclasses.replace(step.partition, bucket=program.bucket, is_prepared=True)
-        kernels = offline.variants(prepared, Effort(4, 1, specialise=False))
+        kernels = offline.variants(prepared, Effort(6, 1, specialise=False))
         assert len(kernels) > 1
         for kernel in kernels:
             if device == "cpu":
