@@ -1,4 +1,4 @@
-"""Chooses each row's next token on the device.
+"""Chooses each row's next token, at the end of the wrapped graph.
 
 A sample is the greatest of the logits plus Gumbel noise. The noise is a hash of a request's key and
 the token's id, so it does not depend on what else is in the batch.
