@@ -231,3 +231,15 @@ def test_only_a_dropped_last_score_is_a_sink(device, joined, start, end, is_fuse
         after="w = Slice(p, start, end, last)", weights_from="w", start=[start], end=[end], last=[3],
     )  # fmt: skip
     assert ("attention" in check(model, device, "fp16")) == is_fused
+
+
+@pytest.mark.parametrize("hides", [False, True])
+def test_a_learned_bias_gets_spans_only_if_it_hides_keys(device, hides):
+    bias = np.random.default_rng(0).standard_normal((2, 300, 300), np.float32)
+    bias[1, 7, 200:] = -np.inf if hides else 1
+    model = parse("float[3,2,300,16] x", "y = Attention(x, x, x, bias)", opset=23, bias=bias)
+    check(model, device, "fp16")
+    with Session(model, device="cpu", precision="fp16") as session:
+        session.report()
+        (step,) = (x for x in inspection.steps(session) if x.partition.kind == "attention")
+    assert step.partition.anchor.op.has_spans == hides

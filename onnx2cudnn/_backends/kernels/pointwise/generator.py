@@ -54,7 +54,7 @@ def _write(source: Source, partition: Partition, block: str) -> tuple[int, int]:
         width = y.shape[1] if width * y.layout.dtype.itemsize == 16 else width
 
     across = _run_across(source, walked)
-    # Where the largest operand lies across the result, a warp takes a tile and not a line. Its
+    # Where a largest operand lies across the result, a warp takes a tile and not a line. Its
     # loads and its stores then both fill whole sectors.
     vectors = max(SECTOR_BYTES // (width * y.layout.dtype.itemsize), 1)
     threads = y.size // width
@@ -96,7 +96,7 @@ def _items(source: Source, partition: Partition, width: int) -> int:
 
 
 def _run_across(source: Source, walked: Sequence[Run]) -> Run | None:
-    """The result's outer run along which its largest operand is contiguous, if there is one."""
+    """The result's outer run along which a largest operand is contiguous, if there is one."""
     partition, y = source.partition, source.partition.outputs[0]
     anchor = partition.anchor
     if not (source.specialised or partition.is_prepared) or partition.live or partition.group:
@@ -106,11 +106,13 @@ def _run_across(source: Source, walked: Sequence[Run]) -> Run | None:
     alike = [x for x in partition.inputs if x.rank == y.rank]
     if not alike or len(walked) < 2:
         return None
-    strides = max(alike, key=lambda x: partition.most(x.size)).layout.strides
     *outer, line = walked
-    if not strides[line.axis] or partition.most(line.size) * y.layout.dtype.itemsize < SECTOR_BYTES:
+    if partition.most(line.size) * y.layout.dtype.itemsize < SECTOR_BYTES:
         return None
-    return next((x for x in outer if strides[x.axis] == 1 and partition.most(x.size) >= 8), None)
+    most = max(partition.most(x.size) for x in alike)
+    largest = [x.layout.strides for x in alike if partition.most(x.size) == most]
+    long = [x for x in outer if partition.most(x.size) >= 8]
+    return next((x for s in largest for x in long if s[line.axis] and s[x.axis] == 1), None)
 
 
 def _place_transposed(

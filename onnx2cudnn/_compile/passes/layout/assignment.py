@@ -89,12 +89,15 @@ def _layout_of_indices(indices: Constant, size: int) -> Layout:
     return Layout.dense(np.min_scalar_type(most), shape)
 
 
-def _passes_no_wish(node: Node) -> bool:
-    """A reduction's order says nothing of its operand's.
+def _would_cut_across_rows(node: Node, order: Shape) -> bool:
+    """A layer norm needs its rows whole, and a reduction's order says nothing of its operand's.
 
     A reshape before it must still get some wish, or its source may take one that needs a copy.
     """
-    return isinstance(node.op, ops.Reduce) and not isinstance(node.inputs[0].op, ops.Reshape)
+    op, last = node.op, node.output.rank - 1
+    is_across = isinstance(op, ops.Norm) and op.axes == (last,) and order[-1] != last
+    is_free = isinstance(op, ops.Reduce) and not isinstance(node.inputs[0].op, ops.Reshape)
+    return is_across or is_free
 
 
 def _wishes(graph: Graph) -> dict[Value, Shape]:
@@ -111,7 +114,7 @@ def _wishes(graph: Graph) -> dict[Value, Shape]:
         elif samples_vectors(node):
             image, points = node.inputs
             wishes |= {image: channels_last(y.rank), points: _row_major(points)}
-        elif (order := wishes.get(y)) is None or _passes_no_wish(node):
+        elif (order := wishes.get(y)) is None or _would_cut_across_rows(node, order):
             continue
         elif isinstance(op, ops.Transpose):
             wishes.setdefault(y.source, tuple(op.permutation[axis] for axis in order))

@@ -21,6 +21,8 @@ from onnx2cudnn._ir.dims import capacity, is_symbolic
 from onnx2cudnn._ir.graph import Graph, Node, Value
 from onnx2cudnn._ir.types import INT32, broadcast
 
+_SHORTEST_TILE = 16  # keys
+
 
 def structure_masks(graph: Graph, pool: ConstantPool, backends: Capabilities) -> Graph:
     gaining = {node for node in graph.nodes if _gains(node, backends)}
@@ -42,6 +44,7 @@ def structure_masks(graph: Graph, pool: ConstantPool, backends: Capabilities) ->
         if _may_hide_keys(mask):
             b.lineage = mask.lineage or node.lineage
             spans = b.emit(ops.KeySpans(mask.expression), *mask.operands)
+            spans = None if _saves_nothing(spans, k.shape[2]) else spans
         b.lineage = (node.lineage, mask.lineage)
         op = dataclasses.replace(op, mask=mask.expression, has_spans=spans is not None)
         return b.emit(op, q, k, v, *mask.operands, *filter(None, [spans]), *others)
@@ -73,6 +76,14 @@ def _with_lengths(
     first_rows = ops.Slice((0,) * 4, (1,) * 4, (batch, 1, 1, 1))
     lengths = (b.emit(first_rows, x) if is_symbolic([batch]) else x for x in at_capacity)
     return b.emit(dataclasses.replace(op, has_lengths=True), q, k, v, mask, *lengths)
+
+
+def _saves_nothing(spans: Value, keys: int) -> bool:
+    """As a learned bias's spans do. Tuning would time attention as if they skipped all the mask."""
+    if not isinstance(spans, Constant) or is_symbolic([keys]):
+        return False
+    plain, visible = (spans.array[..., at : at + 2].sum(-1) - keys for at in (0, 2))
+    return bool((plain < _SHORTEST_TILE).all() and (visible == keys).all())
 
 
 def _may_hide_keys(mask: InlinedMask) -> bool:
