@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from onnx2cudnn._ir.options import Tune
 
+_MANY, _VERY_MANY = 20, 60
+
 
 @dataclass(frozen=True)
 class Effort:
@@ -16,6 +18,7 @@ class Effort:
     compilations: int  # how many of them cuDNN may compile, at about a second each
     specialise: bool = True  # whether kernels are compiled for these very sizes
     most_kernels: int | None = None  # generated variants, where many partitions need them
+    is_tight: bool = False  # whether to leave out even those of them that seldom win
 
     @property
     def tunes(self) -> bool:
@@ -26,9 +29,12 @@ class Effort:
         """Whether even a plan that seldom wins is worth the second that cuDNN takes to compile."""
         return self == EFFORTS["full"]
 
-    def among_many(self) -> Effort:
-        """A smaller budget for each of many generated kernels, as NVRTC parses one at a time."""
-        return dataclasses.replace(self, candidates=self.most_kernels or self.candidates)
+    def among(self, partitions: int) -> Effort:
+        """The budget for each of so many that need kernels, as NVRTC parses one at a time."""
+        if partitions <= _MANY or not self.most_kernels:
+            return self
+        is_tight = partitions > _VERY_MANY
+        return dataclasses.replace(self, candidates=self.most_kernels, is_tight=is_tight)
 
     def among_buckets(self) -> Effort:
         """A smaller budget for a range: it takes hundreds of plans, and cuDNN compiles slowly."""

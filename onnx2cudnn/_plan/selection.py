@@ -30,7 +30,6 @@ _Task: TypeAlias = Callable[[], Sequence[Plan | NoPlan]]
 T = TypeVar("T")
 
 _REMEMBERED_CHOICES = 4096
-_FEW_KERNELS = 20
 
 
 def predict(requests: Sequence[Request]) -> list[Choice]:
@@ -128,8 +127,8 @@ class Selector:
         def first_tasks() -> Iterator[_Task]:
             """Side by side, those with one kernel in common would each compile it."""
             for job, (row, request) in jobs.items():
-                if row.family.variants and len(generated) > _FEW_KERNELS:
-                    request = replace(request, effort=request.effort.among_many())
+                if row.family.variants:
+                    request = replace(request, effort=request.effort.among(len(generated)))
                 for compiled, build in build_tasks(self._device, row, request):
                     every.append((job, task := functools.partial(_attempt, build)))
                     if firsts.setdefault(compiled, task) is task:

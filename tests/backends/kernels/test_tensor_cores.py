@@ -326,6 +326,18 @@ def test_tiles_are_walked_in_bands_where_weights_overflow_the_cache(device):
     check_each(PIPELINED["gelu"], device, kernels_of)
 
 
+def test_only_the_largest_models_leave_out_tilings_that_seldom_win():
+    def kernels_of(tuned):
+        few, many, most = (
+            [x.label for x in offline.variants(tuned, EFFORTS["quick"].among(count))]
+            for count in (5, 40, 200)
+        )
+        assert set(few) > set(many) > set(most) and few[0] == most[0]
+        return offline.variants(tuned, EFFORTS["off"])
+
+    check_each(PIPELINED["padded"], "cpu", kernels_of)
+
+
 @pytest.mark.parametrize("name", OTHERS)
 def test_every_variant_is_right(device, name):
     check_each(OTHERS[name], device, lambda tuned: offline.variants(tuned, EFFORTS["full"]))

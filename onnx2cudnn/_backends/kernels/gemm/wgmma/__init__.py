@@ -17,8 +17,7 @@ from onnx2cudnn._ir.products import PRODUCTS, is_8_bit
 from onnx2cudnn._program.kernel import Kernel
 
 _DOUBT = 1.25  # how far the estimate may be off between the two ways to load inputs
-# Among many kernels, compiling is most of the wait. Timing the others gains about 1%.
-_FEW, _CLOSE = 2, 1.06
+_CLOSE = 1.06  # to the best estimate of one way, beyond which timing gains a network 1 or 2%
 
 
 def match(graph: PartitionGraph, options: Options, target: Target) -> Iterator[Match]:
@@ -43,16 +42,16 @@ def supports(request: Request) -> Declined | None:
 def variants(request: Request) -> list[Kernel]:
     work = work_of(request)
     assert not isinstance(work, Declined)
-    chosen = _worth_timing(work, request.effort.candidates)
+    chosen = _worth_timing(work, request.effort.candidates, request.effort.is_tight)
     return [generate(request.partition, work, tiling) for tiling in chosen]
 
 
-def _worth_timing(work: Work, count: int) -> list[Tiling]:
-    """Up to `count` of each way to load inputs. If that is few, only those that may well win."""
+def _worth_timing(work: Work, count: int, is_tight: bool) -> list[Tiling]:
+    """Up to `count` of each way to load inputs. One that loads windows is among them as a rule."""
     ranked = tilings(work)
     if count == 1:
         return ranked[:1]
-    is_tight, limit = count <= _FEW, _DOUBT * estimate(work, ranked[0])
+    limit = _DOUBT * estimate(work, ranked[0])
     windows, patches = ([t for t in ranked if t.patch == kind][:count] for kind in (False, True))
     if not (patches or is_tight):
         return windows
