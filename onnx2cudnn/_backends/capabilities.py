@@ -66,7 +66,7 @@ class RankedBackends:
     def why_no_attention(
         self, dtype: DType, queries: int, widths: Sequence[int]
     ) -> Declined | None:
-        # The decode kernel uses no tensor cores, and is exact in float32.
+        # In float32 the decode kernel uses no tensor cores, and is exact.
         is_exact = queries == 1 and dtype == FLOAT32 and not self._on_cudnn
         in_tf32 = not (dtype in NARROW_FLOATS or is_exact)
         if in_tf32 and (dtype != FLOAT32 or self._exact):
@@ -101,12 +101,14 @@ class RankedBackends:
         stored = {node.output.dtype}
         if node.output.dtype == FLOAT32 and (narrow := narrow_dtype(self._options)):
             stored.add(narrow)
-        requests = [Request(_bare(node, x), self._target, self._options, GENERIC) for x in stored]
-        return all(
-            not (grouped.supports(each) and stem.supports(each))
-            or not (wgmma.supports(each) or has_narrow_groups(each.partition))
-            for each in requests
-        )
+
+        def is_taken(request: Request) -> bool:
+            if grouped.supports(request) is None or stem.supports(request) is None:
+                return True
+            return wgmma.supports(request) is None and not has_narrow_groups(request.partition)
+
+        setting = self._target, self._options, GENERIC
+        return all(is_taken(Request(_bare(node, dtype), *setting)) for dtype in stored)
 
     def takes_raw_mask(self, keys: int, varies_by_query: bool) -> bool:
         # Without wgmma, cuDNN is a close rival wherever the mask is small enough to store.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from onnx2cudnn._ir.options import Tune
 
-_MANY, _VERY_MANY = 20, 60
+_MANY, _VERY_MANY = 20, 60  # different partitions that need generated kernels
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Effort:
     compilations: int  # how many of them cuDNN may compile, at about a second each
     specialise: bool = True  # whether kernels are compiled for these very sizes
     most_kernels: int | None = None  # generated variants, where many partitions need them
-    is_tight: bool = False  # whether to leave out even those of them that seldom win
+    is_tight: bool = False  # whether only the variants that are estimated near the best are timed
 
     @property
     def tunes(self) -> bool:

@@ -35,7 +35,9 @@ def capacity(
         for table, slots in ((TABLE, PAGE), (WINDOW_TABLE, PAGE), (None, 1))
     )
     share = nbytes // 2 if (page := whole + windowed) else nbytes
-    requests = max(min(max_batch, (share // state - 2) // SLOTS), 1) if state else max_batch
+    requests = (
+        max(min(max_batch, (share // state - slots_for(0)) // SLOTS), 1) if state else max_batch
+    )
     left = nbytes - slots_for(requests) * state - page  # with the zeros that padding reads
     if left < page:
         raise InputError(

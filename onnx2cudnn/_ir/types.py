@@ -134,6 +134,11 @@ def round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
 
 
+def even_share(count: int, most: int) -> int:
+    """The size of the fewest equal parts of `count` that have at most `most` each."""
+    return -(-count // -(-count // most))
+
+
 def require(condition: object, problem: str) -> None:
     if not condition:
         raise ModelError(problem)

@@ -10,6 +10,7 @@ from onnx2cudnn._backends.kernels.gemm.epilogue import declare, write_epilogue
 from onnx2cudnn._backends.kernels.gemm.problem import Problem
 from onnx2cudnn._compile.partition.partition import Partition
 from onnx2cudnn._device.target import Target
+from onnx2cudnn._ir.types import even_share
 from onnx2cudnn._program.kernel import Kernel
 
 _MODEST_SHARED_BYTES = 99 << 10
@@ -40,13 +41,12 @@ class Tiling(NamedTuple):
         return self.patch_rows * self.patch_columns
 
     def blocks(self, p: Problem) -> int:
-        sizes = p.out_height, p.out_width, p.groups * p.n
-        return p.planes * math.prod(-(-n // each) for n, each in zip(sizes, self, strict=False))
-
-
-def even_share(count: int, most: int) -> int:
-    """The size of the fewest equal parts of `count` that have at most `most` each."""
-    return -(-count // -(-count // most))
+        sizes = (
+            (p.out_height, self.down),
+            (p.out_width, self.across),
+            (p.groups * p.n, self.columns),
+        )
+        return p.planes * math.prod(-(-n // each) for n, each in sizes)
 
 
 def shared_budget(target: Target) -> int:

@@ -7,19 +7,20 @@ import math
 
 from onnx2cudnn._backends.family import Family, Request
 from onnx2cudnn._backends.kernels.codegen.mma import why_not_on_mma
-from onnx2cudnn._backends.kernels.conv.patch import Tiling, even_share, generate, shared_budget
+from onnx2cudnn._backends.kernels.conv.patch import Tiling, generate, shared_budget
 from onnx2cudnn._backends.kernels.gemm.problem import Problem, problem_of, typical_problem
 from onnx2cudnn._device.target import Target
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.declined import Declined
 from onnx2cudnn._ir.products import is_8_bit
-from onnx2cudnn._ir.types import round_up
+from onnx2cudnn._ir.types import even_share, round_up
 from onnx2cudnn._program.kernel import Kernel
 
 _USUAL_COLUMNS, _MOST_COLUMNS = 32, 64
-_USUAL_RESULTS, _SLABS = 256, 2  # of a block, and of a warp at a time
+_USUAL_RESULTS = 256  # output pixels of one block
+_SLABS = 2  # of 16 pixels, that a warp takes at a time
 _LONGEST_FILTER = 640  # in 16-bit words, since its instructions are all written out
-_WIDEST_IMAGE = 32  # a squarer patch has less halo
+_WIDEST_PATCH = 32  # output pixels, since a squarer patch has less halo
 
 
 def supports(request: Request) -> Declined | None:
@@ -57,7 +58,7 @@ def tilings(p: Problem, target: Target) -> list[Tiling]:
     """Those that fit in shared memory, likeliest first. `p` counts 16-bit words."""
     found, columns = set(), even_share(p.groups, max(_USUAL_COLUMNS // p.n, 1)) * p.n
     for results, warps in itertools.product((32, 64, 128, 256, 512), (4, 8)):
-        across = even_share(p.out_width, _WIDEST_IMAGE if p.taps_h > 1 else results)
+        across = even_share(p.out_width, _WIDEST_PATCH if p.taps_h > 1 else results)
         down = even_share(p.out_height, results // across)
         found.add(Tiling.of(p, down, across, columns, _SLABS, warps))
 

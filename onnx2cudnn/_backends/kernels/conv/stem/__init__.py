@@ -7,12 +7,12 @@ import math
 
 from onnx2cudnn._backends.family import Family, Request
 from onnx2cudnn._backends.kernels.codegen.mma import why_not_on_mma
-from onnx2cudnn._backends.kernels.conv.patch import Tiling, even_share, generate, shared_budget
+from onnx2cudnn._backends.kernels.conv.patch import Tiling, generate, shared_budget
 from onnx2cudnn._backends.kernels.gemm.problem import Problem, problem_of, with_typical_sizes
 from onnx2cudnn._device.target import H100, Target
 from onnx2cudnn._ir import ops
 from onnx2cudnn._ir.declined import Declined
-from onnx2cudnn._ir.types import INT8, DType, Shape
+from onnx2cudnn._ir.types import INT8, DType, Shape, even_share
 from onnx2cudnn._program.kernel import Kernel
 
 CHANNELS, _MOST_TAPS = 4, 128

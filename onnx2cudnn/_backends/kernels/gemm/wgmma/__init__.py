@@ -47,18 +47,20 @@ def variants(request: Request) -> list[Kernel]:
 
 
 def _worth_timing(work: Work, count: int, is_tight: bool) -> list[Tiling]:
-    """Up to `count` of each way to load inputs. One that loads windows is among them as a rule."""
+    """Up to `count` of each way to load inputs: as windows, or as patches."""
     ranked = tilings(work)
-    if count == 1:
-        return ranked[:1]
-    limit = _DOUBT * estimate(work, ranked[0])
     windows, patches = ([t for t in ranked if t.patch == kind][:count] for kind in (False, True))
-    if not (patches or is_tight):
-        return windows
-    chosen = {*windows[: not is_tight]}
-    for kind in filter(None, (windows, patches)):
-        most = min(limit, _CLOSE * estimate(work, kind[0])) if is_tight else limit
-        chosen.update(t for t in kind if estimate(work, t) < most)
+    if count == 1 or not (patches or is_tight):
+        return ranked[:count]
+
+    def near(among: list[Tiling], best: Tiling, factor: float) -> list[Tiling]:
+        return [t for t in among if estimate(work, t) < factor * estimate(work, best)]
+
+    if is_tight:
+        close = [t for way in (windows, patches) if way for t in near(way, way[0], _CLOSE)]
+        chosen = near(close, ranked[0], _DOUBT)
+    else:
+        chosen = windows[:1] + near(windows + patches, ranked[0], _DOUBT)
     return [tiling for tiling in ranked if tiling in chosen]
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from onnx2cudnn._backends.kernels.codegen.wgmma import registers_for
 from onnx2cudnn._backends.kernels.gemm.problem import Problem
 from onnx2cudnn._device.target import Target
-from onnx2cudnn._ir.types import round_up
+from onnx2cudnn._ir.types import even_share, round_up
 
 _SPARE_REGISTERS = 40  # what a thread needs beside its accumulators
 _MOST_TAPS = 49  # in a patch, whose instructions are all written out
@@ -253,7 +253,7 @@ def band(work: Work, t: Tiling) -> int:
         return 1
     tiles_m = t.tiles(p) // t.tiles_n(p)
     most = max(room // (t.tile_m * t.multicast * p.channels * 2), 1)
-    return -(-tiles_m // -(-tiles_m // most))
+    return even_share(tiles_m, most)
 
 
 def estimate(work: Work, t: Tiling) -> float:
