@@ -18,7 +18,7 @@ from onnx2cudnn._generation.decoder import Decoder
 from onnx2cudnn._generation.pages import PAGE
 from onnx2cudnn._generation.requests import Choices, checked_request
 from onnx2cudnn._generation.runner import Runner
-from onnx2cudnn._generation.scheduler import Limits, Request, Scheduler
+from onnx2cudnn._generation.scheduler import Limits, Scheduler
 from onnx2cudnn._generation.sizing import capacity
 from onnx2cudnn._generation.warm_up import warm_up
 from onnx2cudnn._generation.worker import Caller, Worker
@@ -92,9 +92,9 @@ class Generator:
     def prepare(self, prompt_tokens: int, max_new_tokens: int, **choices: Unpack[Choices]) -> None:
         """Builds now what requests of up to these lengths, with such choices, would wait for."""
         self._check_process()
-        prompt = [0] * check_count("prompt_tokens", prompt_tokens, "tokens")
-        request = checked_request(self._decoder.vocab_size, prompt, max_new_tokens, **choices)
-        self._check_fits(request)
+        length = check_count("prompt_tokens", prompt_tokens, "tokens")
+        self._check_fits(length + check_count("max_new_tokens", max_new_tokens, "tokens"))
+        request = checked_request(self._decoder.vocab_size, [0] * length, max_new_tokens, **choices)
         warm_up(self._runner, self._limits, request)
 
     def submit(
@@ -181,7 +181,7 @@ class Generator:
         future.callbacks = self._worker.callbacks
         try:
             request = checked_request(self._decoder.vocab_size, prompt, max_new_tokens, **choices)
-            self._check_fits(request)
+            self._check_fits(request.final_length)
         except InputError as error:
             future.set_exception(error)
             if on_token:
@@ -194,8 +194,8 @@ class Generator:
         if os.getpid() != self._process:
             raise Error("a generator does not survive a fork; open one in each process")
 
-    def _check_fits(self, request: Request) -> None:
-        total, positions = request.final_length, self._decoder.positions
+    def _check_fits(self, total: int) -> None:
+        positions = self._decoder.positions
         length = f"the prompt and max_new_tokens make {total} tokens"
         if total > positions:
             raise InputError(f"{length}, and the model takes at most {positions}")

@@ -209,6 +209,11 @@ def test_preparing_disturbs_no_running_request(placement, name):
             generator.prepare(1, 1)
 
 
+def test_prepare_refuses_a_vast_length_before_it_makes_a_prompt_of_it(generator):
+    with pytest.raises(InputError, match="the model takes at most 1200"):
+        generator.prepare(1 << 50, 1)
+
+
 def test_the_next_round_is_queued_before_this_one_is_read(generator, monkeypatch):
     events, launch = [], Runner.launch
 
